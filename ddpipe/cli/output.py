@@ -1,0 +1,81 @@
+"""Results go to stdout; progress and logs go to stderr. Users' text is never read as markup."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import orjson
+from rich import box
+from rich import progress as bars
+from rich.console import Console, RenderableType
+from rich.table import Table
+
+from ddpipe.progress import Progress
+
+out = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 160)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        err.print(("Warning: " if warning else "") + record.getMessage(), style="yellow" if warning else None)
+
+
+def start_logging() -> None:
+    logger = logging.getLogger("ddpipe")
+    logger.handlers = [_Handler()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def fail(message: str, status: int = 2) -> NoReturn:
+    err.print(f"Error: {message}", style="red")
+    raise SystemExit(status)
+
+
+def emit(as_json: bool, result: Mapping[str, Any], *shown: RenderableType) -> None:
+    """Print a command's result, as JSON or for a person."""
+    if as_json:
+        print(orjson.dumps(result, default=str, option=orjson.OPT_NON_STR_KEYS).decode(), flush=True)
+    else:
+        for item in shown:
+            out.print(item, soft_wrap=isinstance(item, str))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> Table:
+    """Labels in the first column, numbers in the rest."""
+    shown = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, pad_edge=False)
+    for number, name in enumerate(header):
+        shown.add_column(name, justify="right" if number else "left", overflow="fold")
+    for row in rows:
+        shown.add_row(*(f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row))
+    return shown
+
+
+@contextmanager
+def progress() -> Iterator[Progress]:
+    """A bar for each stage on a terminal; elsewhere a line every ten seconds."""
+    columns = bars.TextColumn("{task.description:12}", markup=False), bars.BarColumn()
+    tasks: dict[str, bars.TaskID] = {}
+    printed: dict[str, float] = {}
+    live = bars.Progress(*columns, bars.MofNCompleteColumn(), bars.TimeElapsedColumn(), console=err)
+
+    def update(stage: str, done: int, total: int) -> None:
+        if err.is_terminal:
+            if stage not in tasks:
+                live.start()
+                tasks[stage] = live.add_task(stage)
+            live.update(tasks[stage], completed=done, total=total)
+        elif done == total or stage not in printed or time.monotonic() - printed[stage] > 10:
+            printed[stage] = time.monotonic()
+            err.print(f"{stage}: {done:,} of {total:,}")
+
+    try:
+        yield update
+    finally:
+        if tasks:
+            live.stop()

@@ -1,0 +1,90 @@
+"""The shape of a model, and the paper's presets. Needs no torch, so that planning stays quick."""
+
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+
+from ddpipe.recipe.training import ModelSettings
+
+
+class Preset(NamedTuple):
+    width: int
+    layers: int
+    heads: int
+    lr: float
+    weight_decay: float
+
+
+PRESETS = {
+    "tiny": Preset(64, 2, 2, 1e-2, 0.033),
+    "160m": Preset(768, 12, 12, 5e-3, 0.033),
+    "410m": Preset(1024, 24, 16, 4e-3, 0.066),
+    "1b": Preset(2048, 24, 16, 3e-3, 0.1),
+    "3b": Preset(2560, 32, 32, 2e-3, 0.1),
+    "7b": Preset(4096, 32, 32, 1e-3, 0.1),
+}
+
+
+class ModelConfig(BaseModel):
+    """One transformer with options. The defaults are the paper's; Llama differs in the norms."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    vocab_size: int
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    hidden: int
+    max_length: int
+    norm: Literal["layer", "rms"] = "layer"
+    norm_eps: float = 1e-5
+    qk_norm: bool = True
+    tied: bool = False
+    rope_base: float = 100_000.0
+    rope_scaling: dict[str, Any] | None = None
+
+    @classmethod
+    def preset(
+        cls, name: str, vocab_size: int, max_length: int, rope_base: float | None = None
+    ) -> "ModelConfig":
+        width, layers, heads, _, _ = PRESETS[name]
+        return cls(
+            vocab_size=_round_up(vocab_size),
+            width=width,
+            layers=layers,
+            heads=heads,
+            kv_heads=heads,
+            head_size=width // heads,
+            hidden=_round_up(8 * width // 3),
+            max_length=max_length,
+            rope_base=rope_base or 100_000.0,
+        )
+
+    @property
+    def _layer_weights(self) -> int:
+        return 2 * self.width * self.head_size * (self.heads + self.kv_heads) + 3 * self.width * self.hidden
+
+    @property
+    def parameters(self) -> int:
+        gains = 2 * self.width + self.qk_norm * self.head_size * (self.heads + self.kv_heads)
+        embeddings = (1 if self.tied else 2) * self.vocab_size * self.width
+        return self.layers * (self._layer_weights + gains) + embeddings + self.width
+
+    def flops_per_token(self, context: float) -> float:
+        """Training FLOPs, for tokens that attend to `context` earlier ones on average.
+
+        Only the causal half of attention counts, since that is all that a flash kernel computes.
+        """
+        dense = self.layers * self._layer_weights + self.vocab_size * self.width
+        return 6 * dense + 12 * self.layers * self.heads * self.head_size * (context + 1)
+
+
+def _round_up(size: int) -> int:
+    return -(-size // 256) * 256
+
+
+def model_config(settings: ModelSettings, vocab_size: int, max_length: int) -> ModelConfig:
+    """The model that a recipe asks for."""
+    return ModelConfig.preset(settings.preset or "160m", vocab_size, max_length, settings.rope_base)

@@ -1,0 +1,143 @@
+"""What to read, and how to lay it out."""
+
+import re
+from pathlib import PurePosixPath
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from ddpipe.recipe.values import Length, Name, Settings
+
+Format = Literal[
+    "auto", "jsonl", "json", "parquet", "arrow", "csv", "wet", "text",
+    "megatron", "datatrove", "dolma", "llmc", "nanogpt",
+]  # fmt: skip
+
+
+def name_for(path: str) -> str:
+    """A source's default name: the last part of its path that is no pattern, without suffixes."""
+    parts = [part for part in PurePosixPath(path).parts if not re.search(r"[*?]", part)]
+    stem = parts[-1].lstrip(".").split(".")[0] if parts else ""
+    return re.sub(r"[^\w+-]+", "_", stem).strip("_+-")[:80] or "corpus"
+
+
+class Source(Settings):
+    """A part of the corpus."""
+
+    path: str = Field(min_length=1)
+    """A file, folder, glob or s3:// address."""
+    name: Name = ""
+    """Its name in reports. Default: from the path."""
+    text_field: str = "text"
+    """The field or column that holds the text. `meta.body` reaches into nested records."""
+    format: Format = "auto"
+    """The files' format. `auto` tells it from their content."""
+    weight: float | None = Field(None, gt=0)
+    """Relative share of trained tokens. Give it on all sources or on none."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_name(cls, values: Any) -> Any:
+        if isinstance(values, dict) and not values.get("name") and isinstance(values.get("path"), str):
+            return values | {"name": name_for(values["path"])}
+        return values
+
+    @field_validator("path")
+    @classmethod
+    def _no_secret(cls, path: str) -> str:
+        return without_credentials(path)
+
+
+def without_credentials(address: str) -> str:
+    if re.match(r"\w+://[^/]*[@:]", address):
+        raise ValueError(
+            "an address is s3://BUCKET/PREFIX; credentials and the endpoint come from "
+            "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL"
+        )
+    return address
+
+
+class Data(Settings):
+    """The corpus and its tokenizer."""
+
+    tokenizer: str = "EleutherAI/pythia-70m"
+    """A Hugging Face hub name, a tokenizer.json or its folder, or `builtin-4k`."""
+    eos: int | str | None = None
+    """The end-of-text token or its id. Default: the tokenizer's own."""
+    bos: int | str | None = None
+    """The token that starts a document, or its id. Default: what the tokenizer puts first, if anything."""
+    sources: list[Source] = Field(min_length=1)
+    """The parts of the corpus."""
+    holdout: float = Field(0.005, ge=0, lt=1)
+    """Fraction of documents kept out of training, for scoring."""
+    max_bad_fraction: float = Field(0.001, ge=0, le=1)
+    """Fraction of a source's records that may be unreadable. Above it, preparation fails."""
+
+    @model_validator(mode="after")
+    def _sources_agree(self) -> Self:
+        names = [source.name for source in self.sources]
+        if twice := sorted({name for name in names if names.count(name) > 1}):
+            raise ValueError(f"two sources are named {twice[0]!r}; give each its own `name`")
+        unweighted = [source.name for source in self.sources if source.weight is None]
+        if 0 < len(unweighted) < len(names):
+            raise ValueError(f"give a weight on all sources or on none; {', '.join(unweighted)} lack one")
+        return self
+
+    @property
+    def weights(self) -> dict[str, float] | None:
+        return {source.name: source.weight for source in self.sources if source.weight} or None
+
+
+class Transform(Settings):
+    """Serve one bucket's pieces at another length, by cutting them or joining them at random."""
+
+    from_length: Length
+    """The bucket whose pieces are cut or joined."""
+    to_length: Length
+    """The bucket that they become. Its own pieces go unused."""
+
+
+class LayoutSettings(Settings):
+    """How documents become sequences."""
+
+    kind: Literal["decompose", "concat", "best-fit", "skyladder"] = "decompose"
+    """Dataset decomposition, or a baseline: concat-and-chunk, best-fit packing or SkyLadder."""
+    min_length: Length = 256
+    """The shortest bucket. Baselines ignore it."""
+    max_length: Length = 8192
+    """The longest bucket, and the length of a baseline's rows."""
+    mask: bool | None = None
+    """Keep a baseline's attention inside documents. Default: on, except for `concat`."""
+    long_documents: Literal["longest", "spread"] = "longest"
+    """Cut long documents into `max_length` pieces, or spread their tokens evenly over the buckets."""
+    transform: Transform | None = None
+    """The paper's length-bias transforms."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.packed:
+            if self.transform:
+                raise ValueError("transform needs `kind: decompose`")
+            return self
+        if self.min_length > self.max_length:
+            raise ValueError(f"min_length {self.min_length} is above max_length {self.max_length}")
+        if self.mask:
+            raise ValueError("a decomposed row holds one document and takes no mask; remove `mask`")
+        if self.transform:
+            ends = {self.transform.from_length, self.transform.to_length}
+            if len(ends & set(self.lengths)) != 2:
+                raise ValueError("transform needs two different lengths from min_length to max_length")
+        return self
+
+    @property
+    def packed(self) -> bool:
+        return self.kind != "decompose"
+
+    @property
+    def masked(self) -> bool:
+        return self.kind in ("best-fit", "skyladder") if self.mask is None else self.mask
+
+    @property
+    def lengths(self) -> list[int]:
+        shortest = self.max_length if self.packed else self.min_length
+        return [1 << bit for bit in range(shortest.bit_length() - 1, self.max_length.bit_length())]

@@ -1,0 +1,131 @@
+"""Reading recipes from YAML files, with overrides."""
+
+import copy
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from ddpipe.errors import UserError
+from ddpipe.recipe.recipe import Recipe
+from ddpipe.recipe.values import explain
+
+MAX_RECIPE_BYTES = 2**20
+# Setting one of a pair clears the other, so that `--set schedule.steps=9` beats the file's `tokens`.
+_RIVALS = [("schedule", {"steps", "tokens"}), ("model", {"preset", "from_pretrained"})]
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML without its traps: a repeated key is an error, a date is text, and 010 is ten."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+    def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
+        return int(node.value) if re.fullmatch(r"-?(0|[1-9]\d*)", node.value) else str(node.value)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
+
+
+def _parse_yaml(text: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{where}{line} is not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError):
+        raise UserError(f"{where} is not YAML text; save it as UTF-8") from None
+
+
+def load_recipe(path: str | Path, overrides: Iterable[str] = ()) -> Recipe:
+    """Read a recipe and apply `key.path=value` overrides.
+
+    Paths in the file are relative to it. Paths in overrides are relative to the working folder.
+    """
+    path = Path(path).expanduser()
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_RECIPE_BYTES + 1)
+    except OSError as error:
+        raise UserError(
+            f"cannot read the recipe {path}: {error.strerror}. `ddpipe init CORPUS` writes one."
+        ) from None
+    if len(text) > MAX_RECIPE_BYTES:
+        raise UserError(f"{path} is over 1 MiB, too large for a recipe. `ddpipe init CORPUS` writes one.")
+    values = _parse_yaml(text, str(path))
+    if not isinstance(values, dict):
+        raise UserError(f"{path} holds no settings. `ddpipe init CORPUS` writes a recipe.")
+    values = _anchored(values, path.absolute().parent)
+    for item in overrides:
+        key, equals, value = item.partition("=")
+        if not equals:
+            raise UserError(f"--set {item} has no value; write --set key.path=value")
+        _assign(values, key.strip(), _parse_yaml(value, f"--set {key}"))
+    return parse_recipe(_anchored(values, Path.cwd()), str(path))
+
+
+def parse_recipe(values: Mapping[str, Any], where: str = "the recipe") -> Recipe:
+    try:
+        return Recipe.model_validate(values)
+    except ValidationError as error:
+        raise UserError(f"{where}: {explain(error)}") from None
+
+
+def override(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
+    """A copy of the recipe with values replaced by their `key.path`."""
+    values = recipe.model_dump(mode="json")
+    for key, value in changes.items():
+        _assign(values, key, value)
+    return parse_recipe(values)
+
+
+def _assign(values: dict[str, Any], key: str, value: Any) -> None:
+    *parents, last = re.sub(r"\[(\d+)\]", r".\1", key).split(".")
+    node: Any = values
+    try:
+        for part in parents:
+            if isinstance(node, dict) and node.get(part) is None:
+                node[part] = {}
+            node = node[int(part) if isinstance(node, list) else part]
+        for section, rivals in _RIVALS:
+            if parents == [section] and last in rivals and value is not None:
+                node.update(dict.fromkeys(rivals))
+        node[int(last) if isinstance(node, list) else last] = copy.deepcopy(value)
+    except (IndexError, ValueError, TypeError, AttributeError):
+        raise UserError(f"cannot set {key}: the recipe has no such place") from None
+
+
+def _anchored(values: dict[str, Any], base: Path) -> dict[str, Any]:
+    """Make paths absolute. A value that may also be a name counts as a path if it exists."""
+
+    def anchor(value: Any, always: bool = False) -> Any:
+        if not isinstance(value, str) or not value or "://" in value:
+            return value
+        path = base / Path(value).expanduser()
+        return (
+            str(path.resolve()) if always or value.endswith((".json", ".jsonl")) or path.exists() else value
+        )
+
+    for section, key in (("data", "tokenizer"), ("model", "from_pretrained"), ("eval", "data")):
+        if isinstance(values.get(section), dict) and key in values[section]:
+            values[section][key] = anchor(values[section][key], always=key == "data")
+    match values.get("eval"):
+        case {"tasks": list(tasks)}:
+            tasks[:] = [anchor(task) if "." in str(task) else task for task in tasks]
+    match values.get("data"):
+        case {"sources": list(sources)}:
+            for number, source in enumerate(sources):
+                source = {"path": source} if isinstance(source, str) else source
+                if isinstance(source, dict) and "path" in source:
+                    sources[number] = source | {"path": anchor(source["path"], always=True)}
+    return values

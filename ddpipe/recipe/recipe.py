@@ -1,0 +1,64 @@
+"""The whole experiment."""
+
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from ddpipe.ids import make_id
+from ddpipe.recipe.data import Data, LayoutSettings
+from ddpipe.recipe.evaluation import EvalSettings
+from ddpipe.recipe.operations import Operations
+from ddpipe.recipe.schedule import Schedule
+from ddpipe.recipe.training import ModelSettings, TrainSettings
+from ddpipe.recipe.values import Name, Settings
+
+
+class Recipe(Settings):
+    """An experiment: its data, layout, schedule, model and scores."""
+
+    name: Name = "ddpipe"
+    """Names the runs, and their experiment in MLflow."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Decides the order of the data and the first weights."""
+    data: Data
+    layout: LayoutSettings = LayoutSettings()
+    schedule: Schedule = Schedule()
+    model: ModelSettings = ModelSettings()
+    train: TrainSettings = TrainSettings()
+    eval: EvalSettings = EvalSettings()
+    operations: Operations = Operations()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _pretrained_tokenizer(cls, values: Any) -> Any:
+        """A pretrained model brings its own tokenizer."""
+        match values:
+            case {"model": {"from_pretrained": str(name)}, "data": dict(data)} if "tokenizer" not in data:
+                return values | {"data": data | {"tokenizer": name}}
+        return values
+
+    @model_validator(mode="after")
+    def _schedule_fits_layout(self) -> Self:
+        step, longest = self.schedule.tokens_per_step, self.layout.max_length
+        if step % longest:
+            raise ValueError(
+                f"schedule.tokens_per_step ({step}) must be a multiple of layout.max_length ({longest}), "
+                f"such as {-(-step // longest) * longest}"
+            )
+        shares = self.schedule.shares
+        if shares and not self.layout.packed and not set(shares) <= set(self.layout.lengths):
+            raise ValueError(
+                f"schedule.mixture has lengths from {min(shares)} to {max(shares)}, but the layout's run "
+                f"from {self.layout.min_length} to {longest}; set layout.min_length and layout.max_length"
+            )
+        return self
+
+    @property
+    def key(self) -> str:
+        """Equal for recipes that describe the same experiment, whatever the corpus holds today."""
+        settings = self.model_dump(
+            mode="json", include={"name", "seed", "data", "layout", "schedule", "model"}
+        )
+        del settings["data"]["max_bad_fraction"]
+        settings["data"]["sources"].sort(key=lambda source: source["name"])
+        return make_id(settings, self.train.identity())

@@ -1,0 +1,85 @@
+"""How much of each bucket to train on, and in what order."""
+
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from ddpipe.recipe.values import Count, Length, Settings
+
+
+def _equal(shortest: int, longest: int) -> dict[int, float]:
+    return {1 << bit: 1 for bit in range(shortest.bit_length() - 1, longest.bit_length())}
+
+
+# Table 1 of the paper: relative tokens by length.
+PAPER_MIXTURES: dict[str, dict[int, float]] = {
+    "paper-natural": {64: 3, 128: 6, 256: 10, 512: 17, 1024: 21, 2048: 17, 4096: 13, 8192: 9},
+    "paper-equal": _equal(64, 8192),
+    "paper-1k-only": _equal(1024, 1024),
+    "paper-le-2k": _equal(64, 2048),
+    "paper-ge-256": _equal(256, 8192),
+    "paper-mid": _equal(256, 2048),
+    "paper-ge-1k": _equal(1024, 8192),
+}
+
+MixtureName = Literal[
+    "natural", "equal", "paper-natural", "paper-equal", "paper-1k-only",
+    "paper-le-2k", "paper-ge-256", "paper-mid", "paper-ge-1k",
+]  # fmt: skip
+CurriculumName = Literal["uniform", "grow-linear", "grow-p2", "grow-p100", "shrink-p100"]
+
+
+class Schedule(Settings):
+    """The budget, the length mixture and the curriculum."""
+
+    tokens_per_step: Count = 2**19
+    """Targets in a step, over all ranks: any multiple of `layout.max_length`."""
+    steps: Count | None = None
+    """The budget in steps. Default: all that the mixture allows."""
+    tokens: Count | None = None
+    """The budget in tokens, rounded down to whole steps. Give this or `steps`."""
+    mixture: MixtureName | dict[Length, Annotated[float, Field(ge=0)]] = "natural"
+    """Relative tokens by length: the corpus's own, equal, a row of the paper's, or `{256: 1, 1024: 3}`."""
+    curriculum: CurriculumName | dict[Length, Annotated[float, Field(gt=0)]] = "grow-p2"
+    """The odds of drawing each bucket, by name or by length."""
+    cycles: Count | None = None
+    """How often the curriculum runs. Default: 8, or fewer when a bucket has fewer steps."""
+    scale_odds: bool = True
+    """Multiply each bucket's odds by its budget. `false` is the paper's Algorithm 1 to the letter."""
+    max_repeats: int = Field(0, ge=0, le=1000)
+    """How many more times a sequence may be trained on, after the first."""
+
+    @field_validator("mixture", "curriculum", mode="wrap")
+    @classmethod
+    def _name_or_table(cls, value: Any, parse: Any, info: ValidationInfo) -> Any:
+        names = get_args(MixtureName if info.field_name == "mixture" else CurriculumName)
+        try:
+            parsed = parse(value)
+        except ValueError:
+            parsed = None
+        if not parsed or (isinstance(parsed, dict) and not any(parsed.values())):
+            raise ValueError(
+                f"{value!r} is neither one of {', '.join(names)}, nor positive numbers by "
+                "power-of-two length, such as {256: 1, 1024: 3}"
+            )
+        return parsed
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if self.steps and self.tokens:
+            raise ValueError("give `steps` or `tokens`, not both")
+        if self.tokens and self.tokens < self.tokens_per_step:
+            raise ValueError(f"tokens {self.tokens} is less than one step of {self.tokens_per_step}")
+        return self
+
+    @property
+    def budget(self) -> int | None:
+        """The steps asked for, if any."""
+        return self.tokens // self.tokens_per_step if self.tokens else self.steps
+
+    @property
+    def shares(self) -> dict[int, float] | None:
+        """The mixture by length, unless it depends on the corpus."""
+        if isinstance(self.mixture, dict):
+            return {length: share for length, share in self.mixture.items() if share}
+        return PAPER_MIXTURES.get(self.mixture)

@@ -1,0 +1,58 @@
+"""Settings of the machine. None of them changes a run's id."""
+
+import os
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, ValidationError, field_validator
+
+from ddpipe.errors import UserError
+from ddpipe.recipe.data import without_credentials
+from ddpipe.recipe.values import Bytes, Count, Settings, explain
+
+
+class Site(Settings):
+    """Where and with what a recipe runs. Each setting is a flag and a `DDPIPE_*` variable."""
+
+    workspace: Path = Field(Path("ddpipe-workspace"), validate_default=True)
+    """The folder for tokens, plans, runs and the servers' databases."""
+    store: str | None = None
+    """An s3:// address or a folder for tokens, plans and checkpoints. Default: the workspace."""
+    cache_size: Bytes = 50 * 10**9
+    """The most disk space for local copies of a remote store."""
+    workers: Count | None = None
+    """Dask workers to start. Default: one for each core."""
+    dask_address: str | None = None
+    """An existing Dask scheduler to use instead."""
+    nproc: Count | None = None
+    """Training ranks to start. Default: as many GPUs as divide a step."""
+    micro_batch: Count | None = None
+    """Tokens in one forward pass of one rank. Default: the most that fit."""
+    attention: str = "auto"
+    """The attention backend. `auto` takes the fastest that works."""
+    recompute: bool = False
+    """Recompute activations in the backward pass, to save memory."""
+    compile: bool | None = None
+    """Use torch.compile. Default: on a GPU."""
+
+    @field_validator("workspace")
+    @classmethod
+    def _absolute(cls, path: Path) -> Path:
+        return path.expanduser().resolve()
+
+    @field_validator("store")
+    @classmethod
+    def _address(cls, store: str | None) -> str | None:
+        if store and "://" not in store:
+            return str(Path(store).expanduser().resolve())
+        return store and without_credentials(store)
+
+    @classmethod
+    def load(cls, **flags: Any) -> Self:
+        """Flags beat `DDPIPE_*` variables, which beat the defaults."""
+        values = {name: os.environ.get(f"DDPIPE_{name.upper()}") or None for name in cls.model_fields}
+        values |= {name: value for name, value in flags.items() if value is not None}
+        try:
+            return cls.model_validate({name: value for name, value in values.items() if value is not None})
+        except ValidationError as error:
+            raise UserError(explain(error)) from None

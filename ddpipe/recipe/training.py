@@ -1,0 +1,49 @@
+"""The model and its optimizer."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from ddpipe.recipe.values import Count, Settings
+
+Preset = Literal["tiny", "160m", "410m", "1b", "3b", "7b"]
+
+
+class ModelSettings(Settings):
+    """The model to train."""
+
+    preset: Preset | None = None
+    """The size of the paper's model. Default: `160m`, unless `from_pretrained` is given."""
+    from_pretrained: str | None = None
+    """Continue this model: a hub name or folder in the Llama architecture, or a ddpipe checkpoint."""
+    rope_base: float | None = Field(None, gt=1)
+    """The base of the rotary positions. Default: 100,000, or the pretrained model's own."""
+
+    @model_validator(mode="after")
+    def _one_model(self) -> Self:
+        if self.preset and self.from_pretrained:
+            raise ValueError("give `preset` or `from_pretrained`, not both")
+        return self
+
+
+class TrainSettings(Settings):
+    """The optimizer and checkpoints."""
+
+    lr: float | None = Field(None, gt=0)
+    """The peak learning rate. Default: the preset's."""
+    warmup: float = Field(0.05, ge=0)
+    """Below 1, a fraction of the run; otherwise a number of steps."""
+    weight_decay: float | None = Field(None, ge=0)
+    """AdamW's weight decay. Default: the preset's."""
+    clip: float | None = Field(1.0, gt=0)
+    """The largest gradient norm, or `null` for no clipping."""
+    z_loss: float = Field(1e-4, ge=0)
+    """The weight of the mean squared log-partition in the loss."""
+    checkpoint_every: Count = 1000
+    """Steps between checkpoints. Not part of the run's id."""
+    keep_checkpoints: Count = 2
+    """How many of the newest checkpoints are kept. Not part of the run's id."""
+
+    def identity(self) -> dict[str, object]:
+        """The settings that decide the weights."""
+        return self.model_dump(exclude={"checkpoint_every", "keep_checkpoints"})

@@ -1,0 +1,103 @@
+"""The kinds of value that settings are made of."""
+
+import difflib
+import re
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+_POWER = re.compile(r"(?:(\d+)\s*\*\s*)?2\s*(?:\^|\*\*)\s*(\d{1,2})")
+_DECIMAL = re.compile(r"(\d+(?:\.\d+)?(?:e\+?\d{1,2})?)\s*([a-z]*)")
+_COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+_BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
+_BYTES |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
+
+
+def _parse(value: Any, units: dict[str, int], examples: str) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"{value} is not a number; write it like {examples}")
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower().replace("_", "")
+    if power := _POWER.fullmatch(text):
+        return int(power[1] or 1) << int(power[2])
+    if (number := _DECIMAL.fullmatch(text)) and number[2] in units:
+        exact = Decimal(number[1]) * units[number[2]]
+        if exact == int(exact):
+            return int(exact)
+    raise ValueError(f"{value!r} is not a whole positive number; write it like {examples}")
+
+
+def parse_count(value: Any) -> Any:
+    return _parse(value, _COUNTS, "524288, 2^19, 500M or 8.6B")
+
+
+def _parse_bytes(value: Any) -> Any:
+    return _parse(value, _COUNTS | _BYTES, "500MB or 50GB")
+
+
+def _power_of_two(value: int) -> int:
+    if value & (value - 1):
+        below = 1 << (value.bit_length() - 1)
+        raise ValueError(f"{value} is not a power of two; use {below} or {2 * below}")
+    return value
+
+
+def _plain_name(value: str) -> str:
+    if not re.fullmatch(r"\w[\w.+ -]{0,79}(?<! )", value):
+        raise ValueError(
+            f"{value!r} will name folders and runs, so it must be up to 80 letters, digits, spaces "
+            "or . _ + -, and start with a letter or digit"
+        )
+    return value
+
+
+Count = Annotated[int, Field(gt=0, lt=2**62), BeforeValidator(parse_count)]
+Bytes = Annotated[int, Field(gt=0), BeforeValidator(_parse_bytes)]
+Length = Annotated[int, Field(gt=0, le=2**20), BeforeValidator(parse_count), AfterValidator(_power_of_two)]
+Name = Annotated[str, AfterValidator(_plain_name)]
+
+
+class Settings(BaseModel):
+    """Settings reject unknown keys. A field's docstring is its text in the manual and the UI."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: Any) -> Any:
+        if values is None:  # a section whose lines are all commented out
+            return {}
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                near = difflib.get_close_matches(str(key).lower(), cls.model_fields, 1)
+                hint = f"did you mean {near[0]!r}?" if near else f"the keys are {', '.join(cls.model_fields)}"
+                raise ValueError(f"unknown key {key!r}; {hint}")
+        return values
+
+
+def explain(error: ValidationError) -> str:
+    """A line for each mistake, led by the setting's path."""
+    lines = []
+    for item in error.errors():
+        where = ".".join(str(part) for part in item["loc"] if "[" not in str(part))
+        message = item["msg"].removeprefix("Value error, ")
+        if item["type"] not in ("value_error", "missing"):
+            message += f", not {item['input']!r:.80}"
+        lines.append(f"{where}: {message}" if where else message)
+    return "\n".join(lines)
