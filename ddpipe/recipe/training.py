@@ -1,6 +1,6 @@
 """The model and its optimizer."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -18,6 +18,8 @@ class ModelSettings(Settings):
     """Continue this model: a hub name or folder in the Llama architecture, or a ddpipe checkpoint."""
     rope_base: float | None = Field(None, gt=1)
     """The base of the rotary positions. Default: 100,000, or the pretrained model's own."""
+    rope_scaling: dict[str, Any] | None = None
+    """As in a Hugging Face config: linear, llama3 or yarn. Default: none, or the pretrained model's own."""
 
     @model_validator(mode="after")
     def _one_model(self) -> Self:
@@ -30,11 +32,11 @@ class TrainSettings(Settings):
     """The optimizer and checkpoints."""
 
     lr: float | None = Field(None, gt=0)
-    """The peak learning rate. Default: the preset's."""
+    """The peak learning rate. Default: the preset's, or 3e-5 for a pretrained model."""
     warmup: float = Field(0.05, ge=0)
     """Below 1, a fraction of the run; otherwise a number of steps."""
     weight_decay: float | None = Field(None, ge=0)
-    """AdamW's weight decay. Default: the preset's."""
+    """AdamW's weight decay. Default: the preset's, or 0.1 for a pretrained model."""
     clip: float | None = Field(1.0, gt=0)
     """The largest gradient norm, or `null` for no clipping."""
     z_loss: float = Field(1e-4, ge=0)

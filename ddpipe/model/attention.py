@@ -1,0 +1,83 @@
+"""Causal attention behind one function. It is the only part of the model that sees a row's length.
+
+Queries, keys and values are [tokens, heads, head size], with the rows laid end to end.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from pageable memory would make the host wait for the GPU."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+class Segments:
+    """Runs of tokens that attend only to themselves. `edges` rise from 0 to the number of tokens."""
+
+    def __init__(self, edges: NDArray[np.integer], device: torch.device) -> None:
+        self.edges, self.device = edges, device
+        self.sizes = np.diff(edges)
+        self.longest = int(self.sizes.max())
+
+    @functools.cached_property
+    def cu_seqlens(self) -> Tensor:
+        return to_device(torch.tensor(self.edges, dtype=torch.int32), self.device)
+
+    @functools.cached_property
+    def batches(self) -> tuple[list[tuple[int, int]], Tensor, Tensor]:
+        """Segments of like size as padded batches: their shapes, the tokens in them, and the way back.
+
+        Causal attention never looks at padding on the right, so it needs no mask.
+        """
+        kinds = np.where(self.sizes > 512, self.sizes, np.ceil(4 * np.log2(self.sizes.clip(8))))
+        shapes, tokens, real = [], [], []
+        for kind in np.unique(kinds):
+            starts, sizes = self.edges[:-1][kinds == kind, None], self.sizes[kinds == kind, None]
+            places = np.arange(sizes.max())
+            shapes.append((len(starts), len(places)))
+            tokens.append((starts + np.minimum(places, sizes - 1)).ravel())
+            real.append((places < sizes).ravel())
+        there, kept = np.concatenate(tokens), np.flatnonzero(np.concatenate(real))
+        back = np.empty_like(kept)
+        back[there[kept]] = kept
+        return shapes, *(to_device(torch.from_numpy(index), self.device) for index in (there, back))  # type: ignore[return-value]
+
+
+class Backend(NamedTuple):
+    name: str
+    rows: Callable[[Tensor, Tensor, Tensor], Tensor]
+    """Takes and gives [rows, length, heads, head size]."""
+    segments: Callable[[Tensor, Tensor, Tensor, Segments], Tensor]
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, *, backend: Backend, within: int | Segments) -> Tensor:
+    """Causal attention within rows of one length, or within segments."""
+    if isinstance(within, Segments):
+        return backend.segments(q, k, v, within)
+    return backend.rows(*(part.unflatten(0, (-1, within)) for part in (q, k, v))).flatten(0, 1)
+
+
+def sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+    grouped = q.size(1) != k.size(1)
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped).transpose(1, 2)
+
+
+def _by_document(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
+    shapes, there, back = segments.batches
+    sizes = [rows * length for rows, length in shapes]
+    batches = zip(shapes, *(part.index_select(0, there).split(sizes) for part in (q, k, v)), strict=True)
+    results = [sdpa(*(part.unflatten(0, shape) for part in parts)).flatten(0, 1) for shape, *parts in batches]
+    return torch.cat(results).index_select(0, back)
+
+
+SDPA = Backend("sdpa", sdpa, _by_document)
+"""Works on every device and in every precision."""

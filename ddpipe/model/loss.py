@@ -1,0 +1,80 @@
+"""Cross-entropy a chunk of tokens at a time, so that all the logits never exist at once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+PADDING = -100
+
+Chunk = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor, Tensor]]
+
+
+def chunk_size(weight: Tensor) -> int:
+    """Enough tokens to keep a GPU busy, or few enough for a CPU's cache."""
+    tokens = (2**29 if weight.is_cuda else 2**20) // len(weight)
+    return 1 << max(8, tokens.bit_length() - 1)
+
+
+def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    size = min(chunk_size(weight), 2048)
+    losses = [
+        torch.nn.functional.cross_entropy((part @ weight.T).float(), wanted, reduction="none")
+        for part, wanted in zip(hidden.split(size), targets.split(size), strict=True)
+    ]
+    return torch.cat(losses)
+
+
+def chunk_in_place(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The summed cross-entropy and z-loss, and their gradient, in the fewest passes of eager kernels."""
+    real, targets = (targets != PADDING)[:, None], targets.clamp(min=0)[:, None]
+    work = logits.float()
+    right, top = work.gather(1, targets), work.amax(1, keepdim=True)
+    total = work.sub_(top).exp_().sum(1, keepdim=True)
+    log_z = (top + total.log()) * real
+    work.mul_((real + 2 * z_loss * log_z) / total).scatter_add_(1, targets, -real.float())
+    return (log_z - right * real).sum(), z_loss * log_z.square().sum(), work.to(logits.dtype)
+
+
+def chunk_to_compile(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The same with no scatter, which lets a compiler fuse it and keep no fp32 copy of the logits."""
+    real, targets = (targets != PADDING)[:, None], targets[:, None]
+    log_z = logits.float().logsumexp(1, keepdim=True)
+    right = logits.gather(1, targets.clamp(min=0)).float()
+    wanted = torch.arange(logits.size(1), device=logits.device) == targets
+    gradient = (logits.float() - log_z).exp() * (real * (1 + 2 * z_loss * log_z)) - wanted.float()
+    return ((log_z - right) * real).sum(), z_loss * (log_z.square() * real).sum(), gradient.to(logits.dtype)
+
+
+class HeadLoss(torch.autograd.Function):
+    """The output projection and the loss in one. Each chunk's gradient is taken while its logits exist,
+    so nothing is computed twice. Gives the objective, and the cross-entropy alone, summed over tokens."""
+
+    @staticmethod
+    def forward(
+        context: Any, hidden: Tensor, weight: Tensor, targets: Tensor, z_loss: float, chunk: Chunk
+    ) -> tuple[Tensor, Tensor]:
+        size, head = chunk_size(weight), weight.to(hidden.dtype)
+        d_hidden, d_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
+        sums = []
+        for part, wanted, d_part in zip(*(t.split(size) for t in (hidden, targets, d_hidden)), strict=True):
+            entropy, penalty, d_logits = chunk(part @ head.T, wanted, z_loss)
+            torch.mm(d_logits, head, out=d_part)
+            if part.dtype == torch.float32:
+                d_weight.addmm_(d_logits.T, part)
+            else:
+                d_weight += d_logits.T @ part
+            sums += entropy, penalty
+            del d_logits
+        entropy, penalty = torch.stack(sums).view(-1, 2).sum(0)
+        entropy = entropy.clone()
+        context.save_for_backward(d_hidden, d_weight)
+        context.mark_non_differentiable(entropy)
+        return entropy + penalty, entropy
+
+    @staticmethod
+    def backward(context: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        d_hidden, d_weight = context.saved_tensors
+        # In bf16 the scale would be rounded first, and so differ from the head's.
+        return (d_hidden.float() * scale).to(d_hidden.dtype), d_weight * scale, None, None, None

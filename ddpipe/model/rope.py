@@ -1,0 +1,69 @@
+"""Half-split rotary positions, in the fp32 arithmetic of transformers, so that logits agree with its."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ddpipe.errors import UserError
+from ddpipe.model.config import ModelConfig
+
+
+def frequencies(config: ModelConfig) -> tuple[Tensor, float]:
+    """Radians per position for each pair of a head's features, and the length of the rotated vector."""
+    size, base = config.head_size, config.rope_base
+    plain = 1.0 / base ** (torch.arange(0, size, 2, dtype=torch.float32, device="cpu") / size)
+    scaling = config.rope_scaling or {}
+    match scaling.get("rope_type") or scaling.get("type") or "default":
+        case "default":
+            return plain, 1.0
+        case "linear":
+            return plain / scaling["factor"], 1.0
+        case "llama3":
+            turns = scaling["original_max_position_embeddings"] / (2 * math.pi / plain)
+            low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+            kept = ((turns - low) / (high - low)).clamp(0, 1)
+            return (1 - kept) * plain / scaling["factor"] + kept * plain, 1.0
+        case "yarn":
+            return _yarn(plain, config, scaling)
+        case other:
+            raise UserError(f"RoPE scaling {other!r} is not supported; linear, llama3 and yarn are")
+
+
+def _yarn(plain: Tensor, config: ModelConfig, scaling: dict[str, Any]) -> tuple[Tensor, float]:
+    original = scaling.get("original_max_position_embeddings") or config.max_length
+    factor = scaling.get("factor") or config.max_length / original
+
+    def pair_with(turns: float) -> float:
+        return len(plain) * math.log(original / (2 * math.pi * turns)) / math.log(config.rope_base)
+
+    def growth(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    low, high = pair_with(scaling.get("beta_fast") or 32), pair_with(scaling.get("beta_slow") or 1)
+    if scaling.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, config.head_size - 1)
+    stretched = ((torch.arange(len(plain), device="cpu") - low) / (high - low or 1e-3)).clamp(0, 1)
+    weights = scaling.get("mscale"), scaling.get("mscale_all_dim")
+    length = growth(weights[0]) / growth(weights[1]) if weights[0] and weights[1] else growth(1)
+    return plain / factor * stretched + plain * (1 - stretched), scaling.get("attention_factor") or length
+
+
+class Rope:
+    """Not a module with a buffer, which `model.to(torch.bfloat16)` would round."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.frequencies, self.length = frequencies(config)
+
+    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Cosines and sines in fp32, each [tokens, 1, head size / 2]."""
+        self.frequencies = self.frequencies.to(positions.device)
+        angles = positions.reshape(-1, 1, 1).float() * self.frequencies
+        return angles.cos() * self.length, angles.sin() * self.length
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = heads.chunk(2, dim=-1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1)

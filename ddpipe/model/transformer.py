@@ -1,0 +1,152 @@
+"""The paper's decoder, with the options that make it a Llama. It knows nothing of parallelism.
+
+Rows are laid end to end, so every tensor outside attention is [tokens, features]. A step has the same
+number of tokens at every length, and so one compilation serves all lengths.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ddpipe.ids import make_key
+from ddpipe.model import loss
+from ddpipe.model.attention import SDPA, Segments, attend
+from ddpipe.model.cache import Cache
+from ddpipe.model.config import ModelConfig
+from ddpipe.model.rope import Rope, rotate
+
+
+class Norm(nn.Module):
+    """A gain-only LayerNorm or RMSNorm, computed in fp32 whatever comes in."""
+
+    def __init__(self, config: ModelConfig, size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size))
+        self.centred, self.eps = config.norm == "layer", config.norm_eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        normalise = F.layer_norm if self.centred else F.rms_norm
+        return normalise(x.float(), x.shape[-1:], self.weight.float(), eps=self.eps).to(x.dtype)
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+        self.sizes, self.head_size = [queries, keys, keys], config.head_size
+        self.attention_norm = Norm(config, config.width)
+        self.qkv = nn.Linear(config.width, sum(self.sizes), bias=False)
+        self.query_norm = Norm(config, queries) if config.qk_norm else nn.Identity()
+        self.key_norm = Norm(config, keys) if config.qk_norm else nn.Identity()
+        self.out = nn.Linear(queries, config.width, bias=False)
+        self.mlp_norm = Norm(config, config.width)
+        self.gate_up = nn.Linear(config.width, 2 * config.hidden, bias=False)
+        self.down = nn.Linear(config.hidden, config.width, bias=False)
+
+    def before_attention(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = self.qkv(self.attention_norm(x)).split(self.sizes, dim=-1)
+        heads = len(x), -1, self.head_size
+        q = rotate(self.query_norm(q).view(heads), cos, sin)
+        k = rotate(self.key_norm(k).view(heads), cos, sin)
+        return q.to(v.dtype), k.to(v.dtype), v.view(heads).contiguous()
+
+    def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = x + self.out(attended)
+        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=-1)
+        result: Tensor = x + self.down(F.silu(gate) * up)
+        return result
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attention: Callable[..., Tensor]) -> Tensor:
+        attended = attention(*self.before_attention(x, cos, sin))
+        return self.after_attention(x, attended.flatten(1).contiguous())
+
+
+class Transformer(nn.Module):
+    """Inputs are [rows, length]. `segments` confine attention, and come with their `positions`."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        # Giving a weight skips torch's own draw, which on the meta device imports the whole compiler.
+        table = torch.zeros(config.vocab_size, config.width)
+        self.embedding = nn.Embedding(config.vocab_size, config.width, _weight=table)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.norm = Norm(config, config.width)
+        self.head = None if config.tied else nn.Linear(config.width, config.vocab_size, bias=False)
+        self.rope = Rope(config)
+        self.backend = SDPA
+        self.loss_chunk: loss.Chunk = loss.chunk_in_place
+        if not table.is_meta:
+            self.load_state_dict(dict(first_weights(self, 0, table.device)))
+
+    @property
+    def head_weight(self) -> Tensor:
+        return (self.head or self.embedding).weight
+
+    def hidden(
+        self,
+        inputs: Tensor,
+        segments: Segments | None = None,
+        positions: Tensor | None = None,
+        cache: Cache | None = None,
+    ) -> Tensor:
+        """The last layer's normalised states, [rows, length, width]."""
+        rows, length = inputs.shape
+        if cache:
+            positions = cache.advance(inputs)
+        elif positions is None:
+            positions = torch.arange(length, device=inputs.device).expand(rows, -1)
+        cos, sin = self.rope(positions)
+        x = self.embedding(inputs.flatten())
+        if torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        attention = partial(attend, backend=self.backend, within=segments or length)
+        for layer, block in enumerate(self.blocks):
+            x = block(x, cos, sin, partial(cache.attend, layer) if cache else attention)
+        states: Tensor = self.norm(x)
+        return states.view(rows, length, -1)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self.head_weight)
+
+    def forward(
+        self, inputs: Tensor, segments: Segments | None = None, positions: Tensor | None = None
+    ) -> Tensor:
+        """All the logits, [rows, length, vocabulary]."""
+        return self.logits(self.hidden(inputs, segments, positions))
+
+    def token_losses(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """Each target's cross-entropy in fp32, and 0 for padding."""
+        hidden = self.hidden(inputs).flatten(0, 1)
+        return loss.token_losses(hidden, self.head_weight, targets.flatten()).view_as(targets)
+
+    def loss(
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        z_loss: float = 0.0,
+        segments: Segments | None = None,
+        positions: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The objective to differentiate and the cross-entropy alone, each summed over the targets."""
+        hidden = self.hidden(inputs, segments, positions).flatten(0, 1)
+        sums: tuple[Tensor, Tensor]
+        sums = loss.HeadLoss.apply(hidden, self.head_weight, targets.flatten(), z_loss, self.loss_chunk)
+        return sums
+
+
+def first_weights(model: Transformer, seed: int, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    """The paper's initial weights, whole and one at a time, so that sharding changes none of them."""
+    for name, parameter in model.named_parameters():
+        weight = torch.ones(parameter.shape, device=device)
+        if weight.ndim == 2:
+            deviation = weight.size(1) ** -0.5
+            if name.endswith((".out.weight", ".down.weight")):
+                deviation /= math.sqrt(2 * (int(name.split(".")[1]) + 1))
+            generator = torch.Generator(device).manual_seed(make_key("weights", seed, name))
+            nn.init.trunc_normal_(weight, 0, deviation, -3 * deviation, 3 * deviation, generator)
+        yield name, weight
