@@ -11,13 +11,18 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --constraint infra/constraints.txt --editable '.[dev]'
 	touch $@
 
+.venv/peers/installed: infra/peers.txt | install
+	rm -rf .venv/peers
+	$(BIN)/pip install --quiet --no-deps --target .venv/peers --requirement infra/peers.txt
+	touch $@
+
 demo: install
 	$(BIN)/ddpipe demo
 
-test: install
+test: install .venv/peers/installed
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow'
 
-test-slow: install
+test-slow: install .venv/peers/installed
 	$(BIN)/pytest -m slow
 
 lint: install

@@ -4,7 +4,8 @@ import functools
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from pydantic import BaseModel
 
 from ddpipe.errors import UserError
 from ddpipe.ids import content_id
+from ddpipe.progress import Item, Result
 from ddpipe.recipe import Site
 
 FORMAT = 1
@@ -135,9 +137,20 @@ class Store:
         with self.open(key) as source, replacing(file) as scratch, scratch.open("wb") as target:
             shutil.copyfileobj(source, target, 2**24)
 
-    def exists(self, key: str) -> bool:
+    def size(self, key: str) -> int | None:
         system, path = locate(self.path(key))
-        return bool(system.get_file_info(path).is_file)
+        info = system.get_file_info(path)
+        return int(info.size) if info.is_file else None
+
+    def exists(self, key: str) -> bool:
+        return self.size(key) is not None
+
+    def each(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """Map over small requests, many at a time if each one waits for the network."""
+        if not self.remote:
+            return list(map(work, items))
+        with ThreadPoolExecutor(32) as pool:
+            return list(pool.map(work, items))
 
     def sizes(self, folder: str) -> dict[str, int]:
         """The size of every file under a folder, by key."""

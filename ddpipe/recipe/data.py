@@ -71,7 +71,7 @@ class Data(Settings):
     holdout: float = Field(0.005, ge=0, lt=1)
     """Fraction of documents kept out of training, for scoring."""
     max_bad_fraction: float = Field(0.001, ge=0, le=1)
-    """Fraction of a source's records that may be unreadable. Above it, preparation fails."""
+    """Fraction of records that may be unreadable. Above it, preparation fails."""
 
     @model_validator(mode="after")
     def _sources_agree(self) -> Self:

@@ -1,0 +1,152 @@
+"""Layouts: a snapshot's indexes, and the table of their counts."""
+
+import functools
+from collections.abc import Iterator
+from typing import Self
+
+import numpy as np
+from pydantic import BaseModel
+
+from ddpipe.data.arrow import Array
+from ddpipe.data.index import Cutting, Index, build_index
+from ddpipe.data.snapshot import Snapshot
+from ddpipe.ids import make_id, make_key
+from ddpipe.progress import Mapper, Progress
+from ddpipe.recipe import Recipe, Site
+from ddpipe.storage import FORMAT, Store
+
+MIXED = "all sources"
+GROUP_DOCUMENTS = 2**21
+GROUP_SHARDS = 128
+_DOCUMENTS_PER_SECOND = 5 * 10**6
+
+
+class Group(BaseModel):
+    """The shards of one index: a single one when decomposed, many when packed."""
+
+    pool: int
+    shards: list[int]
+    index: Index
+
+
+class Tally(BaseModel):
+    """What became of one source's tokens."""
+
+    read: int = 0
+    held_out: int = 0
+    placed: int = 0
+
+
+class Layout(BaseModel):
+    id: str
+    snapshot: str
+    packed: bool
+    lengths: list[int]
+    pools: list[str]
+    """What a plan sets quotas for: the sources, or one pool whose packed rows mix them all."""
+    groups: list[Group]
+    sources: dict[str, Tally]
+
+    @classmethod
+    def load(cls, store: Store, id: str) -> Self:
+        return store.load(f"layouts/{id}.json", cls)
+
+    def save(self, store: Store) -> None:
+        store.save(f"layouts/{self.id}.json", self)
+
+    def counts(self) -> Array:
+        """Sequences by group and bucket."""
+        return np.array([group.index.sequences for group in self.groups], np.int64).reshape(
+            -1, len(self.lengths)
+        )
+
+    def supply(self) -> Array:
+        """Sequences by pool and bucket."""
+        supply = np.zeros((len(self.pools), len(self.lengths)), np.int64)
+        np.add.at(supply, np.array([group.pool for group in self.groups], np.int64), self.counts())
+        return supply
+
+    def buckets(self) -> dict[int, dict[str, int]]:
+        sequences = dict(zip(self.lengths, self.supply().sum(0).tolist(), strict=True))
+        if self.packed:  # padding is not counted
+            tokens = sum(tally.placed for tally in self.sources.values())
+            return {length: {"sequences": count, "tokens": tokens} for length, count in sequences.items()}
+        return {length: {"sequences": count, "tokens": count * length} for length, count in sequences.items()}
+
+
+def decompose(recipe: Recipe, site: Site, snapshot: Snapshot, cluster: Mapper, progress: Progress) -> Layout:
+    """Lay the snapshot out as the recipe says, building only the indexes that are not stored."""
+    store, settings, shards = Store.of(site), recipe.layout, snapshot.shards
+    method = {"decompose": settings.long_documents, "skyladder": "concat"}.get(settings.kind, settings.kind)
+    cutting = Cutting(
+        method, settings.lengths, recipe.data.holdout, None if method == "longest" else recipe.seed
+    )
+    # With weights, each source is packed alone, so that its quota of rows is its share of tokens.
+    pools = [MIXED] if settings.packed and not recipe.data.weights else list(snapshot.sources)
+    if settings.packed:
+        members = [
+            (n, group) for n, pool in enumerate(pools) for group in _groups(snapshot, pool, recipe.seed)
+        ]
+    else:
+        members = [(pools.index(source), [number]) for number, source in enumerate(snapshot.shard_sources)]
+    inputs = [[shards[number] for number in group] for _, group in members]
+
+    stored = store.sizes("indexes")
+    found = store.each(lambda held: store.find(cutting.key(held), Index), inputs)
+    indexes = {n: index for n, index in enumerate(found) if index and stored.get(index.key) == index.size}
+    todo = [n for n in range(len(inputs)) if n not in indexes]
+    seconds = (
+        sum(shard.documents for n in todo for shard in inputs[n]) / _DOCUMENTS_PER_SECOND + len(todo) / 200
+    )
+    progress("decompose", len(indexes), len(inputs))
+    work = functools.partial(build_index, store=store, cutting=cutting)
+    for at, index in cluster.map(work, [inputs[n] for n in todo], seconds):
+        indexes[todo[at]] = index
+        progress("decompose", len(indexes), len(inputs))
+
+    groups = [Group(pool=pool, shards=group, index=indexes[n]) for n, (pool, group) in enumerate(members)]
+    layout = Layout(
+        id=make_id(snapshot.id, cutting, pools, FORMAT),
+        snapshot=snapshot.id,
+        packed=settings.packed,
+        lengths=settings.lengths,
+        pools=pools,
+        groups=groups,
+        sources=_tally(snapshot, groups),
+    )
+    layout.save(store)
+    return layout
+
+
+def _groups(snapshot: Snapshot, pool: str, seed: int) -> Iterator[list[int]]:
+    """Bounded groups, over which each source's shuffled shards are spread evenly."""
+    shards, sources = snapshot.shards, snapshot.shard_sources
+    spaced = []
+    for name in snapshot.sources if pool == MIXED else [pool]:
+        own = [number for number, source in enumerate(sources) if source == name]
+        own.sort(key=lambda number: make_key("group", seed, shards[number].id))
+        spaced += [((rank + 0.5) / len(own), number) for rank, number in enumerate(own)]
+    group: list[int] = []
+    documents = 0
+    for _, number in sorted(spaced):
+        group.append(number)
+        documents += shards[number].documents
+        if documents >= GROUP_DOCUMENTS or len(group) == GROUP_SHARDS:
+            yield group
+            group, documents = [], 0
+    if group:
+        yield group
+
+
+def _tally(snapshot: Snapshot, groups: list[Group]) -> dict[str, Tally]:
+    shards, sources = snapshot.shards, snapshot.shard_sources
+    tallies = {name: Tally() for name in snapshot.sources}
+    for group in groups:
+        for number, held_out, placed in zip(
+            group.shards, group.index.held_out, group.index.placed, strict=True
+        ):
+            tally = tallies[sources[number]]
+            tally.read += shards[number].tokens
+            tally.held_out += held_out
+            tally.placed += placed
+    return tallies

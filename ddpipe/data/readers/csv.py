@@ -1,0 +1,106 @@
+"""CSV and TSV, as programs and spreadsheets write them."""
+
+import csv
+import io
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ddpipe.data.readers.records import (
+    MAX_RECORD_BYTES,
+    Part,
+    Records,
+    Rejected,
+    no_such_field,
+    too_large,
+    well_formed,
+)
+from ddpipe.data.readers.streams import HEAD, Stream
+from ddpipe.errors import UserError
+
+DELIMITERS = ",\t;|"
+_MOST_TITLE_LINES = 20
+
+
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+    column: int
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line[:100_000]], delimiter=delimiter), [])]
+
+
+def _lines_of(head: bytes) -> list[str]:
+    return head.decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n").split("\n")
+
+
+def find_header(head: bytes, field: str) -> Header | None:
+    """The first line that has the field among its cells. A title may stand above it."""
+    for number, line in enumerate(_lines_of(head)[:_MOST_TITLE_LINES]):
+        for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
+            names = _cells(line, delimiter)
+            folded = [name.casefold() for name in names]
+            if field.casefold() in folded:
+                column = names.index(field) if field in names else folded.index(field.casefold())
+                return Header(number, delimiter, names, column)
+    return None
+
+
+def read_csv(stream: Stream, part: Part, field: str) -> Records:
+    head = stream.peek(HEAD)
+    header = find_header(head, field)
+    if not header:
+        first = next((line for line in _lines_of(head) if line.strip()), "")
+        raise no_such_field(part.file, field, _cells(first, max(DELIMITERS, key=first.count)))
+    if header.names.count(header.names[header.column]) > 1:
+        raise UserError(f"{part.file.address} has two columns named {field!r}. Rename one.")
+    csv.field_size_limit(MAX_RECORD_BYTES)
+    width = len(header.names)
+    rows = csv.reader(
+        itertools.islice(_lines(stream, part), header.line + 1, None),
+        # A lone column shows no delimiter, so none splits its text.
+        delimiter=header.delimiter if width > 1 else "\x1f",
+        quoting=csv.QUOTE_NONE if header.delimiter == "\t" and _quotes_are_text(head) else csv.QUOTE_MINIMAL,
+        skipinitialspace=f"{header.delimiter} " in _lines_of(head)[header.line],
+        strict=True,
+    )
+    line = header.line + 2
+    try:
+        for row in rows:
+            if any(row) and [cell.strip() for cell in row] != header.names:  # `cat` repeats the header
+                fits = len(row) > header.column and not any(row[width:])
+                yield (
+                    line,
+                    well_formed(row[header.column], Rejected.invalid_utf8)
+                    if fits
+                    else Rejected.wrong_columns,
+                )
+            line = header.line + 2 + rows.line_num
+    except csv.Error as error:
+        if "limit" in str(error):
+            raise too_large(part.file, line) from None
+        raise UserError(
+            f"{part.file.address}, line {line}: a quoted cell is not closed properly ({error}), so the rows "
+            "after it cannot be told apart. Mend the quotes."
+        ) from None
+
+
+def _quotes_are_text(head: bytes) -> bool:
+    """Many programs write TSV with no quoting, in which a text may simply start with a quote."""
+    try:
+        list(csv.reader(_lines_of(head), delimiter="\t", strict=True))
+    except csv.Error as error:
+        return "expected after" in str(error)
+    return False
+
+
+def _lines(stream: Stream, part: Part) -> Iterator[str]:
+    text = io.TextIOWrapper(stream, "utf-8", "surrogateescape")
+    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_BYTES + 1), ""), 1):
+        if len(line) > MAX_RECORD_BYTES:
+            raise too_large(part.file, number)
+        if line != "\x1a":
+            yield line.removeprefix("\ufeff")

@@ -1,0 +1,87 @@
+"""What every reader is given, and what it gives back."""
+
+import enum
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ddpipe.data.tokenizer import Ids
+from ddpipe.errors import UserError
+
+MAX_RECORD_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class File:
+    address: str
+    name: str
+    """Its path under its source's folder."""
+    size: int
+    stamp: str
+    """Changes whenever the content may have."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """A file, or a range of a large one."""
+
+    file: File
+    bytes: tuple[int, int] | None = None
+    """Of JSON lines, the lines that start in this range. Of Parquet, where its row groups lie."""
+    row_groups: tuple[int, int] | None = None
+    sidecars: tuple[File, ...] = ()
+    """A token file's index, or the next file when documents run across files."""
+    follows: bool = False
+    """Whether the file before takes the document that this one starts in the middle of."""
+
+
+class Rejected(enum.Enum):
+    """Why a record is no document."""
+
+    empty = enum.auto()
+    null = enum.auto()
+    missing = enum.auto()
+    not_text = enum.auto()
+    invalid_json = enum.auto()
+    invalid_utf8 = enum.auto()
+    lone_surrogate = enum.auto()
+    wrong_columns = enum.auto()
+
+
+Records = Iterator[tuple[int, str | Ids | Rejected | None]]
+"""Each record with its place: its line, or its number from 1. None is a line that holds no record."""
+
+
+def too_large(file: File, place: int | str) -> UserError:
+    return UserError(
+        f"{file.address}, record {place}, is over the limit of {MAX_RECORD_BYTES >> 20} MiB. "
+        "Split it into several documents, or remove it."
+    )
+
+
+def no_such_field(file: File, field: str, found: Sequence[str]) -> UserError:
+    listed = ", ".join(repr(name[:60]) for name in found[:40]) or "none"
+    return UserError(
+        f"{file.address} has no field {field!r}. Its fields are: {listed}. Set the source's text_field."
+    )
+
+
+def as_text(value: Any) -> str | Rejected:
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return Rejected.invalid_utf8
+    if isinstance(value, str):
+        return value
+    return Rejected.null if value is None else Rejected.not_text
+
+
+def well_formed(text: str | Rejected, otherwise: Rejected) -> str | Rejected:
+    """For text from a decoder that lets surrogates through, one of which would fail a whole batch."""
+    try:
+        if isinstance(text, str):
+            text.encode()
+    except UnicodeEncodeError:
+        return otherwise
+    return text

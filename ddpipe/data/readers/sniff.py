@@ -1,0 +1,81 @@
+"""Telling a file's format from its content. The suffix only settles what content leaves open."""
+
+import json
+import re
+from pathlib import PurePosixPath
+
+from ddpipe.data.readers.csv import find_header
+from ddpipe.data.readers.records import Part
+from ddpipe.data.readers.tokens import LLMC_TYPES, NUMPY_MAGIC
+from ddpipe.errors import UserError
+
+TOKEN_FORMATS = ("megatron", "datatrove", "dolma", "llmc", "nanogpt")
+_BY_SIDECAR = {".idx": "megatron", ".ds.index": "datatrove", ".csv.gz": "dolma", ".csv": "dolma"}
+_BARE_IDS = {"bin": "nanogpt", "npy": "dolma", "ds": "datatrove"}
+_PROSE = {"md", "markdown", "rst"}
+_FOREIGN = {
+    rb"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as text or CSV",
+    rb"(?s).{257}ustar": "a tar archive. Unpack it",
+    rb"%PDF-": "a PDF. Extract its text",
+    rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+}
+
+
+def suffix_of(name: str) -> str:
+    name = re.sub(r"(\.(gz|gzip|zst|zstd|bz2|xz))+$", "", name.lower())
+    return PurePosixPath(name).suffix[1:]
+
+
+def sniff_binary(head: bytes, part: Part) -> str | None:
+    if head.startswith(b"PAR1"):
+        return "parquet"
+    if head.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+        return "arrow"
+    if head[:4] in LLMC_TYPES:
+        return "llmc"
+    if head.startswith(NUMPY_MAGIC):
+        return "nanogpt"
+    for ending, kind in _BY_SIDECAR.items():
+        if part.sidecars and part.sidecars[0].name.endswith(ending):
+            return kind
+    for magic, what in _FOREIGN.items():
+        if re.match(magic, head):
+            raise UserError(f"{part.file.address} is {what}, or move it out of the source.")
+    return _BARE_IDS.get(suffix_of(part.file.name)) if _is_binary(head) else None
+
+
+def _is_binary(head: bytes) -> bool:
+    sample = head[:4096]
+    return len(re.findall(rb"[\x00-\x08\x0e-\x19]", sample)) * 50 > len(sample)
+
+
+def sniff_text(head: bytes, part: Part, field: str) -> str:
+    """`head` is the start of the file as UTF-8."""
+    suffix, start = suffix_of(part.file.name), head.lstrip()
+    if not start:
+        return "jsonl" if suffix in ("json", "jsonl", "ndjson", "csv", "tsv") else "text"
+    if start.startswith(b"WARC/1."):
+        return "wet"
+    if suffix in _PROSE:
+        return "text"
+    if re.match(rb'\[\s*(\{\s*["}]|\]\s*$)|\{\s*\n\s*"', start) or (suffix == "json" and start[:1] == b"["):
+        return "json"
+    lines = [line.strip() for line in start.split(b"\n", 50)[:50] if line.strip()]
+    objects = sum(bool(re.match(rb'\{\s*"', line)) for line in lines)
+    if suffix in ("json", "jsonl", "ndjson") or 2 * objects > len(lines) or _is_record(lines[0], field):
+        return "jsonl"
+    if _is_binary(head) or suffix in ("parquet", "arrow"):
+        raise UserError(
+            f"{part.file.address} is damaged, or in no format that ddpipe reads. Move it out of the source, "
+            "narrow the source with a glob, or set its `format`."
+        )
+    header = None if suffix in ("csv", "tsv") else find_header(lines[0], field)
+    is_table = header and len(header.names) > 1 and all(len(name.split()) <= 2 for name in header.names)
+    return "csv" if suffix in ("csv", "tsv") or is_table else "text"
+
+
+def _is_record(line: bytes, field: str) -> bool:
+    try:
+        return line.startswith(b"{") and field.split(".")[0] in json.loads(line)
+    except (ValueError, RecursionError):
+        return False

@@ -1,0 +1,119 @@
+"""A file's bytes, decompressed and in UTF-8, whatever it is called and however it was saved."""
+
+import codecs
+import io
+import lzma
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from ddpipe.storage import locate
+
+HEAD = 2**18
+
+Stream = io.BufferedReader
+
+_COMPRESSIONS = {
+    "gzip": rb"\x1f\x8b\x08",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
+    "xz": rb"\xfd7zXZ\x00",
+}
+_WIDE_ENCODINGS = {
+    "utf-32": rb"\xff\xfe\x00\x00|\x00\x00\xfe\xff",
+    "utf-16": rb"\xff\xfe|\xfe\xff",
+    "utf-16-le": rb"(?:[\t-~]\x00){8}",
+    "utf-16-be": rb"(?:\x00[\t-~]){8}",
+}
+
+
+def _match(patterns: dict[str, bytes], head: bytes) -> str | None:
+    return next((name for name, pattern in patterns.items() if re.match(pattern, head)), None)
+
+
+def open_raw(address: str) -> Stream:
+    if "://" not in address:
+        return Path(address).open("rb", buffering=HEAD)  # type: ignore[return-value]
+    system, path = locate(address)
+    return io.BufferedReader(system.open_input_file(path), 2**23)
+
+
+def is_plain(head: bytes) -> bool:
+    """Whether a file that starts so can be entered at any line feed."""
+    return not (_match(_COMPRESSIONS | _WIDE_ENCODINGS, head) or _only_carriage_returns(head))
+
+
+def _only_carriage_returns(head: bytes) -> bool:
+    return b"\n" not in head and b"\r" in head[:-1]
+
+
+@contextmanager
+def open_bytes(address: str) -> Iterator[Stream]:
+    """Both decompressors read joined streams to the end, and raise if one is cut short."""
+    with open_raw(address) as stream:
+        for _layer in range(2):  # a download is sometimes compressed once more
+            if compression := _match(_COMPRESSIONS, stream.peek(16)[:16]):
+                inner: Any = (
+                    lzma.LZMAFile(stream)
+                    if compression == "xz"
+                    else pa.CompressedInputStream(stream, compression)
+                )
+                stream = io.BufferedReader(inner, HEAD)
+        yield stream
+
+
+@contextmanager
+def seekable(address: str) -> Iterator[Any]:
+    """For random access. A compressed file is unpacked to a temporary one."""
+    system, path = locate(address)
+    with system.open_input_file(path) as file:
+        if not _match(_COMPRESSIONS, file.read_at(16, 0)):
+            file.seek(0)
+            yield file
+            return
+    with open_bytes(address) as stream, tempfile.TemporaryFile() as spool:
+        shutil.copyfileobj(stream, spool)
+        spool.seek(0)
+        yield spool
+
+
+def as_utf8(stream: Stream) -> Stream:
+    """Text with no byte-order mark, whose lines end in a line feed."""
+    head = stream.peek(HEAD)
+    if encoding := _match(_WIDE_ENCODINGS, head):
+        texts = codecs.iterdecode(chunks(stream), encoding, "surrogatepass")
+        stream = _stream_of(text.encode(errors="surrogatepass") for text in texts)
+    elif head.startswith(codecs.BOM_UTF8):
+        stream.read(3)
+    if _only_carriage_returns(stream.peek(HEAD)):
+        lines = io.TextIOWrapper(stream, "latin-1")  # universal newlines, with each byte as it is
+        stream = _stream_of(text.encode("latin-1") for text in iter(lambda: lines.read(HEAD), ""))
+    return stream
+
+
+def chunks(stream: Stream) -> Iterator[bytes]:
+    return iter(lambda: stream.read(HEAD), b"")
+
+
+class _Chunks(io.RawIOBase):
+    def __init__(self, source: Iterator[bytes]) -> None:
+        self._source, self._rest = filter(None, source), b""
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._rest or next(self._source, b"")
+        size = min(len(buffer), len(data))
+        buffer[:size], self._rest = data[:size], data[size:]
+        return size
+
+
+def _stream_of(source: Iterator[bytes]) -> Stream:
+    return io.BufferedReader(_Chunks(source), HEAD)

@@ -1,0 +1,111 @@
+"""Shards: immutable Arrow files with a row for each document, named by their content."""
+
+from array import array
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from pydantic import BaseModel
+
+from ddpipe.data.arrow import Array, column, deserialize, list_column, serialize, text_column, view
+from ddpipe.data.tokenizer import Ids, TokenizerSpec
+from ddpipe.ids import content_id
+from ddpipe.storage import DamagedError, Store
+
+SHARD_BYTES = 2**26
+SHARD_DOCUMENTS = 2**20
+_COLUMNS = ["tokens", "length", "hash", "text_bytes", "file", "place"]
+
+
+class Shard(BaseModel):
+    id: str
+    size: int
+    documents: int
+    tokens: int
+    tokens_at: int
+    """The byte at which the ids start, so that a row can be read without parsing the file."""
+    place_base: int = 0
+    """The lines or rows before this shard's work unit, in a file that was shared among several."""
+
+    @property
+    def key(self) -> str:
+        return f"shards/{self.id}.arrow"
+
+
+class ShardWriter:
+    """Collects documents, and stores a shard whenever one is full."""
+
+    def __init__(self, store: Store, spec: TokenizerSpec) -> None:
+        self.store, self.spec = store, spec
+        self.shards: list[Shard] = []
+        self._eos = np.array(spec.eos, spec.dtype).tobytes()
+        self._clear()
+
+    def _clear(self) -> None:
+        self._tokens = bytearray()
+        self._files: dict[str, int] = {}
+        self._rows = array("Q")
+
+    def add(self, ids: Ids, text_bytes: int, file: str, place: int) -> None:
+        """Add a document. Its end-of-text id is added here."""
+        data = ids.astype(self.spec.dtype).tobytes() + self._eos
+        self._tokens += data
+        file_number = self._files.setdefault(file, len(self._files))
+        self._rows.extend((len(ids) + 1, xxhash.xxh3_64_intdigest(data), text_bytes, file_number, place))
+        if len(self._tokens) >= SHARD_BYTES or len(self._rows) >= 5 * SHARD_DOCUMENTS:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._rows:
+            return
+        lengths, hashes, text_bytes, files, places = np.frombuffer(self._rows, np.uint64).reshape(-1, 5).T
+        tokens = np.frombuffer(self._tokens, self.spec.dtype)
+        columns = [
+            list_column(tokens, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])),
+            column(lengths.astype(np.uint32)),
+            column(hashes),
+            column(text_bytes.astype(np.uint32)),
+            pa.DictionaryArray.from_arrays(column(files.astype(np.int32)), text_column(list(self._files))),
+            column(places.astype(np.int64)),
+        ]
+        data = serialize(dict(zip(_COLUMNS, columns, strict=True)))
+        tokens_at = deserialize(data, "a new shard")["tokens"].values.buffers()[1].address - data.address
+        shard = Shard(
+            id=content_id(data),
+            size=data.size,
+            documents=len(lengths),
+            tokens=len(tokens),
+            tokens_at=tokens_at,
+        )
+        self.store.write(shard.key, data)
+        self.shards.append(shard)
+        self._clear()
+
+
+class Documents(NamedTuple):
+    """Where a shard's documents lie among its tokens."""
+
+    starts: Array
+    lengths: Array
+    hashes: Array
+
+
+def read_columns(store: Store, shard: Shard, *names: str) -> Any:
+    """Reads only the bytes of the columns named."""
+    with store.open(shard.key) as file:
+        return deserialize(file, store.path(shard.key), [_COLUMNS.index(name) for name in names])
+
+
+def read_documents(store: Store, shard: Shard) -> Documents:
+    batch = read_columns(store, shard, "length", "hash")
+    lengths = view(batch["length"]).astype(np.int64)
+    if lengths.sum() != shard.tokens:
+        raise DamagedError(store.path(shard.key))
+    return Documents(np.cumsum(lengths) - lengths, lengths, view(batch["hash"]))
+
+
+def read_ids(file: Any, shard: Shard, spec: TokenizerSpec, start: int, length: int) -> Ids:
+    """Tokens from an open shard, by one read."""
+    width = spec.dtype.itemsize
+    return np.frombuffer(file.read_at(length * width, shard.tokens_at + start * width), spec.dtype)

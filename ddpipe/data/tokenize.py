@@ -1,0 +1,141 @@
+"""From a recipe's sources to a snapshot, doing only the work that no receipt covers."""
+
+import functools
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from ddpipe.data.listing import list_source
+from ddpipe.data.receipt import Receipt, build_unit, receipt_key
+from ddpipe.data.rejects import Reject, Rejects
+from ddpipe.data.shard import Shard
+from ddpipe.data.snapshot import Head, Snapshot
+from ddpipe.data.tokenizer import TokenizerSpec
+from ddpipe.data.units import Unit, make_units
+from ddpipe.data.vocabulary import resolve_tokenizer
+from ddpipe.errors import UserError
+from ddpipe.ids import make_id
+from ddpipe.progress import Mapper, Progress
+from ddpipe.recipe import Recipe, Site
+from ddpipe.storage import Store, replacing
+
+log = logging.getLogger(__name__)
+
+_BYTES_PER_SECOND = 10**7  # of compressed text, on one core
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    snapshot: Snapshot
+    rejects: Rejects
+    built: int
+    reused: int
+    rejects_file: Path | None
+    """Lists every rejected record, if there are any."""
+
+
+class Fingerprints(BaseModel):
+    """Units' fingerprints by their stamps, so that an untouched file is not read again."""
+
+    known: dict[str, str] = {}
+
+
+def tokenize(recipe: Recipe, site: Site, cluster: Mapper, progress: Progress) -> Tokenized:
+    store, data = Store.of(site), recipe.data
+    units, rejects = [], Rejects()
+    for source in sorted(data.sources, key=lambda source: source.name):
+        own = tuple(f"{folder}/" for folder in (site.workspace, store.address))
+        parts, left_out = list_source(
+            source, tuple(folder for folder in own if not source.path.startswith(folder))
+        )
+        units += make_units(source, parts)
+        rejects.files += [f"{source.name}/{name}" for name in left_out]
+    spec = resolve_tokenizer(data, store)
+    receipts, built = _receipts(units, store, spec, cluster, progress)
+
+    shards: dict[str, list[Shard]] = {source.name: [] for source in data.sources}
+    places_before: Counter[tuple[str, str]] = Counter()
+    for unit, receipt in zip(units, receipts, strict=True):
+        name = unit.source.name
+        base = places_before[name, unit.parts[0].file.name]
+        places_before[name, unit.parts[0].file.name] += receipt.places
+        shards[name] += [shard.model_copy(update={"place_base": base}) for shard in receipt.shards]
+        for file, reasons in receipt.rejected.items():
+            rejects.records += [
+                Reject(name, file, why, [base + at for at in sorted(ats)]) for why, ats in reasons.items()
+            ]
+    snapshot = Snapshot.of(spec, shards)
+
+    listing = site.workspace / "reports" / f"{recipe.name}-rejected.csv"
+    listing.unlink(missing_ok=True)
+    if rejects.records:
+        with replacing(listing) as scratch:
+            scratch.write_text(rejects.as_csv(), "utf-8", newline="")
+    rejects.check(snapshot.documents, data.max_bad_fraction, str(listing))
+    for source in data.sources:
+        if not shards[source.name]:
+            raise UserError(
+                f"source {source.name!r}: {source.path} holds no text. Check its path and text_field."
+            )
+    rejects.save(store, snapshot.id)
+    snapshot.save(store)
+    corpus = make_id(
+        sorted(source.model_dump_json(exclude={"weight"}) for source in data.sources), data.tokenizer
+    )
+    store.save(f"heads/{corpus}.json", Head(snapshot=snapshot.id))
+    _tell(rejects, listing)
+    return Tokenized(snapshot, rejects, built, len(units) - built, listing if rejects.records else None)
+
+
+def _receipts(
+    units: list[Unit], store: Store, spec: TokenizerSpec, cluster: Mapper, progress: Progress
+) -> tuple[list[Receipt], int]:
+    memos = {
+        unit.source.name: f"fingerprints/{make_id(unit.source.path, unit.source.name)}.json" for unit in units
+    }
+    earlier = {name: store.find(key, Fingerprints) or Fingerprints() for name, key in memos.items()}
+    current = {name: Fingerprints() for name in memos}
+    stored, stamps = store.sizes("shards"), [unit.stamp for unit in units]
+    receipts: dict[int, Receipt] = {}
+
+    def recall(number: int) -> None:
+        name = units[number].source.name
+        if fingerprint := earlier[name].known.get(stamps[number]):
+            current[name].known[stamps[number]] = fingerprint
+            receipt = store.find(receipt_key(fingerprint, spec), Receipt)
+            if receipt and all(stored.get(shard.key) == shard.size for shard in receipt.shards):
+                receipts[number] = receipt
+
+    store.each(recall, range(len(units)))
+    # The largest go first, so that no worker is left with one at the end.
+    todo = sorted(set(range(len(units))) - set(receipts), key=lambda number: -units[number].size)
+    work = functools.partial(build_unit, store=store, spec=spec)
+    seconds = sum(units[number].size for number in todo) / _BYTES_PER_SECOND
+    built = 0
+    progress("tokenize", len(receipts), len(units))
+    try:
+        for at, (fingerprint, receipt, fresh) in cluster.map(
+            work, [units[number] for number in todo], seconds
+        ):
+            number = todo[at]
+            current[units[number].source.name].known[stamps[number]] = fingerprint
+            receipts[number] = receipt
+            built += fresh
+            progress("tokenize", len(receipts), len(units))
+    finally:
+        for name, key in memos.items():
+            if current[name] != earlier[name]:
+                store.save(key, current[name])
+    return [receipts[number] for number in range(len(units))], built
+
+
+def _tell(rejects: Rejects, listing: Path) -> None:
+    if rejects.files:
+        more = f" and {len(rejects.files) - 5:,} more" if len(rejects.files) > 5 else ""
+        log.info(f"Left out, as they are not data: {', '.join(rejects.files[:5])}{more}")
+    if rejects.records:
+        counts = ", ".join(f"{count:,} {reason}" for reason, count in rejects.counts.items())
+        log.info(f"Rejected records: {counts} (first: {rejects.examples(1)[0]}). All are listed in {listing}")

@@ -1,0 +1,142 @@
+"""One adapter over tokenizers 1.0 and 0.23. Text stays text: it never becomes a special token."""
+
+import functools
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import orjson
+import tokenizers
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict
+
+from ddpipe.ids import content_id
+from ddpipe.storage import DamagedError, Store
+
+Ids = NDArray[np.integer[Any]]
+
+LIBRARY_VERSION: str = tokenizers.__version__
+FAST = hasattr(tokenizers, "CompiledTokenizer")
+
+# The library needs 50 to 100 bytes for each character, so a long text is encoded in parts.
+PART = 2**20
+LONGEST_PART = 2**22
+_CONTEXT = 512
+_WORD_END = re.compile(r"(?<=\w)(?: (?=\w)|\n)")
+
+
+class TokenizerSpec(BaseModel):
+    """A stored tokenizer and its markers."""
+
+    model_config = ConfigDict(frozen=True)
+
+    id: str
+    eos: int
+    bos: int | None
+    vocab_size: int
+
+    @property
+    def key(self) -> str:
+        return f"tokenizers/{self.id}.json"
+
+    @property
+    def start(self) -> int:
+        """The input that stands before a document's first token."""
+        return self.eos if self.bos is None else self.bos
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype("<u2" if self.vocab_size <= 2**16 else "<u4")
+
+
+class Tokenizer:
+    def __init__(self, json: bytes, markers: Iterable[int] = ()) -> None:
+        """`markers` are ids that text must not spell, even if the file does not call them special."""
+        config = orjson.loads(json.removeprefix(b"\xef\xbb\xbf"))
+        config |= {"truncation": None, "padding": None}
+        if config["model"].get("dropout"):
+            config["model"]["dropout"] = None
+        markers = set(markers)
+        for token in config.get("added_tokens", ()):
+            token["special"] = token["special"] or token["id"] in markers
+        loaded: Any = tokenizers.Tokenizer.from_str(orjson.dumps(config).decode())
+        if FAST:
+            loaded = loaded.compile()
+        else:
+            loaded.encode_special_tokens = True
+        self._library = loaded
+
+    @functools.cached_property
+    def vocab_size(self) -> int:
+        """One more than the largest id: a vocabulary may have gaps."""
+        return int(max(self._library.get_vocab().values())) + 1
+
+    @functools.cached_property
+    def prefix(self) -> list[int]:
+        """The ids that the tokenizer itself puts before a text."""
+        marked, bare = list(self._library.encode("a").ids), self.encode(["a"])[0].tolist()
+        starts = [at for at in range(len(marked)) if marked[at : at + len(bare)] == bare]
+        return marked[: starts[0]] if starts else []
+
+    def id_of(self, token: str) -> int | None:
+        return self._library.token_to_id(token)  # type: ignore[no-any-return]
+
+    def token_of(self, id: int) -> str | None:
+        return self._library.id_to_token(id)  # type: ignore[no-any-return]
+
+    def decode(self, ids: Ids | Sequence[int]) -> str:
+        return str(self._library.decode(np.asarray(ids).tolist(), skip_special_tokens=False))
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        """Each text's ids, with no markers."""
+        short = iter(self._encode([text for text in texts if len(text) <= PART]))
+        return [next(short) if len(text) <= PART else self._encode_long(text) for text in texts]
+
+    def encode_without(self, marker: int, text: str) -> Ids:
+        """Encode a text that spells a marker which is also an ordinary piece, as in Unigram models."""
+        spelling = self.token_of(marker) or ""
+        inside = f"(?<={re.escape(spelling[:1])})(?={re.escape(spelling[1:])})"
+        return np.concatenate(self.encode(re.split(inside, text) if len(spelling) > 1 else [text]))
+
+    def _encode(self, texts: list[str]) -> list[Ids]:
+        if FAST:
+            found = self._library.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
+            return [np.from_dlpack(encoding.ids_dlpack) for encoding in found]
+        found = self._library.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.int64) for encoding in found]
+
+    def _encode_long(self, text: str) -> Ids:
+        """Cut at the ends of words. Each part is encoded behind some of the text before it, whose ids
+        are dropped, so that a tokenizer which marks the start of a text does not mark each part."""
+        parts, start = [], 0
+        while start < len(text):
+            word_end = _WORD_END.search(text, start + PART, start + LONGEST_PART)
+            end = word_end.start() if word_end else start + LONGEST_PART
+            before = text[max(0, start - _CONTEXT) : start]
+            context, ids = self._encode([before, before + text[start:end]])
+            if np.array_equal(ids[: len(context)], context):
+                parts.append(ids[len(context) :].astype(np.uint32))
+            else:
+                parts.append(self._encode([text[start:end]])[0].astype(np.uint32))
+            start = end
+        return np.concatenate(parts)
+
+
+def tokenizer_json(store: Store, spec: TokenizerSpec) -> bytes:
+    """The tokenizer's original file. One that 1.0 saves again would not load in 0.23."""
+    json = store.read(spec.key)
+    if content_id(json) != spec.id:
+        raise DamagedError(store.path(spec.key))
+    return json
+
+
+@functools.lru_cache(maxsize=2)
+def load_tokenizer(store: Store, spec: TokenizerSpec) -> Tokenizer:
+    return Tokenizer(tokenizer_json(store, spec), {spec.eos, spec.start})
+
+
+def use_one_thread() -> None:
+    """For a worker, of which there is one for each core."""
+    if FAST and tokenizers.get_max_threads() != 1:
+        tokenizers.set_max_threads(1)

@@ -1,0 +1,76 @@
+"""What a plan does to the mix of sources, and what else its user should hear before paying for it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ddpipe.data.arrow import Array
+from ddpipe.recipe import Recipe
+from ddpipe.schedule.curriculum import split_into_cycles
+from ddpipe.schedule.plan import Plan
+
+_SHIFT = 0.05
+_DRIFT = 0.15
+
+
+def _normalized(table: Array) -> Array:
+    total = table.sum(-1, keepdims=True)
+    return np.asarray(np.divide(table, total, out=np.zeros(table.shape), where=total > 0))
+
+
+def corpus_mix(plan: Plan) -> Array:
+    return _normalized(np.array([own.read - own.held_out for own in plan.sources.values()]))
+
+
+def trained_mix(plan: Plan) -> Array:
+    return _normalized(np.array([own.trained + own.repeated for own in plan.sources.values()]))
+
+
+def mix_by_bucket(plan: Plan) -> Array:
+    """Shares by bucket and source."""
+    if plan.kind != "decompose":
+        return trained_mix(plan)[None]
+    return _normalized(np.array([bucket.quotas for bucket in plan.buckets]))
+
+
+def mix_through_cycle(plan: Plan, parts: int = 4) -> Array:
+    """Shares by part of a cycle and source, over all cycles."""
+    sizes = split_into_cycles(np.array([bucket.steps for bucket in plan.buckets]), plan.cycles).sum(1)
+    part = np.concatenate([np.arange(size) * parts // size for size in sizes.tolist() if size])
+    steps = np.bincount(part * len(plan.buckets) + plan.step_buckets, minlength=parts * len(plan.buckets))
+    return _normalized(steps.reshape(parts, -1) @ mix_by_bucket(plan))
+
+
+def warnings_for(plan: Plan, recipe: Recipe) -> Iterator[str]:
+    ledger, names, schedule = plan.ledger, list(plan.sources), recipe.schedule
+    weights = recipe.data.weights
+    meant = _normalized(np.array([weights[name] for name in names])) if weights else corpus_mix(plan)
+    trained = trained_mix(plan)
+    if abs(trained - meant).sum() / 2 > _SHIFT:
+        most = int(abs(trained - meant).argmax())
+        moved = f"{names[most]} is {trained[most]:.0%} of trained tokens"
+        if weights:
+            yield f"Whole steps are too coarse for the weights: {moved}, not {meant[most]:.0%}. Use smaller steps."
+        else:
+            yield (
+                f"The lengths trained on move the mix of sources: {moved} and {meant[most]:.0%} of the corpus. "
+                "Give the sources weights to hold the mix."
+            )
+    through = mix_through_cycle(plan)
+    if plan.steps >= 8 * plan.cycles and abs(through[0] - through[-1]).sum() / 2 > _DRIFT:
+        most = int(abs(through[0] - through[-1]).argmax())
+        yield (
+            f"The curriculum orders sources too: {names[most]} goes from {through[0, most]:.0%} of a cycle's "
+            f"first quarter to {through[-1, most]:.0%} of its last."
+        )
+    idle = [str(bucket.length) for bucket in plan.buckets if not bucket.steps]
+    if idle := [length for length in idle if not schedule.shares or int(length) in schedule.shares]:
+        yield f"No step has length {', '.join(idle)}: the corpus or the budget is too small to give it one."
+    if ledger.too_short > 0.2 * ledger.read:
+        yield f"{ledger.too_short / ledger.read:.0%} of all tokens are too short. A lower layout.min_length keeps more."
+    if not ledger.held_out:
+        yield "No document is held out, so there will be no held-out loss. Raise data.holdout to get one."
+    if ledger.repeated:
+        yield f"{ledger.repeated:,} tokens ({ledger.repeated / (ledger.trained + ledger.repeated):.0%}) are repeats."
+    if plan.steps < 100 and not schedule.budget:
+        yield f"The run has only {plan.steps} steps. A smaller schedule.tokens_per_step gives more."

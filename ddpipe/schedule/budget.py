@@ -1,0 +1,141 @@
+"""Fitting a budget, a mixture and source weights to what the corpus holds, or saying why they do not fit."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ddpipe.data.arrow import Array
+from ddpipe.errors import UserError
+from ddpipe.recipe.schedule import Schedule
+from ddpipe.schedule.mixture import apportion, fixed_shares, most_steps
+from ddpipe.schedule.quotas import bottleneck, fit, whole_sequences
+
+
+@dataclass(frozen=True)
+class Supply:
+    """Sequences by pool and bucket, and the pools' weights."""
+
+    pools: list[str]
+    lengths: list[int]
+    sequences: Array
+    weights: Array | None
+
+    @property
+    def tokens(self) -> Array:
+        return self.sequences * np.array(self.lengths)
+
+
+@dataclass(frozen=True)
+class _Limit:
+    """The longest run that fits, and its relative steps by bucket."""
+
+    steps: int
+    shares: Array
+    buckets: Array | None = None
+    sources: Array | None = None
+
+
+def _limit(supply: Supply, schedule: Schedule, passes: int) -> _Limit:
+    room, step = supply.tokens * passes, schedule.tokens_per_step
+    capacity = room.sum(0) // step
+    shares = fixed_shares(schedule, supply.lengths, capacity)
+    if supply.weights is None:
+        return (
+            _Limit(int(capacity.sum()), capacity)
+            if shares is None
+            else _Limit(most_steps(shares, capacity), shares)
+        )
+    if shares is None:
+        # The weighted corpus's own mixture: each source gives the same fraction of each of its buckets.
+        lasts = room.sum(1) / supply.weights
+        fraction = np.divide(lasts.min(), lasts, out=np.zeros(len(lasts)), where=lasts > 0)
+        own = np.minimum(capacity, np.floor(fraction @ room / step + 1e-9).astype(np.int64))
+        return _Limit(int(own.sum()), own, np.ones(len(own), bool), lasts == lasts.min())
+    if not shares.any():
+        return _Limit(0, shares)
+    tokens, buckets, sources = bottleneck(room, supply.weights, shares / shares.sum())
+    return _Limit(
+        min(math.floor(tokens / step + 1e-6), most_steps(shares, capacity)), shares, buckets, sources
+    )
+
+
+def largest_budget(supply: Supply, schedule: Schedule) -> int:
+    return _limit(supply, schedule, 1 + schedule.max_repeats).steps
+
+
+def fit_budget(supply: Supply, schedule: Schedule) -> Array:
+    """The sequences to train on, by pool and bucket. Each bucket's fill whole steps."""
+    limit = _limit(supply, schedule, 1 + schedule.max_repeats)
+    total = schedule.budget or limit.steps
+    if not 0 < total <= limit.steps:
+        raise UserError(_refusal(supply, schedule, limit, total))
+    steps = apportion(total, limit.shares)
+    rows = steps * schedule.tokens_per_step // np.array(supply.lengths)
+    if supply.weights is None:
+        return np.stack(
+            [apportion(n, own) for n, own in zip(rows.tolist(), supply.sequences.T, strict=True)], 1
+        )
+
+    # Allow no more repeats than the weights need.
+    budgets = steps * schedule.tokens_per_step
+    wanted = supply.weights * budgets.sum()
+    for passes in range(
+        max(1, math.ceil((wanted / supply.tokens.sum(1)).max() - 0.01)), schedule.max_repeats + 1
+    ):
+        room = supply.tokens * passes
+        if (room.sum(0) >= budgets).all() and abs(
+            fit(room, wanted, budgets).sum(1) - wanted
+        ).max() <= 1 + len(wanted):
+            break
+    else:
+        passes = 1 + schedule.max_repeats
+    table = fit(supply.tokens * passes, wanted, budgets) / np.array(supply.lengths)
+    columns = zip(table.T, (supply.sequences * passes).T, rows.tolist(), strict=True)
+    return np.stack([whole_sequences(*column) for column in columns], 1)
+
+
+def _refusal(supply: Supply, schedule: Schedule, limit: _Limit, total: int) -> str:
+    step, room = schedule.tokens_per_step, supply.tokens * (1 + schedule.max_repeats)
+    held = room.sum(0)
+    if held.max() < step:
+        smaller = int(held.max()) // 8 // supply.lengths[-1] * supply.lengths[-1]
+        remedy = (
+            f"Set schedule.tokens_per_step to {smaller} or less"
+            if smaller
+            else "Add text, or lower layout.max_length"
+        )
+        return (
+            f"no bucket can fill one step of {step:,} tokens: the fullest holds {held.max():,}. {remedy}"
+            f"{'' if smaller else ', layout.min_length and schedule.tokens_per_step'}."
+        )
+    asked = total or 1
+    needed = asked * step * limit.shares / (limit.shares.sum() or 1)
+    lines = [
+        f"a budget of {total:,} steps ({total * step:,} tokens) does not fit:" if total else "no step fits:"
+    ]
+    for length, need, have in zip(
+        supply.lengths, np.ceil(needed).astype(int), held // step * step, strict=True
+    ):
+        if need > have:
+            lines.append(
+                f"  bucket {length} needs {need:,} tokens and has {have:,} in whole steps: {need - have:,} short"
+            )
+    if supply.weights is not None:
+        for name, weight, have in zip(supply.pools, supply.weights, room[:, needed > 0].sum(1), strict=True):
+            if (need := math.ceil(weight * asked * step)) > have:
+                lines.append(f"  source {name} needs {need:,} tokens and has {have:,}: {need - have:,} short")
+    if len(lines) == 1 and limit.buckets is not None and limit.sources is not None:
+        lengths = ", ".join(map(str, np.array(supply.lengths)[limit.buckets]))
+        names = ", ".join(np.array(supply.pools)[limit.sources])
+        lines.append(
+            f"  the weights and the mixture conflict: {names} run out of pieces of length {lengths}, "
+            "and the other sources cannot make that up within their weights"
+        )
+    fits = (
+        f"The largest budget that fits is {limit.steps:,} steps ({limit.steps * step:,} tokens). "
+        if limit.steps
+        else ""
+    )
+    remedies = "Lower the budget, change" if limit.steps else "Lower schedule.tokens_per_step, change"
+    return "\n".join([*lines, f"{fits}{remedies} the mixture or the weights, or set schedule.max_repeats."])

@@ -1,0 +1,140 @@
+"""The saved plan. A step's global batch is a pure function of it and the step's number."""
+
+import base64
+import functools
+import zlib
+from typing import Self
+
+import numpy as np
+from pydantic import BaseModel
+
+from ddpipe.data.arrow import Array
+from ddpipe.data.tokenizer import TokenizerSpec
+from ddpipe.errors import UserError
+from ddpipe.ids import make_key
+from ddpipe.storage import Store
+
+FIRST_WINDOW = 32
+FULL_WINDOW_AT = 0.64
+
+
+class Ledger(BaseModel):
+    """What becomes of every token: read = trained + held_out + too_short + unused."""
+
+    read: int
+    trained: int
+    held_out: int
+    too_short: int
+    unused: int
+    repeated: int
+    """Targets that are trained on again. Like padding, they stand beside the sum."""
+    padding: int
+
+
+class Bucket(BaseModel):
+    length: int
+    piece_length: int
+    """The layout's bucket that it is served from: another only under a transform."""
+    steps: int
+    supply: list[int]
+    """Sequences by pool, like the next."""
+    quotas: list[int]
+
+
+class Plan(BaseModel):
+    id: str
+    layout: str
+    snapshot: str
+    tokenizer: TokenizerSpec
+    seed: int
+    kind: str
+    masked: bool
+    tokens_per_step: int
+    cycles: int
+    pools: list[str]
+    buckets: list[Bucket]
+    order: str
+    """Each step's bucket, a byte a step, deflated and in base64."""
+    sources: dict[str, Ledger]
+    average_sequence_length: float
+    average_context_length: float
+    warnings: list[str] = []
+
+    @classmethod
+    def load(cls, store: Store, id: str) -> Self:
+        return store.load(f"plans/{id}.json", cls)
+
+    def save(self, store: Store) -> None:
+        store.save(f"plans/{self.id}.json", self)
+
+    @staticmethod
+    def encode_order(buckets: Array) -> str:
+        return base64.b64encode(zlib.compress(buckets.astype(np.uint8).tobytes(), 1)).decode()
+
+    @functools.cached_property
+    def step_buckets(self) -> Array:
+        return np.frombuffer(zlib.decompress(base64.b64decode(self.order)), np.uint8)
+
+    @functools.cached_property
+    def step_turns(self) -> Array:
+        """For every step, how many earlier ones had its bucket."""
+        turns = np.empty(self.steps, np.int64)
+        for number, bucket in enumerate(self.buckets):
+            turns[self.step_buckets == number] = np.arange(bucket.steps)
+        return turns
+
+    @functools.cached_property
+    def lengths(self) -> Array:
+        return np.asarray(np.array([bucket.length for bucket in self.buckets])[self.step_buckets])
+
+    @property
+    def steps(self) -> int:
+        return sum(bucket.steps for bucket in self.buckets)
+
+    @property
+    def bucket_steps(self) -> dict[int, int]:
+        return {bucket.length: bucket.steps for bucket in self.buckets if bucket.steps}
+
+    @property
+    def max_length(self) -> int:
+        return max(self.bucket_steps)
+
+    @property
+    def segmented(self) -> bool:
+        """Whether attention is confined to segments of a row."""
+        return self.masked or self.kind == "skyladder"
+
+    @property
+    def ledger(self) -> Ledger:
+        totals = {
+            name: sum(getattr(own, name) for own in self.sources.values()) for name in Ledger.model_fields
+        }
+        return Ledger(**totals)
+
+    def window(self, step: int) -> int:
+        return (
+            skyladder_window(step, self.steps, self.max_length)
+            if self.kind == "skyladder"
+            else self.max_length
+        )
+
+    def valid_world_sizes(self) -> list[int]:
+        rows = self.tokens_per_step // self.max_length
+        return [size for size in range(1, rows + 1) if rows % size == 0]
+
+    def check_world_size(self, world_size: int) -> None:
+        if world_size not in (valid := self.valid_world_sizes()):
+            raise UserError(
+                f"{world_size} ranks cannot share a step of {valid[-1]} sequences of {self.max_length} tokens. "
+                f"These counts would work: {', '.join(map(str, valid))}. Or change schedule.tokens_per_step."
+            )
+
+
+def skyladder_window(step: int, steps: int, length: int) -> int:
+    """SkyLadder's attention window grows evenly, and reaches the row's length at 64% of the run."""
+    return min(length, FIRST_WINDOW + int(max(0, length - FIRST_WINDOW) * step / (FULL_WINDOW_AT * steps)))
+
+
+def shuffle_key(seed: int, pool: str, length: int, repeat: int) -> int:
+    """Each pass over each pool's part of each bucket has its own order."""
+    return make_key("shuffle", seed, pool, length, repeat)

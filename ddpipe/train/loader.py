@@ -1,0 +1,131 @@
+"""A plan's batches, for one rank."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+
+from ddpipe.data.access import Access
+from ddpipe.data.arrow import Array
+from ddpipe.data.layout import Layout
+from ddpipe.data.snapshot import Snapshot
+from ddpipe.errors import UserError
+from ddpipe.recipe import Site
+from ddpipe.schedule.plan import Plan
+from ddpipe.schedule.rows import Rows, Spans
+from ddpipe.storage import Store
+
+PADDING = -100
+PREFETCH = 4
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One rank's rows of one step. The targets are already shifted: input `i` predicts target `i`."""
+
+    step: int
+    inputs: torch.Tensor
+    targets: torch.Tensor
+    step_targets: int
+    """The targets that are not padding, over all ranks: what to divide a summed loss by."""
+    max_seqlen: int
+    cu_seqlens: torch.Tensor | None = None
+    """Of a masked layout: the segments' edges in the flattened rows, as int32."""
+    position_ids: torch.Tensor | None = None
+
+    def pin_memory(self) -> Self:
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
+        return replace(self, **{name: tensor.pin_memory() for name, tensor in tensors.items()})  # type: ignore[arg-type]
+
+
+class Loader:
+    def __init__(self, plan: Plan, site: Site, rank: int = 0, world_size: int = 1) -> None:
+        plan.check_world_size(world_size)
+        if not 0 <= rank < world_size:
+            raise UserError(f"rank {rank} is not one of {world_size} ranks, which count from 0")
+        self.plan, self.rank, self.world_size = plan, rank, world_size
+        store = Store.of(site)
+        layout = Layout.load(store, plan.layout)
+        self.access = Access(site, Snapshot.load(store, plan.snapshot), layout)
+        self.rows = Rows(plan, layout, self.access)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.access.close()
+
+    def batch(self, step: int) -> Batch:
+        plan = self.plan
+        if not 0 <= step < plan.steps:
+            raise UserError(f"there is no step {step}: the plan's steps run from 0 to {plan.steps - 1}")
+        length = int(plan.lengths[step])
+        spans = self.rows.spans(step, self.rank, self.world_size)
+        if plan.kind != "decompose":
+            return self._packed(step, spans, length)
+        tokens = self.access.rows(spans.shard, spans.start, int(spans.length[0]))
+        tokens[spans.first, 0] = plan.tokenizer.start
+        return Batch(
+            step,
+            _tensor(tokens[:, :-1], length),
+            _tensor(tokens[:, 1:], length),
+            plan.tokens_per_step,
+            length,
+        )
+
+    def _packed(self, step: int, spans: Spans, length: int) -> Batch:
+        plan = self.plan
+        size = plan.tokens_per_step // self.world_size
+        before = np.cumsum(spans.length) - spans.length
+        edges = spans.row * length + before - before[np.searchsorted(spans.row, spans.row)]
+        inputs, targets = np.full(size, plan.tokenizer.eos, np.int64), np.full(size, PADDING, np.int64)
+        for at, tokens in zip(
+            edges.tolist(), self.access.spans(spans.shard, spans.start, spans.length), strict=True
+        ):
+            inputs[at : at + len(tokens) - 1] = tokens[:-1]
+            targets[at : at + len(tokens) - 1] = tokens[1:]
+        inputs[edges[spans.first]] = plan.tokenizer.start
+        padded = plan.kind == "best-fit"
+        count = int(self.rows.spans(step).length.sum()) if padded else plan.tokens_per_step
+        batch = Batch(step, _tensor(inputs, length), _tensor(targets, length), count, length)
+        if not plan.segmented:
+            return batch
+
+        windows = np.arange(0, size, length)[:, None] + np.arange(0, length, plan.window(step))
+        cuts = np.union1d(
+            np.append(windows, size), edges + spans.length if plan.masked else np.empty(0, np.int64)
+        )
+        sizes = np.diff(cuts)
+        return replace(
+            batch,
+            max_seqlen=int(sizes.max()),
+            cu_seqlens=torch.from_numpy(cuts.astype(np.int32)),
+            position_ids=_tensor(np.arange(size) - np.repeat(cuts[:-1], sizes), length),
+        )
+
+    def iterate(self, start_step: int = 0, pin: bool = False) -> Iterator[Batch]:
+        """The batches from a step on, made a few ahead by a thread."""
+        if not 0 <= start_step <= self.plan.steps:
+            raise UserError(f"cannot start at step {start_step}: the plan has {self.plan.steps} steps")
+        device = torch.cuda.current_device() if pin else None
+
+        def make(step: int) -> Batch:
+            if device is None:
+                return self.batch(step)
+            with torch.cuda.device(device):  # or every rank's thread would open a context on GPU 0
+                return self.batch(step).pin_memory()
+
+        with ThreadPoolExecutor(1, "ddpipe-loader") as thread:
+            ahead = deque(thread.submit(make, step) for step in range(start_step, self.plan.steps)[:PREFETCH])
+            for step in range(start_step + PREFETCH, self.plan.steps + PREFETCH):
+                if step < self.plan.steps:
+                    ahead.append(thread.submit(make, step))
+                yield ahead.popleft().result()
+
+
+def _tensor(tokens: Array, length: int) -> torch.Tensor:
+    return torch.from_numpy(np.ascontiguousarray(tokens, np.int64).reshape(-1, length))
