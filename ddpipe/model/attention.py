@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy from pageable memory would make the host wait for the GPU."""
+    """Through pinned memory, since a copy from any other makes the host wait for the GPU."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
@@ -29,7 +29,7 @@ class Segments:
 
     @functools.cached_property
     def cu_seqlens(self) -> Tensor:
-        return to_device(torch.tensor(self.edges, dtype=torch.int32), self.device)
+        return self._placed(self.edges.astype(np.int32))
 
     @functools.cached_property
     def batches(self) -> tuple[list[tuple[int, int]], Tensor, Tensor]:
@@ -48,7 +48,10 @@ class Segments:
         there, kept = np.concatenate(tokens), np.flatnonzero(np.concatenate(real))
         back = np.empty_like(kept)
         back[there[kept]] = kept
-        return shapes, *(to_device(torch.from_numpy(index), self.device) for index in (there, back))  # type: ignore[return-value]
+        return shapes, self._placed(there), self._placed(back)
+
+    def _placed(self, array: NDArray[np.integer]) -> Tensor:
+        return to_device(torch.from_numpy(array), self.device)
 
 
 class Backend(NamedTuple):
@@ -65,7 +68,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, *, backend: Backend, within: int | S
     return backend.rows(*(part.unflatten(0, (-1, within)) for part in (q, k, v))).flatten(0, 1)
 
 
+def ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A key and a value for every query head."""
+    group = q.size(-2) // k.size(-2)
+    return (q, k, v) if group == 1 else (q, k.repeat_interleave(group, -2), v.repeat_interleave(group, -2))
+
+
 def sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if q.is_cuda and q.dtype == torch.float32:  # else torch falls back to a kernel of quadratic memory
+        q, k, v = ungrouped(q, k, v)
     q, k, v = (part.transpose(1, 2) for part in (q, k, v))
     grouped = q.size(1) != k.size(1)
     return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped).transpose(1, 2)

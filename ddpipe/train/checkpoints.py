@@ -1,0 +1,98 @@
+"""A run's checkpoints: finding, checking, fetching and removing them. Needs no torch.
+
+With a remote store, the store holds the truth and the run's folder holds copies.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from ddpipe.model.manifest import MANIFEST, TOKENIZER, Manifest, file_id
+from ddpipe.recipe import Site
+from ddpipe.runs import Run
+from ddpipe.storage import Store
+from ddpipe.train.journal import HELD_OUT, METRICS, TRAINER
+
+
+def _name(step: int) -> str:
+    return f"checkpoints/step-{step:08d}"
+
+
+class Checkpoints:
+    """A checkpoint is named by the number of steps done."""
+
+    def __init__(self, run: Run, site: Site) -> None:
+        self.store, self.run_key, self.run_dir = Store.of(site), run.key, run.folder(site)
+
+    def folder(self, step: int) -> Path:
+        return self.run_dir / _name(step)
+
+    def key(self, step: int, name: str) -> str:
+        return f"{self.run_key}/{_name(step)}/{name}"
+
+    def steps(self, marked: bool = False) -> list[int]:
+        """Newest first. Without `marked`, those whose writing was cut short are among them."""
+        pattern = re.compile(r"/checkpoints/step-(\d+)/" + (re.escape(MANIFEST) if marked else "[^/]+") + "$")
+        found = map(pattern.search, self.store.sizes(f"{self.run_key}/checkpoints"))
+        return sorted({int(match[1]) for match in found if match}, reverse=True)
+
+    def manifest(self, step: int) -> Manifest | None:
+        return self.store.find(self.key(step, MANIFEST), Manifest)
+
+    def fetch(self, step: int, manifest: Manifest, names: Iterable[str]) -> list[str]:
+        """Have these files in the checkpoint's folder. Gives those that are missing or damaged."""
+
+        def intact(name: str) -> bool:
+            path = self.folder(step) / name
+            if file_id(path) == manifest.files[name]:
+                return True
+            if not (self.store.remote and self.store.exists(self.key(step, name))):
+                return False
+            self.store.download(self.key(step, name), path)
+            return file_id(path) == manifest.files[name]
+
+        damaged = [name for name in names if not intact(name)]
+        if self.store.remote and not damaged:
+            Store(str(self.folder(step))).save(MANIFEST, manifest)
+        return damaged
+
+    def model(self, step: int) -> Path | None:
+        """The checkpoint's folder, with all that loading the model needs, or None if that is not whole."""
+        manifest = self.manifest(step)
+        if not manifest or self.fetch(step, manifest, [TOKENIZER, *manifest.named("weights")]):
+            return None
+        return self.folder(step)
+
+    def discard(self, step: int) -> None:
+        self.store.delete(self.key(step, MANIFEST))  # first, so that no part passes for the whole
+        for key in self.store.sizes(f"{self.run_key}/{_name(step)}"):
+            self.store.delete(key)
+        shutil.rmtree(self.folder(step), ignore_errors=True)
+
+    def prune(self, keep: int) -> None:
+        kept = self.steps(marked=True)[:keep]
+        for step in self.steps():
+            if step not in kept:
+                self.discard(step)
+
+    def prune_copies(self, step: int) -> None:
+        """Of a remote store's checkpoints, a machine keeps only this one."""
+        for folder in self.folder(step).parent.glob("step-*") if self.store.remote else ():
+            if folder != self.folder(step):
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def secure_journals(self) -> None:
+        """Make the metrics last as long as a checkpoint would."""
+        for name in (METRICS, HELD_OUT, TRAINER):
+            with (self.run_dir / name).open("rb") as file:
+                if self.store.remote:
+                    self.store.write(f"{self.run_key}/{name}", file.read())
+                else:
+                    os.fsync(file.fileno())
+
+    def fetch_journals(self) -> None:
+        for name in (METRICS, HELD_OUT, TRAINER) if self.store.remote else ():
+            if self.store.exists(key := f"{self.run_key}/{name}"):
+                self.store.download(key, self.run_dir / name)

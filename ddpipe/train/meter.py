@@ -1,0 +1,89 @@
+"""A line of metrics for each step. On a GPU it is read one step late, so the GPU never runs dry."""
+
+import math
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from ddpipe.errors import UserError
+from ddpipe.model.config import ModelConfig
+from ddpipe.train import journal
+from ddpipe.train.loader import Batch
+from ddpipe.train.world import World
+
+# Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that a device's contains counts.
+PEAK_TFLOPS = {
+    "GB200": 2500, "B200": 2250, "H200 NVL": 835, "H200": 989, "H100 NVL": 835, "H100 PCIe": 756,
+    "H100": 989, "A100": 312, "L40S": 362,
+}  # fmt: skip
+
+
+def peak_flops(device_name: str) -> float | None:
+    known = (peak for name, peak in PEAK_TFLOPS.items() if f"{name} " in f"{device_name} ".replace("-", " "))
+    return next((peak * 1e12 for peak in known), None)
+
+
+def context_of(batch: Batch) -> float:
+    """How many earlier tokens a token attends to, on average."""
+    if batch.cu_seqlens is None:
+        return (batch.inputs.size(1) - 1) / 2
+    sizes = batch.cu_seqlens.diff().double()
+    return float((sizes * (sizes - 1)).sum() / (2 * sizes.sum()))
+
+
+class Meter:
+    """All ranks keep one, so that all stop at a loss that is not finite. Rank 0's writes."""
+
+    def __init__(self, path: Path, config: ModelConfig, world: World) -> None:
+        self.path, self.config, self.world = path, config, world
+        self.cuda, self.peak = world.device.type == "cuda", peak_flops(world.device_name)
+        self._pending: deque[tuple[Batch, dict[str, float], Tensor, Any, Any]] = deque()
+        self.restart()
+
+    def restart(self) -> None:
+        """Leave the time since the last step out of the next."""
+        self._since = self._now()
+
+    def _now(self) -> Any:
+        if not self.cuda:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def record(self, batch: Batch, result: Tensor, lr: float, data_wait: float) -> None:
+        copy = result.to("cpu", non_blocking=True)
+        start, self._since = self._since, self._now()
+        self._pending.append((batch, {"lr": lr, "data_wait": data_wait}, copy, start, self._since))
+        self.flush(leave=int(self.cuda))
+
+    def flush(self, leave: int = 0) -> None:
+        while len(self._pending) > leave:
+            batch, known, result, start, end = self._pending.popleft()
+            if self.cuda:
+                end.synchronize()
+            seconds = start.elapsed_time(end) / 1000 if self.cuda else end - start
+            loss, norm = result.tolist()
+            if not math.isfinite(loss + norm):
+                raise UserError(
+                    f"the {'gradient' if math.isfinite(loss) else 'loss'} is not finite at step "
+                    f"{batch.step}, so training stopped; earlier checkpoints are kept. Lower train.lr, or "
+                    f"look at the step's text with `ddpipe trace --step {batch.step}`."
+                )
+            if self.world.rank == 0:
+                line = {"step": batch.step, "length": batch.inputs.size(1), "loss": loss, "grad_norm": norm}
+                journal.append(self.path, line | known | self._costs(batch, seconds))
+
+    def _costs(self, batch: Batch, seconds: float) -> dict[str, Any]:
+        flops = batch.inputs.numel() * self.config.flops_per_token(context_of(batch))
+        return {
+            "seconds": seconds,
+            "tokens_per_s": batch.step_targets / seconds,
+            "mfu": self.peak and flops / seconds / self.peak,
+            "memory": torch.cuda.max_memory_allocated() if self.cuda else psutil.Process().memory_info().rss,
+        }

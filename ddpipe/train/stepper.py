@@ -1,0 +1,122 @@
+"""One training step. Nothing in it makes the host wait for a GPU."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ddpipe.model.attention import SDPA, Segments, to_device
+from ddpipe.model.config import ModelConfig
+from ddpipe.recipe import Site
+from ddpipe.train import parallel
+from ddpipe.train.loader import Batch
+from ddpipe.train.optimizer import AdamW
+from ddpipe.train.world import World
+
+CPU_MICRO_BATCH = 2048
+
+
+def compute_dtype(device: torch.device) -> torch.dtype:
+    """bf16 wherever the hardware has it. Weights and moments stay in fp32."""
+    modern = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.bfloat16 if modern else torch.float32
+
+
+class Stepper:
+    """A rank's model and optimizer. The weights are still to be filled."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        site: Site,
+        world: World,
+        *,
+        decay: float = 0.1,
+        clip: float | None = 1.0,
+        z_loss: float = 1e-4,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self.world, self.clip, self.z_loss = world, clip, z_loss
+        self.dtype = dtype or compute_dtype(world.device)
+        self.compiled = world.device.type == "cuda" if site.compile is None else site.compile
+        self.model = parallel.build_model(
+            config, world, self.dtype, compiled=self.compiled, recompute=site.recompute
+        )
+        # Taken now, since FSDP2 swaps whole weights into the modules while they compute.
+        self.parameters = dict(self.model.named_parameters())
+        self.optimizer = AdamW(self.parameters, decay)
+        self.micro_batch = site.micro_batch or CPU_MICRO_BATCH
+        self._exchange_once = world.size > 1 and parallel.stays_gathered(config, world.device)
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: parallel.local(weight) for name, weight in self.parameters.items()}
+
+    def rows_at(self, length: int) -> int:
+        """Rows in a micro-batch."""
+        return max(1, self.micro_batch // length)
+
+    def step(self, batch: Batch, lr: float) -> Tensor:
+        """Train on this rank's rows of a step. Gives the whole step's loss and gradient norm."""
+        return self.update(self.accumulate(batch), lr)
+
+    def update(self, loss: Tensor, lr: float) -> Tensor:
+        gradients = [parallel.local(weight.grad) for weight in self.parameters.values()]
+        sums = torch.stack([loss, torch.nn.utils.get_total_norm(gradients).square()])
+        if self.world.size > 1:
+            dist.all_reduce(sums)
+        norm = sums[1].sqrt()
+        self.optimizer.update(lr, (norm / self.clip).clamp(min=1) if self.clip else None)
+        self.clear()
+        return torch.stack([sums[0], norm])
+
+    def accumulate(self, batch: Batch) -> Tensor:
+        """Add the batch's gradient to the weights', and give this rank's share of the loss."""
+        device, (rows, length) = self.world.device, batch.inputs.shape
+        inputs, targets = to_device(batch.inputs, device), to_device(batch.targets, device)
+        positions = None if batch.position_ids is None else to_device(batch.position_ids, device)
+        losses = []
+        for start in range(0, rows, self.rows_at(length)):
+            end = min(rows, start + self.rows_at(length))
+            if self._exchange_once:
+                parallel.set_last_micro_batch(self.model, end == rows)
+            with self._precision():
+                objective, entropy = self.model.loss(
+                    inputs[start:end],
+                    targets[start:end],
+                    self.z_loss,
+                    _segments(batch, start * length, end * length, device),
+                    None if positions is None else positions[start:end],
+                )
+            # FSDP2 averages over ranks, and the step wants their sum.
+            (objective * (self.world.size / batch.step_targets)).backward()
+            losses.append(entropy)
+        return torch.stack(losses).sum() / batch.step_targets
+
+    def clear(self) -> None:
+        for weight in self.parameters.values():
+            weight.grad = None
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        """For `model.token_losses`. Eager and on any-length kernels, so that scoring compiles nothing."""
+        backend, self.model.backend = self.model.backend, SDPA
+        try:
+            with torch.compiler.set_stance("force_eager") if self.compiled else nullcontext():  # noqa: SIM117
+                with torch.no_grad(), self._precision():
+                    yield
+        finally:
+            self.model.backend = backend
+            parallel.reshard(self.model)
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.world.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+
+def _segments(batch: Batch, start: int, end: int, device: torch.device) -> Segments | None:
+    if batch.cu_seqlens is None:
+        return None
+    edges = batch.cu_seqlens.numpy()
+    return Segments(edges[(start <= edges) & (edges <= end)] - start, device)

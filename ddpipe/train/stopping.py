@@ -1,0 +1,45 @@
+"""How a rank learns that it should save and stop. Needs no torch."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+GRACE = 600
+"""Seconds that a rank has to save once its launcher is gone."""
+
+
+class Stopped(RuntimeError):
+    """A signal ended the training. The same command resumes it."""
+
+
+@contextmanager
+def stop_requests(on_request: Callable[[], None]) -> Iterator[Callable[[], bool]]:
+    """Within this, SIGTERM and SIGINT only ask. Before it there is nothing to save, so they just kill."""
+    requests = []
+
+    def handle(number: int, _: object) -> None:
+        requests.append(number)
+        on_request()
+
+    earlier = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield lambda: bool(requests)
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+def follow_launcher() -> None:
+    """Stop when standard input closes, which it does however the launcher dies."""
+
+    def watch() -> None:
+        while os.read(0, 1):
+            pass
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(GRACE)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,107 @@
+"""The ranks of a run, as `ddpipe train`, torchrun or Slurm started them."""
+
+import os
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ddpipe.errors import UserError
+from ddpipe.train.processes import RENDEZVOUS, given_rank
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    neighbours: tuple[int, ...] = (0,)
+    """The ranks on this machine."""
+    group: Any = None
+    """For messages between hosts. It runs on gloo, so it never waits for a GPU."""
+
+    @property
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def any(self, flag: bool) -> bool:
+        flags = torch.tensor([flag], dtype=torch.int32)
+        if self.size > 1:
+            dist.all_reduce(flags, group=self.group)
+        return bool(flags)
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. If one fails, all do, and with its cause."""
+        outcome: tuple[Any, Exception | None]
+        try:
+            outcome = work(), None
+        except (UserError, OSError) as error:
+            outcome = None, error
+        outcomes = self.gather(outcome)
+        for _, failure in outcomes:
+            if failure:
+                raise failure
+        return [result for result, _ in outcomes]
+
+    def first(self, work: Callable[[], T]) -> T:
+        """Rank 0 works while the others wait, and all get its result."""
+        results: list[Any] = self.each(lambda: work() if self.rank == 0 else None)
+        return results[0]  # type: ignore[no-any-return]
+
+
+def host_group() -> Any:
+    # The other ranks may wait here for as long as rank 0 takes to prepare a corpus.
+    return dist.new_group(backend="gloo", timeout=timedelta(days=2))
+
+
+def local_device(index: int = 0) -> torch.device:
+    if not torch.cuda.is_available():
+        torch.set_flush_denormal(True)  # a trained softmax is full of them, and they are slow
+        return torch.device("cpu")
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    count = torch.cuda.device_count()
+    if index >= count > 1:
+        raise UserError(f"this machine has {count} GPUs, too few for its ranks; start one rank a GPU")
+    device = torch.device("cuda", index % count)  # Slurm may show each task only its own GPU
+    torch.cuda.set_device(device)
+    return device
+
+
+@contextmanager
+def join() -> Iterator[World]:
+    rank, size, local_rank = given_rank() or (0, 1, 0)
+    device = local_device(local_rank)
+    if size == 1:
+        yield World(device)
+        return
+    if RENDEZVOUS not in os.environ and not {"MASTER_ADDR", "MASTER_PORT"} <= set(os.environ):
+        raise UserError(f"{size} ranks were started, but cannot meet; export MASTER_ADDR and MASTER_PORT")
+    cuda = device.type == "cuda"
+    dist.init_process_group(
+        "nccl" if cuda else "gloo",
+        os.environ.get(RENDEZVOUS, "env://"),
+        timeout=timedelta(minutes=30),
+        rank=rank,
+        world_size=size,
+        device_id=device if cuda else None,
+    )
+    group = host_group()
+    hosts = World(device, rank, size, group=group).gather(socket.gethostname())
+    yield World(device, rank, size, tuple(at for at in range(size) if hosts[at] == hosts[rank]), group)
+    # Not after a failure: the others may be inside a collective, and this would wait for them.
+    dist.barrier(group)
+    dist.destroy_process_group()

@@ -1,0 +1,105 @@
+"""Small runs for the trainer's tests, in this process or in real ones."""
+
+import json
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+import torch
+
+from ddpipe.model.saved import load_weights
+from ddpipe.pipeline import choose_run
+from ddpipe.train import loop
+from ddpipe.train.stopping import Stopped
+from ddpipe.train.world import World
+from tests.helpers import recipe_for
+
+CPU = World(torch.device("cpu"))
+
+
+def small_recipe(corpus, **changes):
+    defaults = {"schedule__tokens_per_step": 512, "schedule__steps": 12, "schedule__mixture": "equal"}
+    defaults |= {"layout__min_length": 32, "layout__max_length": 128, "schedule__cycles": 2}
+    defaults |= {"schedule__max_repeats": 20}
+    if changes.get("layout__kind"):
+        del defaults["schedule__mixture"], defaults["schedule__cycles"]
+    return recipe_for(corpus, **defaults | changes)
+
+
+def train(recipe, site):
+    return loop.train(choose_run(recipe, site), site, CPU)
+
+
+def train_until(step, recipe, site):
+    """Send this process a real SIGTERM once `step` steps are done."""
+
+    def watch(stage, done, total):
+        if done == step:
+            signal.raise_signal(signal.SIGTERM)
+
+    run = choose_run(recipe, site)
+    with pytest.raises(Stopped, match=f"step {step} "):
+        loop.train(run, site, CPU, watch)
+    return run.folder(site)
+
+
+def lines(run_dir, name="metrics.jsonl"):
+    path = run_dir / name
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def course(run_dir):
+    """All of the metrics that the clock has no part in."""
+    return [[line[key] for key in ("step", "length", "loss", "lr", "grad_norm")] for line in lines(run_dir)]
+
+
+def saved_steps(run_dir):
+    return sorted(int(path.parent.name[5:]) for path in run_dir.glob("checkpoints/*/model.json"))
+
+
+def assert_identical(result, unbroken):
+    assert course(result.run_dir) == course(unbroken.run_dir)
+    assert [line["step"] for line in lines(result.run_dir)] == list(range(result.steps))
+    assert lines(result.run_dir, "held_out.jsonl") == lines(unbroken.run_dir, "held_out.jsonl")
+    weights = load_weights(result.checkpoint), load_weights(unbroken.checkpoint)
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def recipe_path(recipe, site):
+    path = site.workspace.parent / "recipe.json"
+    path.write_text(recipe.model_dump_json(exclude_unset=True))
+    return path
+
+
+@contextmanager
+def training(recipe, site, *flags, prefix=()):
+    """`ddpipe train` in the background. Its stderr is in `process.log`."""
+    command = [*prefix, sys.executable, "-m", "ddpipe", "train", recipe_path(recipe, site), *flags]
+    log = site.workspace.parent / "train.log"
+    with log.open("w") as file:
+        process = psutil.Popen(
+            [*command, "--workspace", site.workspace], stderr=file, stdout=subprocess.DEVNULL, cwd=log.parent
+        )
+    process.log = log
+    try:
+        yield process
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for member in [*process.children(recursive=True), process]:
+                member.kill()
+        process.wait()
+
+
+def ranks_of(process):
+    ranks = [child for child in process.children(recursive=True) if "ddpipe.train" in child.cmdline()]
+    return sorted(ranks, key=lambda rank: int(rank.environ()["RANK"]))
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
