@@ -2,8 +2,9 @@
 
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
+from ddpipe.errors import UserError
 from ddpipe.recipe.training import ModelSettings
 
 
@@ -44,11 +45,11 @@ class ModelConfig(BaseModel):
     tied: bool = False
     rope_base: float = 100_000.0
     rope_scaling: dict[str, Any] | None = None
+    chat_template: str | None = Field(None, repr=False)
+    """A pretrained model's, which only its export needs."""
 
     @classmethod
-    def preset(
-        cls, name: str, vocab_size: int, max_length: int, rope_base: float | None = None
-    ) -> "ModelConfig":
+    def preset(cls, name: str, vocab_size: int, max_length: int, rope_base: float | None = None) -> "ModelConfig":
         width, layers, heads, _, _ = PRESETS[name]
         return cls(
             vocab_size=_round_up(vocab_size),
@@ -86,5 +87,24 @@ def _round_up(size: int) -> int:
 
 
 def model_config(settings: ModelSettings, vocab_size: int, max_length: int) -> ModelConfig:
-    """The model that a recipe asks for."""
-    return ModelConfig.preset(settings.preset or "160m", vocab_size, max_length, settings.rope_base)
+    """The model that a recipe asks for. A pretrained one keeps its vocabulary, and never gets shorter."""
+    # These two describe models in terms of ModelConfig, and so import this module.
+    from ddpipe.model.hub import pretrained_config
+    from ddpipe.model.huggingface import checked_scaling
+
+    if name := settings.from_pretrained:
+        config = pretrained_config(name)
+        if vocab_size > config.vocab_size:
+            raise UserError(
+                f"the tokenizer has {vocab_size:,} ids, and {name} only {config.vocab_size:,}. "
+                "Remove data.tokenizer, so that the model's own is used."
+            )
+    else:
+        config = ModelConfig.preset(settings.preset or "160m", vocab_size, max_length)
+    changes: dict[str, Any] = {
+        "max_length": max(config.max_length, max_length),
+        "rope_base": settings.rope_base or config.rope_base,
+    }
+    if settings.rope_scaling is not None:
+        changes["rope_scaling"] = checked_scaling(settings.rope_scaling, config.max_length, "model.rope_scaling")
+    return config.model_copy(update=changes)

@@ -1,0 +1,117 @@
+"""Writing a checkpoint as a folder that stock transformers loads.
+
+transformers has no model with the paper's gain-only LayerNorms, but they need none. A LayerNorm ignores
+its input's mean, so that mean can be taken out of every weight that feeds one. What then reaches the norm
+has mean zero, where LayerNorm and RMSNorm are the same function.
+"""
+
+import json
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+import orjson
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ddpipe.data.tokenizer import Tokenizer, TokenizerSpec
+from ddpipe.errors import UserError
+from ddpipe.model.huggingface import to_transformers, weight_names
+from ddpipe.model.saved import load_model
+from ddpipe.model.transformer import Transformer
+from ddpipe.storage import FORMAT, PARTIAL
+
+FILES = {"config.json", "generation_config.json", "model.safetensors"}
+FILES |= {"tokenizer.json", "tokenizer_config.json"}
+_MARK = "ddpipe_format"
+
+
+def export(checkpoint: Path, folder: Path, dtype: str = "float32") -> dict[str, Any]:
+    """Write the folder whole or not at all, and give its config.json."""
+    _check_replaceable(folder)
+    model, spec, tokenizer_json = load_model(checkpoint)
+    markers = {"bos_token_id": spec.start, "eos_token_id": spec.eos}
+    # A padding id in the model's own configuration would freeze that token's embedding.
+    config = to_transformers(model.config) | markers | {"pad_token_id": None, _MARK: FORMAT}
+    config |= {"dtype": dtype, "torch_dtype": dtype}
+    documents = {
+        "config.json": config,
+        "generation_config.json": markers | {"pad_token_id": spec.eos},
+        **_tokenizer_files(model, spec, tokenizer_json),
+    }
+    weights = {name: weight.to(getattr(torch, dtype), copy=True) for name, weight in _weights(model).items()}
+
+    target = folder.resolve()
+    scratch = target.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    try:
+        scratch.mkdir(parents=True)
+        for name, document in documents.items():
+            (scratch / name).write_bytes(orjson.dumps(document, option=orjson.OPT_INDENT_2))
+        save_file(weights, scratch / "model.safetensors", {"format": "pt"})
+        shutil.copymode(scratch / "config.json", scratch / "model.safetensors")  # else only its owner reads it
+        for name in FILES:
+            (target / name).unlink(missing_ok=True)
+        scratch.replace(target)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"cannot write {folder}: {error}. Mend that and export again.") from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    return config
+
+
+def _check_replaceable(folder: Path) -> None:
+    if not folder.exists():
+        return
+    if folder.is_dir():
+        names, config = {path.name for path in folder.iterdir()}, folder / "config.json"
+        if not names or (names <= FILES and config.exists() and _MARK.encode() in config.read_bytes()):
+            return
+    raise UserError(f"{folder} holds something other than an earlier export; give a new or empty folder")
+
+
+def _weights(model: Transformer) -> dict[str, Tensor]:
+    config, ours = model.config, model.state_dict()
+    if config.norm == "layer" and config.tied:
+        raise UserError("a model with LayerNorms and tied embeddings has no equal in transformers")
+    weights: dict[str, Tensor] = {}
+    for name, parts in weight_names(config).items():
+        weights |= dict(zip(parts, ours[name].split([shape[0] for shape in parts.values()]), strict=True))
+    if config.norm == "layer":
+        centred = ("o_proj", "down_proj", *(("q_proj", "k_proj") if config.qk_norm else ()))
+        for name, weight in weights.items():
+            if (module := name.split(".")[-2]) in ("embed_tokens", *centred):
+                weight -= weight.mean(1 if module == "embed_tokens" else 0, keepdim=True)
+    if config.qk_norm:
+        for layer in range(config.layers):
+            weights[f"model.layers.{layer}.mlp.gate.weight"] = torch.zeros(1, config.width)
+    return weights
+
+
+def _tokenizer_files(model: Transformer, spec: TokenizerSpec, tokenizer_json: bytes) -> dict[str, Any]:
+    """The tokenizer, made to put the start marker first, so that prompts start as the training text did."""
+    tokenizer = Tokenizer(tokenizer_json)
+    start, end = tokenizer.token_of(spec.start), tokenizer.token_of(spec.eos)
+    marker = {"SpecialToken": {"id": start, "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    template = {
+        "type": "TemplateProcessing",
+        "single": [marker, first],
+        "pair": [marker, first, second],
+        "special_tokens": {start: {"id": start, "ids": [spec.start], "tokens": [start]}},
+    }
+    changes = {"post_processor": template, "truncation": None, "padding": None}
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": start,
+        "eos_token": end,
+        "pad_token": end,
+        "model_max_length": model.config.max_length,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+    }
+    if model.config.chat_template:
+        settings["chat_template"] = model.config.chat_template
+    return {"tokenizer.json": json.loads(tokenizer_json) | changes, "tokenizer_config.json": settings}
