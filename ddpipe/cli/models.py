@@ -1,0 +1,138 @@
+"""Commands on a trained model: `eval` and `export`."""
+
+import os.path
+import re
+from collections.abc import Iterator
+from datetime import datetime
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from rich.console import RenderableType
+from typer import Argument, Option
+
+from ddpipe.cli import output
+from ddpipe.cli.app import Json, command
+from ddpipe.errors import UserError
+from ddpipe.recipe import Site
+from ddpipe.recipe.evaluation import EvalSettings
+
+if TYPE_CHECKING:
+    import torch
+
+    from ddpipe.eval.evaluate import Evaluation
+
+
+class Precision(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+
+
+@command("nproc", "micro_batch", name="eval")
+def evaluate(
+    site: Site,
+    model: Annotated[str, Argument(metavar="MODEL", help="A checkpoint, a model's folder or a hub name.")],
+    tasks: Annotated[
+        list[str] | None,
+        Option(metavar="A,B", help="Tasks, groups such as `regular`, or JSON lines files. Default: held_out."),
+    ] = None,
+    data: Annotated[str | None, Option(metavar="DIR", help="Read task files here, offline.")] = None,
+    shots: Annotated[int | None, Option(metavar="N", min=0, help="Default: each task's own.")] = None,
+    limit: Annotated[int | None, Option(metavar="N", min=1, help="Only each task's first examples.")] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Default: evals/ in the workspace.")] = None,
+    run: Annotated[
+        str | None, Option(metavar="NAME", help="Whose held-out text to use. Default: the checkpoint's run.")
+    ] = None,
+    max_length: Annotated[int | None, Option(metavar="N", min=8, help="Default: the model's own.")] = None,
+    rope_base: Annotated[float | None, Option(metavar="B", min=2, help="Default: the model's own.")] = None,
+    dtype: Annotated[Precision | None, Option(help="Default: bfloat16 on a GPU, else float32.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Score a checkpoint or a Hugging Face model."""
+    from ddpipe.eval.tasks import check_tasks
+
+    names = [name.strip() for item in tasks or ["held_out"] for name in _split(item) if name.strip()]
+    if not names:
+        raise UserError("--tasks is empty; give tasks, such as --tasks copa,piqa")
+    ready = check_tasks(EvalSettings(tasks=names, data=data, shots=shots, limit=limit), site)
+
+    from ddpipe.eval.evaluate import Evaluation
+    from ddpipe.eval.ranks import on_ranks
+    from ddpipe.eval.run_text import RunText
+
+    needs_text = any(one.task.kind in ("held-out", "passkey") for one in ready)
+    text = RunText.find(model, run, site) if needs_text else None
+    if not text and any(one.task.kind == "held-out" for one in ready):
+        raise UserError(f"{model} lies in no run, so it has no held-out text. Give --tasks, or --run NAME.")
+    label = re.sub(r"[^\w.-]+", "_", Path(model).name)[:80]
+    out = out or site.workspace / "evals" / f"{datetime.now():%Y%m%d-%H%M%S-%f}-{label}"
+    if out.exists() and not out.is_dir():
+        raise UserError(f"{out} is a file; give --out a folder")
+    precision = dtype.value if dtype else None
+    evaluation = Evaluation(model, ready, out, text, precision, max_length, rope_base, site.micro_batch)
+    if scores := on_ranks(partial(_evaluate, evaluation), site.nproc):
+        output.emit(as_json, scores | {"out": out.resolve()}, *_tables(scores), f"Saved in {out}")
+
+
+def _split(item: str) -> list[str]:
+    """A file's name may hold a comma."""
+    return [item] if os.path.isfile(item) else item.split(",")  # noqa: PTH113 (never raises for a long list)
+
+
+def _evaluate(evaluation: "Evaluation", device: "torch.device") -> dict[str, Any]:
+    from ddpipe.eval.evaluate import evaluate
+
+    output.start_logging()  # a rank may be a new process
+    with output.progress() as progress:
+        return evaluate(evaluation, device, progress)
+
+
+def _tables(scores: dict[str, Any]) -> Iterator[RenderableType]:
+    def figures(result: dict[str, Any]) -> list[Any]:
+        counts = [result.get(key, "") for key in ("examples", "shots", "truncated")]
+        return [f"{100 * result['score']:.1f}", f"{100 * result['stderr']:.1f}", *counts]
+
+    rows = []
+    for name, result in scores["tasks"].items():
+        rows.append([name, *figures(result)])
+        for part in result.get("parts", []):
+            if "gold_position" in part:
+                rows.append([f"  gold at {part['gold_position']}", *figures(part)])
+    rows += [[f"{name} (mean)", *figures(result)] for name, result in scores["means"].items()]
+    if rows:
+        yield output.table(["Task", "Score %", "Error", "Examples", "Shots", "Truncated"], rows)
+
+    if probes := scores["tasks"].get("passkey", {}).get("parts"):
+        grid: dict[int, dict[str, str]] = {}
+        for part in probes:
+            grid.setdefault(part["length"], {})[f"{part['depth']:.0%}"] = f"{100 * part['score']:.0f}"
+        rows = [[length, *cells.values()] for length, cells in grid.items()]
+        yield output.table(["Length", *grid[probes[0]["length"]]], rows, "Passkey % by depth")
+
+    if held_out := scores.get("held_out"):
+        rows = [
+            [name, f"{sums['loss']:.4f}", f"{sums['bits_per_byte']:.4f}", sums["tokens"]]
+            for name, sums in [*held_out["by_source"].items(), ("(all)", held_out)]
+        ]
+        yield output.table(["Source", "Loss", "Bits per byte", "Tokens"], rows, "Held-out documents")
+        rows = [
+            [f"{span['start']} to {span['end']}", f"{span['loss']:.4f}", span["tokens"]]
+            for span in held_out["by_position"]
+        ]
+        yield output.table(["Position", "Loss", "Tokens"], rows)
+
+
+@command()
+def export(
+    checkpoint: Annotated[Path, Argument(metavar="CHECKPOINT", help="A folder under a run's checkpoints/.")],
+    folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder, or an earlier export.")],
+    dtype: Annotated[Precision, Option(help="The precision of the weights.")] = Precision.float32,
+    as_json: Json = False,
+) -> None:
+    """Write a Hugging Face model folder."""
+    from ddpipe.model.export import export
+
+    path = folder.resolve()
+    architecture = export(checkpoint, path, dtype.value)["architectures"][0]
+    output.emit(as_json, {"path": path, "architecture": architecture}, f"Wrote {path} ({architecture})")

@@ -1,0 +1,45 @@
+"""The passkey probe: five digits hidden at some depth of a text, and asked for at its end."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ddpipe.eval.language_model import Ids, LanguageModel
+from ddpipe.eval.scoring import Encoded, fitted
+from ddpipe.ids import make_key
+
+DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
+SHORTEST = 128
+TRIALS = 10
+PLAIN_TEXT = "The river runs past the mill. The wheel turns all day. At night the valley is quiet."
+
+
+class Probe(NamedTuple):
+    length: int
+    """The tokens that the model reads."""
+    depth: float
+    """How much of the text stands before the key."""
+    trial: int
+
+
+def probes(max_length: int, limit: int | None) -> list[Probe]:
+    lengths = [1 << bit for bit in range(max_length.bit_length()) if SHORTEST <= 1 << bit < max_length]
+    return [
+        Probe(length, depth, trial)
+        for length in [*lengths, max_length]
+        for depth in DEPTHS
+        for trial in range(TRIALS)[:limit]
+    ]
+
+
+def encode(model: LanguageModel, probe: Probe, text: Ids) -> Encoded:
+    """Joined as tokens, so that the length is exact. A short text is gone through again."""
+    key = 10_000 + make_key("passkey", *probe) % 90_000
+    needle, question, answer = model.encode_continuations(
+        [f"\nThe pass key is {key}. Remember it.\n", "\nWhat is the pass key? The pass key is", f" {key}"]
+    )
+    room = max(0, probe.length + 1 - len(model.start) - len(needle) - len(question) - len(answer))
+    filler = text[(make_key("filler", *probe) % len(text) + np.arange(room)) % len(text)]
+    before = round(probe.depth * room)
+    prompt = model.prompt(np.concatenate([filler[:before], needle, filler[before:], question]))
+    return fitted(model, [(prompt, answer)])

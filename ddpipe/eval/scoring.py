@@ -1,0 +1,110 @@
+"""The three scoring rules, which all come from the loss of a continuation after a context.
+
+What an example's candidates have in common, such as its shots or a long text, is read once. The cache
+is then copied for each candidate.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy
+
+from ddpipe.errors import UserError
+from ddpipe.eval.batching import Size, batches
+from ddpipe.eval.examples import Example
+from ddpipe.eval.language_model import Ids, LanguageModel
+
+SPREAD = 16
+
+
+@dataclass(frozen=True)
+class Encoded:
+    pairs: list[tuple[Ids, Ids]]
+    """Each candidate's prompt and continuation. They fit the model's context."""
+    gold: int
+    truncated: bool
+
+    @property
+    def size(self) -> Size:
+        length = max(len(prompt) + len(continuation) - 1 for prompt, continuation in self.pairs)
+        if len(self.pairs) == 1:
+            return Size(0, 1, length)
+        # A prompt's last token is read with the continuation, whose first token it predicts.
+        shared = min(len(prompt) for prompt, _ in self.pairs) - 1
+        starts = np.stack([prompt[:shared] for prompt, _ in self.pairs])
+        differing = np.flatnonzero((starts != starts[0]).any(axis=0))
+        return Size(int(differing[0]) if len(differing) else shared, len(self.pairs), length)
+
+
+def encode(model: LanguageModel, examples: Sequence[Example]) -> list[Encoded]:
+    contexts = list({context: None for example in examples for context, _ in example.candidates})
+    endings = list({ending: None for example in examples for _, ending in example.candidates})
+    prompts = dict(zip(contexts, map(model.prompt, model.encode(contexts)), strict=True))
+    continuations = dict(zip(endings, model.encode_continuations(endings), strict=True))
+    if lost := [text for text, ids in continuations.items() if not len(ids)]:
+        raise UserError(f"the model's tokenizer gives no token for the continuation {lost[0]!r:.80}")
+    return [
+        fitted(model, [(prompts[text], continuations[end]) for text, end in example.candidates], example.gold)
+        for example in examples
+    ]
+
+
+def fitted(model: LanguageModel, pairs: list[tuple[Ids, Ids]], gold: int = 0) -> Encoded:
+    """All candidates lose the same tokens from their start, so that none is judged on more context."""
+    excess = max(len(prompt) + len(continuation) - 1 for prompt, continuation in pairs) - model.max_length
+    pairs = [(model.shortened(prompt, excess), continuation) for prompt, continuation in pairs]
+    pairs = [(prompt, continuation[: model.max_length + 1 - len(prompt)]) for prompt, continuation in pairs]
+    return Encoded(pairs, gold, excess > 0)
+
+
+def score(model: LanguageModel, examples: Sequence[Encoded], batch_tokens: int) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each example's place and result, in no particular order."""
+    sizes = [example.size for example in examples]
+    for batch in batches(sizes, batch_tokens, SPREAD):
+        shared = min(sizes[place].shared for place in batch)
+        scores = iter(_score_batch(model, [examples[place] for place in batch], shared))
+        for place in batch:
+            example = examples[place]
+            losses, greedy = zip(*(next(scores) for _ in example.pairs), strict=True)
+            if len(losses) == 1:
+                result = {"correct": greedy[0], "loss": losses[0]}
+            else:
+                chosen = losses.index(min(losses))
+                result = {"correct": chosen == example.gold, "chosen": chosen, "gold": example.gold}
+                result["losses"] = list(losses)
+            yield place, result | {"truncated": example.truncated}
+
+
+@torch.no_grad()
+def _score_batch(model: LanguageModel, examples: list[Encoded], shared: int) -> list[tuple[float, bool]]:
+    """For each candidate, its mean token loss, and whether each of its tokens is the likeliest."""
+    pairs = [pair for example in examples for pair in example.pairs]
+    tokens = model.padded([np.concatenate(pair)[shared:] for pair in pairs])
+    inputs, targets = tokens[:, :-1], tokens[:, 1:]
+    cache = None
+    if shared:
+        starts = model.padded([example.pairs[0][0][:shared] for example in examples])
+        cache = model.new_cache(starts, inputs.shape[1])
+        model.read(starts, torch.zeros_like(starts, dtype=torch.bool), cache)
+        rows = [row for row, example in enumerate(examples) for _ in example.pairs]
+        model.select(cache, torch.tensor(rows, device=model.device))
+
+    at = torch.zeros(inputs.shape, dtype=torch.bool)
+    for row, (prompt, continuation) in enumerate(pairs):
+        at[row, len(prompt) - 1 - shared :][: len(continuation)] = True
+    at = at.to(model.device)
+    logits, targets = finite(model.read(inputs, at, cache)), targets[at]
+    counts = [len(continuation) for _, continuation in pairs]
+    losses = cross_entropy(logits, targets, reduction="none").cpu().split(counts)
+    likeliest = (logits.argmax(-1) == targets).cpu().split(counts)
+    return [(loss.mean().item(), bool(hits.all())) for loss, hits in zip(losses, likeliest, strict=True)]
+
+
+def finite(logits: torch.Tensor) -> torch.Tensor:
+    """Otherwise a broken model would always choose the first option, and score as chance does."""
+    if not logits.amax().isfinite():
+        raise UserError("the model's logits are not finite; check its weights, or try --dtype float32")
+    return logits.float()

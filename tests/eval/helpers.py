@@ -1,0 +1,57 @@
+import json
+from pydoc_data.topics import topics
+
+import torch
+
+from ddpipe.data.tokenizer import Tokenizer, TokenizerSpec
+from ddpipe.data.vocabulary import BUILTIN
+from ddpipe.ids import content_id
+from ddpipe.model.config import ModelConfig
+from ddpipe.model.saved import load_model, save_model
+from ddpipe.model.transformer import Transformer
+from tests.helpers import write
+
+TOKENIZER = Tokenizer(BUILTIN.read_bytes())
+END = TOKENIZER.id_of("<|endoftext|>")
+_TEXT = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
+SENTENCES = list(dict.fromkeys(sentence for sentence in _TEXT.split(". ") if 30 < len(sentence) < 150))
+
+
+def encode(text):
+    return TOKENIZER.encode([text])[0].tolist()
+
+
+def checkpoint_in(folder, max_length, vocab_size=4096, **changes):
+    """A random model whose gains are not all 1, and which often ends a line or a text."""
+    config = ModelConfig.preset("tiny", vocab_size, max_length).model_copy(update=changes)
+    network, generator = Transformer(config), torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for weight in network.parameters():
+            if weight.ndim == 1:
+                weight.uniform_(0.5, 1.5, generator=generator)
+        network.head_weight[[END, *encode("\n")]] *= 2
+    json_bytes = BUILTIN.read_bytes()
+    spec = TokenizerSpec(id=content_id(json_bytes), eos=END, bos=None, vocab_size=TOKENIZER.vocab_size)
+    save_model(folder, network, spec, json_bytes)
+    return folder
+
+
+def plain_logits(checkpoint):
+    """The logits of a list of ids, with no batch and no cache."""
+    network = load_model(checkpoint)[0].requires_grad_(False)
+    return lambda ids: network(torch.tensor([ids]))[0]
+
+
+def task_file(path, records):
+    return write(path, "".join(json.dumps(record) + "\n" for record in records))
+
+
+def mdqa_records(count, documents, offset=0):
+    return [
+        {
+            "question": SENTENCES[n][: 20 + n],
+            "answers": ["E", "no such answer"] if n % 2 else ["no such answer"],
+            "ctxs": [{"title": f"T{d}", "text": SENTENCES[offset + n + d][:40]} for d in range(documents)],
+        }
+        for n in range(count)
+    ]

@@ -1,0 +1,114 @@
+import gzip
+import json
+
+import pytest
+
+from ddpipe.errors import UserError
+from ddpipe.eval import examples
+from ddpipe.eval.records import parse_question, read_records
+from tests.eval.helpers import task_file
+from tests.helpers import write
+
+RECORDS = [
+    {"query": "Grüße aus", "choices": ["Köln", "東京"], "gold": 1},
+    {"context_options": ["The cat", "The cats"], "continuation": "sleep", "gold": 1},
+    {"context": "One line\u2028and", "continuation": "another"},
+]
+CLEAN = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        CLEAN.replace("\n", "\n \n").strip().encode(),
+        CLEAN.replace("\n", "\n\ufeff").encode(),
+        gzip.compress(CLEAN.encode()),
+        CLEAN.replace('"gold": 1', '"gold": 1.0, "id": 7').replace('"context":', '"query": null, "context":'),
+    ],
+)
+def test_a_task_file_reads_the_same_however_it_was_saved(data, tmp_path):
+    assert read_records(write(tmp_path / "task.jsonl", data), parse_question) == [
+        ((("Grüße aus", "Köln"), ("Grüße aus", "東京")), 1),
+        ((("The cat", "sleep"), ("The cats", "sleep")), 1),
+        ((("One line\u2028and", "another"),), 0),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"query": "q", "choices": ["a", "b"], "gold": 2}', "gold is 2.*from 0 to 1"),
+        (b'{"query": "q", "choices": ["a", "b"], "gold": -1}', "gold is -1"),
+        (b'{"query": "q", "choices": ["1", "2"], "gold": "1"}', "gold is '1'"),
+        (b'{"query": "q", "choices": ["a", "b"], "gold": true}', "gold is True"),
+        (b'{"query": "q", "choices": "ab", "gold": 0}', "list of two or more"),
+        (b'{"query": "q", "choices": ["a", " "], "gold": 0}', "one of choices is empty"),
+        (b'{"context": "c", "continuation": 1.50}', "in quotes"),
+        (b'{"question": "q", "answer": "a"}', "This one has question, answer"),
+        (b'{"context": "c", "continuation": "\\ud800"}', "not valid JSON"),
+        (b'{"context": "caf\xe9", "continuation": "c"}', "UTF-8"),
+        (b'{"context": "c", "contin', "not valid JSON"),
+        (b"[1]", "not a JSON object"),
+    ],
+)
+def test_a_bad_record_is_named_by_file_and_line(line, cause, tmp_path):
+    with pytest.raises(UserError, match=f"task.jsonl, line 4: .*{cause}"):
+        read_records(write(tmp_path / "task.jsonl", CLEAN.encode() + line), parse_question)
+
+
+@pytest.mark.parametrize(("data", "cause"), [(b"\n", "no records"), (gzip.compress(b"{}" * 99)[:-9], "cut short")])
+def test_an_empty_or_cut_file_is_refused(data, cause, tmp_path):
+    with pytest.raises(UserError, match=cause):
+        read_records(write(tmp_path / "task.jsonl", data), parse_question)
+
+
+def test_a_prompt_is_its_shots_and_its_question_with_one_space_before_each_answer(tmp_path):
+    path = task_file(
+        tmp_path / "t.jsonl",
+        [{"query": "A? ", "choices": ["x", " y"], "gold": 1}, {"query": "B?", "choices": ["u", "v"], "gold": 0}],
+    )
+    first, second = examples.few_shot(path, "", 1, None)
+    assert first.candidates == [("B? u\nA?", " x"), ("B? u\nA?", " y")]
+    assert second.candidates[1] == ("A? y\nB?", " v")
+    assert examples.few_shot(path, "\nAnswer:", 1, None)[0].candidates[0] == ("B?\nAnswer: u\nA? \nAnswer:", " x")
+
+
+def test_shots_are_distinct_and_never_the_question_or_a_copy_of_it(tmp_path):
+    path = task_file(tmp_path / "t.jsonl", [{"context": f"q{n % 5}", "continuation": n} for n in range(7)])
+    found = examples.few_shot(path, "", 5, None)
+    for example in found:
+        *shots, question = example.candidates[0][0].split("\n")
+        assert len(set(shots)) == 5 and not any(shot.startswith(question) for shot in shots)
+    assert examples.few_shot(path, "", 5, 2) == found[:2]
+    with pytest.raises(UserError, match="too few different questions for 6 shots; ask for up to 5"):
+        examples.few_shot(path, "", 6, None)
+
+
+def test_mdqa_has_the_prompt_of_its_benchmark(tmp_path):
+    passages = [{"title": "Ada", "text": "She wrote."}, {"title": "Bo", "text": "He read."}]
+    path = task_file(tmp_path / "t.jsonl", [{"question": "who wrote", "answers": ["Ada"], "ctxs": passages}])
+    [example] = examples.mdqa(path, 4, None)
+    assert example.part == {"gold_position": 4} and example.answers == ["Ada"]
+    assert example.candidates[0][0] == (
+        "Write a high-quality answer for the given question using only the provided search results "
+        "(some of which might be irrelevant).\n\nDocument [1](Title: Ada) She wrote.\n"
+        "Document [2](Title: Bo) He read.\n\nQuestion: who wrote\nAnswer:"
+    )
+
+
+def test_an_answer_counts_whatever_its_case_punctuation_and_articles():
+    assert examples.holds_answer("It was in the U.S.  Senate!", ["Paris", "A US Senate"])
+    assert not examples.holds_answer("the theatre", ["the atre s"])
+
+
+@pytest.mark.parametrize(
+    ("instruction", "output"),
+    [("why\nA. p\nB. q\nC. r\nD. s", "C"), ("why\n\n (A) p \n (B) q \n (C) r \n (D) s ", "(C) r\n")],
+)
+def test_leval_options_become_continuations(instruction, output, tmp_path):
+    path = task_file(tmp_path / "t.jsonl", [{"input": "Text\n", "instructions": [instruction], "outputs": [output]}])
+    [example] = examples.leval(path, None)
+    assert example.gold == 2
+    assert list(example.candidates) == [("Text\n\nQuestion: why\nAnswer:", f" {word}") for word in "pqrs"]
