@@ -1,0 +1,113 @@
+"""The commands that keep servers and workers running."""
+
+import signal
+from contextlib import suppress
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ddpipe.cli.app import DASK, TRAINER, Json, command
+from ddpipe.errors import UserError
+
+if TYPE_CHECKING:
+    from ddpipe.recipe import Site
+
+
+Host = Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen. Beyond loopback needs credentials.")]
+Port = Annotated[int | None, typer.Option(metavar="N", help="Default: the workspace's last, or a free one.")]
+
+
+@command(*DASK, *TRAINER)
+def up(
+    site: "Site",
+    host: Host = "127.0.0.1",
+    prefect_port: Port = None,
+    mlflow_port: Port = None,
+    as_json: Json = False,
+) -> None:
+    """Prefect, MLflow and both workers in the foreground, until Ctrl-C."""
+    from ddpipe.cli.output import emit
+    from ddpipe.services.redact import without_login
+    from ddpipe.services.session import services
+
+    ports = {"prefect": prefect_port, "mlflow": mlflow_port}
+    with suppress(KeyboardInterrupt), services(site, "up", host, ports) as found:
+        from ddpipe.flows.deployments import register
+        from ddpipe.services.flow_runs import link
+        from ddpipe.services.pools import wait_for_workers
+
+        register()
+        wait_for_workers()
+        api, mlflow = (without_login(found.urls[server]) for server in ("prefect", "mlflow"))
+        result = {"prefect_api_url": api, "prefect_url": link(), "mlflow_url": mlflow}
+        emit(as_json, result, f"Prefect  {link()}\nMLflow   {mlflow}\nCtrl-C stops them and both workers.")
+        while True:
+            signal.pause()
+
+
+class Pool(StrEnum):
+    cpu = "cpu"
+    gpu = "gpu"
+
+
+@command(*DASK, *TRAINER)
+def worker(
+    pool: Annotated[Pool, typer.Argument(metavar="POOL", help="cpu prepares; gpu trains and evaluates.")],
+    site: "Site",
+    queue: Annotated[str | None, typer.Option(hidden=True)] = None,
+    register: Annotated[bool, typer.Option(hidden=True)] = True,
+    as_json: Json = False,
+) -> None:
+    """One worker for the servers at PREFECT_API_URL and MLFLOW_TRACKING_URI, until Ctrl-C."""
+    import asyncio
+    import os
+
+    from ddpipe.cli.output import emit
+    from ddpipe.services.environment import configure, site_variables
+    from ddpipe.services.probe import wait_for
+
+    configure(site)
+    os.environ.update(site_variables(site))
+    if not (url := os.environ.get("PREFECT_API_URL")):
+        raise UserError("a worker needs PREFECT_API_URL. `ddpipe up` starts servers and workers together.")
+    from ddpipe.services.worker import work
+
+    if register:
+        from ddpipe.flows import deployments
+
+        wait_for("prefect", url.rstrip("/"))
+        deployments.register()
+    emit(as_json, {"pool": pool.value}, f'Working for the "{pool.value}" pool.')
+    asyncio.run(work(pool.value, queue))
+
+
+class Server(StrEnum):
+    prefect = "prefect"
+    mlflow = "mlflow"
+
+
+@command()
+def serve(
+    server: Annotated[Server, typer.Argument(metavar="SERVER", help="prefect or mlflow.")],
+    site: "Site",
+    host: Host = "127.0.0.1",
+    port: Annotated[int | None, typer.Option(metavar="N", help="Default: 4200 for Prefect, 5000 for MLflow.")] = None,
+    descriptor: Annotated[int | None, typer.Option("--socket", hidden=True)] = None,
+    as_json: Json = False,
+) -> None:
+    """One server alone, for a container or a service manager, until Ctrl-C."""
+    import socket
+
+    from ddpipe.cli.output import emit
+    from ddpipe.services import servers
+
+    name: Any = server.value
+    if descriptor is None:
+        listener = servers.listen(name, host, {"prefect": 4200, "mlflow": 5000}[name] if port is None else port)
+    else:
+        listener = socket.socket(fileno=descriptor)
+    host, port = listener.getsockname()[:2]
+    emit(as_json, {"host": host, "port": port}, f"Starting {name} on {host}, port {port}.")
+    with suppress(KeyboardInterrupt):
+        servers.serve(name, site, listener)

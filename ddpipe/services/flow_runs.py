@@ -1,0 +1,101 @@
+"""Questions about ddpipe's flow runs, and the sign of life that each gives."""
+
+import os
+import socket
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+import psutil
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.objects import FlowRun
+from prefect.exceptions import ObjectNotFound
+from prefect.settings import get_current_settings
+from prefect.states import Cancelled, Cancelling
+
+from ddpipe.services.redact import without_login
+from ddpipe.services.supervisor import alive
+
+TAG = "ddpipe"
+"""On every deployment, and so on every flow run. Nobody else's runs are touched."""
+
+HEARTBEAT = "ddpipe.heartbeat"
+PROCESS = "ddpipe.process"
+RUN = "ddpipe.run"
+YIELDED_TO = "ddpipe.yielded_to"
+_PAGE = 200
+
+
+def find(client: SyncPrefectClient, *states: str, **conditions: Any) -> list[FlowRun]:
+    """ddpipe's flow runs, in any of these types of state."""
+    wanted: dict[str, Any] = {"tags": {"all_": [TAG]}, **conditions}
+    if states:
+        wanted["state"] = {"type": {"any_": states}}
+    found: list[FlowRun] = []
+    while True:
+        page = client.read_flow_runs(flow_run_filter=FlowRunFilter(**wanted), limit=_PAGE, offset=len(found))
+        found += page
+        if len(page) < _PAGE:
+            return found
+
+
+def family(client: SyncPrefectClient, root: UUID) -> list[FlowRun]:
+    """A flow run and all its descendants, parents first."""
+    found = level = [client.read_flow_run(root)]
+    while level := find(client, parent_flow_run_id={"any_": [run.id for run in level]}):
+        found = found + level
+    return found
+
+
+def parent_of(client: SyncPrefectClient, run: FlowRun) -> FlowRun | None:
+    with suppress(ObjectNotFound):
+        if run.parent_task_run_id and (parent := client.read_task_run(run.parent_task_run_id).flow_run_id):
+            return client.read_flow_run(parent)
+    return None
+
+
+def ended(run: FlowRun) -> bool:
+    return bool(run.state and run.state.is_final())
+
+
+def cancel(client: SyncPrefectClient, run: FlowRun, reason: str) -> None:
+    """As the UI's button does: a run that has a process is left for its worker to stop."""
+    if run.state and not (run.state.is_final() or run.state.is_cancelling()):
+        state = Cancelled if run.state.is_scheduled() else Cancelling
+        client.set_flow_run_state(run.id, state(message=reason))
+
+
+def link(flow_run: UUID | None = None) -> str:
+    """The Prefect UI's address, or a flow run's there."""
+    base = without_login(str(get_current_settings().ui_url)).rstrip("/")
+    return f"{base}/runs/flow-run/{flow_run}" if flow_run else base
+
+
+def _machine() -> str:
+    """Equal where process ids mean the same. Containers may share a host name, but not that."""
+    namespace = Path("/proc/self/ns/pid")
+    return f"{socket.gethostname()}/{uuid.getnode():x}/{namespace.stat().st_ino if namespace.exists() else 0}"
+
+
+def _birth(process: psutil.Process) -> int:
+    return round(process.create_time() - psutil.boot_time())  # unmoved when the clock is set
+
+
+def this_process() -> str:
+    return f"{_machine()} {os.getpid()} {_birth(psutil.Process())}"
+
+
+def known_dead(run: FlowRun) -> bool:
+    """Whether a run's process was on this machine and is gone. Elsewhere only its silence tells."""
+    machine, _, rest = str(run.labels.get(PROCESS, "")).partition(" ")
+    if machine != _machine():
+        return False
+    pid, birth = map(int, rest.split())
+    try:
+        process = psutil.Process(pid)
+        return not alive(process) or abs(_birth(process) - birth) > 2
+    except psutil.NoSuchProcess:
+        return True

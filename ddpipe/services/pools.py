@@ -1,0 +1,49 @@
+"""The two work pools: "cpu" prepares, "gpu" trains."""
+
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.actions import WorkPoolCreate
+from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
+
+from ddpipe.errors import UserError
+
+TEMPORARY = "temporary"
+"""Starts the name of a worker that serves only the command that started it."""
+
+_DESCRIPTIONS = {"cpu": "Prepares corpora, on Dask.", "gpu": "Trains and evaluates, one run to a worker."}
+
+
+def create_pools() -> None:
+    """Pools that exist, of whatever type, are left as they are."""
+    with get_client(sync_client=True) as client:
+        for name, description in _DESCRIPTIONS.items():
+            with suppress(ObjectAlreadyExists):
+                client.create_work_pool(WorkPoolCreate(name=name, type="process", description=description))
+
+
+def is_served(pool: str) -> bool:
+    """Whether a pool's runs are somebody else's to start."""
+    with get_client(sync_client=True) as client:
+        try:
+            if client.read_work_pool(pool).type != "process":
+                return True
+        except ObjectNotFound:
+            return False
+        return any(
+            not worker.name.startswith(TEMPORARY)
+            and worker.last_heartbeat_time
+            and (datetime.now(UTC) - worker.last_heartbeat_time).total_seconds()
+            < 2 * (worker.heartbeat_interval_seconds or 30)
+            for worker in client.read_workers_for_work_pool(pool)
+        )
+
+
+def wait_for_workers(seconds: float = 120) -> None:
+    deadline = time.monotonic() + seconds
+    while not all(map(is_served, _DESCRIPTIONS)):
+        if time.monotonic() > deadline:
+            raise UserError("the workers did not start; their logs are under services/logs in the workspace")
+        time.sleep(0.5)

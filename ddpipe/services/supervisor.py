@@ -1,0 +1,102 @@
+"""Child processes that are started again when they die, and leave nothing behind when stopped."""
+
+import logging
+import subprocess
+import threading
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from ddpipe.services.tether import GRACE, tethered
+
+log = logging.getLogger(__name__)
+
+MAX_LOG_BYTES = 2**26
+
+
+@dataclass
+class Child:
+    name: str
+    arguments: Sequence[object]
+    logs: Path
+    environment: Mapping[str, str] | None = None
+    descriptors: Sequence[int] = ()
+    process: subprocess.Popen[bytes] = field(init=False)
+
+    @property
+    def log(self) -> Path:
+        return self.logs / f"{self.name}.log"
+
+    def start(self) -> None:
+        self.logs.mkdir(exist_ok=True)
+        if self.log.exists() and self.log.stat().st_size > MAX_LOG_BYTES:
+            self.log.replace(self.log.with_suffix(".old.log"))
+        with self.log.open("ab") as output:
+            # In a session of its own it misses the terminal's Ctrl-C, so things stop in order.
+            self.process = subprocess.Popen(
+                tethered(*self.arguments),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=self.environment,
+                pass_fds=self.descriptors,
+                start_new_session=True,
+            )
+
+
+class Supervisor:
+    def __init__(self) -> None:
+        self.servers: list[Child] = []
+        self.workers: list[Child] = []
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._revive, daemon=True)
+
+    def keep_alive(self) -> None:
+        self._thread.start()
+
+    def _revive(self) -> None:
+        while not self._stopping.wait(2):
+            for child in self.servers + self.workers:
+                if (status := child.process.poll()) is not None:
+                    log.warning("%s ended with status %s; starting it again. See %s", child.name, status, child.log)
+                    child.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._thread.is_alive():
+            self._thread.join()
+        try:  # workers first: their flows still have states to report
+            stop_trees([child.process.pid for child in self.workers if child.process.poll() is None])
+        finally:
+            stop_trees([child.process.pid for child in self.servers if child.process.poll() is None], 10)
+        for child in self.servers + self.workers:
+            child.process.wait()
+
+
+def stop_trees(pids: Iterable[int], grace: float = GRACE) -> None:
+    """Ask processes to end. Kill them and their descendants after `grace` seconds, or a second Ctrl-C."""
+    family: list[psutil.Process] = []
+    try:
+        for pid in pids:
+            with suppress(psutil.NoSuchProcess):
+                root = psutil.Process(pid)
+                family += [root, *root.children(recursive=True)]
+                root.terminate()
+        deadline = time.monotonic() + grace
+        while any(map(alive, family)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+    finally:
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

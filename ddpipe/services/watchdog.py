@@ -1,0 +1,150 @@
+"""Notices what no flow can report itself, and makes Prefect and MLflow show the true state.
+
+Silence is counted in rounds that reached the server, never by the clock: an automation that
+expects heartbeats would take a server's own downtime for the death of every run.
+"""
+
+import logging
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from uuid import UUID
+
+import httpx
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas.objects import FlowRun
+from prefect.states import Cancelled, Crashed
+
+from ddpipe.services import flow_runs
+from ddpipe.services.redact import redact
+
+log = logging.getLogger(__name__)
+
+ROUND_SECONDS = 5
+PATIENCE = 24
+"""Rounds without a heartbeat, after which a run on another machine counts as dead."""
+
+NOTIFIED = "ddpipe.notified"
+SETTLED = "ddpipe.settled"
+
+
+class Watchdog:
+    def __init__(self, patience: int = PATIENCE) -> None:
+        self.patience = patience
+        self._silence: dict[UUID, tuple[object, int]] = {}
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+
+    def start(self) -> None:
+        self._attempt(self.mark_dead, skip_missed)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._thread.is_alive():
+            self._thread.join(10)
+
+    def _watch(self) -> None:
+        last = False
+        while not last:  # one more round after the stop, for the flows that it ended
+            last = self._stopping.wait(ROUND_SECONDS)
+            self._attempt(self.mark_dead, skip_missed, cancel_orphans, report_ends)
+
+    def _attempt(self, *duties: Callable[[SyncPrefectClient], None]) -> None:
+        with get_client(sync_client=True) as client:
+            for duty in duties:
+                try:
+                    duty(client)
+                except Exception as error:
+                    log.warning("The watchdog's %s failed: %s", duty.__name__, redact(repr(error)))
+
+    def mark_dead(self, client: SyncPrefectClient) -> None:
+        silence: dict[UUID, tuple[object, int]] = {}
+        for run in flow_runs.find(client, "PENDING", "RUNNING", "CANCELLING"):
+            assert run.state
+            cancelling = run.state.is_cancelling()
+            # A run that is being cancelled has to end, whether or not its worker heard of it.
+            sign = (run.state.id, None if cancelling else run.labels.get(flow_runs.HEARTBEAT))
+            last, rounds = self._silence.get(run.id, (None, 0))
+            rounds = rounds + 1 if sign == last else 0
+            silence[run.id] = sign, rounds
+            if run.state.is_pending():
+                # Its labels are an earlier attempt's. A pod, unlike a process, may rightly wait for days.
+                dead = rounds >= 3 * self.patience and (run.infrastructure_pid or "0").isdigit()
+            else:
+                dead = rounds >= self.patience or flow_runs.known_dead(run)
+            if dead:
+                state = Cancelled if cancelling else Crashed
+                client.set_flow_run_state(run.id, state(message="Its process is gone, or gives no sign of life."))
+        self._silence = silence
+
+
+def skip_missed(client: SyncPrefectClient) -> None:
+    """Of a schedule's runs that are due, keep the newest: it does all that the others would."""
+    due = defaultdict(list)
+    for run in flow_runs.find(client, "SCHEDULED", expected_start_time={"before_": datetime.now(UTC)}):
+        if run.auto_scheduled:
+            due[run.deployment_id].append(run)
+    for runs in due.values():
+        for run in sorted(runs, key=lambda run: str(run.expected_start_time))[:-1]:
+            client.set_flow_run_state(run.id, Cancelled(name="Skipped", message="A later run is due too."))
+
+
+def cancel_orphans(client: SyncPrefectClient) -> None:
+    states = "SCHEDULED", "PENDING", "RUNNING"
+    for run in flow_runs.find(client, *states, parent_task_run_id={"is_null_": False}):
+        parent = flow_runs.parent_of(client, run)
+        # A run that was retried by hand, after its parent's end, is the user's wish.
+        if parent and flow_runs.ended(parent) and not _has_ended_before(client, run):
+            flow_runs.cancel(client, run, f"Its parent ended as {parent.state_name}.")
+
+
+def _has_ended_before(client: SyncPrefectClient, run: FlowRun) -> bool:
+    return any(state.is_final() for state in client.read_flow_run_states(run.id))
+
+
+def report_ends(client: SyncPrefectClient) -> None:
+    """Tell the webhook and MLflow of runs that ended badly, once for each such end."""
+    recent = {"after_": datetime.now(UTC) - timedelta(days=3)}
+    runs = flow_runs.find(client, "FAILED", "CRASHED", end_time=recent)
+    for run in runs:
+        # A child's failure is its parent's to retry or report.
+        if not run.parent_task_run_id and os.environ.get("DDPIPE_WEBHOOK_URL"):
+            _once(client, run, NOTIFIED, _notify)
+    cancelled = {"name": {"any_": ["Cancelled"]}}
+    for run in runs + flow_runs.find(client, end_time=recent, state=cancelled):
+        if "run" in run.parameters:
+            _once(client, run, SETTLED, _settle)
+
+
+def _once(client: SyncPrefectClient, run: FlowRun, label: str, action: Callable[[FlowRun], None]) -> None:
+    if run.labels.get(label) != str(run.state_id):
+        try:
+            action(run)
+        except Exception as error:  # tried again next round
+            log.warning("Cannot report the end of %s: %s", run.name, redact(repr(error)))
+        else:
+            client.update_flow_run_labels(run.id, {label: str(run.state_id)})
+
+
+def _notify(run: FlowRun) -> None:
+    assert run.state
+    facts = {"name": run.name, "state": run.state.name, "message": redact(run.state.message or "")}
+    facts |= {"id": str(run.id), "url": flow_runs.link(run.id)}
+    text = "ddpipe: {name} ended as {state}: {message} {url}".format_map(facts)
+    response = httpx.post(os.environ["DDPIPE_WEBHOOK_URL"], json={"text": text, **facts}, timeout=5)
+    if response.is_server_error:
+        raise RuntimeError(f"the webhook answered with status {response.status_code}")
+    if not response.is_success:  # asking again would get the same answer
+        log.warning("The webhook refused the message with status %s.", response.status_code)
+
+
+def _settle(run: FlowRun) -> None:
+    from ddpipe.tracking.runs import close_abandoned
+
+    assert run.state
+    url = (run.parameters.get("site") or {}).get("mlflow_url") or os.environ.get("MLFLOW_TRACKING_URI")
+    if url:
+        close_abandoned(url, str(run.id), "KILLED" if run.state.is_cancelled() else "FAILED")

@@ -1,0 +1,77 @@
+"""Prefect's process worker, in a loop that outlives a server's absence and stops its flows in order.
+
+`prefect worker start` gives up on a server after some failed polls, and takes its flows with it.
+"""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import time
+from contextlib import suppress
+
+import psutil
+from prefect.client.orchestration.routes import ServerRoutes
+from prefect.workers.process import ProcessWorker
+
+from ddpipe.services.pools import TEMPORARY
+from ddpipe.services.redact import redact
+from ddpipe.services.supervisor import stop_trees
+from ddpipe.services.tether import WORKER_VARIABLE
+from ddpipe.services.watchdog import Watchdog
+
+log = logging.getLogger(__name__)
+
+LIMITS = {"cpu": 16, "gpu": 1}
+"""Flow runs at a time. A prepare flow keeps its place while it waits for its training."""
+
+POLL_SECONDS = 1
+HEARTBEAT_SECONDS = 15
+FLOW_GRACE = 30
+
+
+async def work(pool: str, queue: str | None = None) -> None:
+    """Run a pool's flow runs until SIGTERM or Ctrl-C."""
+    stopping = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    os.environ[WORKER_VARIABLE] = str(os.getpid())
+    name = f"{TEMPORARY if queue else 'ddpipe'}-{pool}-{socket.gethostname()}-{os.getpid()}"
+    worker = ProcessWorker(
+        pool,
+        [queue] if queue else None,
+        name,
+        prefetch_seconds=0,
+        create_pool_if_not_found=True,
+        limit=LIMITS[pool],
+        heartbeat_interval_seconds=HEARTBEAT_SECONDS,
+    )
+    watchdog = Watchdog() if pool == "cpu" else None
+    async with worker:
+        polling = asyncio.create_task(_poll(worker, watchdog))
+        await stopping.wait()
+        polling.cancel()
+        flows = [child.pid for child in psutil.Process().children()]
+        await asyncio.to_thread(stop_trees, flows, FLOW_GRACE)
+        if watchdog:
+            await asyncio.to_thread(watchdog.stop)
+        with suppress(Exception):  # or it would pass for alive until its heartbeat is missed
+            route: ServerRoutes = "/work_pools/{work_pool_name}/workers/{name}"
+            place = {"work_pool_name": pool, "name": name}
+            await asyncio.wait_for(worker.client.request("DELETE", route, path_params=place), 3)
+
+
+async def _poll(worker: ProcessWorker, watchdog: Watchdog | None) -> None:
+    if watchdog:  # before the first poll, or every run that was missed while we were down would start
+        await asyncio.to_thread(watchdog.start)
+    synced = time.monotonic()
+    while True:
+        try:
+            if time.monotonic() - synced > HEARTBEAT_SECONDS:
+                await worker.sync_with_backend()
+                synced = time.monotonic()
+            await worker.get_and_submit_flow_runs()
+        except Exception as error:
+            log.warning("Cannot poll Prefect: %s", redact(repr(error)))
+        await asyncio.sleep(POLL_SECONDS)

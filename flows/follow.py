@@ -1,0 +1,131 @@
+"""Starting a deployment from the terminal, and showing its flow runs' progress and logs until they end."""
+
+import logging
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime, timedelta
+from typing import Any
+from uuid import UUID, uuid4
+
+import httpx
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas.filters import ArtifactFilter, LogFilter
+from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.sorting import ArtifactSort, LogSort
+from prefect.exceptions import ObjectNotFound
+
+from ddpipe.errors import UserError
+from ddpipe.flows.artifacts import parse_progress
+from ddpipe.flows.harness import LOGGER
+from ddpipe.progress import Progress
+from ddpipe.services import flow_runs
+
+log = logging.getLogger(__name__)
+
+OUTAGE_SECONDS = 300
+CANCEL_SECONDS = 45
+_CLOCKS_DIFFER = timedelta(seconds=30)  # between workers, at most
+
+
+class FlowCrashed(RuntimeError):
+    """A flow run crashed or was cancelled."""
+
+
+def run_and_follow(
+    deployment: str, parameters: Mapping[str, Any], name: str, queue: str | None, progress: Progress
+) -> FlowRun:
+    """Return the completed flow run, or raise with the cause of its end. Ctrl-C cancels it."""
+    with get_client(sync_client=True) as client:
+        while True:
+            started = client.create_flow_run_from_deployment(
+                client.read_deployment_by_name(deployment).id,
+                parameters=dict(parameters),
+                name=name,
+                work_queue_name=queue,
+                idempotency_key=str(uuid4()),
+            )
+            log.info("Flow run: %s", flow_runs.link(started.id))
+            try:
+                flow_run = follow(client, started.id, progress)
+            except KeyboardInterrupt:
+                _cancel(client, started.id)
+                raise
+            if not (earlier := flow_run.labels.get(flow_runs.YIELDED_TO)):
+                return _completed(flow_run)
+            log.info("This recipe is running already; following %s first.", flow_runs.link(UUID(str(earlier))))
+            follow(client, UUID(str(earlier)), progress)
+
+
+def follow(client: SyncPrefectClient, root: UUID, progress: Progress) -> FlowRun:
+    """Relay the logs and progress of a flow run and its descendants, and return it once it has ended."""
+    view = _View(client, progress)
+    started = answered = time.monotonic()
+    told = False
+    while True:
+        try:
+            family = flow_runs.family(client, root)
+            if over := flow_runs.ended(family[0]):
+                time.sleep(0.6)  # logs travel in batches, apart from states
+            view.update([run.id for run in family])
+        except ObjectNotFound:
+            raise FlowCrashed("The flow run was deleted.") from None
+        except httpx.HTTPError as error:
+            if time.monotonic() - answered > OUTAGE_SECONDS:
+                raise UserError(f"Prefect has not answered for 5 minutes: {error!r}. Run again to resume.") from None
+        else:
+            answered = time.monotonic()
+            if over:
+                return family[0]
+            if answered - started > 30 and not told and family[0].state and family[0].state.is_scheduled():
+                log.info('Waiting for a free worker of the "cpu" pool.')
+                told = True
+        time.sleep(1 if time.monotonic() - started < 600 else 3)
+
+
+class _View:
+    def __init__(self, client: SyncPrefectClient, progress: Progress) -> None:
+        self.client, self.progress = client, progress
+        self.seen: set[UUID] = set()
+        self.since: datetime | None = None
+        self.counts: dict[UUID, object] = {}
+
+    def update(self, runs: list[UUID]) -> None:
+        wanted: dict[str, Any] = {"flow_run_id": {"any_": runs}}
+        artifacts = ArtifactFilter.model_validate(wanted | {"type": {"any_": ["progress"]}})
+        # The most recently changed, in the order in which they appeared.
+        found = self.client.read_artifacts(artifact_filter=artifacts, sort=ArtifactSort.UPDATED_DESC, limit=20)
+        for artifact in sorted(found, key=lambda artifact: str(artifact.created)):
+            counts = parse_progress(artifact.description or "")
+            if counts and self.counts.get(artifact.id) != counts:
+                self.counts[artifact.id] = counts
+                self.progress(*counts)
+        logs = LogFilter.model_validate(wanted | {"timestamp": {"after_": self.since}})
+        for line in reversed(self.client.read_logs(logs, limit=200, sort=LogSort.TIMESTAMP_DESC)):
+            if line.name == LOGGER and line.id not in self.seen:
+                self.seen.add(line.id)
+                self.since = line.timestamp - _CLOCKS_DIFFER
+                if line.level < logging.ERROR:  # tracebacks stay in Prefect; the cause comes with the state
+                    log.log(line.level, "%s", line.message)
+
+
+def _completed(flow_run: FlowRun) -> FlowRun:
+    state = flow_run.state
+    assert state
+    if state.is_failed():
+        raise UserError(state.message)
+    if not state.is_completed():
+        raise FlowCrashed(f"The flow run ended as {state.name}: {state.message}\nRun again to resume.")
+    return flow_run
+
+
+def _cancel(client: SyncPrefectClient, root: UUID) -> None:
+    log.info("Cancelling; the trainer saves first. Press Ctrl-C again not to wait.")
+    deadline = time.monotonic() + CANCEL_SECONDS
+    with suppress(httpx.HTTPError, ObjectNotFound):
+        while time.monotonic() < deadline:
+            if not (active := [run for run in flow_runs.family(client, root) if not flow_runs.ended(run)]):
+                return
+            for run in active:
+                flow_runs.cancel(client, run, "Interrupted at the terminal.")
+            time.sleep(0.5)

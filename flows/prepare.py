@@ -1,0 +1,81 @@
+"""The main job."""
+
+from contextlib import suppress
+from typing import Any
+
+from prefect import flow, runtime
+from prefect.client.schemas.objects import FlowRun, State
+from prefect.states import Cancelled, Completed
+from pydantic import ValidationError
+
+from ddpipe import pipeline
+from ddpipe.cluster import Cluster
+from ddpipe.eval.tasks import check_tasks
+from ddpipe.flows import artifacts
+from ddpipe.flows.decide import decide
+from ddpipe.flows.harness import current, patiently, stage, supervised
+from ddpipe.flows.outcome import Outcome, is_done
+from ddpipe.flows.reports import report_data
+from ddpipe.flows.site import SiteFlags
+from ddpipe.flows.trigger import train_on_gpu
+from ddpipe.recipe import Recipe
+from ddpipe.services import flow_runs
+from ddpipe.storage import Store
+
+
+def _run_name() -> str:
+    recipe = runtime.flow_run.parameters["recipe"]
+    return str(recipe.name if isinstance(recipe, Recipe) else recipe.get("name", "ddpipe"))
+
+
+@flow(flow_run_name=_run_name, persist_result=False)
+@supervised
+def prepare(recipe: Recipe, site: SiteFlags = SiteFlags(), fresh: bool = False) -> State[Any]:  # noqa: B008
+    """Prepare what is new in a corpus, then have the "gpu" pool train and evaluate a model.
+
+    Args:
+        recipe: The experiment. Give paths in full, as the worker sees them.
+        site: Where to run it. What is left empty comes from the worker.
+        fresh: Train on today's corpus, even if a run is unfinished or little is new.
+    """
+    client, flow_run = current()
+    here = site.here()
+    store = Store.of(here)
+    if earlier := _earlier_run(recipe, store):
+        client.update_flow_run_labels(flow_run.id, {flow_runs.YIELDED_TO: str(earlier.id)})
+        return Cancelled(name="Skipped", message="An earlier run of this recipe is still going.")
+
+    with artifacts.live_progress() as progress, Cluster(here, always=True) as cluster:
+        with pipeline.preparing(here):
+            run, reason = decide(recipe, here, fresh, cluster, progress)
+        patiently(lambda: client.update_flow_run_labels(flow_run.id, {flow_runs.RUN: run.name}))
+        if is_done(store, run):
+            return Completed(name="Nothing to do", message=f"Nothing to do. {reason}")
+        if recipe.eval.tasks:
+            stage("check tasks", lambda: check_tasks(recipe.eval, here))
+        report_data(run, here, cluster, progress)
+
+    train_on_gpu(run, site.model_copy(update={"store": store.address}))
+    outcome = Outcome.find(store, run)
+    if outcome and outcome.mlflow_link:
+        artifacts.show_link(client, flow_run.id, outcome.mlflow_link)
+    return Completed(message=f"Trained {run.name}.")
+
+
+def _earlier_run(recipe: Recipe, store: Store) -> FlowRun | None:
+    """A flow run of this recipe on this store that started first, and is still going.
+
+    A deployment's concurrency limit would miss runs from the terminal, and its lease would end
+    a run whenever the server is away for some minutes.
+    """
+    client, mine = current()
+    going = [run for run in flow_runs.find(client, "RUNNING", "CANCELLING") if run.flow_id == mine.flow_id]
+    for other in sorted(going, key=lambda run: (run.start_time or run.created, run.id)):
+        if other.id == mine.id:
+            break
+        with suppress(ValidationError):  # parameters from another version of ddpipe
+            key = Recipe.model_validate(other.parameters["recipe"]).key
+            address = Store.of(SiteFlags.model_validate(other.parameters.get("site")).here()).address
+            if (key, address) == (recipe.key, store.address) and not flow_runs.known_dead(other):
+                return other
+    return None

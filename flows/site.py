@@ -1,0 +1,65 @@
+"""The site as a flow's parameter: only what its user chose. A worker fills in the rest."""
+
+import os
+from typing import Self
+
+from pydantic import Field, field_validator
+
+from ddpipe.errors import UserError
+from ddpipe.recipe import Site
+from ddpipe.recipe.data import without_credentials
+from ddpipe.recipe.values import Bytes, Count, Settings
+from ddpipe.services.redact import without_login
+from ddpipe.storage import Store
+
+
+class SiteFlags(Settings):
+    """Where and with what to run. What is left empty comes from the worker's `DDPIPE_*` variables."""
+
+    workspace: str | None = None
+    """The folder for working files, as an absolute path on the worker."""
+    store: str | None = None
+    """An s3:// address or a shared folder for tokens, plans and checkpoints."""
+    cache_size: Bytes | None = None
+    """The most bytes of disk for local copies of a remote store."""
+    workers: Count | None = None
+    """Dask workers to start."""
+    dask_address: str | None = None
+    """An existing Dask scheduler to use instead."""
+    nproc: Count | None = None
+    """Training ranks to start. Default: as many of the worker's GPUs as divide a step."""
+    micro_batch: Count | None = None
+    """Tokens in one forward pass of one rank."""
+    attention: str | None = None
+    """The attention backend."""
+    recompute: bool | None = None
+    """Recompute activations in the backward pass, to save memory."""
+    compile: bool | None = None
+    """Use torch.compile."""
+    mlflow_url: str | None = Field(None, title="MLflow URL")
+    """The MLflow server. Its credentials come from the worker's environment."""
+
+    @field_validator("store")
+    @classmethod
+    def _no_keys(cls, store: str | None) -> str | None:
+        return store and without_credentials(store)
+
+    @field_validator("mlflow_url", "dask_address")
+    @classmethod
+    def _no_login(cls, address: str | None) -> str | None:
+        return address and without_login(address)
+
+    @classmethod
+    def of(cls, site: Site, mlflow_url: str | None = None) -> Self:
+        values = site.model_dump(mode="json", exclude_unset=True, exclude={"workspace"})
+        # With a store apart, each worker keeps its own workspace, which may lie anywhere.
+        values["workspace"] = None if site.store else str(site.workspace)
+        return cls.model_validate(values | {"store": Store.of(site).address, "mlflow_url": mlflow_url})
+
+    def here(self) -> Site:
+        return Site.load(**self.model_dump(exclude={"mlflow_url"}))
+
+    def tracking_url(self) -> str:
+        if url := self.mlflow_url or os.environ.get("MLFLOW_TRACKING_URI"):
+            return url
+        raise UserError("this worker knows no MLflow server. Start it with MLFLOW_TRACKING_URI set.")

@@ -1,0 +1,91 @@
+"""What the flows tell MLflow about a run, and how they wait for it."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+from uuid import UUID
+
+import yaml
+
+from ddpipe.data.snapshot import Snapshot
+from ddpipe.errors import UserError
+from ddpipe.runs import Run
+from ddpipe.schedule.plan import Plan
+from ddpipe.services import flow_runs
+from ddpipe.storage import Store
+
+if TYPE_CHECKING:
+    from ddpipe.tracking.runs import TrackedRun
+
+log = logging.getLogger(__name__)
+
+PATIENCE = 600
+"""Seconds that a finished training keeps its GPUs while MLflow is away."""
+
+Result = TypeVar("Result")
+
+
+def open_tracked(run: Run, store: Store, url: str, parent: str | None = None) -> "TrackedRun":
+    """The run in MLflow, with its recipe and its dataset."""
+    from ddpipe.tracking.runs import TrackedRun
+
+    recipe, plan, snapshot = run.recipe, Plan.load(store, run.plan), Snapshot.load(store, run.snapshot)
+    tracked = TrackedRun.open(url, recipe.name, run.name, parent)
+    settings = recipe.model_dump(mode="json", include={"seed", "data", "layout", "schedule", "model"})
+    settings["data"]["sources"] = ", ".join(source.name for source in recipe.data.sources)
+    settings["data"]["weights"] = recipe.data.weights
+    settings["train"] = recipe.train.identity()
+    settings["plan"] = {
+        "steps": plan.steps,
+        "tokens": plan.steps * plan.tokens_per_step,
+        "average_context_length": round(plan.average_context_length, 1),
+    }
+    settings["ledger"] = plan.ledger.model_dump()
+    tags = {"recipe": recipe.name, "dataset": run.snapshot, "plan": run.plan, "layout": recipe.layout.kind}
+    tags |= {"continues": run.continues} if run.continues else {}
+    tracked.describe(dict(_flatten(settings)), {f"ddpipe.{key}": value for key, value in tags.items()})
+    profile = {"documents": snapshot.documents, "tokens": snapshot.tokens}
+    tracked.log_dataset(recipe.name, run.snapshot, store.address, profile)
+    tracked.log_files({"recipe.yaml": yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False).encode()})
+    return tracked
+
+
+def take_up(tracked: "TrackedRun", flow_run: UUID) -> None:
+    """Mark the run as running under this flow run, with a link back to it."""
+    from ddpipe.tracking.runs import FLOW_RUN_TAG
+
+    url = flow_runs.link(flow_run)
+    note = f"[Open this run in Prefect]({url})"
+    tracked.describe(tags={FLOW_RUN_TAG: str(flow_run), "prefect.url": url, "mlflow.note.content": note})
+    tracked.set_status("RUNNING")
+
+
+def insistently(call: Callable[[], Result]) -> Result:
+    """Call MLflow, through an outage of some minutes."""
+    from ddpipe.tracking.runs import is_outage
+
+    deadline, told = time.monotonic() + PATIENCE, False
+    while True:
+        try:
+            return call()
+        except Exception as error:
+            if not type(error).__module__.startswith(("mlflow", "requests", "urllib3")):
+                raise
+            if not is_outage(error) or time.monotonic() > deadline:
+                raise UserError(
+                    f"MLflow did not take the run: {error}. The checkpoint and metrics are safe in the "
+                    "store, and the next run of this recipe logs them."
+                ) from None
+            if not told:
+                log.warning("Waiting up to %d minutes for MLflow.", PATIENCE // 60)
+                told = True
+        time.sleep(3)
+
+
+def _flatten(sections: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, section in sections.items():
+        if isinstance(section, dict):
+            yield from ((f"{name}.{key}", value) for key, value in section.items() if value is not None)
+        else:
+            yield name, section
