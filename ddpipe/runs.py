@@ -101,3 +101,18 @@ def unfinished_run(store: Store, recipe: Recipe) -> Run | None:
         run.recipe = recipe
         run.save(store)
     return run
+
+
+class Pin(BaseModel):
+    """A plan that was served to someone's own trainer. `gc` keeps its data, as it does a run's."""
+
+    recipe: str
+    plan: str
+    snapshot: str
+    served: datetime
+
+
+def pinned_plan(store: Store, recipe: Recipe) -> str | None:
+    """The plan that the recipe was last served from."""
+    pins = [store.load(key, Pin) for key in store.sizes("pins") if key.endswith(f"-{recipe.data_key}.json")]
+    return max(pins, key=lambda pin: pin.served).plan if pins else None

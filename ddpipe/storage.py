@@ -39,9 +39,7 @@ class DamagedError(UserError):
 
 def check_format(version: int, where: object) -> None:
     if version > FORMAT:
-        raise UserError(
-            f"{where} has format version {version}, and this ddpipe reads up to {FORMAT}. Upgrade ddpipe."
-        )
+        raise UserError(f"{where} has format version {version}, and this ddpipe reads up to {FORMAT}. Upgrade ddpipe.")
 
 
 def locate(address: str) -> tuple[fs.FileSystem, str]:
@@ -79,9 +77,7 @@ def replacing(path: Path) -> Iterator[Path]:
             os.fsync(file.fileno())
         scratch.replace(path)
     except OSError as error:
-        raise UserError(
-            f"cannot write {path}: {error.strerror or error}. Mend that and run again."
-        ) from error
+        raise UserError(f"cannot write {path}: {error.strerror or error}. Mend that and run again.") from error
     finally:
         with suppress(OSError):
             scratch.unlink()
@@ -100,6 +96,10 @@ class Store:
     @property
     def remote(self) -> bool:
         return "://" in self.address
+
+    def own_folders(self, site: Site) -> tuple[str, ...]:
+        """Where ddpipe writes. What lies there is no part of a corpus that happens to surround it."""
+        return f"{site.workspace}/", f"{self.address}/"
 
     def path(self, key: str) -> str:
         return f"{self.address}/{key}"
@@ -155,9 +155,7 @@ class Store:
     def sizes(self, folder: str) -> dict[str, int]:
         """The size of every file under a folder, by key."""
         system, root = locate(self.address)
-        found = system.get_file_info(
-            fs.FileSelector(f"{root}/{folder}", allow_not_found=True, recursive=True)
-        )
+        found = system.get_file_info(fs.FileSelector(f"{root}/{folder}", allow_not_found=True, recursive=True))
         return {info.path[len(root) + 1 :]: info.size for info in found if info.is_file}
 
     def delete(self, key: str) -> None:

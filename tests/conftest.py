@@ -51,9 +51,7 @@ def corpus(tmp_path_factory):
     folder = tmp_path_factory.mktemp("text") / "corpus"
     texts = [topics[name] for name in sorted(topics)]
     write(folder / "topics.jsonl", jsonl(texts))
-    write(
-        folder / "paragraphs.jsonl", jsonl(part for text in texts[:40] for part in text.split("\n\n\n")[1:])
-    )
+    write(folder / "paragraphs.jsonl", jsonl(part for text in texts[:40] for part in text.split("\n\n\n")[1:]))
     return folder
 
 

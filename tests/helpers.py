@@ -10,9 +10,7 @@ from ddpipe.recipe import override, parse_recipe
 def ddpipe(*args, env=None, timeout=600):
     """Run the command as a user would."""
     command = [sys.executable, "-m", "ddpipe", *map(str, args)]
-    return subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | (env or {}), timeout=timeout
-    )
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), timeout=timeout)
 
 
 def ddpipe_json(*args, **options):

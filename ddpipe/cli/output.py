@@ -5,15 +5,19 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import orjson
 from rich import box
 from rich import progress as bars
 from rich.console import Console, RenderableType
 from rich.table import Table
+from rich.text import Text
 
 from ddpipe.progress import Progress
+
+if TYPE_CHECKING:
+    from ddpipe.report import Report
 
 out = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 160)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
@@ -54,6 +58,18 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str | 
     for row in rows:
         shown.add_row(*(f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row))
     return shown
+
+
+def shown(report: "Report", *titles: str) -> Iterator[RenderableType]:
+    """A report without its figures: all its sections, or those named."""
+    from ddpipe.report.page import cell
+
+    yield "\n".join(f"{name + ':':18} {cell(value)}" for name, value in report.facts.items()) + "\n"
+    for section in report.sections:
+        if (section.text or section.rows) and (section.title in titles or not titles):
+            yield Text(section.title, style="bold")
+            yield from section.text
+            yield table(section.header, [list(map(cell, row)) for row in section.rows]) if section.rows else ""
 
 
 @contextmanager

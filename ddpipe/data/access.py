@@ -41,9 +41,7 @@ def groups_of(keys: Array) -> list[tuple[int, Array]]:
     order = np.argsort(keys, kind="stable")
     ordered = keys[order]
     edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(keys)]
-    return [
-        (key, order[a:b]) for key, a, b in zip(ordered[edges[:-1]].tolist(), edges, edges[1:], strict=False)
-    ]
+    return [(key, order[a:b]) for key, a, b in zip(ordered[edges[:-1]].tolist(), edges, edges[1:], strict=False)]
 
 
 class Access:
@@ -120,8 +118,6 @@ class Access:
         rows = np.empty((len(starts), length + 1), self._dtype)
         for number, where in groups_of(shards):
             tokens = self._mapped(number)
-            windows = np.ndarray(
-                (len(tokens) - length, length + 1), self._dtype, tokens, 0, tokens.strides * 2
-            )
+            windows = np.ndarray((len(tokens) - length, length + 1), self._dtype, tokens, 0, tokens.strides * 2)
             rows[where] = windows[starts[where]]
         return rows

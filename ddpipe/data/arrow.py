@@ -24,23 +24,17 @@ def list_column(values: Array, offsets: Array) -> Any:
 def text_column(texts: list[str]) -> Any:
     encoded = [text.encode() for text in texts]
     offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
-    return pa.Array.from_buffers(
-        pa.string(), len(texts), [None, *map(pa.py_buffer, (offsets, b"".join(encoded)))]
-    )
+    return pa.Array.from_buffers(pa.string(), len(texts), [None, *map(pa.py_buffer, (offsets, b"".join(encoded)))])
 
 
 def view(array: Any) -> Array:
     dtype = str(array.type)
-    return np.frombuffer(
-        array.buffers()[1] or b"", dtype, len(array), array.offset * np.dtype(dtype).itemsize
-    )
+    return np.frombuffer(array.buffers()[1] or b"", dtype, len(array), array.offset * np.dtype(dtype).itemsize)
 
 
 def serialize(columns: Mapping[str, Any]) -> Any:
     """An uncompressed IPC file with one batch, so that each column is one run of bytes."""
-    batch = pa.RecordBatch.from_arrays(
-        list(columns.values()), list(columns), metadata={"format": str(FORMAT)}
-    )
+    batch = pa.RecordBatch.from_arrays(list(columns.values()), list(columns), metadata={"format": str(FORMAT)})
 
     def write(sink: Any) -> Any:
         with pa.ipc.new_file(sink, batch.schema) as writer:
@@ -55,9 +49,7 @@ def serialize(columns: Mapping[str, Any]) -> Any:
 def deserialize(source: Any, where: str, fields: list[int] | None = None) -> Any:
     """The file's batch, or just some fields of it."""
     try:
-        reader = pa.ipc.open_file(
-            source, options=pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
-        )
+        reader = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False))
         batch = reader.get_batch(0)
         version = int(reader.schema.metadata[b"format"])
     except (pa.ArrowException, OSError, KeyError, TypeError, ValueError):

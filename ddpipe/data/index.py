@@ -63,9 +63,7 @@ def build_index(shards: list[Shard], store: Store, cutting: Cutting) -> Index:
     if cutting.method in ("longest", "spread"):
         lengths = cutting.lengths
         even = cutting.method == "spread"
-        pieces = (
-            spread(starts, sizes, lengths, mix(hashes ^ key)) if even else decompose(starts, sizes, lengths)
-        )
+        pieces = spread(starts, sizes, lengths, mix(hashes ^ key)) if even else decompose(starts, sizes, lengths)
         offsets = np.concatenate([pieces[length] for length in lengths])
         first = np.append(starts, -1)[np.searchsorted(starts, offsets)] == offsets
         arrays = {"place": 2 * offsets + first}
@@ -85,9 +83,7 @@ def build_index(shards: list[Shard], store: Store, cutting: Cutting) -> Index:
         }
         placed = _by_shard(shard[document], length, len(shards))
 
-    data = serialize(
-        {name: list_column(values, np.array([0, len(values)])) for name, values in arrays.items()}
-    )
+    data = serialize({name: list_column(values, np.array([0, len(values)])) for name, values in arrays.items()})
     index = Index(id=content_id(data), size=data.size, sequences=sequences, held_out=held_out, placed=placed)
     store.write(index.key, data)
     store.save(cutting.key(shards), index)

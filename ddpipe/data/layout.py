@@ -56,9 +56,7 @@ class Layout(BaseModel):
 
     def counts(self) -> Array:
         """Sequences by group and bucket."""
-        return np.array([group.index.sequences for group in self.groups], np.int64).reshape(
-            -1, len(self.lengths)
-        )
+        return np.array([group.index.sequences for group in self.groups], np.int64).reshape(-1, len(self.lengths))
 
     def supply(self) -> Array:
         """Sequences by pool and bucket."""
@@ -78,15 +76,11 @@ def decompose(recipe: Recipe, site: Site, snapshot: Snapshot, cluster: Mapper, p
     """Lay the snapshot out as the recipe says, building only the indexes that are not stored."""
     store, settings, shards = Store.of(site), recipe.layout, snapshot.shards
     method = {"decompose": settings.long_documents, "skyladder": "concat"}.get(settings.kind, settings.kind)
-    cutting = Cutting(
-        method, settings.lengths, recipe.data.holdout, None if method == "longest" else recipe.seed
-    )
+    cutting = Cutting(method, settings.lengths, recipe.data.holdout, None if method == "longest" else recipe.seed)
     # With weights, each source is packed alone, so that its quota of rows is its share of tokens.
     pools = [MIXED] if settings.packed and not recipe.data.weights else list(snapshot.sources)
     if settings.packed:
-        members = [
-            (n, group) for n, pool in enumerate(pools) for group in _groups(snapshot, pool, recipe.seed)
-        ]
+        members = [(n, group) for n, pool in enumerate(pools) for group in _groups(snapshot, pool, recipe.seed)]
     else:
         members = [(pools.index(source), [number]) for number, source in enumerate(snapshot.shard_sources)]
     inputs = [[shards[number] for number in group] for _, group in members]
@@ -95,9 +89,7 @@ def decompose(recipe: Recipe, site: Site, snapshot: Snapshot, cluster: Mapper, p
     found = store.each(lambda held: store.find(cutting.key(held), Index), inputs)
     indexes = {n: index for n, index in enumerate(found) if index and stored.get(index.key) == index.size}
     todo = [n for n in range(len(inputs)) if n not in indexes]
-    seconds = (
-        sum(shard.documents for n in todo for shard in inputs[n]) / _DOCUMENTS_PER_SECOND + len(todo) / 200
-    )
+    seconds = sum(shard.documents for n in todo for shard in inputs[n]) / _DOCUMENTS_PER_SECOND + len(todo) / 200
     progress("decompose", len(indexes), len(inputs))
     work = functools.partial(build_index, store=store, cutting=cutting)
     for at, index in cluster.map(work, [inputs[n] for n in todo], seconds):
@@ -142,9 +134,7 @@ def _tally(snapshot: Snapshot, groups: list[Group]) -> dict[str, Tally]:
     shards, sources = snapshot.shards, snapshot.shard_sources
     tallies = {name: Tally() for name in snapshot.sources}
     for group in groups:
-        for number, held_out, placed in zip(
-            group.shards, group.index.held_out, group.index.placed, strict=True
-        ):
+        for number, held_out, placed in zip(group.shards, group.index.held_out, group.index.placed, strict=True):
             tally = tallies[sources[number]]
             tally.read += shards[number].tokens
             tally.held_out += held_out

@@ -25,14 +25,13 @@ _LITTER = re.compile(
     re.IGNORECASE,
 )
 _DESCRIPTIONS = re.compile(r"(^|/)(dataset_(infos?|dict)|manifest)\.json$")
-_NOTES = re.compile(
-    r"(^|/)(readme|licen[cs]e|copying|notice|changelog|citation|\w*sums)\b[^/]*$", re.IGNORECASE
-)
+_NOTES = re.compile(r"(^|/)(readme|licen[cs]e|copying|notice|changelog|citation|\w*sums)\b[^/]*$", re.IGNORECASE)
 _INDEXES = {".bin": [".idx"], ".ds": [".ds.index"], ".npy": [".csv.gz", ".csv"]}
 
 
 def list_source(source: Source, own: tuple[str, ...] = ()) -> tuple[list[Part], list[str]]:
     """A source's files in order of name, and the names of those left out. `own` are ddpipe's folders."""
+    own = tuple(folder for folder in own if not source.path.startswith(folder))
     files = {file.name: file for file in _find(source.path) if not file.address.startswith(own)}
     if not files:
         raise UserError(f"source {source.name!r}: there are no files at {source.path}. Check its path.")
@@ -46,9 +45,7 @@ def list_source(source: Source, own: tuple[str, ...] = ()) -> tuple[list[Part], 
     if 0 < len(data) < len(parts) and format_of(max(data, key=lambda part: part.file.size), source) != "text":
         parts = [part for part in parts if not _is_note(part)]
     if not parts:
-        raise UserError(
-            f"source {source.name!r}: {source.path} holds no data, only {', '.join(list(files)[:5])}."
-        )
+        raise UserError(f"source {source.name!r}: {source.path} holds no data, only {', '.join(list(files)[:5])}.")
     used = {file.name for part in parts for file in (part.file, *part.sidecars)}
     return _chained(parts), sorted(set(files) - used)
 
@@ -139,9 +136,7 @@ def _drop_dataset_caches(files: dict[str, File]) -> None:
             listed = {folder + item["filename"] for item in orjson.loads(state)["_data_files"]}
         if missing := sorted(listed - set(files)):
             raise UserError(f"{files[name].address} lists {missing[0]}, which is not there. Copy it again.")
-        for other in [
-            other for other in files if other.startswith(folder) and "/" not in other[len(folder) :]
-        ]:
+        for other in [other for other in files if other.startswith(folder) and "/" not in other[len(folder) :]]:
             if other not in listed:
                 del files[other]
 

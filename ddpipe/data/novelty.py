@@ -13,9 +13,7 @@ from ddpipe.recipe import Site
 from ddpipe.storage import Store
 
 
-def new_documents(
-    site: Site, snapshot: Snapshot, since: str, cluster: Mapper, progress: Progress
-) -> Snapshot:
+def new_documents(site: Site, snapshot: Snapshot, since: str, cluster: Mapper, progress: Progress) -> Snapshot:
     """A new shard may hold old documents: those of a file that grew, moved or was grouped anew.
 
     Their old shards are then gone from the snapshot, so only those shards' hashes are compared.
@@ -25,15 +23,11 @@ def new_documents(
     now = {shard.id for shard in snapshot.shards}
     gone = [read_documents(store, shard).hashes for id, shard in before.items() if id not in now]
     seen = np.concatenate([np.empty(0, np.uint64), *gone])
-    added = [
-        pair for pair in zip(snapshot.shard_sources, snapshot.shards, strict=True) if pair[1].id not in before
-    ]
+    added = [pair for pair in zip(snapshot.shard_sources, snapshot.shards, strict=True) if pair[1].id not in before]
     kept = {number: [shard] for number, (_, shard) in enumerate(added)}
     if len(seen):
         work = functools.partial(_without, seen=seen, store=store, spec=snapshot.tokenizer)
-        for done, (number, shards) in enumerate(
-            cluster.map(work, [shard for _, shard in added], len(added) / 20), 1
-        ):
+        for done, (number, shards) in enumerate(cluster.map(work, [shard for _, shard in added], len(added) / 20), 1):
             kept[number] = shards
             progress("new documents", done, len(added))
     sources: dict[str, list[Shard]] = {}

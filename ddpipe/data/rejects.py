@@ -50,9 +50,7 @@ class Rejects(BaseModel):
 
     def as_csv(self) -> str:
         text = io.StringIO()
-        rows = (
-            (source, file, place, reason) for source, file, reason, places in self.records for place in places
-        )
+        rows = ((source, file, place, reason) for source, file, reason, places in self.records for place in places)
         csv.writer(text).writerows([("source", "file", "line", "reason"), *rows])
         return text.getvalue()
 

@@ -47,10 +47,7 @@ def tokenize(recipe: Recipe, site: Site, cluster: Mapper, progress: Progress) ->
     store, data = Store.of(site), recipe.data
     units, rejects = [], Rejects()
     for source in sorted(data.sources, key=lambda source: source.name):
-        own = tuple(f"{folder}/" for folder in (site.workspace, store.address))
-        parts, left_out = list_source(
-            source, tuple(folder for folder in own if not source.path.startswith(folder))
-        )
+        parts, left_out = list_source(source, store.own_folders(site))
         units += make_units(source, parts)
         rejects.files += [f"{source.name}/{name}" for name in left_out]
     spec = resolve_tokenizer(data, store)
@@ -77,14 +74,10 @@ def tokenize(recipe: Recipe, site: Site, cluster: Mapper, progress: Progress) ->
     rejects.check(snapshot.documents, data.max_bad_fraction, str(listing))
     for source in data.sources:
         if not shards[source.name]:
-            raise UserError(
-                f"source {source.name!r}: {source.path} holds no text. Check its path and text_field."
-            )
+            raise UserError(f"source {source.name!r}: {source.path} holds no text. Check its path and text_field.")
     rejects.save(store, snapshot.id)
     snapshot.save(store)
-    corpus = make_id(
-        sorted(source.model_dump_json(exclude={"weight"}) for source in data.sources), data.tokenizer
-    )
+    corpus = make_id(sorted(source.model_dump_json(exclude={"weight"}) for source in data.sources), data.tokenizer)
     store.save(f"heads/{corpus}.json", Head(snapshot=snapshot.id))
     _tell(rejects, listing)
     return Tokenized(snapshot, rejects, built, len(units) - built, listing if rejects.records else None)
@@ -93,9 +86,7 @@ def tokenize(recipe: Recipe, site: Site, cluster: Mapper, progress: Progress) ->
 def _receipts(
     units: list[Unit], store: Store, spec: TokenizerSpec, cluster: Mapper, progress: Progress
 ) -> tuple[list[Receipt], int]:
-    memos = {
-        unit.source.name: f"fingerprints/{make_id(unit.source.path, unit.source.name)}.json" for unit in units
-    }
+    memos = {unit.source.name: f"fingerprints/{make_id(unit.source.path, unit.source.name)}.json" for unit in units}
     earlier = {name: store.find(key, Fingerprints) or Fingerprints() for name, key in memos.items()}
     current = {name: Fingerprints() for name in memos}
     stored, stamps = store.sizes("shards"), [unit.stamp for unit in units]
@@ -117,9 +108,7 @@ def _receipts(
     built = 0
     progress("tokenize", len(receipts), len(units))
     try:
-        for at, (fingerprint, receipt, fresh) in cluster.map(
-            work, [units[number] for number in todo], seconds
-        ):
+        for at, (fingerprint, receipt, fresh) in cluster.map(work, [units[number] for number in todo], seconds):
             number = todo[at]
             current[units[number].source.name].known[stamps[number]] = fingerprint
             receipts[number] = receipt

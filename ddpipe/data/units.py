@@ -37,8 +37,8 @@ class Unit:
     def fingerprint(self) -> str:
         """A hash of the content and of how it is read, wherever the files lie and whenever they were written."""
         parts = [
-            (part.file.name, part.bytes, part.row_groups, part.follows, _hash(part.file, part))
-            + tuple(_hash(file, Part(file)) for file in part.sidecars)
+            [part.file.name, part.bytes, part.row_groups, part.follows, _hash(part.file, part)]
+            + [_hash(file, Part(file)) for file in part.sidecars]
             for part in self.parts
         ]
         return make_id(self.source.text_field, self.source.format, parts)

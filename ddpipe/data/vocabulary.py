@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,7 @@ WELL_KNOWN_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]",
 def resolve_tokenizer(data: Data, store: Store) -> TokenizerSpec:
     """Fetch the recipe's tokenizer and keep it in the store, where workers and later runs find it."""
     json, declared = _fetch(data.tokenizer)
-    spec = _describe(
-        data.tokenizer, json, _first(data.eos, declared["eos"]), _first(data.bos, declared["bos"])
-    )
+    spec = _describe(data.tokenizer, json, _first(data.eos, declared["eos"]), _first(data.bos, declared["bos"]))
     if not store.exists(spec.key) or store.read(spec.key) != json:
         store.write(spec.key, json)
     _warn_if_slow()
@@ -38,9 +37,7 @@ def _first(given: int | str | None, declared: int | str | None) -> int | str | N
 @functools.cache
 def _warn_if_slow() -> None:
     if not FAST:
-        log.warning(
-            f"tokenizers {LIBRARY_VERSION} is slow. Version 1.0 gives the same ids many times faster."
-        )
+        log.warning(f"tokenizers {LIBRARY_VERSION} is slow. Version 1.0 gives the same ids many times faster.")
 
 
 @functools.lru_cache(maxsize=4)
@@ -82,9 +79,7 @@ def _fetch(name: str) -> tuple[bytes, dict[str, Any]]:
     elif not file.is_absolute() and not file.exists():
         file = _download(name)
     if not file.is_file():
-        raise UserError(
-            f"data.tokenizer: there is no {file}. Give a tokenizer.json, a hub name or builtin-4k."
-        )
+        raise UserError(f"data.tokenizer: there is no {file}. Give a tokenizer.json, a hub name or builtin-4k.")
     declared = {"eos": None, "bos": None}
     if file.name == "tokenizer.json":
         end = _config(file.with_name("tokenizer_config.json")).get("eos_token")
@@ -103,6 +98,7 @@ def _config(file: Path) -> dict[str, Any]:
 
 
 def _download(name: str) -> Path:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 

@@ -57,9 +57,7 @@ def load_recipe(path: str | Path, overrides: Iterable[str] = ()) -> Recipe:
         with path.open("rb") as file:
             text = file.read(MAX_RECIPE_BYTES + 1)
     except OSError as error:
-        raise UserError(
-            f"cannot read the recipe {path}: {error.strerror}. `ddpipe init CORPUS` writes one."
-        ) from None
+        raise UserError(f"cannot read the recipe {path}: {error.strerror}. `ddpipe init CORPUS` writes one.") from None
     if len(text) > MAX_RECIPE_BYTES:
         raise UserError(f"{path} is over 1 MiB, too large for a recipe. `ddpipe init CORPUS` writes one.")
     values = _parse_yaml(text, str(path))
@@ -112,9 +110,7 @@ def _anchored(values: dict[str, Any], base: Path) -> dict[str, Any]:
         if not isinstance(value, str) or not value or "://" in value:
             return value
         path = base / Path(value).expanduser()
-        return (
-            str(path.resolve()) if always or value.endswith((".json", ".jsonl")) or path.exists() else value
-        )
+        return str(path.resolve()) if always or value.endswith((".json", ".jsonl")) or path.exists() else value
 
     for section, key in (("data", "tokenizer"), ("model", "from_pretrained"), ("eval", "data")):
         if isinstance(values.get(section), dict) and key in values[section]:

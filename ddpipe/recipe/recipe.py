@@ -54,11 +54,14 @@ class Recipe(Settings):
         return self
 
     @property
+    def data_key(self) -> str:
+        """Equal for recipes that give the same batches from the same corpus."""
+        settings = self.model_dump(mode="json", include={"seed", "data", "layout", "schedule"}, exclude_defaults=True)
+        settings["data"].pop("max_bad_fraction", None)
+        settings["data"]["sources"].sort(key=lambda source: source["name"])
+        return make_id(settings)
+
+    @property
     def key(self) -> str:
         """Equal for recipes that describe the same experiment, whatever the corpus holds today."""
-        settings = self.model_dump(
-            mode="json", include={"name", "seed", "data", "layout", "schedule", "model"}
-        )
-        del settings["data"]["max_bad_fraction"]
-        settings["data"]["sources"].sort(key=lambda source: source["name"])
-        return make_id(settings, self.train.identity())
+        return make_id(self.name, self.data_key, self.model.model_dump(), self.train.identity())

@@ -39,9 +39,7 @@ def demo_recipe(site: Site) -> Recipe:
     folder = site.workspace / "demo"
     files = {"recipe.yaml": Path(__file__).with_name("demo.yaml").read_bytes()}
     for name, texts in demo_texts().items():
-        files[f"{name}.jsonl"] = b"".join(
-            orjson.dumps({"text": text}) + b"\n" for text in texts if text.strip()
-        )
+        files[f"{name}.jsonl"] = b"".join(orjson.dumps({"text": text}) + b"\n" for text in texts if text.strip())
     for name, data in files.items():
         if not (folder / name).is_file() or (folder / name).read_bytes() != data:
             with replacing(folder / name) as scratch:

@@ -41,11 +41,7 @@ def _limit(supply: Supply, schedule: Schedule, passes: int) -> _Limit:
     capacity = room.sum(0) // step
     shares = fixed_shares(schedule, supply.lengths, capacity)
     if supply.weights is None:
-        return (
-            _Limit(int(capacity.sum()), capacity)
-            if shares is None
-            else _Limit(most_steps(shares, capacity), shares)
-        )
+        return _Limit(int(capacity.sum()), capacity) if shares is None else _Limit(most_steps(shares, capacity), shares)
     if shares is None:
         # The weighted corpus's own mixture: each source gives the same fraction of each of its buckets.
         lasts = room.sum(1) / supply.weights
@@ -55,9 +51,7 @@ def _limit(supply: Supply, schedule: Schedule, passes: int) -> _Limit:
     if not shares.any():
         return _Limit(0, shares)
     tokens, buckets, sources = bottleneck(room, supply.weights, shares / shares.sum())
-    return _Limit(
-        min(math.floor(tokens / step + 1e-6), most_steps(shares, capacity)), shares, buckets, sources
-    )
+    return _Limit(min(math.floor(tokens / step + 1e-6), most_steps(shares, capacity)), shares, buckets, sources)
 
 
 def largest_budget(supply: Supply, schedule: Schedule) -> int:
@@ -73,20 +67,14 @@ def fit_budget(supply: Supply, schedule: Schedule) -> Array:
     steps = apportion(total, limit.shares)
     rows = steps * schedule.tokens_per_step // np.array(supply.lengths)
     if supply.weights is None:
-        return np.stack(
-            [apportion(n, own) for n, own in zip(rows.tolist(), supply.sequences.T, strict=True)], 1
-        )
+        return np.stack([apportion(n, own) for n, own in zip(rows.tolist(), supply.sequences.T, strict=True)], 1)
 
     # Allow no more repeats than the weights need.
     budgets = steps * schedule.tokens_per_step
     wanted = supply.weights * budgets.sum()
-    for passes in range(
-        max(1, math.ceil((wanted / supply.tokens.sum(1)).max() - 0.01)), schedule.max_repeats + 1
-    ):
+    for passes in range(max(1, math.ceil((wanted / supply.tokens.sum(1)).max() - 0.01)), schedule.max_repeats + 1):
         room = supply.tokens * passes
-        if (room.sum(0) >= budgets).all() and abs(
-            fit(room, wanted, budgets).sum(1) - wanted
-        ).max() <= 1 + len(wanted):
+        if (room.sum(0) >= budgets).all() and abs(fit(room, wanted, budgets).sum(1) - wanted).max() <= 1 + len(wanted):
             break
     else:
         passes = 1 + schedule.max_repeats
@@ -101,9 +89,7 @@ def _refusal(supply: Supply, schedule: Schedule, limit: _Limit, total: int) -> s
     if held.max() < step:
         smaller = int(held.max()) // 8 // supply.lengths[-1] * supply.lengths[-1]
         remedy = (
-            f"Set schedule.tokens_per_step to {smaller} or less"
-            if smaller
-            else "Add text, or lower layout.max_length"
+            f"Set schedule.tokens_per_step to {smaller} or less" if smaller else "Add text, or lower layout.max_length"
         )
         return (
             f"no bucket can fill one step of {step:,} tokens: the fullest holds {held.max():,}. {remedy}"
@@ -111,12 +97,8 @@ def _refusal(supply: Supply, schedule: Schedule, limit: _Limit, total: int) -> s
         )
     asked = total or 1
     needed = asked * step * limit.shares / (limit.shares.sum() or 1)
-    lines = [
-        f"a budget of {total:,} steps ({total * step:,} tokens) does not fit:" if total else "no step fits:"
-    ]
-    for length, need, have in zip(
-        supply.lengths, np.ceil(needed).astype(int), held // step * step, strict=True
-    ):
+    lines = [f"a budget of {total:,} steps ({total * step:,} tokens) does not fit:" if total else "no step fits:"]
+    for length, need, have in zip(supply.lengths, np.ceil(needed).astype(int), held // step * step, strict=True):
         if need > have:
             lines.append(
                 f"  bucket {length} needs {need:,} tokens and has {have:,} in whole steps: {need - have:,} short"

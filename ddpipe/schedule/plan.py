@@ -106,17 +106,11 @@ class Plan(BaseModel):
 
     @property
     def ledger(self) -> Ledger:
-        totals = {
-            name: sum(getattr(own, name) for own in self.sources.values()) for name in Ledger.model_fields
-        }
+        totals = {name: sum(getattr(own, name) for own in self.sources.values()) for name in Ledger.model_fields}
         return Ledger(**totals)
 
     def window(self, step: int) -> int:
-        return (
-            skyladder_window(step, self.steps, self.max_length)
-            if self.kind == "skyladder"
-            else self.max_length
-        )
+        return skyladder_window(step, self.steps, self.max_length) if self.kind == "skyladder" else self.max_length
 
     def valid_world_sizes(self) -> list[int]:
         rows = self.tokens_per_step // self.max_length
@@ -128,6 +122,11 @@ class Plan(BaseModel):
                 f"{world_size} ranks cannot share a step of {valid[-1]} sequences of {self.max_length} tokens. "
                 f"These counts would work: {', '.join(map(str, valid))}. Or change schedule.tokens_per_step."
             )
+
+    def check_rank(self, rank: int, world_size: int) -> None:
+        self.check_world_size(world_size)
+        if not 0 <= rank < world_size:
+            raise UserError(f"rank {rank} is not one of {world_size} ranks, which count from 0")
 
 
 def skyladder_window(step: int, steps: int, length: int) -> int:

@@ -29,12 +29,8 @@ def _piece_lengths(recipe: Recipe, layout: Layout) -> dict[int, int]:
 def supply_of(recipe: Recipe, layout: Layout) -> Supply:
     served, pieces = _piece_lengths(recipe, layout), layout.supply()
     if not layout.packed and (absent := sorted(set(recipe.schedule.shares or ()) - set(served))):
-        raise UserError(
-            f"schedule.mixture asks for length {absent[0]}, which layout.transform turns into another."
-        )
-    sequences = np.stack(
-        [pieces[:, layout.lengths.index(own)] * own // length for length, own in served.items()], 1
-    )
+        raise UserError(f"schedule.mixture asks for length {absent[0]}, which layout.transform turns into another.")
+    sequences = np.stack([pieces[:, layout.lengths.index(own)] * own // length for length, own in served.items()], 1)
     weights = np.array([recipe.data.weights[pool] for pool in layout.pools]) if recipe.data.weights else None
     return Supply(layout.pools, list(served), sequences, None if weights is None else weights / weights.sum())
 
@@ -73,21 +69,13 @@ def make_plan(recipe: Recipe, site: Site, layout: Layout) -> Plan:
     used = np.flatnonzero([bucket.steps for bucket in buckets])
     steps = np.array([buckets[number].steps for number in used])
     if steps.sum() > MOST_STEPS:
-        raise UserError(
-            f"a plan may have {MOST_STEPS:,} steps, not {steps.sum():,}. Raise schedule.tokens_per_step."
-        )
+        raise UserError(f"a plan may have {MOST_STEPS:,} steps, not {steps.sum():,}. Raise schedule.tokens_per_step.")
     cycles = 1 if layout.packed else min(schedule.cycles or min(DEFAULT_CYCLES, steps.min()), steps.max())
-    odds = odds_of(
-        "uniform" if layout.packed else schedule.curriculum, [supply.lengths[number] for number in used]
-    )
+    odds = odds_of("uniform" if layout.packed else schedule.curriculum, [supply.lengths[number] for number in used])
     order = order_steps(steps, odds * steps if schedule.scale_odds else odds, cycles, recipe.seed)
 
     snapshot = Snapshot.load(store, layout.snapshot)
-    usage = (
-        packed_usage(recipe, store, snapshot, layout, buckets[0])
-        if layout.packed
-        else decomposed_usage(buckets)
-    )
+    usage = packed_usage(recipe, store, snapshot, layout, buckets[0]) if layout.packed else decomposed_usage(buckets)
     plan = Plan(
         id=id,
         layout=layout.id,

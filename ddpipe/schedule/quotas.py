@@ -70,9 +70,7 @@ def _ratio(wanted: Array, present: Array) -> Array:
 
 def _path(table: Array, room: Array, excess: Array) -> list[tuple[int, int, int]]:
     """The shortest chain of (giver, bucket, taker) from a source over its weight to one under it."""
-    paths: dict[int, list[tuple[int, int, int]]] = {
-        source: [] for source in np.flatnonzero(excess > 0.5).tolist()
-    }
+    paths: dict[int, list[tuple[int, int, int]]] = {source: [] for source in np.flatnonzero(excess > 0.5).tolist()}
     queue = list(paths)
     for giver in queue:
         for taker, bucket in np.argwhere((table[giver] > 0.5) & (room - table > 0.5)).tolist():

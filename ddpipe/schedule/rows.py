@@ -8,6 +8,7 @@ import numpy as np
 from ddpipe.data.access import Access, groups_of
 from ddpipe.data.arrow import Array
 from ddpipe.data.layout import Layout
+from ddpipe.errors import UserError
 from ddpipe.schedule.permutation import permute
 from ddpipe.schedule.plan import Bucket, Plan, shuffle_key
 from ddpipe.schedule.quotas import taken_before
@@ -38,6 +39,8 @@ class Rows:
         self._first_shard = np.array([group.shards[0] for group in layout.groups])
 
     def spans(self, step: int, rank: int = 0, world_size: int = 1) -> Spans:
+        if not 0 <= step < self.plan.steps:
+            raise UserError(f"there is no step {step}: the plan's steps run from 0 to {self.plan.steps - 1}")
         bucket = self.plan.buckets[self.plan.step_buckets[step]]
         rows = self.plan.tokens_per_step // bucket.length
         pool, turn = _draws(bucket, int(self.plan.step_turns[step]) * rows, rows)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -44,9 +44,7 @@ class Batch:
 
 class Loader:
     def __init__(self, plan: Plan, site: Site, rank: int = 0, world_size: int = 1) -> None:
-        plan.check_world_size(world_size)
-        if not 0 <= rank < world_size:
-            raise UserError(f"rank {rank} is not one of {world_size} ranks, which count from 0")
+        plan.check_rank(rank, world_size)
         self.plan, self.rank, self.world_size = plan, rank, world_size
         store = Store.of(site)
         layout = Layout.load(store, plan.layout)
@@ -61,10 +59,8 @@ class Loader:
 
     def batch(self, step: int) -> Batch:
         plan = self.plan
-        if not 0 <= step < plan.steps:
-            raise UserError(f"there is no step {step}: the plan's steps run from 0 to {plan.steps - 1}")
-        length = int(plan.lengths[step])
         spans = self.rows.spans(step, self.rank, self.world_size)
+        length = int(plan.lengths[step])
         if plan.kind != "decompose":
             return self._packed(step, spans, length)
         tokens = self.access.rows(spans.shard, spans.start, int(spans.length[0]))
@@ -83,9 +79,7 @@ class Loader:
         before = np.cumsum(spans.length) - spans.length
         edges = spans.row * length + before - before[np.searchsorted(spans.row, spans.row)]
         inputs, targets = np.full(size, plan.tokenizer.eos, np.int64), np.full(size, PADDING, np.int64)
-        for at, tokens in zip(
-            edges.tolist(), self.access.spans(spans.shard, spans.start, spans.length), strict=True
-        ):
+        for at, tokens in zip(edges.tolist(), self.access.spans(spans.shard, spans.start, spans.length), strict=True):
             inputs[at : at + len(tokens) - 1] = tokens[:-1]
             targets[at : at + len(tokens) - 1] = tokens[1:]
         inputs[edges[spans.first]] = plan.tokenizer.start
@@ -96,9 +90,7 @@ class Loader:
             return batch
 
         windows = np.arange(0, size, length)[:, None] + np.arange(0, length, plan.window(step))
-        cuts = np.union1d(
-            np.append(windows, size), edges + spans.length if plan.masked else np.empty(0, np.int64)
-        )
+        cuts = np.union1d(np.append(windows, size), edges + spans.length if plan.masked else np.empty(0, np.int64))
         sizes = np.diff(cuts)
         return replace(
             batch,
@@ -107,7 +99,7 @@ class Loader:
             position_ids=_tensor(np.arange(size) - np.repeat(cuts[:-1], sizes), length),
         )
 
-    def iterate(self, start_step: int = 0, pin: bool = False) -> Iterator[Batch]:
+    def iterate(self, start_step: int = 0, pin: bool = False, stride: int = 1) -> Iterator[Batch]:
         """The batches from a step on, made a few ahead by a thread."""
         if not 0 <= start_step <= self.plan.steps:
             raise UserError(f"cannot start at step {start_step}: the plan has {self.plan.steps} steps")
@@ -120,10 +112,12 @@ class Loader:
                 return self.batch(step).pin_memory()
 
         with ThreadPoolExecutor(1, "ddpipe-loader") as thread:
-            ahead = deque(thread.submit(make, step) for step in range(start_step, self.plan.steps)[:PREFETCH])
-            for step in range(start_step + PREFETCH, self.plan.steps + PREFETCH):
-                if step < self.plan.steps:
-                    ahead.append(thread.submit(make, step))
+            ahead: deque[Future[Batch]] = deque()
+            for step in range(start_step, self.plan.steps, stride):
+                ahead.append(thread.submit(make, step))
+                if len(ahead) > PREFETCH:
+                    yield ahead.popleft().result()
+            while ahead:
                 yield ahead.popleft().result()
 
 

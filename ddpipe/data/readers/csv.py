@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from ddpipe.data.readers.records import (
     MAX_RECORD_BYTES,
+    NoSuchFieldError,
     Part,
     Records,
     Rejected,
-    no_such_field,
     too_large,
     well_formed,
 )
@@ -54,7 +54,7 @@ def read_csv(stream: Stream, part: Part, field: str) -> Records:
     header = find_header(head, field)
     if not header:
         first = next((line for line in _lines_of(head) if line.strip()), "")
-        raise no_such_field(part.file, field, _cells(first, max(DELIMITERS, key=first.count)))
+        raise NoSuchFieldError(part.file, field, _cells(first, max(DELIMITERS, key=first.count)))
     if header.names.count(header.names[header.column]) > 1:
         raise UserError(f"{part.file.address} has two columns named {field!r}. Rename one.")
     csv.field_size_limit(MAX_RECORD_BYTES)
@@ -74,9 +74,7 @@ def read_csv(stream: Stream, part: Part, field: str) -> Records:
                 fits = len(row) > header.column and not any(row[width:])
                 yield (
                     line,
-                    well_formed(row[header.column], Rejected.invalid_utf8)
-                    if fits
-                    else Rejected.wrong_columns,
+                    well_formed(row[header.column], Rejected.invalid_utf8) if fits else Rejected.wrong_columns,
                 )
             line = header.line + 2 + rows.line_num
     except csv.Error as error:

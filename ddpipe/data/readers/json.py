@@ -10,17 +10,18 @@ import orjson
 
 from ddpipe.data.readers.records import (
     MAX_RECORD_BYTES,
+    NoSuchFieldError,
     Part,
     Records,
     Rejected,
     as_text,
-    no_such_field,
     too_large,
     well_formed,
 )
 from ddpipe.data.readers.streams import HEAD, Stream
 from ddpipe.errors import UserError
 
+_HOPELESS = 20_000  # records in a row without the field, from the start
 _DECODER = json.JSONDecoder(strict=False, parse_int=float)
 _BETWEEN = re.compile(r"[\s,\ufeff\x1a\x1e]*")
 
@@ -28,8 +29,8 @@ _BETWEEN = re.compile(r"[\s,\ufeff\x1a\x1e]*")
 class _Field:
     """Takes the text from records, and notices when a whole file lacks the field."""
 
-    def __init__(self, name: str) -> None:
-        self.name, self.path = name, name.split(".")
+    def __init__(self, name: str, part: Part) -> None:
+        self.name, self.path, self.part = name, name.split("."), part
         self.found, self.missed = False, 0
         self.seen: dict[str, None] = {}
 
@@ -45,14 +46,16 @@ class _Field:
             self.missed += 1
             if self.missed <= 100:
                 self.seen |= dict.fromkeys(_fields(record))
+            if self.missed >= _HOPELESS and not self.found:
+                self.check()
             return Rejected.missing
         self.found = True
         return as_text(value)
 
-    def check(self, part: Part) -> None:
-        whole_file = not part.bytes or self.missed >= 1000
-        if self.missed and not self.found and whole_file:
-            raise no_such_field(part.file, self.name, list(self.seen))
+    def check(self) -> None:
+        telling = not self.part.bytes or self.missed >= 1000  # the last range of a file may be a few lines
+        if self.missed and not self.found and telling:
+            raise NoSuchFieldError(self.part.file, self.name, list(self.seen))
 
 
 def _fields(record: Any, depth: int = 3) -> Iterator[str]:
@@ -63,7 +66,7 @@ def _fields(record: Any, depth: int = 3) -> Iterator[str]:
 
 def read_lines(stream: Stream, part: Part, text_field: str) -> Records:
     """Places count from the part's first line."""
-    field = _Field(text_field)
+    field = _Field(text_field, part)
     start, end = part.bytes or (0, float("inf"))
     if start:
         stream.seek(start - 1)
@@ -81,7 +84,7 @@ def read_lines(stream: Stream, part: Part, text_field: str) -> Records:
             yield from ((number, text) for text in _read_leniently(line, field))
         else:
             yield number, field.text(record)
-    field.check(part)
+    field.check()
 
 
 def _rest_of(line: bytes, stream: Stream, part: Part, number: int) -> bytes:
@@ -121,12 +124,12 @@ def _skip(text: str, at: int) -> int:
 
 def read_values(stream: Stream, part: Part, text_field: str) -> Records:
     """The elements of arrays, or objects one after another. A string element is itself the text."""
-    field = _Field(text_field)
+    field = _Field(text_field, part)
     for number, record in enumerate(_values(stream, part), 1):
         text = record if isinstance(record, str) else field.text(record)
         escaped_byte = isinstance(text, str) and not text.isascii() and re.search("[\udc80-\udcff]", text)
         yield number, well_formed(text, Rejected.invalid_utf8 if escaped_byte else Rejected.lone_surrogate)
-    field.check(part)
+    field.check()
 
 
 def _values(stream: Stream, part: Part) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """What every reader is given, and what it gives back."""
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +48,7 @@ class Rejected(enum.Enum):
     wrong_columns = enum.auto()
 
 
-Records = Iterator[tuple[int, str | Ids | Rejected | None]]
+Records = Generator[tuple[int, str | Ids | Rejected | None], None, None]
 """Each record with its place: its line, or its number from 1. None is a line that holds no record."""
 
 
@@ -59,11 +59,16 @@ def too_large(file: File, place: int | str) -> UserError:
     )
 
 
-def no_such_field(file: File, field: str, found: Sequence[str]) -> UserError:
-    listed = ", ".join(repr(name[:60]) for name in found[:40]) or "none"
-    return UserError(
-        f"{file.address} has no field {field!r}. Its fields are: {listed}. Set the source's text_field."
-    )
+class NoSuchFieldError(UserError):
+    def __init__(self, file: File, field: str, found: Sequence[str]) -> None:
+        super().__init__(file, field, found)
+        self.file, self.field, self.found = file, field, found
+
+    def __str__(self) -> str:
+        listed = ", ".join(repr(name[:60]) for name in self.found[:40]) or "none"
+        return (
+            f"{self.file.address} has no field {self.field!r}. Its fields are: {listed}. Set the source's text_field."
+        )
 
 
 def as_text(value: Any) -> str | Rejected:

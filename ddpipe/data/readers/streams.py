@@ -60,7 +60,7 @@ def open_bytes(address: str) -> Iterator[Stream]:
         for _layer in range(2):  # a download is sometimes compressed once more
             if compression := _match(_COMPRESSIONS, stream.peek(16)[:16]):
                 inner: Any = (
-                    lzma.LZMAFile(stream)
+                    lzma.LZMAFile(stream)  # noqa: SIM115
                     if compression == "xz"
                     else pa.CompressedInputStream(stream, compression)
                 )

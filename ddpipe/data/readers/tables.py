@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ddpipe.data.readers.records import MAX_RECORD_BYTES, Part, Records, as_text, no_such_field, too_large
+from ddpipe.data.readers.records import MAX_RECORD_BYTES, NoSuchFieldError, Part, Records, as_text, too_large
 from ddpipe.data.readers.streams import Stream, seekable
 from ddpipe.errors import UserError
 
@@ -71,12 +71,10 @@ def _columns(fields: Iterable[Any]) -> Iterator[tuple[list[str], Any]]:
 def _find(schema: Any, part: Part, field: str) -> list[str]:
     columns = {".".join(path): (path, kind) for path, kind in _columns(schema)}
     if field not in columns:
-        raise no_such_field(part.file, field, list(columns))
+        raise NoSuchFieldError(part.file, field, list(columns))
     path, kind = columns[field]
     if not str(kind).removeprefix("large_").startswith(("string", "binary", "null")):
-        raise UserError(
-            f"{part.file.address}: {field!r} holds {kind}, not text. Set the source's text_field."
-        )
+        raise UserError(f"{part.file.address}: {field!r} holds {kind}, not text. Set the source's text_field.")
     return path
 
 

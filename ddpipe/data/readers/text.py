@@ -29,12 +29,8 @@ def read_wet(stream: Stream, part: Part) -> Records:
         if whole and int(length) > MAX_RECORD_BYTES:
             raise too_large(part.file, number)
         if not whole or len(body := stream.read(int(length))) < int(length):
-            raise UserError(
-                f"{part.file.address} is damaged or cut short at record {number}. Fetch it again."
-            )
+            raise UserError(f"{part.file.address} is damaged or cut short at record {number}. Fetch it again.")
         if headers.get(b"warc-type") == b"response":
-            raise UserError(
-                f"{part.file.address} is a WARC file of raw pages. Use its WET file, which has the text."
-            )
+            raise UserError(f"{part.file.address} is a WARC file of raw pages. Use its WET file, which has the text.")
         if headers.get(b"warc-type") == b"conversion":
             yield number, as_text(body)

@@ -57,9 +57,7 @@ def _unfinished(file: File) -> UserError:
 
 def _index(part: Part, suffix: str) -> Stream:
     if not part.sidecars:
-        raise UserError(
-            f"{part.file.address} needs its {suffix} file beside it, which says where documents end."
-        )
+        raise UserError(f"{part.file.address} needs its {suffix} file beside it, which says where documents end.")
     return open_raw(part.sidecars[0].address)
 
 
@@ -92,9 +90,7 @@ def _megatron(part: Part) -> Iterator[Ids]:
         raise _damaged(part.sidecars[0], "it is not a Megatron index of version 1")
     offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
     if not np.array_equal(starts, offsets[:-1] * np.dtype(dtype).itemsize):
-        raise _damaged(
-            part.sidecars[0], "its lengths do not add up to its offsets, a fault of some old writers"
-        )
+        raise _damaged(part.sidecars[0], "its lengths do not add up to its offsets, a fault of some old writers")
     if not edges or firsts[0] or firsts[-1] != sequences or (np.diff(firsts) < 0).any():
         raise _damaged(part.sidecars[0], "its documents do not cover its sequences")
     return _cut(part.file, offsets[firsts[1:]], dtype)
@@ -177,11 +173,7 @@ def _read_header(stream: Stream, spec: TokenizerSpec) -> tuple[np.dtype[Any], in
         return np.dtype(LLMC_TYPES[head[:4]]), int.from_bytes(stream.read(1024)[8:12], "little")
     if head.startswith(NUMPY_MAGIC):
         arrays = np.lib.format
-        read = (
-            arrays.read_array_header_1_0
-            if arrays.read_magic(stream) == (1, 0)
-            else arrays.read_array_header_2_0
-        )
+        read = arrays.read_array_header_1_0 if arrays.read_magic(stream) == (1, 0) else arrays.read_array_header_2_0
         shape, _, dtype = read(stream)
         if dtype.kind not in "iu" or len(shape) != 1:
             raise ValueError(f"it holds {dtype} in the shape {shape}, not a row of ids")

@@ -1,0 +1,125 @@
+"""A recipe's batches, for people who keep their own trainer."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import torch.distributed
+from filelock import FileLock
+from torch.utils.data import IterableDataset, get_worker_info
+
+from ddpipe.errors import UserError
+from ddpipe.pipeline import plan_recipe, preparing
+from ddpipe.recipe import Recipe, Site, load_recipe
+from ddpipe.runs import Pin, pinned_plan
+from ddpipe.schedule.plan import Plan
+from ddpipe.storage import FORMAT, Store, check_format
+from ddpipe.train.loader import Batch, Loader
+
+log = logging.getLogger(__name__)
+
+
+def batches(
+    recipe: str | Path | Recipe,
+    workspace: str | Path | None = None,
+    rank: int = 0,
+    world_size: int = 1,
+    start_step: int = 0,
+) -> Iterator[Batch]:
+    """One rank's batch of every step from `start_step` on. The corpus is prepared first if need be.
+
+    With a `start_step`, this resumes the plan that the recipe was last served from, whatever has been
+    added to the corpus since.
+    """
+    return iter(Dataset(recipe, workspace, rank, world_size, start_step))
+
+
+class Dataset(IterableDataset[Batch]):
+    """Whole batches, for `DataLoader(dataset, batch_size=None)` with any number of workers.
+
+    `rank` and `world_size` default to those of `torch.distributed`.
+    """
+
+    def __init__(
+        self,
+        recipe: str | Path | Recipe,
+        workspace: str | Path | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        start_step: int = 0,
+    ) -> None:
+        grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self.rank = rank if rank is not None else torch.distributed.get_rank() if grouped else 0
+        self.world_size = world_size if world_size is not None else torch.distributed.get_world_size() if grouped else 1
+        self.recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
+        self.site = Site.load(workspace=workspace)
+        self.plan = _plan(self.recipe, self.site, resuming=start_step > 0)
+        self.plan.check_rank(self.rank, self.world_size)
+        self._in_workers = torch.zeros((), dtype=torch.bool).share_memory_()
+        self._seek(start_step)
+
+    def _seek(self, step: int) -> None:
+        if not 0 <= step <= self.plan.steps:
+            raise UserError(f"cannot start at step {step}: the plan has {self.plan.steps} steps")
+        self._start = self._next = step
+        self._resumed_in_worker = False
+
+    def __len__(self) -> int:
+        return self.plan.steps - self._start
+
+    def __iter__(self) -> Iterator[Batch]:
+        worker = get_worker_info()
+        # A DataLoader takes a batch from each worker in turn, so worker k makes every n-th from the k-th.
+        offset, stride = (worker.id, worker.num_workers) if worker else (0, 1)
+        self._in_workers.fill_(worker is not None)
+        self._next = self._start + (0 if self._resumed_in_worker else offset)
+        return self._serve(min(self._next, self.plan.steps), stride)
+
+    def _serve(self, start: int, stride: int) -> Iterator[Batch]:
+        with Loader(self.plan, self.site, self.rank, self.world_size) as loader:
+            for batch in loader.iterate(start, stride=stride):
+                self._next = min(batch.step + stride, self.plan.steps)
+                yield batch
+
+    def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
+        """Where to go on from. Under DataLoader workers, pass the last batch that was trained on:
+        workers run ahead on copies of the dataset, so this one cannot know."""
+        if after is None and self._in_workers and not get_worker_info():
+            raise UserError("DataLoader workers served this dataset, so call state_dict(after=last_batch)")
+        step = self._next if after is None else after.step + 1
+        return {"format": FORMAT, "recipe": self.recipe.data_key, "plan": self.plan.id, "step": step}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on with the saved plan, on any valid number of ranks and workers. Call it before iterating."""
+        check_format(state["format"], "the dataset's state")
+        if state["recipe"] != self.recipe.data_key:
+            raise UserError(
+                "the state was saved with other data, layout, schedule or seed settings, so it is of another run"
+            )
+        if state["plan"] != self.plan.id:
+            log.warning(
+                "The corpus has changed since the state was saved. The saved plan goes on, on its own snapshot."
+            )
+            self.plan = Plan.load(Store.of(self.site), state["plan"])
+            self.plan.check_rank(self.rank, self.world_size)
+            _pin(self.recipe, self.site, self.plan)
+        self._seek(min(state["step"], self.plan.steps))
+        self._resumed_in_worker = get_worker_info() is not None  # as torchdata's StatefulDataLoader does it
+
+
+def _pin(recipe: Recipe, site: Site, plan: Plan) -> None:
+    pin = Pin(recipe=recipe.data_key, plan=plan.id, snapshot=plan.snapshot, served=datetime.now(UTC))
+    Store.of(site).save(f"pins/{plan.id}-{recipe.data_key}.json", pin)
+
+
+def _plan(recipe: Recipe, site: Site, resuming: bool) -> Plan:
+    store = Store.of(site)
+    if resuming and (pinned := pinned_plan(store, recipe)):
+        return Plan.load(store, pinned)
+    # One rank prepares while the others wait. It starts no process, which would run the caller's script again.
+    with preparing(site), FileLock(site.workspace / ".batches.lock"):
+        plan = plan_recipe(recipe, site, spawn=False)
+        _pin(recipe, site, plan)
+    return plan

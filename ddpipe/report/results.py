@@ -1,0 +1,77 @@
+"""What a run has written so far."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import orjson
+
+from ddpipe.data.arrow import Array
+from ddpipe.recipe import Site
+from ddpipe.runs import Run
+from ddpipe.schedule.plan import Plan
+from ddpipe.storage import Store
+
+_PER_STEP = ("step", "length", "loss", "seconds", "tokens_per_s", "data_wait")
+
+
+@dataclass(frozen=True)
+class Results:
+    run: Run
+    plan: Plan
+    steps: dict[str, Array]
+    held_out: list[dict[str, Any]]
+    trainer: dict[str, Any]
+    scores: dict[str, Any]
+
+    @classmethod
+    def load(cls, run: Run, site: Site) -> Self:
+        store = Store.of(site)
+
+        def read(name: str) -> bytes:
+            key, local = f"{run.key}/{name}", run.folder(site) / name
+            return local.read_bytes() if local.exists() else store.read(key) if store.exists(key) else b""
+
+        def lines(name: str) -> Any:
+            return map(orjson.loads, read(name).split(b"\n")[:-1])  # a line being written has no end yet
+
+        table = np.array([[line.get(name) for name in _PER_STEP] for line in lines("metrics.jsonl")], float)
+        return cls(
+            run,
+            Plan.load(store, run.plan),
+            dict(zip(_PER_STEP, table.reshape(-1, len(_PER_STEP)).T, strict=True)),
+            list(lines("held_out.jsonl")),
+            orjson.loads(read("trainer.json") or b"{}"),
+            orjson.loads(read("eval/scores.json") or b"{}"),
+        )
+
+    @property
+    def tokens(self) -> int:
+        return len(self.steps["step"]) * self.plan.tokens_per_step
+
+    @property
+    def seconds(self) -> float:
+        """Time in training steps, without scoring and saving."""
+        return float(self.steps["seconds"].sum())
+
+    @property
+    def final(self) -> dict[str, Any]:
+        """The latest held-out scoring, if any."""
+        return self.held_out[-1] if self.held_out else {}
+
+    def curve(self) -> tuple[Array, Array, Array]:
+        """Tokens, seconds and loss at each held-out scoring."""
+        scored = [line for line in self.held_out if line["step"] <= len(self.steps["step"])]
+        done = np.array([line["step"] for line in scored], int)
+        elapsed = np.concatenate([[0], np.cumsum(self.steps["seconds"])])
+        return done * self.plan.tokens_per_step, elapsed[done], np.array([line["loss"] for line in scored])
+
+    def by_position(self) -> tuple[list[int], list[float]]:
+        """The latest loss by position, against the end of each range of positions."""
+        ranges = [own for own in self.final.get("by_position", ()) if own["tokens"]]
+        return [own["end"] for own in ranges], [own["loss"] for own in ranges]
+
+    def step_seconds(self) -> dict[int, float]:
+        """The median step time, by length."""
+        lengths = self.steps["length"]
+        return {int(n): float(np.median(self.steps["seconds"][lengths == n])) for n in np.unique(lengths)}

@@ -1,0 +1,134 @@
+"""Looking after a store: finding damaged files, and removing those that nothing needs."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+import xxhash
+
+from ddpipe.data.index import Index
+from ddpipe.data.layout import Layout
+from ddpipe.data.receipt import Receipt
+from ddpipe.data.snapshot import Snapshot
+from ddpipe.errors import UserError
+from ddpipe.locks import collecting, preparing
+from ddpipe.progress import Progress
+from ddpipe.recipe import Site
+from ddpipe.schedule.plan import Plan
+from ddpipe.storage import PARTIAL, DamagedError, Store
+
+_NAMED_BY_CONTENT = ("shards", "indexes", "tokenizers")
+_OF_A_SNAPSHOT = ("snapshots", "histograms", "rejects")
+_REBUILT = (*_NAMED_BY_CONTENT, *_OF_A_SNAPSHOT, "receipts", "counts", "layouts", "plans", "fingerprints", "heads")
+
+
+class Findings(NamedTuple):
+    checked: int
+    damaged: list[str]
+    missing: list[str]
+
+
+def _files(store: Store, *folders: str) -> dict[str, int]:
+    return {key: size for folder in folders for key, size in sorted(store.sizes(folder).items())}
+
+
+def _roots(store: Store) -> list[str]:
+    """Runs, plans served to other trainers, and each corpus's latest preparation."""
+    records = [key for key in _files(store, "pins", "heads") if key.endswith(".json")]
+    return records + [key for key in _files(store, "runs") if key.endswith("/run.json") and key.count("/") == 2]
+
+
+def _check_exists(store: Store) -> None:
+    if not _files(store, "tokenizers", "snapshots", "receipts"):
+        raise UserError(
+            f"{store.address} holds no prepared data. Give the --workspace or --store that you prepared in."
+        )
+
+
+def verify(site: Site, progress: Progress) -> Findings:
+    """A damaged file that can be rebuilt is moved to damaged/, so that the next preparation misses it."""
+    store = Store.of(site)
+    _check_exists(store)
+    with preparing(site), ThreadPoolExecutor(8) as pool:
+        keys = list(
+            dict.fromkeys([*(key for key in _files(store, *_REBUILT) if not key.endswith(PARTIAL)), *_roots(store)])
+        )
+        damaged = []
+        for done, (key, whole) in enumerate(
+            zip(keys, pool.map(lambda key: _is_whole(store, key), keys), strict=True), 1
+        ):
+            progress("verify", done, len(keys))
+            if not whole:
+                damaged.append(key)
+        missing = sorted(set(_references(store, [key for key in _roots(store) if key not in damaged])) - set(keys))
+        for key in damaged:
+            if key.startswith(_REBUILT):
+                store.write(f"damaged/{key}", store.read(key))
+                store.delete(key)
+    return Findings(len(keys), damaged, missing)
+
+
+def _is_whole(store: Store, key: str) -> bool:
+    try:
+        if not key.startswith(_NAMED_BY_CONTENT):
+            return store.body(key) is not None
+        digest = xxhash.xxh3_128()
+        with store.open(key) as file:
+            while chunk := file.read(2**23):
+                digest.update(chunk)
+        return digest.hexdigest() == PurePosixPath(key).stem
+    except DamagedError:
+        return False
+
+
+def _references(store: Store, roots: list[str]) -> Iterator[str]:
+    """The files that these records need, as far as they can be followed."""
+    for root in map(store.body, roots):
+        yield f"snapshots/{root['snapshot']}.json"
+        if snapshot := store.find(f"snapshots/{root['snapshot']}.json", Snapshot):
+            yield from (snapshot.tokenizer.key, *(shard.key for shard in snapshot.shards))
+        if "plan" in root:
+            yield f"plans/{root['plan']}.json"
+            if plan := store.find(f"plans/{root['plan']}.json", Plan):
+                yield f"layouts/{plan.layout}.json"
+                layout = store.find(f"layouts/{plan.layout}.json", Layout)
+                yield from (group.index.key for group in (layout.groups if layout else ()))
+
+
+def collect_garbage(site: Site, dry_run: bool) -> dict[str, int]:
+    """The files removed, with their sizes. Runs' own files are never among them."""
+    store = Store.of(site)
+    _check_exists(store)
+    with collecting(site):
+        needed = _needed(store)
+        # Records go before the files that they vouch for, in case this is interrupted.
+        folders = ("plans", "layouts", "counts", "receipts", *_OF_A_SNAPSHOT, *_NAMED_BY_CONTENT, "damaged")
+        garbage = {key: size for key, size in _files(store, *folders).items() if key not in needed}
+        for key in () if dry_run else garbage:
+            store.delete(key)
+    return garbage
+
+
+def _needed(store: Store) -> set[str]:
+    """A damaged record that leads to others stops the collection: what it needs cannot be known."""
+    roots = _roots(store)
+    live = {body[name] for body in map(store.body, roots) for name in ("snapshot", "corpus") if name in body}
+    needed = set(_references(store, roots))
+    for snapshot in (Snapshot.load(store, id) for id in live):
+        needed |= {snapshot.tokenizer.key, *(shard.key for shard in snapshot.shards)}
+        needed |= {f"{folder}/{snapshot.id}.json" for folder in _OF_A_SNAPSHOT}
+    for key in _records(store, "layouts"):
+        if (layout := store.load(key, Layout)).snapshot in live:
+            needed |= {key, *(group.index.key for group in layout.groups)}
+    needed |= {key for key in _records(store, "plans") if store.body(key)["snapshot"] in live}
+    for key in _records(store, "receipts"):
+        if (receipt := store.find(key, Receipt)) and all(shard.key in needed for shard in receipt.shards):
+            needed.add(key)
+    return needed | {
+        key for key in _records(store, "counts") if (index := store.find(key, Index)) and index.key in needed
+    }
+
+
+def _records(store: Store, folder: str) -> list[str]:
+    return [key for key in store.sizes(folder) if key.endswith(".json")]
