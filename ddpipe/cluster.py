@@ -77,7 +77,7 @@ class Cluster:
             )
             self._stack.callback(address.close)
         try:
-            client = Client(address, timeout=PATIENCE / 2, set_as_default=False)
+            client = Client(address, timeout=PATIENCE / 2)
         except (OSError, ValueError) as error:
             raise UserError(f"cannot reach the Dask scheduler at {address}: {error}") from None
         self._stack.callback(_close, client)

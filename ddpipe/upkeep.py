@@ -15,8 +15,10 @@ from ddpipe.errors import UserError
 from ddpipe.locks import collecting, preparing
 from ddpipe.progress import Progress
 from ddpipe.recipe import Site
+from ddpipe.runs import all_runs
 from ddpipe.schedule.plan import Plan
 from ddpipe.storage import PARTIAL, DamagedError, Store
+from ddpipe.train.checkpoints import damaged_files
 
 _NAMED_BY_CONTENT = ("shards", "indexes", "tokenizers")
 _OF_A_SNAPSHOT = ("snapshots", "histograms", "rejects")
@@ -66,7 +68,10 @@ def verify(site: Site, progress: Progress) -> Findings:
             if key.startswith(_REBUILT):
                 store.write(f"damaged/{key}", store.read(key))
                 store.delete(key)
-    return Findings(len(keys), damaged, missing)
+    # A damaged checkpoint stays where it is: the trainer passes over it, to the last whole one.
+    saved = [damaged_files(store, run) for run in all_runs(store)]
+    damaged += [key for _, found in saved for key in found]
+    return Findings(len(keys) + sum(checked for checked, _ in saved), damaged, missing)
 
 
 def _is_whole(store: Store, key: str) -> bool:

@@ -51,7 +51,8 @@ def corpus(tmp_path_factory):
     folder = tmp_path_factory.mktemp("text") / "corpus"
     texts = [topics[name] for name in sorted(topics)]
     write(folder / "topics.jsonl", jsonl(texts))
-    write(folder / "paragraphs.jsonl", jsonl(part for text in texts[:40] for part in text.split("\n\n\n")[1:]))
+    paragraphs = dict.fromkeys(part for text in texts for part in text.split("\n\n") if len(part) > 150)
+    write(folder / "paragraphs.jsonl", jsonl(list(paragraphs)[:400]))
     return folder
 
 

@@ -4,7 +4,13 @@ import subprocess
 import sys
 import time
 
+import numpy as np
+import pyarrow as pa
+import tokenizers
+
+from ddpipe.data.vocabulary import BUILTIN
 from ddpipe.recipe import override, parse_recipe
+from ddpipe.storage import Store
 
 
 def ddpipe(*args, env=None, timeout=600):
@@ -48,3 +54,42 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
     return result
+
+
+def stored_documents(site, snapshot):
+    """Every document's ids, read with plain pyarrow."""
+    store = Store.of(site)
+    tables = (pa.ipc.open_file(store.read(shard.key)).read_all() for shard in snapshot.shards)
+    return [ids for table in tables for ids in table["tokens"].to_pylist()]
+
+
+def encoded(texts, tokenizer=BUILTIN, eos=0):
+    """What the library itself makes of each text, with an end-of-text id."""
+    library = tokenizers.Tokenizer.from_file(str(tokenizer)).compile()
+    return [[*library.encode(text, add_special_tokens=False, encode_special_tokens=True).ids, eos] for text in texts]
+
+
+def counting_corpus(folder, sizes, start=1):
+    """Documents of exactly these sizes, end-of-text included, in which no other id occurs twice.
+
+    An id then tells which token of which document it is. Use it with `counting_tokenizer`.
+    """
+    documents = []
+    for size in sizes:
+        documents.append([*range(start, start + size - 1), 0])
+        start += size - 1
+    write(folder / "ids.ds", np.concatenate(documents).astype("<u4").tobytes())
+    write(folder / "ids.ds.index", np.cumsum(sizes).astype("<u8").tobytes())
+    return documents
+
+
+def word_tokenizer(path, words, **more):
+    """A tokenizer with an id for each word."""
+    model = {"type": "WordLevel", "vocab": words, "unk_token": "?"}
+    config = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model}
+    return str(write(path, json.dumps(config | more)))
+
+
+def counting_tokenizer(folder):
+    """Its ids run to a million, with gaps."""
+    return word_tokenizer(folder / "counting.json", {"<|endoftext|>": 0, "?": 1, "a": 2, "<s>": 999_999})

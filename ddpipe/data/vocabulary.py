@@ -84,7 +84,9 @@ def _fetch(name: str) -> tuple[bytes, dict[str, Any]]:
     if file.name == "tokenizer.json":
         end = _config(file.with_name("tokenizer_config.json")).get("eos_token")
         declared["eos"] = end.get("content") if isinstance(end, dict) else end
-        declared |= _config(file.with_name("model.json")).get("tokenizer", {})  # a ddpipe checkpoint's
+        declared |= (
+            _config(file.with_name("model.json")).get("record", {}).get("tokenizer", {})
+        )  # a ddpipe checkpoint's
     return file.read_bytes(), declared
 
 

@@ -1,0 +1,72 @@
+"""Corpora and stores on a real S3 server."""
+
+import pytest
+
+from ddpipe.errors import UserError
+from ddpipe.pipeline import plan_recipe, prepare
+from ddpipe.progress import silent
+from ddpipe.recipe import Site
+from ddpipe.storage import Store
+from ddpipe.train.loader import Loader
+from ddpipe.upkeep import verify
+from tests.helpers import jsonl, recipe_for, wait_for, write
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_listing_of_several_pages_gives_the_local_snapshot_and_notices_a_change(s3, tmp_path, site):
+    files = {f"notes/{number % 3}/{number}.txt": f"Note {number}.".encode() for number in range(1100)}
+    bucket = Store(s3)
+    bucket.each(lambda name: bucket.write(name, files[name]), files)
+    for name, data in files.items():
+        write(tmp_path / name, data)
+    remote = recipe_for(f"{s3}/notes")
+    first = prepare(remote, site, spawn=False).tokenized
+    assert first.snapshot.id == prepare(recipe_for(tmp_path / "notes"), site).tokenized.snapshot.id
+    assert prepare(recipe_for(f"{s3}/notes/1/1?.txt"), site).tokenized.snapshot.documents == 4
+    bucket.write("notes/0/0.txt", b"Nose 0.")
+    assert prepare(remote, site, spawn=False).tokenized.snapshot.id != first.snapshot.id
+
+
+@pytest.mark.parametrize("kind", ["decompose", "best-fit"])
+@pytest.mark.parametrize("cache_size", [10**9, 300_000])
+def test_batches_are_the_local_ones_whether_or_not_the_store_fits_the_cache(
+    kind, cache_size, corpus, s3, tmp_path, site
+):
+    recipe = recipe_for(*corpus.iterdir(), layout__kind=kind, layout__min_length=128, schedule__steps=40)
+    remote = Site(workspace=tmp_path / "machine", store=s3, cache_size=cache_size)
+    plan = plan_recipe(recipe, remote)
+    assert plan.id == plan_recipe(recipe, site).id
+    with Loader(plan, site) as local, Loader(plan, remote) as loader:
+        assert all(
+            a.inputs.equal(b.inputs) and a.targets.equal(b.targets)
+            for a, b in zip(local.iterate(), loader.iterate(), strict=True)
+        )
+        cache = loader.access.cache
+        wait_for(lambda: all(map(cache.find, cache.chosen)))
+    cached = sum(file.stat().st_size for file in (remote.workspace / "cache").iterdir())
+    stored = sum((Store(s3).sizes("shards") | Store(s3).sizes("indexes")).values())
+    assert 0 < cached <= cache_size
+    assert (cached == stored) == (cache_size >= stored)
+    assert loader.access.fetched <= cached + 2.1 * 40 * 1024
+
+
+def test_a_damaged_object_is_never_cached_and_is_repaired(corpus, s3, tmp_path):
+    site, recipe = Site(workspace=tmp_path, store=s3), recipe_for(corpus)
+    plan, store = plan_recipe(recipe, site), Store(s3)
+    [key] = store.sizes("indexes")
+    store.write(key, store.read(key)[::-1])
+    with pytest.raises(UserError, match="is damaged"), Loader(plan, site) as loader:
+        loader.batch(0)
+    assert verify(site, silent).damaged == [key]
+    plan_recipe(recipe, site)
+    assert verify(site, silent)[1:] == ([], [])
+
+
+def test_another_runs_files_make_room_in_the_cache(s3, tmp_path):
+    site = Site(workspace=tmp_path / "w", store=s3, cache_size=30_000)
+    for word in ("one", "two"):
+        plan = plan_recipe(recipe_for(write(tmp_path / "a.jsonl", jsonl([f"{word} " * 9000]))), site)
+        with Loader(plan, site) as loader:
+            wait_for(lambda cache=loader.access.cache: len(cache.chosen) == 2 and all(map(cache.find, cache.chosen)))
+        assert sum(file.stat().st_size for file in (site.workspace / "cache").iterdir()) <= 30_000

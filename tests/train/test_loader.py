@@ -1,0 +1,197 @@
+"""Every id in these corpora is unique, so each batch can be traced token by token."""
+
+import itertools
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+from ddpipe.data import layout, shard
+from ddpipe.data.holdout import held_out_documents
+from ddpipe.errors import UserError
+from ddpipe.pipeline import choose_run, plan_recipe
+from ddpipe.schedule.trace import trace_step
+from ddpipe.storage import Store
+from ddpipe.train.loader import Loader
+from tests.helpers import counting_corpus, counting_tokenizer, recipe_for
+
+START = 999_999
+LAYOUTS = {
+    "decompose": {},
+    "spread": {"layout__long_documents": "spread"},
+    "concat": {"layout__kind": "concat"},
+    "concat-masked": {"layout__kind": "concat", "layout__mask": True},
+    "best-fit": {"layout__kind": "best-fit"},
+    "skyladder": {"layout__kind": "skyladder"},
+    "cut": {"layout__transform": {"from_length": 64, "to_length": 16}},
+    "join": {"layout__transform": {"from_length": 8, "to_length": 32}},
+}
+
+
+@pytest.fixture
+def counted(tmp_path, monkeypatch):
+    """Two sources in many shards and groups: their documents, and a maker of recipes."""
+    monkeypatch.setattr(shard, "SHARD_BYTES", 20_000)
+    monkeypatch.setattr(layout, "GROUP_SHARDS", 3)
+
+    def make(seed=0):
+        rng = np.random.default_rng(seed)
+        short = counting_corpus(tmp_path / "short", 2 + rng.lognormal(3, 1, 300).astype(int))
+        long = counting_corpus(tmp_path / "long", 2 + rng.lognormal(5, 1, 60).astype(int), start=500_000)
+        settings = {"data__tokenizer": counting_tokenizer(tmp_path), "data__bos": START, "seed": seed}
+        settings |= {"layout__min_length": 8, "layout__max_length": 64, "schedule__tokens_per_step": 256}
+        return short + long, lambda **changes: recipe_for(tmp_path / "short", tmp_path / "long", **settings | changes)
+
+    return make
+
+
+def served(plan, site, **ranks):
+    with Loader(plan, site, **ranks) as loader:
+        return list(loader.iterate())
+
+
+def pairs_of(batches):
+    """An input with its target names one token of the corpus."""
+    pairs = (zip(b.inputs.ravel().tolist(), b.targets.ravel().tolist(), strict=True) for b in batches)
+    return Counter(itertools.chain.from_iterable(pairs))
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("seed", range(3))
+def test_every_target_follows_its_own_input_once_and_the_ledger_adds_up(name, seed, counted, site):
+    documents, recipe = counted(seed)
+    more = [{}, {"schedule__steps": 37}, {"data__sources__0__weight": 1, "data__sources__1__weight": 3}][seed]
+    plan = plan_recipe(recipe(data__holdout=0.1, **LAYOUTS[name], **more), site)
+    batches = served(plan, site)
+    pairs, ledger = pairs_of(batches), plan.ledger
+    assert pairs.pop((0, -100), 0) == ledger.padding
+    assert set(pairs) <= {pair for ids in documents for pair in itertools.pairwise([START, *ids])}
+    assert set(pairs.values()) == {1}
+    assert len(pairs) == ledger.trained == sum(batch.step_targets for batch in batches)
+    assert sum(max(given % START, target) >= 500_000 for given, target in pairs) == plan.sources["long"].trained
+    assert (
+        ledger.read == sum(map(len, documents)) == ledger.trained + ledger.held_out + ledger.too_short + ledger.unused
+    )
+    assert min(ledger.held_out, ledger.trained) > 0 <= ledger.unused
+
+    held = held_out_documents(Store.of(site), plan.snapshot, 0.1, 10**9)
+    assert sum(len(document.tokens) for document in held) == ledger.held_out
+    assert not {int(document.tokens[0]) for document in held} & {target for _, target in pairs}
+    if name in ("decompose", "spread"):
+        assert ledger.too_short == sum(len(ids) % 8 for ids in documents) - sum(len(d.tokens) % 8 for d in held)
+    if seed == 2:
+        assert plan.sources["long"].trained == pytest.approx(0.75 * ledger.trained, abs=4 * 256)
+
+
+@pytest.mark.parametrize("name", ["decompose", "spread", "cut"])
+def test_no_decomposed_row_crosses_a_document(name, counted, site):
+    for batch in served(plan_recipe(counted()[1](**LAYOUTS[name]), site), site):
+        assert batch.inputs.dtype == batch.targets.dtype == torch.int64
+        assert batch.inputs[:, 1:].equal(batch.targets[:, :-1])
+        assert (batch.targets[:, :-1] != 0).all()
+        assert batch.cu_seqlens is batch.position_ids is None
+
+
+@pytest.mark.parametrize("name", ["concat-masked", "best-fit", "skyladder"])
+def test_masked_segments_are_exactly_the_parts_of_documents(name, counted, site):
+    plan = plan_recipe(counted()[1](**LAYOUTS[name]), site)
+    sizes = []
+    for batch in served(plan, site):
+        inputs, targets, window = batch.inputs.ravel().tolist(), batch.targets.ravel().tolist(), plan.window(batch.step)
+        edges = [
+            at
+            for at in range(256)
+            if at % 64 % window == 0
+            or (targets[at] != -100 and inputs[at] != targets[at - 1])
+            or targets[at - 1] != targets[at] == -100
+        ]
+        assert batch.cu_seqlens.tolist() == [*edges, 256]
+        lengths = np.diff([*edges, 256])
+        assert batch.position_ids.ravel().tolist() == [at for length in lengths for at in range(length)]
+        assert batch.max_seqlen == lengths.max()
+        sizes += [length for at, length in zip(edges, lengths, strict=True) if targets[at] != -100]
+    sizes = np.array(sizes)
+    close = 0.15 if name == "skyladder" else 1e-9
+    assert plan.average_context_length == pytest.approx((sizes * (sizes - 1)).sum() / 2 / sizes.sum(), rel=close)
+
+
+def test_skyladders_window_grows_from_32_to_full_length_at_64_percent(counted, site):
+    plan = plan_recipe(
+        counted()[1](layout__kind="skyladder", layout__mask=False, layout__max_length=256, schedule__steps=50), site
+    )
+    windows = [batch.max_seqlen for batch in served(plan, site)]
+    assert windows == [min(256, 32 + 7 * step) for step in range(50)]
+
+
+def test_a_transform_serves_only_the_pieces_of_its_bucket(counted, site):
+    _, recipe = counted()
+
+    def rows(length, **changes):
+        plan = plan_recipe(recipe(schedule__mixture={length: 1}, schedule__tokens_per_step=64, **changes), site)
+        return [row for batch in served(plan, site) for row in batch.targets.tolist()]
+
+    cut = rows(16, **LAYOUTS["cut"])
+    assert sorted(cut) == sorted(row[at : at + 16] for row in rows(64) for at in range(0, 64, 16))
+    assert sum(a[-1] + 1 == b[0] for a, b in itertools.pairwise(cut)) < len(cut) / 50
+    ends = {(given[-1], len(given)) for given in map(tuple, rows(8))}
+    joined = [row[at : at + 8] for row in rows(32, **LAYOUTS["join"]) for at in range(0, 32, 8)]
+    assert sum((piece[-1], 8) in ends for piece in joined) >= len(joined) - 8 > 100
+
+
+@pytest.mark.parametrize("name", ["decompose", "best-fit", "join"])
+@pytest.mark.parametrize("world_size", [2, 4])
+def test_ranks_take_contiguous_runs_of_the_same_global_batches(name, world_size, counted, site):
+    plan = plan_recipe(counted()[1](**LAYOUTS[name]), site)
+    ranks = [served(plan, site, rank=rank, world_size=world_size) for rank in range(world_size)]
+    for whole, *parts in zip(served(plan, site), *ranks, strict=True):
+        assert torch.cat([part.inputs for part in parts]).equal(whole.inputs)
+        assert torch.cat([part.targets for part in parts]).equal(whole.targets)
+        assert {part.step_targets for part in parts} == {whole.step_targets}
+
+
+def test_a_rank_count_that_does_not_divide_a_step_is_refused_with_those_that_do(counted, site):
+    with pytest.raises(UserError, match="These counts would work: 1, 2, 4"):
+        Loader(plan_recipe(counted()[1](), site), site, world_size=3)
+
+
+@pytest.mark.parametrize("name", ["decompose", "best-fit"])
+def test_repeats_come_after_the_first_pass_freshly_shuffled_and_are_reported(name, counted, site):
+    plan = plan_recipe(counted()[1](schedule__max_repeats=1, schedule__mixture={64: 1}, **LAYOUTS[name]), site)
+    batches = served(plan, site)
+    rows = [tuple(row) for batch in batches for row in batch.targets.tolist()]
+    first, second = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+    assert len(set(first)) >= len(first) - 1
+    assert sum(a == b for a, b in zip(first, second, strict=False)) < 10
+    pairs = pairs_of(batches)
+    assert pairs.pop((0, -100), 0) == plan.ledger.padding
+    assert (len(pairs), pairs.total() - len(pairs), max(pairs.values())) == (
+        plan.ledger.trained,
+        plan.ledger.repeated,
+        2,
+    )
+
+
+def test_a_changed_mixture_or_weights_under_the_same_name_is_a_new_run(counted, site):
+    _, recipe = counted()
+    changes = [
+        {},
+        {"schedule__mixture": "equal"},
+        {"data__sources__0__weight": 1, "data__sources__1__weight": 1},
+        {"seed": 1},
+    ]
+    names = [choose_run(recipe(**change), site).name for change in changes]
+    assert len(set(names)) == 4
+    assert choose_run(recipe(train__checkpoint_every=7, eval__every=3), site).name == names[0]
+
+
+@pytest.mark.parametrize("name", ["decompose", "concat"])
+def test_trace_names_the_record_behind_each_row(name, counted, site):
+    documents, recipe = counted()
+    plan = plan_recipe(recipe(**LAYOUTS[name]), site)
+    by_source = {"short": documents[:300], "long": documents[300:]}
+    for batch in served(plan, site)[::9]:
+        spans = trace_step(plan, site, batch.step)
+        traced = [id for s in spans for id in by_source[s.source][s.record - 1][s.offset : s.offset + s.tokens]]
+        assert traced == batch.targets.ravel().tolist()
+        assert {span.file for span in spans} == {"ids.ds"}
