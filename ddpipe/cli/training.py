@@ -67,9 +67,7 @@ def _show(result: "TrainResult", as_json: bool) -> None:
     from ddpipe.train import journal
 
     buckets = journal.by_length(journal.read(result.run_dir / journal.METRICS))
-    scores = [
-        line for line in journal.read(result.run_dir / journal.HELD_OUT) if line["step"] == result.steps
-    ]
+    scores = [line for line in journal.read(result.run_dir / journal.HELD_OUT) if line["step"] == result.steps]
     rows = [
         (
             length,

@@ -131,9 +131,7 @@ def error_of(
     return float(torch.stack(errors).max())
 
 
-def seconds_of(
-    backend: Backend, config: ModelConfig, length: int, masked: bool, device: torch.device
-) -> float:
+def seconds_of(backend: Backend, config: ModelConfig, length: int, masked: bool, device: torch.device) -> float:
     """One layer's forward and backward pass on a GPU, per token."""
     tokens = max(length, 2**14)
     problem = _problem(config, tokens, device, torch.bfloat16)

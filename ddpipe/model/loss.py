@@ -57,7 +57,7 @@ class HeadLoss(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         size, head = chunk_size(weight), weight.to(hidden.dtype)
         d_hidden, d_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
-        sums = []
+        sums: list[Tensor] = []
         for part, wanted, d_part in zip(*(t.split(size) for t in (hidden, targets, d_hidden)), strict=True):
             entropy, penalty, d_logits = chunk(part @ head.T, wanted, z_loss)
             torch.mm(d_logits, head, out=d_part)
@@ -78,3 +78,6 @@ class HeadLoss(torch.autograd.Function):
         d_hidden, d_weight = context.saved_tensors
         # In bf16 the scale would be rounded first, and so differ from the head's.
         return (d_hidden.float() * scale).to(d_hidden.dtype), d_weight * scale, None, None, None
+
+
+head_loss: Callable[[Tensor, Tensor, Tensor, float, Chunk], tuple[Tensor, Tensor]] = HeadLoss.apply

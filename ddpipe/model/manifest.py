@@ -40,13 +40,17 @@ def read_manifest(folder: Path) -> Manifest:
         ) from None
 
 
-def file_id(path: Path) -> str | None:
+def stored_id(store: Store, key: str) -> str | None:
     """The id of a file's content, or None if it is missing."""
     digest = xxhash.xxh3_128()
     try:
-        with path.open("rb") as file:
+        with store.open(key) as file:
             while block := file.read(2**24):
                 digest.update(block)
-    except FileNotFoundError:
+    except DamagedError:
         return None
     return digest.hexdigest()
+
+
+def file_id(path: Path) -> str | None:
+    return stored_id(Store(str(path.parent.resolve())), path.name)

@@ -113,9 +113,7 @@ class Transformer(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, self.head_weight)
 
-    def forward(
-        self, inputs: Tensor, segments: Segments | None = None, positions: Tensor | None = None
-    ) -> Tensor:
+    def forward(self, inputs: Tensor, segments: Segments | None = None, positions: Tensor | None = None) -> Tensor:
         """All the logits, [rows, length, vocabulary]."""
         return self.logits(self.hidden(inputs, segments, positions))
 
@@ -134,9 +132,7 @@ class Transformer(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The objective to differentiate and the cross-entropy alone, each summed over the targets."""
         hidden = self.hidden(inputs, segments, positions).flatten(0, 1)
-        sums: tuple[Tensor, Tensor]
-        sums = loss.HeadLoss.apply(hidden, self.head_weight, targets.flatten(), z_loss, self.loss_chunk)
-        return sums
+        return loss.head_loss(hidden, self.head_weight, targets.flatten(), z_loss, self.loss_chunk)
 
 
 def first_weights(model: Transformer, seed: int, device: torch.device) -> Iterator[tuple[str, Tensor]]:

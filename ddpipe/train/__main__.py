@@ -26,9 +26,7 @@ def _train(arguments: list[str]) -> None:
     site = Site.load()
     store = Store.of(site)
     if not store.exists(f"runs/{arguments[0]}/run.json"):
-        raise UserError(
-            f"there is no run {arguments[0]} in {store.address}; `ddpipe train RECIPE` starts one"
-        )
+        raise UserError(f"there is no run {arguments[0]} in {store.address}; `ddpipe train RECIPE` starts one")
 
     from ddpipe.train.loop import train
     from ddpipe.train.world import join

@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from ddpipe.model.manifest import MANIFEST, TOKENIZER, Manifest, file_id
+from ddpipe.model.manifest import MANIFEST, TOKENIZER, Manifest, file_id, stored_id
 from ddpipe.recipe import Site
 from ddpipe.runs import Run
 from ddpipe.storage import Store
@@ -18,6 +18,19 @@ from ddpipe.train.journal import HELD_OUT, METRICS, TRAINER
 
 def _name(step: int) -> str:
     return f"checkpoints/step-{step:08d}"
+
+
+def damaged_files(store: Store, run: Run) -> tuple[int, list[str]]:
+    """How many files the run's marked checkpoints have, and the keys of those missing or damaged."""
+    count, damaged = 0, []
+    for marker in sorted(key for key in store.sizes(f"{run.key}/checkpoints") if key.endswith(f"/{MANIFEST}")):
+        manifest, folder = store.find(marker, Manifest), marker.removesuffix(MANIFEST)
+        files = manifest.files if manifest else {}
+        wrong = [folder + name for name, content in files.items() if stored_id(store, folder + name) != content]
+        if store.exists(marker):  # or a trainer has just removed the checkpoint
+            count += 1 + len(files)
+            damaged += wrong if manifest else [marker]
+    return count, damaged
 
 
 class Checkpoints:
@@ -54,9 +67,19 @@ class Checkpoints:
             return file_id(path) == manifest.files[name]
 
         damaged = [name for name in names if not intact(name)]
-        if self.store.remote and not damaged:
-            Store(str(self.folder(step))).save(MANIFEST, manifest)
+        if not damaged:
+            self._mark_copy(step, manifest)
         return damaged
+
+    def mark(self, step: int, manifest: Manifest) -> None:
+        """Declare the checkpoint whole. No rename is needed: a file appears whole or not at all."""
+        self.secure_journals()
+        self.store.save(self.key(step, MANIFEST), manifest)
+        self._mark_copy(step, manifest)
+
+    def _mark_copy(self, step: int, manifest: Manifest) -> None:
+        if self.store.remote:
+            Store(str(self.folder(step))).save(MANIFEST, manifest)
 
     def model(self, step: int) -> Path | None:
         """The checkpoint's folder, with all that loading the model needs, or None if that is not whole."""
@@ -78,9 +101,9 @@ class Checkpoints:
                 self.discard(step)
 
     def prune_copies(self, step: int) -> None:
-        """Of a remote store's checkpoints, a machine keeps only this one."""
+        """Of a remote store's checkpoints, a machine keeps only the newest."""
         for folder in self.folder(step).parent.glob("step-*") if self.store.remote else ():
-            if folder != self.folder(step):
+            if folder < self.folder(step):  # another rank may already be writing a later one
                 shutil.rmtree(folder, ignore_errors=True)
 
     def secure_journals(self) -> None:

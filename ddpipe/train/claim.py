@@ -100,6 +100,4 @@ class Claim:
                 self.store.save(self._key, self._lease)
 
     def _taken(self, where: str) -> UserError:
-        return UserError(
-            f"another trainer is already running {self.name} ({where}). Wait for it to end, or stop it."
-        )
+        return UserError(f"another trainer is already running {self.name} ({where}). Wait for it to end, or stop it.")

@@ -55,9 +55,8 @@ def fit(stepper: Stepper, site: Site, steps: Mapping[int, int], rank_tokens: int
         torch.cuda.reset_peak_memory_stats()
         attempt(min(2 * rows, rank_tokens // longest), longest)  # the second meets the first's gradient
         resting, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
-        usable = 0.9 * (torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
         stepper.clear()
-        return min(world.gather(int(rows * (usable - resting) / max(peak - resting, 1))))
+        return min(world.gather(int(rows * (0.9 * world.memory - resting) / max(peak - resting, 1))))
 
     if world.device.type == "cuda" and not site.micro_batch:
         rows = largest_micro_batch(rank_tokens // longest, LARGEST_MICRO_BATCH // longest, rows_that_fit)

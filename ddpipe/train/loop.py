@@ -50,9 +50,7 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
             return result
 
         config = model_config(recipe.model, plan.tokenizer.vocab_size, plan.max_length)
-        stepper = Stepper(
-            config, site, world, decay=weight_decay(recipe), clip=settings.clip, z_loss=settings.z_loss
-        )
+        stepper = Stepper(config, site, world, decay=weight_decay(recipe), clip=settings.clip, z_loss=settings.z_loss)
         done = restore(stepper, checkpoints)
         if not done:
             fill(stepper.weights(), _starting_weights(stepper, run, plan, site), world)

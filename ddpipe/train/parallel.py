@@ -24,7 +24,7 @@ def build_model(
         _compile(model)
     if recompute:
         for block in model.blocks:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)  # type: ignore[method-assign]
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
     if world.size > 1:
         _shard(model, world, dtype)
     return model.to_empty(device=world.device)

@@ -114,7 +114,6 @@ class Saver:
 
     def _mark(self, step: int, files: dict[str, str]) -> None:
         self.check_claim()
-        self.checkpoints.secure_journals()
         manifest = Manifest(config=self.stepper.model.config, tokenizer=self.tokenizer, files=files)
-        self.checkpoints.store.save(self.checkpoints.key(step, MANIFEST), manifest)
+        self.checkpoints.mark(step, manifest)
         self.checkpoints.prune(self.keep)

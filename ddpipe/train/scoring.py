@@ -56,7 +56,5 @@ class Scorer:
     @functools.cached_property
     def _inputs(self) -> tuple[list[HeldOut], Tokenizer]:
         recipe = self.run.recipe
-        documents = held_out_documents(
-            self.store, self.run.corpus, recipe.data.holdout, recipe.eval.held_out_tokens
-        )
+        documents = held_out_documents(self.store, self.run.corpus, recipe.data.holdout, recipe.eval.held_out_tokens)
         return documents, Tokenizer(tokenizer_json(self.store, self.plan.tokenizer))

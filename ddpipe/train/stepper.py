@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ddpipe.errors import UserError
 from ddpipe.model.attention import SDPA, Segments, to_device
 from ddpipe.model.config import ModelConfig
 from ddpipe.recipe import Site
@@ -39,12 +40,11 @@ class Stepper:
         z_loss: float = 1e-4,
         dtype: torch.dtype | None = None,
     ) -> None:
+        world.each(lambda: _check_room(config, world))
         self.world, self.clip, self.z_loss = world, clip, z_loss
         self.dtype = dtype or compute_dtype(world.device)
         self.compiled = world.device.type == "cuda" if site.compile is None else site.compile
-        self.model = parallel.build_model(
-            config, world, self.dtype, compiled=self.compiled, recompute=site.recompute
-        )
+        self.model = parallel.build_model(config, world, self.dtype, compiled=self.compiled, recompute=site.recompute)
         # Taken now, since FSDP2 swaps whole weights into the modules while they compute.
         self.parameters = dict(self.model.named_parameters())
         self.optimizer = AdamW(self.parameters, decay)
@@ -113,6 +113,16 @@ class Stepper:
 
     def _precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.world.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+
+def _check_room(config: ModelConfig, world: World) -> None:
+    needed = 16 * config.parameters / world.size  # weights, gradients and two moments
+    if needed > world.memory:
+        raise UserError(
+            f"training {config.parameters:,} parameters takes over {needed / 1e9:.1f} GB for each of "
+            f"{world.size} ranks, and {world.device_name} has {world.memory / 1e9:.1f} GB. "
+            "Use more GPUs or a smaller model."
+        )
 
 
 def _segments(batch: Batch, start: int, end: int, device: torch.device) -> Segments | None:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -30,6 +31,13 @@ class World:
     @property
     def device_name(self) -> str:
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
+
+    @property
+    def memory(self) -> int:
+        """The bytes that this rank can count on."""
+        if self.device.type == "cuda":
+            return int(torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device))
+        return int(psutil.virtual_memory().total // len(self.neighbours))
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
@@ -58,8 +66,7 @@ class World:
 
     def first(self, work: Callable[[], T]) -> T:
         """Rank 0 works while the others wait, and all get its result."""
-        results: list[Any] = self.each(lambda: work() if self.rank == 0 else None)
-        return results[0]  # type: ignore[no-any-return]
+        return self.each(lambda: work() if self.rank == 0 else cast(T, None))[0]
 
 
 def host_group() -> Any:
@@ -101,7 +108,8 @@ def join() -> Iterator[World]:
     )
     group = host_group()
     hosts = World(device, rank, size, group=group).gather(socket.gethostname())
-    yield World(device, rank, size, tuple(at for at in range(size) if hosts[at] == hosts[rank]), group)
+    world = World(device, rank, size, tuple(at for at in range(size) if hosts[at] == hosts[rank]), group)
+    yield world
     # Not after a failure: the others may be inside a collective, and this would wait for them.
-    dist.barrier(group)
+    world.gather(None)
     dist.destroy_process_group()

@@ -142,9 +142,7 @@ def test_the_check_passes_bf16_rounding(masked, length):
 def test_auto_takes_the_fastest_backend_that_is_right(monkeypatch, caplog):
     def load(name, device):
         if name == "flash-attn-4":  # forgets the mask
-            return SDPA._replace(
-                name=name, segments=lambda q, k, v, _: SDPA.rows(q[None], k[None], v[None])[0]
-            )
+            return SDPA._replace(name=name, segments=lambda q, k, v, _: SDPA.rows(q[None], k[None], v[None])[0])
         return SDPA if name == "sdpa" else SDPA._replace(name=name)
 
     seconds = {"flash-attn-4": 1, "cudnn": 2, "flash-attn-3": 3, "flash-attn-2": 4, "flash": 5, "varlen": 6}
@@ -155,9 +153,7 @@ def test_auto_takes_the_fastest_backend_that_is_right(monkeypatch, caplog):
     assert "flash-attn-4 does not work here: at length 64 its results are off" in caplog.text
 
 
-@pytest.mark.parametrize(
-    "fault", ["raise ImportError('undefined symbol: _ZN3c10')", "import flash_attn_2_cuda"]
-)
+@pytest.mark.parametrize("fault", ["raise ImportError('undefined symbol: _ZN3c10')", "import flash_attn_2_cuda"])
 def test_a_flash_attn_that_fails_on_import_leaves_torchs_kernels(fault, tmp_path, monkeypatch, caplog):
     (tmp_path / "flash_attn.py").write_text(fault)
     monkeypatch.syspath_prepend(tmp_path)

@@ -20,6 +20,7 @@ from ddpipe.schedule.plan import Plan
 from ddpipe.storage import Store
 from ddpipe.train import loop, saving, scoring
 from ddpipe.train.calibrate import calibrate, mixture_edges
+from ddpipe.train.checkpoints import damaged_files
 from ddpipe.train.launch import count_ranks, launch
 from ddpipe.train.loader import Loader
 from ddpipe.train.optimizer import learning_rate
@@ -98,6 +99,8 @@ def test_a_damaged_checkpoint_is_passed_over_aloud(name, recipe, unbroken, site,
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)
+    _, damaged = damaged_files(Store.of(site), choose_run(recipe, site))
+    assert damaged == [str(path.relative_to(site.workspace))]
     with (run_dir / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 7, "len')
     caplog.set_level("INFO", "ddpipe")
@@ -129,9 +132,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(recipe, unbroken, site, 
             release.set()
 
     monkeypatch.setattr(saving, "write_part", slow_disk)
-    run = choose_run(
-        recipe.model_copy(update={"train": recipe.train.model_copy(update={"keep_checkpoints": 3})}), site
-    )
+    run = choose_run(recipe.model_copy(update={"train": recipe.train.model_copy(update={"keep_checkpoints": 3})}), site)
     result = loop.train(run, site, CPU, watch)
     assert seen == [[]]
     shutil.rmtree(result.checkpoint)

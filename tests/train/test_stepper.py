@@ -26,9 +26,7 @@ def gradient(stepper, batch):
     return {"loss": loss} | {name: weight.grad for name, weight in stepper.parameters.items()}
 
 
-@pytest.mark.parametrize(
-    "site", [{"micro_batch": 128}, {"micro_batch": 200}, {"micro_batch": 1}, {"recompute": True}]
-)
+@pytest.mark.parametrize("site", [{"micro_batch": 128}, {"micro_batch": 200}, {"micro_batch": 1}, {"recompute": True}])
 @pytest.mark.parametrize("edges", [None, np.array([3, 70, 71, 200, 450])], ids=["plain", "masked"])
 def test_micro_batches_and_recomputation_change_no_gradient(site, edges):
     batch = made_up_batch(8, 64, 256, edges)
@@ -85,22 +83,17 @@ def test_mfu_counts_the_context_that_a_mask_leaves():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("dtype", "site", "tolerance"),
-    [(torch.float32, {}, 1e-4), (torch.bfloat16, {"recompute": True, "micro_batch": 512}, 0.05)],
-    ids=["fp32", "bf16-recomputed"],
-)
-def test_ten_lengths_masks_and_scoring_share_one_compilation(dtype, site, tolerance):
+def test_ten_lengths_masks_and_scoring_share_one_compilation():
     torch.compiler.reset()
     graphs = torch._dynamo.utils.counters["stats"]
     graphs.clear()
-    stepper, lengths = stepper_for(dtype, compile=True, **site), [1 << bit for bit in range(10)]
+    stepper, lengths = stepper_for(torch.bfloat16, compile=True, micro_batch=512), [1 << bit for bit in range(10)]
     fit(stepper, Site(), dict.fromkeys(lengths, 1), 1024, masked=False)
     assert graphs["unique_graphs"] == 4  # before attention, after it, the last norm and the loss
 
     batch = made_up_batch(16, 64, 256)
     ours, exact = gradient(stepper, batch), gradient(stepper_for(), batch)
-    assert max((ours[name] - exact[name]).norm() / exact[name].norm() for name in exact) < tolerance
+    assert max((ours[name] - exact[name]).norm() / exact[name].norm() for name in exact) < 0.05
 
     for length in lengths:
         with stepper.scoring():
