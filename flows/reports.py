@@ -43,7 +43,7 @@ def report_data(run: Run, site: Site, cluster: Cluster, progress: Progress) -> N
                 dataset_report(site, snapshot, layout, histogram),
                 "Sources, length histogram and buckets.",
             ),
-            ("plan", plan_report(run.recipe, plan), "Steps, curriculum and ledger."),
+            ("plan", plan_report(run.recipe, plan, site), "Steps, curriculum and ledger."),
         ):
             artifacts.show(f"{kind}-{name}", made.markdown, about)
             for path, content in _files(kind, made).items():

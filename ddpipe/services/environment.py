@@ -29,6 +29,8 @@ def configure(site: Site) -> None:
     os.environ.setdefault("PREFECT_HOME", str(folder(site) / "prefect"))
     os.environ["PREFECT_SERVER_EPHEMERAL_ENABLED"] = "false"
     os.environ.setdefault("PREFECT_LOGGING_TO_API_BATCH_INTERVAL", "0.5")
+    # A CPU trainer shares its cores with the servers, and threads that spin while they wait would fight them.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     if direct != "*" and "127.0.0.1" not in direct.split(","):
         os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), f"{direct},127.0.0.1".lstrip(",")))

@@ -1,0 +1,24 @@
+# For the servers, Dask and the "cpu" worker. From the repository's root:
+#   docker build -f infra/docker/cpu.Dockerfile -t ddpipe:cpu .
+FROM python:3.11-slim-bookworm
+
+# The address of PyTorch's index of CPU builds leaves several GB of CUDA libraries out.
+ARG TORCH_INDEX=""
+ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/opt/ddpipe/infra/constraints.txt
+WORKDIR /opt/ddpipe
+COPY infra/constraints.txt infra/
+RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
+
+COPY pyproject.toml README.md LICENSE ./
+COPY dashboards dashboards
+COPY flows flows
+COPY ddpipe ddpipe
+# psycopg2 is MLflow's driver for PostgreSQL; Prefect brings its own.
+RUN pip install . "psycopg2-binary==2.9.*" \
+    && useradd --create-home --uid 10001 ddpipe \
+    && install -d -o ddpipe /workspace
+
+USER ddpipe
+ENV DDPIPE_WORKSPACE=/workspace
+WORKDIR /workspace
+CMD ["ddpipe", "worker", "cpu"]
