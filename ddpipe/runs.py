@@ -37,7 +37,7 @@ class Run(BaseModel):
     ) -> Self:
         """Record the run, or take up its record. Settings outside its id follow the recipe given."""
         run = cls(
-            id=make_id(plan, recipe.model.model_dump(), recipe.train.identity(), continues)[:12],
+            id=make_id(plan, recipe.training_key, continues)[:12],
             plan=plan,
             snapshot=snapshot,
             recipe=recipe,

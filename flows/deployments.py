@@ -7,6 +7,7 @@ from prefect import Flow
 from prefect.deployments.runner import RunnerDeployment
 from prefect.types.entrypoint import EntrypointType
 
+from ddpipe.flows.compare import compare
 from ddpipe.flows.evaluate import evaluate
 from ddpipe.flows.prepare import prepare
 from ddpipe.flows.site import SiteFlags
@@ -20,6 +21,7 @@ MAIN_JOB = f"prepare/{ANY_RECIPE}"
 
 _STANDING: list[tuple[Flow[..., Any], str, str]] = [
     (prepare, ANY_RECIPE, "cpu"),
+    (compare, ANY_RECIPE, "cpu"),
     (train, "any-run", "gpu"),
     (evaluate, "any-run", "gpu"),
 ]

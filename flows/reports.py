@@ -46,7 +46,7 @@ def report_data(run: Run, site: Site, cluster: Cluster, progress: Progress) -> N
             ("plan", plan_report(run.recipe, plan, site), "Steps, curriculum and ledger."),
         ):
             artifacts.show(f"{kind}-{name}", made.markdown, about)
-            for path, content in _files(kind, made).items():
+            for path, content in report_files(kind, made).items():
                 store.write(f"{run.key}/artifacts/{path}", content)
 
     stage("report", report)
@@ -64,9 +64,9 @@ def report_run(run: Run, site: Site) -> dict[str, bytes | Path]:
     artifacts.show(f"run-{run.recipe.name}", made.markdown, "Loss, throughput and scores.")
     prefix = f"{run.key}/artifacts/"
     stored = {key.removeprefix(prefix): store.read(key) for key in store.sizes(prefix.rstrip("/"))}
-    return {**stored, **_files("run", made)}
+    return {**stored, **report_files("run", made)}
 
 
-def _files(kind: str, report: "Report") -> dict[str, bytes]:
+def report_files(kind: str, report: "Report") -> dict[str, bytes]:
     figures = {f"figures/{kind}/{name.removesuffix('.png')}.png": png for name, png in report.figures.items()}
     return {f"reports/{kind}.html": report.html.encode(), **figures}

@@ -7,7 +7,7 @@ from ddpipe.cli.app import app
 
 
 def main() -> None:
-    for name in ("jobs", "servers", "schedules", "data", "plans", "training", "models", "reports", "store"):
+    for name in ("jobs", "servers", "schedules", "data", "plans", "training", "models", "comparing", "reports", "store"):
         if find_spec(f"ddpipe.cli.{name}"):
             import_module(f"ddpipe.cli.{name}")
     app(prog_name="ddpipe")

@@ -86,6 +86,14 @@ def _round_up(size: int) -> int:
     return -(-size // 256) * 256
 
 
+def _resized(config: ModelConfig, width: int, layers: int) -> ModelConfig:
+    heads, rest = divmod(width, config.head_size)
+    if rest:
+        raise UserError(f"model.width {width} must be a multiple of the preset's head size, {config.head_size}")
+    sizes = {"width": width, "layers": layers, "heads": heads, "kv_heads": heads, "hidden": _round_up(8 * width // 3)}
+    return config.model_copy(update=sizes)
+
+
 def model_config(settings: ModelSettings, vocab_size: int, max_length: int) -> ModelConfig:
     """The model that a recipe asks for. A pretrained one keeps its vocabulary, and never gets shorter."""
     # These two describe models in terms of ModelConfig, and so import this module.
@@ -101,6 +109,7 @@ def model_config(settings: ModelSettings, vocab_size: int, max_length: int) -> M
             )
     else:
         config = ModelConfig.preset(settings.preset or "160m", vocab_size, max_length)
+        config = _resized(config, settings.width or config.width, settings.layers or config.layers)
     changes: dict[str, Any] = {
         "max_length": max(config.max_length, max_length),
         "rope_base": settings.rope_base or config.rope_base,

@@ -13,6 +13,7 @@ from ddpipe.errors import UserError
 from ddpipe.recipe.recipe import Recipe
 from ddpipe.recipe.values import explain
 
+PACKAGED = Path(__file__).parent.parent / "recipes"
 MAX_RECIPE_BYTES = 2**20
 # Setting one of a pair clears the other, so that `--set schedule.steps=9` beats the file's `tokens`.
 _RIVALS = [("schedule", {"steps", "tokens"}), ("model", {"preset", "from_pretrained"})]
@@ -48,11 +49,40 @@ def _parse_yaml(text: str | bytes, where: str) -> Any:
 
 
 def load_recipe(path: str | Path, overrides: Iterable[str] = ()) -> Recipe:
-    """Read a recipe and apply `key.path=value` overrides.
+    """Read a recipe, from a file or by a packaged one's name, and apply `key.path=value` overrides.
 
-    Paths in the file are relative to it. Paths in overrides are relative to the working folder.
+    Paths in a file are relative to it. Paths in overrides and packaged recipes are relative to the working folder.
     """
-    path = Path(path).expanduser()
+    values = _read(_find(path, Path.cwd()))
+    changes = []
+    for item in overrides:
+        key, equals, value = item.partition("=")
+        if not equals:
+            raise UserError(f"--set {item} has no value; write --set key.path=value")
+        changes.append((key.strip(), _parse_yaml(value, f"--set {key}")))
+    sizes, size = values.pop("sizes", None) or {}, dict(changes).get("size", values.pop("size", None))
+    if size is not None:
+        if not isinstance(sizes, dict) or not isinstance(sizes.get(str(size)), dict):
+            raise UserError(f"{path} has no size {size!r}. Its sizes are: {', '.join(map(str, sizes)) or 'none'}.")
+        changes = [*sizes[str(size)].items(), *changes]
+    for key, value in changes:
+        if key != "size":
+            _assign(values, str(key), value)
+    return parse_recipe(_anchored(values, Path.cwd()), str(path))
+
+
+def packaged_recipes() -> dict[str, Path]:
+    files = sorted(file for file in PACKAGED.rglob("*.yaml") if not file.name.startswith("_"))
+    return {file.relative_to(PACKAGED).as_posix().removesuffix(".yaml"): file for file in files if file.stem != "demo"}
+
+
+def _find(name: str | Path, base: Path) -> Path:
+    path = base / Path(name).expanduser()
+    return path if path.is_file() else packaged_recipes().get(str(name), path)
+
+
+def _read(path: Path, above: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """A file's settings, over those of the file that it extends."""
     try:
         with path.open("rb") as file:
             text = file.read(MAX_RECIPE_BYTES + 1)
@@ -63,13 +93,19 @@ def load_recipe(path: str | Path, overrides: Iterable[str] = ()) -> Recipe:
     values = _parse_yaml(text, str(path))
     if not isinstance(values, dict):
         raise UserError(f"{path} holds no settings. `ddpipe init CORPUS` writes a recipe.")
-    values = _anchored(values, path.absolute().parent)
-    for item in overrides:
-        key, equals, value = item.partition("=")
-        if not equals:
-            raise UserError(f"--set {item} has no value; write --set key.path=value")
-        _assign(values, key.strip(), _parse_yaml(value, f"--set {key}"))
-    return parse_recipe(_anchored(values, Path.cwd()), str(path))
+    values = _anchored(values, Path.cwd() if path.is_relative_to(PACKAGED) else path.parent)
+    if (parent := values.pop("extends", None)) is None:
+        return values
+    if path.resolve() in above:
+        raise UserError(f"{path} extends itself. Remove one `extends`.")
+    merged = _read(_find(str(parent), path.parent), (*above, path.resolve()))
+    for section, own in values.items():
+        if not isinstance(own, dict):
+            merged[section] = merged.get(section) if own is None else own
+        for key, value in own.items() if isinstance(own, dict) else ():
+            inherited = (merged.get("sizes") or {}).get(key) if section == "sizes" else None
+            _assign(merged, f"{section}.{key}", inherited | value if inherited and isinstance(value, dict) else value)
+    return merged
 
 
 def parse_recipe(values: Mapping[str, Any], where: str = "the recipe") -> Recipe:

@@ -5,6 +5,7 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from ddpipe.ids import make_id
+from ddpipe.recipe.comparison import CompareSettings
 from ddpipe.recipe.data import Data, LayoutSettings
 from ddpipe.recipe.evaluation import EvalSettings
 from ddpipe.recipe.operations import Operations
@@ -27,6 +28,7 @@ class Recipe(Settings):
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
     operations: Operations = Operations()
+    compare: CompareSettings = CompareSettings()
 
     @model_validator(mode="before")
     @classmethod
@@ -64,4 +66,15 @@ class Recipe(Settings):
     @property
     def key(self) -> str:
         """Equal for recipes that describe the same experiment, whatever the corpus holds today."""
-        return make_id(self.name, self.data_key, self.model.model_dump(), self.train.identity())
+        return make_id(self.name, self.data_key, self.training_key)
+
+    @property
+    def training_key(self) -> str:
+        """Equal for recipes that make the same weights of the same batches.
+
+        Keys leave out what is at its default, so that a setting added later changes no stored run's id.
+        """
+        model = self.model.model_dump(exclude_defaults=True)
+        if model.get("preset") == "160m":
+            del model["preset"]
+        return make_id(model, self.train.model_dump(include=set(self.train.identity()), exclude_defaults=True))

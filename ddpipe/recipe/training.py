@@ -16,6 +16,10 @@ class ModelSettings(Settings):
     """The size of the paper's model. Default: `160m`, unless `from_pretrained` is given."""
     from_pretrained: str | None = None
     """Continue this model: a hub name or folder in the Llama architecture, or a ddpipe checkpoint."""
+    width: Count | None = None
+    """Another width for the preset: a multiple of the size of its heads."""
+    layers: Count | None = None
+    """Another number of layers for the preset."""
     rope_base: float | None = Field(None, gt=1)
     """The base of the rotary positions. Default: 100,000, or the pretrained model's own."""
     rope_scaling: dict[str, Any] | None = None
@@ -25,6 +29,8 @@ class ModelSettings(Settings):
     def _one_model(self) -> Self:
         if self.preset and self.from_pretrained:
             raise ValueError("give `preset` or `from_pretrained`, not both")
+        if self.from_pretrained and (self.width or self.layers):
+            raise ValueError("a pretrained model keeps its own `width` and `layers`")
         return self
 
 

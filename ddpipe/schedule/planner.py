@@ -41,7 +41,7 @@ def make_plan(recipe: Recipe, site: Site, layout: Layout) -> Plan:
     unused = {"mixture", "curriculum", "cycles", "scale_odds"} if layout.packed else set()
     id = make_id(
         layout.id,
-        schedule.model_dump(mode="json", exclude={"steps", "tokens", *unused}),
+        schedule.model_dump(mode="json", exclude={"steps", "tokens", *unused}, exclude_defaults=True),
         schedule.budget,
         settings.model_dump(mode="json", include={"kind", "transform"}),
         settings.masked,

@@ -77,3 +77,17 @@ def test_flags_beat_variables(monkeypatch):
     monkeypatch.setenv("DDPIPE_CACHE_SIZE", "2GB")
     site = Site.load(workers=5, cache_size=None)
     assert (site.workers, site.cache_size) == (5, 2 * 10**9)
+
+
+def test_a_recipe_extends_another_and_has_sizes(tmp_path):
+    write(tmp_path / "base" / "b.yaml", f"{MINIMAL}schedule: {{tokens: 1B, cycles: 2}}\nsizes: {{small: {{seed: 4}}}}")
+    path = write(
+        tmp_path / "r.yaml", "extends: base/b.yaml\nschedule: {steps: 9}\nsizes: {small: {schedule.cycles: 1}}"
+    )
+    full, small = load_recipe(path), load_recipe(path, ["schedule.cycles=3", "size=small"])
+    assert full.data.sources[0].path == str(tmp_path / "base" / "corpus" / "wikipedia")
+    assert [(own.seed, own.schedule.budget, own.schedule.cycles) for own in (full, small)] == [(0, 9, 2), (4, 9, 3)]
+    with pytest.raises(UserError, match="Its sizes are: small"):
+        load_recipe(path, ["size=huge"])
+    with pytest.raises(UserError, match="extends itself"):
+        load_recipe(write(path, "extends: r.yaml"))

@@ -1,0 +1,177 @@
+"""Indexing and loading beside OLMo-core, on the same tokens; then planning and seeking at 10^12 tokens.
+
+    python benchmarks/loader.py CORPUS TOKENIZER.json --olmo-python PYTHON [--copies 20]
+
+CORPUS has a folder for each source, which is copied to make over 100 shards. PYTHON has `ai2-olmo-core`.
+"""
+
+import argparse
+import functools
+import json
+import resource
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from common import describe_machine, measure
+
+from ddpipe import pipeline
+from ddpipe.cluster import Cluster
+from ddpipe.data.index import Index
+from ddpipe.data.layout import Group, Layout, Tally
+from ddpipe.data.shard import Shard, read_ids
+from ddpipe.data.snapshot import Snapshot
+from ddpipe.data.tokenizer import TokenizerSpec
+from ddpipe.progress import silent
+from ddpipe.recipe import Site, override, parse_recipe
+from ddpipe.schedule.plan import Plan
+from ddpipe.schedule.rows import Rows
+from ddpipe.storage import Store
+
+Result = TypeVar("Result")
+
+STEP = 2**19
+LENGTHS = [1 << bit for bit in range(6, 14)]
+
+OLMO = """
+import json, pathlib, resource, sys, time
+import numpy as np, torch
+from olmo_core.data import DataCollator, NumpyVSLDataset
+
+def cpu():
+    return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+
+torch.set_num_threads(1)
+eos, vocab_size = map(int, sys.argv[1:])
+paths = sorted(map(str, pathlib.Path("olmo").glob("*.npy")))
+dataset = NumpyVSLDataset(*paths, pad_token_id=1, eos_token_id=eos, vocab_size=vocab_size,
+                          min_sequence_length=64, max_sequence_length=8192)
+dataset.work_dir = "olmo-work"
+started = cpu()
+dataset.prepare()
+result = {"index": cpu() - started, "counts": dict(dataset.instances_per_bucket), "load": {}}
+collate = DataCollator(pad_token_id=1)
+for length, steps in ((64, 2), (8192, 60)):
+    rows = np.random.default_rng(0).permutation(dataset.get_instance_bucket(length))[: steps * 2**19 // length]
+    started = cpu()
+    for step in np.array_split(rows, steps):
+        collate([dataset[row] for row in step])
+    result["load"][length] = len(rows) * length / (cpu() - started)
+print(json.dumps(result))
+"""
+
+
+def timed(work: Callable[[], Result]) -> tuple[Result, float]:
+    started = time.process_time()
+    return work(), time.process_time() - started
+
+
+def beside_olmo(corpus: Path, tokenizer: Path, copies: int, olmo_python: str, scratch: Path) -> None:
+    from ddpipe.train.loader import Loader
+
+    for copy in range(copies):
+        for source in corpus.iterdir():
+            shutil.copytree(source, scratch / "text" / source.name / str(copy), copy_function=shutil.copyfile)
+    sources = [{"path": str(path)} for path in (scratch / "text").iterdir()]
+    data = {"tokenizer": str(tokenizer), "holdout": 0, "sources": sources}
+    recipe, site = parse_recipe({"data": data, "layout": {"min_length": 64}}), Site(workspace=scratch / "w")
+    store, alone = Store.of(site), Cluster(site, spawn=False)
+    snapshot = pipeline.tokenize(recipe, site, alone, silent).snapshot
+    (scratch / "olmo").mkdir()
+    for number, shard in enumerate(snapshot.shards):
+        with store.open(shard.key) as file:
+            read_ids(file, shard, snapshot.tokenizer, 0, shard.tokens).tofile(scratch / "olmo" / f"{number}.npy")
+    print(f"{snapshot.documents:,} documents, {snapshot.tokens:,} tokens, {len(snapshot.shards)} shards")
+
+    usage = measure(olmo_python, "-c", OLMO, snapshot.tokenizer.eos, snapshot.tokenizer.vocab_size, cwd=scratch)
+    olmo = json.loads(usage.output.splitlines()[-1])
+    layout, seconds = timed(lambda: pipeline.decompose(recipe, site, snapshot, alone, silent))
+    counts = {str(length): bucket["sequences"] for length, bucket in layout.buckets().items()}
+    if counts != olmo["counts"]:
+        sys.exit(f"The counts differ: {counts} against {olmo['counts']}")
+    print(f"The same sequences per bucket: {counts}")
+    print(f"Indexing, CPU s: ddpipe {seconds:.3f}, OLMo-core {olmo['index']:.3f}: {olmo['index'] / seconds:.0f}x")
+    for length, theirs in olmo["load"].items():
+        changes = {"schedule.mixture": {length: 1}, "schedule.steps": 60, "schedule.max_repeats": 9}
+        with Loader(pipeline.make_plan(override(recipe, changes), site, layout), site) as loader:
+            tokens, seconds = timed(lambda: sum(batch.targets.numel() for batch in loader.iterate()))
+        ours = tokens / seconds
+        print(
+            f"Loading at {length}, M tokens/CPU s: ddpipe {ours / 1e6:.1f}, OLMo-core {theirs / 1e6:.2f}: {ours / theirs:.0f}x"
+        )
+
+
+class SyntheticIndexes:
+    """Stands for 20,000 index files that do not exist, so seeking is timed up to the reading of tokens."""
+
+    def __init__(self) -> None:
+        self.arrays = {"place": np.zeros(10**6, np.int64)}
+
+    def index(self, group: int) -> dict[str, np.ndarray]:
+        return self.arrays
+
+
+def at_scale(scratch: Path) -> None:
+    site, rng, names = Site(workspace=scratch / "huge"), np.random.default_rng(0), [f"s{n}" for n in range(10)]
+    store, shares = Store.of(site), np.array([3, 6, 10, 17, 21, 17, 13, 9]) / 96
+    counts = rng.poisson(5.01e7 * shares / LENGTHS, (20_000, len(LENGTHS)))
+    tokens = counts @ LENGTHS
+    shards = [
+        Shard(id=f"{n:032x}", size=0, documents=1, tokens=size, tokens_at=0) for n, size in enumerate(tokens.tolist())
+    ]
+    spec = TokenizerSpec(id="none", eos=0, bos=None, vocab_size=50_277)
+    snapshot = Snapshot.of(spec, {name: shards[2000 * n : 2000 * (n + 1)] for n, name in enumerate(names)})
+    snapshot.save(store)
+    groups = [
+        Group(
+            pool=n // 2000,
+            shards=[n],
+            index=Index(id=shard.id, size=0, sequences=own, held_out=[0], placed=[shard.tokens]),
+        )
+        for n, (shard, own) in enumerate(zip(shards, counts.tolist(), strict=True))
+    ]
+    tallies = {
+        name: Tally(read=size, placed=size)
+        for name, size in zip(names, tokens.reshape(10, -1).sum(1).tolist(), strict=True)
+    }
+    Layout(
+        id="huge", snapshot=snapshot.id, packed=False, lengths=LENGTHS, pools=names, groups=groups, sources=tallies
+    ).save(store)
+    recipe = parse_recipe(
+        {"data": {"sources": [{"path": name, "weight": 1} for name in names]}, "layout": {"min_length": 64}}
+    )
+
+    started = time.perf_counter()
+    layout = Layout.load(store, "huge")
+    plan = pipeline.make_plan(recipe, site, layout)
+    seconds, megabytes = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    print(f"Planning {plan.ledger.trained:.4g} tokens in {plan.steps:,} steps: {seconds:.1f} s, {megabytes:.0f} MB")
+
+    def seek(step: int) -> float:
+        rows = functools.partial(Rows, layout=layout, access=SyntheticIndexes())
+        return timed(lambda: rows(Plan.load(store, plan.id)).spans(step))[1]
+
+    same_length = np.flatnonzero(plan.lengths == plan.lengths[-1])
+    first, last = np.median([[seek(same_length[0]), seek(plan.steps - 1)] for _ in range(15)], 0)
+    print(
+        f"Opening the plan and seeking, CPU ms: first step of that length {1000 * first:.0f}, last step {1000 * last:.0f}"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("tokenizer", type=Path)
+    parser.add_argument("--olmo-python", required=True)
+    parser.add_argument("--copies", type=int, default=20)
+    arguments = parser.parse_args()
+    print(describe_machine())
+    with tempfile.TemporaryDirectory() as folder:
+        at_scale(Path(folder))  # first, so that the peak of memory is its own
+        corpus, tokenizer = arguments.corpus.resolve(), arguments.tokenizer.resolve()
+        beside_olmo(corpus, tokenizer, arguments.copies, arguments.olmo_python, Path(folder))

@@ -1,0 +1,33 @@
+# What the paper's experiments share (arXiv 2405.13226). Run one with
+#   ddpipe compare paper/NAME --set data.sources.0.path=CORPUS
+# and add --set size=cpu for a size that a CPU can train.
+data:
+  sources:
+    - path: corpus
+layout:
+  min_length: 64
+  max_length: 8192
+schedule:
+  tokens_per_step: 2^19
+  tokens: 96*2^30
+  mixture: paper-ge-256
+  curriculum: uniform
+  cycles: 1
+model:
+  preset: 1b
+train:
+  warmup: 20000
+eval:
+  tasks: [regular, long]
+compare:
+  seeds: 1
+sizes:
+  cpu:
+    data.tokenizer: builtin-4k
+    data.holdout: 0.02
+    schedule.tokens_per_step: 8192
+    schedule.steps: 288
+    model.preset: tiny
+    train.warmup: 0.05
+    eval.tasks: []
+    eval.held_out_tokens: 100K

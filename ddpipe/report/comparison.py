@@ -1,0 +1,174 @@
+"""The report on a comparison."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ddpipe.comparison import Comparison
+from ddpipe.errors import UserError
+from ddpipe.recipe import Site
+from ddpipe.report.figures import legend, length_axis, short
+from ddpipe.report.page import Report, Section, duration, percent
+from ddpipe.report.results import Results
+from ddpipe.report.verdict import Arm, difference, scored, verdict
+from ddpipe.runs import Run
+from ddpipe.schedule.advice import corpus_mix, trained_mix
+from ddpipe.schedule.plan import Ledger
+from ddpipe.storage import Store
+
+Arms = dict[str, Arm]
+
+
+def load_arms(comparison: Comparison, site: Site) -> Arms:
+    store = Store.of(site)
+    results = {arm: [Results.load(Run.load(store, run), site) for run in runs] for arm, runs in comparison.arms.items()}
+    every = [own for runs in results.values() for own in runs]
+    for own in every:
+        if own.final.get("step") != own.plan.steps:
+            raise UserError(
+                f"{own.run.name} has no final held-out loss; its log says why. Remove its folder and run again."
+            )
+    length = min(own.plan.max_length for own in every)
+    if len({scored(own.final, length)[1] for own in every}) > 1:
+        raise UserError(
+            "some arms were trained earlier with another eval.held_out_tokens, so their losses do not compare. "
+            "Restore that setting, or give the recipe another name."
+        )
+    return {arm: Arm.of(runs, length) for arm, runs in results.items()}
+
+
+def arm_summaries(arms: Arms) -> dict[str, dict[str, Any]]:
+    return {
+        name: {
+            "tokens": int(arm.tokens[-1]),
+            "seconds": arm.time,
+            "held_out_loss": float(arm.final.mean()),
+            "held_out_loss_by_seed": arm.final.tolist(),
+            "runs": [own.run.name for own in arm.runs],
+        }
+        for name, arm in arms.items()
+    }
+
+
+def comparison_report(comparison: Comparison, arms: Arms) -> Report:
+    first = arms[comparison.baseline].runs[0]
+    length = min(own.plan.max_length for arm in arms.values() for own in arm.runs)
+    facts = {
+        "Baseline": comparison.baseline,
+        "Seeds": len(arms[comparison.baseline].runs),
+        "Parameters": first.trainer.get("parameters"),
+        "Device": first.trainer.get("device"),
+        "Held-out tokens": scored(first.final, length)[1],
+        "Dataset": first.run.snapshot[:12],
+    }
+    method = (
+        f"Loss is over the first {length:,} tokens of the same held-out documents. Differences are paired by seed, "
+        "with 95% intervals. Time counts training steps only."
+    )
+    sections = [
+        Section("Verdict", list(verdict(arms, comparison.baseline))),
+        _results(arms, comparison.baseline, method),
+        Section("Loss by position", figure=functools.partial(_draw_positions, arms, comparison.baseline)),
+        _step_times(arms),
+        *_scores(arms),
+        *_data(arms),
+    ]
+    devices = {(own.trainer.get("device"), own.trainer.get("ranks")) for arm in arms.values() for own in arm.runs}
+    warnings = ["The runs were trained on different hardware, so their times do not compare."] * (len(devices) > 1)
+    return Report(f"Comparison {comparison.name}", facts, sections, warnings)
+
+
+def _results(arms: Arms, baseline: str, method: str) -> Section:
+    rows = []
+    for name, arm in arms.items():
+        reached = arm.to_reach(arms[baseline].final.mean())
+        rows.append(
+            [
+                name,
+                short(arm.tokens[-1]),
+                duration(arm.time),
+                f"{arm.final.mean():.4f}",
+                f"{arm.final.min():.4f} to {arm.final.max():.4f}",
+                None if name == baseline else str(difference(arm.final, arms[baseline].final)),
+                f"{short(reached[0])}, {duration(reached[1])}" if reached else "never",
+            ]
+        )
+    header = ["Arm", "Tokens", "Time", "Held-out loss", "Over seeds", "Against baseline", "To baseline's final loss"]
+    return Section("Results", [method], functools.partial(_draw_curves, arms), header, rows)
+
+
+def _draw_curves(arms: Arms, figure: Any) -> None:
+    by_tokens, by_time = figure.subplots(1, 2, sharey=True)
+    for name, arm in arms.items():
+        for axes, x in ((by_tokens, arm.tokens), (by_time, arm.seconds.mean(0))):
+            [line] = axes.plot(x, arm.losses.mean(0), ".-", label=name, lw=1.2, ms=4)
+            axes.fill_between(x, arm.losses.min(0), arm.losses.max(0), color=line.get_color(), alpha=0.15, lw=0)
+    by_tokens.set(xlabel="tokens trained", ylabel="held-out loss (band: all seeds)")
+    by_tokens.xaxis.set_major_formatter(short)
+    by_time.set(xlabel="training time, seconds")
+    legend(figure, by_tokens)
+
+
+def _draw_positions(arms: Arms, baseline: str, figure: Any) -> None:
+    own, against = figure.subplots(1, 2)
+    curves = {}
+    for name, arm in arms.items():
+        ends = min((run.by_position()[0] for run in arm.runs), key=len)
+        curves[name] = ends, np.mean([run.by_position()[1][: len(ends)] for run in arm.runs], 0)
+    for name, (ends, losses) in curves.items():
+        shared = min(len(ends), len(curves[baseline][0]))
+        own.plot(ends, losses, ".-", label=name, lw=1.2)
+        against.plot(ends[:shared], losses[:shared] - curves[baseline][1][:shared], ".-", lw=1.2)
+    for axes, label in ((own, "held-out loss"), (against, f"difference from {baseline}")):
+        length_axis(axes.xaxis, max((ends for ends, _ in curves.values()), key=len))
+        axes.set(xlabel="position in the document, up to", ylabel=label)
+    legend(figure, own)
+
+
+def _step_times(arms: Arms) -> Section:
+    medians = {name: [run.step_seconds() for run in arm.runs] for name, arm in arms.items()}
+    lengths = sorted({length for runs in medians.values() for run in runs for length in run})
+
+    def milliseconds(runs: list[dict[int, float]], length: int) -> str | None:
+        found = [run[length] for run in runs if length in run]
+        return f"{1000 * np.median(found):,.0f}" if found else None
+
+    rows = [[name, *(milliseconds(runs, length) for length in lengths)] for name, runs in medians.items()]
+    return Section("Step time by length", ["Medians, in milliseconds."], header=["Arm", *map(str, lengths)], rows=rows)
+
+
+def _scores(arms: Arms) -> list[Section]:
+    scores = [[own.scores.get("tasks", {}) | own.scores.get("means", {}) for own in arm.runs] for arm in arms.values()]
+    tasks = [task for task in scores[0][0] if all(task in own for runs in scores for own in runs)]
+    rows = [
+        [task, *(f"{100 * np.mean([own[task]['score'] for own in runs]):.1f}" for runs in scores)] for task in tasks
+    ]
+    return [Section("Scores", ["Means over seeds."], header=["Task", *arms], rows=rows)] if rows else []
+
+
+def _data(arms: Arms) -> list[Section]:
+    plans = {name: arm.runs[0].plan for name, arm in arms.items()}
+    first = next(iter(plans.values()))
+    mixes = np.array([corpus_mix(first), *map(trained_mix, plans.values())]).T
+    why = (
+        "The arms differ in more than attention. Decomposition leaves out documents' short tails, and a mixture "
+        "can shift the sources. These are the first seed's."
+    )
+    columns = [name.replace("_", " ").capitalize() for name in Ledger.model_fields]
+    return [
+        Section(
+            "What each arm trained on",
+            [why],
+            header=["Arm", *columns, "Average context"],
+            rows=[
+                [name, *plan.ledger.model_dump().values(), round(plan.average_context_length)]
+                for name, plan in plans.items()
+            ],
+        ),
+        Section(
+            "Mix of sources",
+            header=["Source", "Corpus", *arms],
+            rows=[[name, *map(percent, shares)] for name, shares in zip(first.sources, mixes, strict=True)],
+        ),
+    ]

@@ -1,0 +1,111 @@
+"""Decomposition against its baselines, on one corpus."""
+
+import functools
+import logging
+from typing import TYPE_CHECKING, Any
+
+from prefect import flow, runtime
+from prefect.client.schemas.objects import State
+from prefect.states import Completed
+
+from ddpipe import pipeline
+from ddpipe.cluster import Cluster
+from ddpipe.comparison import Comparison, arm_recipes, plan_comparison
+from ddpipe.eval.tasks import check_tasks
+from ddpipe.flows import artifacts
+from ddpipe.flows.harness import current, patiently, stage, supervised
+from ddpipe.flows.outcome import is_done
+from ddpipe.flows.reports import report_files
+from ddpipe.flows.site import SiteFlags
+from ddpipe.flows.tracked import insistently, take_up
+from ddpipe.flows.trigger import train_on_gpu
+from ddpipe.progress import Progress
+from ddpipe.recipe import Recipe, Site
+from ddpipe.runs import Run
+from ddpipe.storage import Store
+
+if TYPE_CHECKING:
+    from ddpipe.tracking.runs import TrackedRun
+
+log = logging.getLogger(__name__)
+
+DEPLOYMENT = "compare/any-recipe"
+LABEL = "ddpipe.comparison"
+
+
+def _run_name() -> str:
+    recipe = runtime.flow_run.parameters["recipe"]
+    return f"compare {recipe.name if isinstance(recipe, Recipe) else recipe.get('name', 'ddpipe')}"
+
+
+@flow(flow_run_name=_run_name, persist_result=False)
+@supervised
+def compare(
+    recipe: Recipe,
+    site: SiteFlags = SiteFlags(),  # noqa: B008
+    arms: list[str] | None = None,
+    seeds: int | None = None,
+) -> State[Any]:
+    """Tokenize once, then have the "gpu" pool train each arm with each seed, on equal tokens.
+
+    Args:
+        recipe: The experiment. Give paths in full, as the worker sees them.
+        site: Where to run it. What is left empty comes from the worker.
+        arms: The arms' names. Default: the recipe's, or the five built-in ones.
+        seeds: How many seeds each arm is trained with. Default: the recipe's.
+    """
+    from ddpipe.tracking.runs import TrackedRun
+
+    client, flow_run = current()
+    here, url, recipes = site.here(), site.tracking_url(), arm_recipes(recipe, arms or (), seeds)
+    if recipe.eval.tasks:
+        stage("check tasks", lambda: check_tasks(recipe.eval, here))
+    with artifacts.live_progress() as progress:
+        with pipeline.preparing(here), Cluster(here) as cluster:
+            snapshot = stage("tokenize", lambda: pipeline.tokenize(recipe, here, cluster, progress)).snapshot
+            comparison = stage("plan", lambda: plan_comparison(recipe, recipes, here, snapshot, cluster, progress))
+        patiently(lambda: client.update_flow_run_labels(flow_run.id, {LABEL: comparison.id}))
+        parent = insistently(lambda: TrackedRun.open(url, recipe.name, f"compare-{comparison.id}"))
+        insistently(lambda: take_up(parent, flow_run.id))
+        if link := parent.link():
+            artifacts.show_link(client, flow_run.id, link)
+        _train_arms(comparison, site.model_copy(update={"store": Store.of(here).address}), parent, progress)
+    return Completed(message=stage("report", lambda: _report(comparison, here, parent)))
+
+
+def _train_arms(comparison: Comparison, site: SiteFlags, parent: "TrackedRun", progress: Progress) -> None:
+    store, jobs = Store.of(site.here()), list(comparison.in_order())
+
+    def adopt(run: Run, arm: str) -> None:
+        child = parent.open(site.tracking_url(), comparison.name, run.name, parent.id)
+        child.describe(tags={"ddpipe.arm": arm, "mlflow.runName": f"{arm}, seed {run.recipe.seed}"})
+
+    for done, (arm, number, name) in enumerate(jobs):
+        progress("runs", done, len(jobs))
+        run = Run.load(store, name)
+        finished = is_done(store, run, export=False)
+        log.info("Run %d of %d: %s, seed %d%s.", done + 1, len(jobs), arm, number + 1, ", is finished" * finished)
+        insistently(functools.partial(adopt, run, arm))
+        if not finished:
+            train_on_gpu(run, site, mlflow_parent=parent.id, export=False)
+    progress("runs", len(jobs), len(jobs))
+
+
+def _report(comparison: Comparison, site: Site, parent: "TrackedRun") -> str:
+    """Show the report in Prefect and MLflow, and return the verdict's first line."""
+    from ddpipe.report.comparison import arm_summaries, comparison_report, load_arms
+
+    arms = load_arms(comparison, site)
+    report = comparison_report(comparison, arms)
+    artifacts.show(f"comparison-{comparison.name}", report.markdown, "The verdict, and the curves behind it.")
+    summaries = arm_summaries(arms)
+    metrics = {
+        f"{key}/{name.replace('+', '_')}": own[key]
+        for name, own in summaries.items()
+        for key in ("held_out_loss", "seconds")
+    }
+    insistently(lambda: parent.describe({"arms": ", ".join(arms), "baseline": comparison.baseline}))
+    insistently(lambda: parent.log_metrics(metrics, 0))
+    insistently(lambda: parent.log_files(report_files("comparison", report)))
+    insistently(lambda: parent.set_status("FINISHED"))
+    return report.sections[0].text[0]
