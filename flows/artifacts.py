@@ -16,7 +16,7 @@ from ddpipe.flows.harness import current, patiently
 from ddpipe.progress import Progress
 from ddpipe.services.redact import redact
 
-UPDATE_SECONDS = 1
+UPDATE_SECONDS = 2
 _PROGRESS = re.compile(r"(.+): ([\d,]+) of ([\d,]+)")
 
 

@@ -80,7 +80,7 @@ def follow(client: SyncPrefectClient, root: UUID, progress: Progress) -> FlowRun
             if answered - started > 30 and not told and family[0].state and family[0].state.is_scheduled():
                 log.info('Waiting for a free worker of the "cpu" pool.')
                 told = True
-        time.sleep(1 if time.monotonic() - started < 600 else 3)
+        time.sleep(min(1 + (time.monotonic() - started) / 100, 4))
 
 
 class _View:

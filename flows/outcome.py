@@ -42,7 +42,9 @@ def evaluation_id(run: Run) -> str:
 def is_done(store: Store, run: Run, export: bool = True) -> bool:
     """Whether the training deployment has nothing to add."""
     outcome = Outcome.find(store, run) if run.finished else None
-    return bool(outcome and outcome.evaluation == evaluation_id(run) and (outcome.model_version or not export))
+    if not outcome or not store.exists(f"{run.key}/{outcome.checkpoint}/model.json"):
+        return False
+    return outcome.evaluation == evaluation_id(run) and bool(outcome.model_version or not export)
 
 
 def _record(run: Run) -> str:

@@ -80,7 +80,7 @@ def _wait(child: FlowRun) -> FlowRun:
             if waited > 20 and not told and child.state and child.state.is_scheduled():
                 log.info('Waiting for a free worker of the "gpu" pool.')
                 told = True
-            time.sleep(min(0.5 + waited / 600, 10))
+            time.sleep(min(1 + waited / 300, 10))
             child = patiently(lambda: client.read_flow_run(child.id))  # noqa: B023
     except BaseException:
         with suppress(httpx.HTTPError):

@@ -66,6 +66,3 @@ def _main_job(recipe: "Recipe", site: "Site", fresh: bool, as_json: bool) -> Non
             flow_run = run_and_follow(MAIN_JOB, parameters, recipe.name, found.queue, update)
         result, text = summarize(flow_run, site, found, time.monotonic() - started)
         emit(as_json, result, text)
-
-
-from ddpipe.cli import schedules, servers  # noqa: E402, F401  (their commands follow these in --help)

@@ -1,5 +1,6 @@
 """Questions about ddpipe's flow runs, and the sign of life that each gives."""
 
+import functools
 import os
 import socket
 import uuid
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from uuid import UUID
 
+import httpx
 import psutil
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter
@@ -71,7 +73,19 @@ def cancel(client: SyncPrefectClient, run: FlowRun, reason: str) -> None:
 def link(flow_run: UUID | None = None) -> str:
     """The Prefect UI's address, or a flow run's there."""
     base = without_login(str(get_current_settings().ui_url)).rstrip("/")
+    base = base.removesuffix(_ui_path()) + _ui_path()
     return f"{base}/runs/flow-run/{flow_run}" if flow_run else base
+
+
+@functools.cache
+def _ui_path() -> str:
+    """A server with two generations of UI keeps the old one at its root."""
+    api = str(get_current_settings().api.url).rstrip("/")
+    with suppress(httpx.HTTPError, ValueError, KeyError):
+        if api.endswith("/api"):
+            settings = httpx.get(f"{api.removesuffix('/api')}/ui-settings", timeout=20).json()
+            return str(settings[f"{settings['default_ui']}_base_url"] or "").rstrip("/")
+    return ""
 
 
 def _machine() -> str:

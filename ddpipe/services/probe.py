@@ -19,10 +19,9 @@ def wait_for(server: str, url: str, child: Child | None = None) -> None:
     if server == "mlflow" and not url.startswith("http"):
         return  # a database or a hosted service, which MLflow's client opens itself
     deadline = time.monotonic() + (START_SECONDS if child else 10)
-    while problem := _problem(server, url, 2 if child else 30):
+    while problem := _starting(url) if child else _problem(server, url):
         if child and child.process.poll() is not None:
-            last = child.log.read_text(errors="replace").strip().rpartition("\n")[2]
-            raise UserError(f"{server} did not start: {redact(last)}. See {child.log}")
+            raise UserError(f"{server} did not start: {child.last_words()}. See {child.log}")
         if time.monotonic() > deadline:
             variable = "PREFECT_API_URL" if server == "prefect" else "MLFLOW_TRACKING_URI"
             remedy = f"See {child.log}" if child else f"Start it, or unset {variable} to use an embedded one."
@@ -30,7 +29,15 @@ def wait_for(server: str, url: str, child: Child | None = None) -> None:
         time.sleep(0.5)
 
 
-def _problem(server: str, url: str, timeout: float) -> str | None:
+def _starting(url: str) -> str | None:
+    try:
+        httpx.get(f"{url}/health", timeout=2).raise_for_status()
+    except httpx.HTTPError as error:
+        return repr(error)
+    return None
+
+
+def _problem(server: str, url: str) -> str | None:
     token = os.environ.get("PREFECT_API_KEY" if server == "prefect" else "MLFLOW_TRACKING_TOKEN")
     user, _, password = (credentials(server) or "").partition(":")
     # Health pages are open to all, so ask for something that needs the credentials.
@@ -41,7 +48,7 @@ def _problem(server: str, url: str, timeout: float) -> str | None:
             json={} if server == "prefect" else {"max_results": 1},
             auth=(user, password) if user else None,
             headers={"Authorization": f"Bearer {token}"} if token else {},
-            timeout=timeout,
+            timeout=30,
         )
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         # A private certificate is for the server's own client to judge, with its own settings.

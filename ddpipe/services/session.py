@@ -75,7 +75,7 @@ def services(
         shared = _own_or_share(stack, site, users, purpose)
         listing = shared or store.find(_LISTING, Listing) or Listing()
         found = Services(urls=(shared.urls if shared else {}) | given, queue=shared.queue if shared else None)
-        supervisor = Supervisor()
+        supervisor = Supervisor(forever=purpose == "up")
         stack.callback(supervisor.stop)
         for server in needed:
             if server not in found.urls:
@@ -105,6 +105,10 @@ def services(
                 store.save(_LISTING, ready)
         try:
             yield found
+        except KeyboardInterrupt:
+            if supervisor.failure:
+                raise UserError(supervisor.failure) from None
+            raise
         except Exception:
             _outlast_others(users, shared)
             raise

@@ -1,9 +1,12 @@
 """Child processes that are started again when they die, and leave nothing behind when stopped."""
 
 import logging
+import os
+import signal
 import subprocess
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,11 +14,13 @@ from pathlib import Path
 
 import psutil
 
+from ddpipe.services.redact import redact
 from ddpipe.services.tether import GRACE, tethered
 
 log = logging.getLogger(__name__)
 
 MAX_LOG_BYTES = 2**26
+MAX_ERRORS = 3
 
 
 @dataclass
@@ -30,6 +35,9 @@ class Child:
     @property
     def log(self) -> Path:
         return self.logs / f"{self.name}.log"
+
+    def last_words(self) -> str:
+        return redact(self.log.read_text(errors="replace").strip().rpartition("\n")[2])
 
     def start(self) -> None:
         self.logs.mkdir(exist_ok=True)
@@ -49,7 +57,10 @@ class Child:
 
 
 class Supervisor:
-    def __init__(self) -> None:
+    def __init__(self, forever: bool) -> None:
+        """Unless `forever`, a child that keeps failing interrupts the main thread, and is the `failure`."""
+        self.forever = forever
+        self.failure: str | None = None
         self.servers: list[Child] = []
         self.workers: list[Child] = []
         self._stopping = threading.Event()
@@ -59,9 +70,15 @@ class Supervisor:
         self._thread.start()
 
     def _revive(self) -> None:
+        errors: Counter[str] = Counter()
         while not self._stopping.wait(2):
             for child in self.servers + self.workers:
                 if (status := child.process.poll()) is not None:
+                    errors[child.name] += status > 0  # being killed is not its own fault
+                    if errors[child.name] >= MAX_ERRORS and not self.forever:
+                        self.failure = f"{child.name} keeps failing: {child.last_words()}. See {child.log}"
+                        os.kill(os.getpid(), signal.SIGINT)
+                        return
                     log.warning("%s ended with status %s; starting it again. See %s", child.name, status, child.log)
                     child.start()
 

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 LIMITS = {"cpu": 16, "gpu": 1}
 """Flow runs at a time. A prepare flow keeps its place while it waits for its training."""
 
-POLL_SECONDS = 1
+POLL_SECONDS = 2
 HEARTBEAT_SECONDS = 15
 FLOW_GRACE = 30
 

@@ -37,7 +37,7 @@ class TrackedRun:
 
     def link(self) -> str | None:
         base = os.environ.get("DDPIPE_MLFLOW_UI_URL") or str(self.client.tracking_uri)
-        path = f"#/experiments/{self.experiment}/runs/{self.id}"
+        path = f"#/experiments/{self.experiment}/runs/{self.id}?workflowType=machine_learning"
         return f"{base.rstrip('/')}/{path}" if base.startswith("http") else None
 
     def last_steps(self) -> dict[str, int]:
@@ -103,7 +103,7 @@ def is_outage(error: BaseException) -> bool:
 
 def _experiment(client: MlflowClient, name: str) -> str:
     if not (experiment := client.get_experiment_by_name(name)):
-        try:  # without the tag, the UI opens on traces of chat applications
+        try:  # the tag tells the UI that these are training runs
             return client.create_experiment(name, tags={"mlflow.experimentKind": "custom_model_development"})
         except MlflowException:
             if not (experiment := client.get_experiment_by_name(name)):  # unless another run was faster

@@ -1,10 +1,19 @@
 """MLflow's server as one ASGI app, without the 16 processes that `mlflow server` starts."""
 
 import os
+from importlib.resources import files
 from pathlib import Path
 from typing import cast
 
+from starlette.responses import HTMLResponse
+from starlette.routing import Route
 from starlette.types import ASGIApp
+
+# The UI keeps these choices in the browser, and starts on chat applications with an assistant open.
+_FIRST_VISIT = """<script>
+localStorage["mlflow.workflowType_v1"] ??= '"machine_learning"';
+localStorage["mlflow.assistant.fab.autoOpenedOnFirstLoad_v1"] ??= "true";
+</script>"""
 
 
 def create_app(home: Path) -> ASGIApp:
@@ -26,4 +35,8 @@ def create_app(home: Path) -> ASGIApp:
     from mlflow.server.handlers import initialize_backend_stores
 
     initialize_backend_stores(database, database, "mlflow-artifacts:/")
+    index = files("mlflow.server") / "js/build/index.html"
+    if index.is_file():
+        page = index.read_text().replace("<head>", f"<head>{_FIRST_VISIT}", 1)
+        app.router.routes.insert(0, Route("/", lambda _: HTMLResponse(page)))
     return cast(ASGIApp, app)

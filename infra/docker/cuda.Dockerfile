@@ -28,6 +28,6 @@ RUN pip install . \
     && install -d -o ddpipe /workspace
 
 USER ddpipe
-ENV DDPIPE_WORKSPACE=/workspace
+ENV DDPIPE_WORKSPACE=/workspace DO_NOT_TRACK=1 PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY=false
 WORKDIR /workspace
 CMD ["ddpipe", "worker", "gpu"]
