@@ -1,4 +1,4 @@
-"""The scoring rules and generation against slow versions of them: one sequence at a time, whole logits,
+"""The three scoring rules against slow versions of them: one sequence at a time, whole logits,
 no cache. Compares each example's result, and the CPU time. Needs transformers.
 
 python benchmarks/scoring.py TASK_FOLDER [--model NAME] [--limit N]
@@ -15,7 +15,7 @@ from ddpipe.eval.tasks import check_tasks
 from ddpipe.recipe import Site
 from ddpipe.recipe.evaluation import EvalSettings
 
-TASKS = ["openbook_qa", "piqa", "winogrande", "winograd_wsc", "jeopardy_all", "lambada_openai", "mdqa_oracle"]
+TASKS = ["openbook_qa", "winogrande", "lambada_openai"]  # one for each rule
 
 
 @torch.no_grad()
@@ -31,29 +31,14 @@ def slow_result(example, logits_of, encode, start):
     return correct, losses
 
 
-@torch.no_grad()
-def slow_line(prompt, logits_of, decode, end, new_tokens=100):
-    written = []
-    while len(written) < new_tokens and "\n" not in decode(written).lstrip():
-        token = logits_of(prompt + written)[-1].argmax().item()
-        if token == end:
-            break
-        written.append(token)
-    return next((line.strip() for line in decode(written).split("\n") if line.strip()), "")
-
-
-def differences(results, examples, logits_of, encode, decode, start, end):
+def differences(results, examples, logits_of, encode, start):
     """How many results are not those of the slow version, and the largest difference in a loss."""
     differing, gap = 0, 0.0
     for result, example in zip(results, examples, strict=True):
-        if example.answers:
-            prompt = start + encode(example.candidates[0][0])
-            differing += result["output"] != slow_line(prompt, logits_of, decode, end)
-        else:
-            correct, losses = slow_result(example, logits_of, encode, start)
-            ours = result.get("losses") or [result["loss"]]
-            differing += correct != result["correct"] or ours.index(min(ours)) != losses.index(min(losses))
-            gap = max(gap, *(abs(a - b) for a, b in zip(ours, losses, strict=True)))
+        correct, losses = slow_result(example, logits_of, encode, start)
+        ours = result.get("losses") or [result["loss"]]
+        differing += correct != result["correct"] or ours.index(min(ours)) != losses.index(min(losses))
+        gap = max(gap, *(abs(a - b) for a, b in zip(ours, losses, strict=True)))
     return differing, gap
 
 
@@ -65,7 +50,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("--model", default="openai-community/gpt2")
-    parser.add_argument("--limit", type=int, default=50, help="examples of each task; a fifth for generation")
+    parser.add_argument("--limit", type=int, default=20, help="examples of each task")
     options = parser.parse_args()
     network = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
@@ -73,14 +58,12 @@ def main():
     slow = (
         lambda ids: network(torch.tensor([ids]), use_cache=False).logits[0],
         lambda text: tokenizer.encode(text, add_special_tokens=False),
-        tokenizer.decode,
         tokenizer.encode(""),
-        tokenizer.eos_token_id,
     )
     failed = False
     print("| Task | Examples | Right | Differing | Largest loss difference | CPU s | Slow version |")
     for ready in check_tasks(EvalSettings(tasks=TASKS, data=options.data, limit=options.limit), Site()):
-        examples = ready.examples()[: -(-options.limit // 5) if ready.task.kind == "mdqa" else None]
+        examples = ready.examples()
         began = time.process_time()
         results = score_examples(model, examples, BATCH_TOKENS["cpu"])
         between = time.process_time()

@@ -2,26 +2,22 @@
 
 import os.path
 import re
-from collections.abc import Iterator
 from datetime import datetime
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from rich.console import RenderableType
 from typer import Argument, Option
 
-from ddpipe.cli import output
 from ddpipe.cli.app import Json, command
 from ddpipe.errors import UserError
-from ddpipe.recipe import Site
-from ddpipe.recipe.evaluation import EvalSettings
 
 if TYPE_CHECKING:
     import torch
 
     from ddpipe.eval.evaluate import Evaluation
+    from ddpipe.recipe import Site
 
 
 class Precision(StrEnum):
@@ -31,7 +27,7 @@ class Precision(StrEnum):
 
 @command("nproc", "micro_batch", name="eval")
 def evaluate(
-    site: Site,
+    site: "Site",
     model: Annotated[str, Argument(metavar="MODEL", help="A checkpoint, a model's folder or a hub name.")],
     tasks: Annotated[
         list[str] | None,
@@ -50,7 +46,10 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a checkpoint or a Hugging Face model."""
+    from ddpipe.cli import output
+    from ddpipe.cli.scores import tables
     from ddpipe.eval.tasks import check_tasks
+    from ddpipe.recipe.evaluation import EvalSettings
 
     names = [name.strip() for item in tasks or ["held_out"] for name in _split(item) if name.strip()]
     if not names:
@@ -72,7 +71,7 @@ def evaluate(
     precision = dtype.value if dtype else None
     evaluation = Evaluation(model, ready, out, text, precision, max_length, rope_base, site.micro_batch)
     if scores := on_ranks(partial(_evaluate, evaluation), site.nproc):
-        output.emit(as_json, scores | {"out": out.resolve()}, *_tables(scores), f"Saved in {out}")
+        output.emit(as_json, scores | {"out": out.resolve()}, *tables(scores), f"Saved in {out}")
 
 
 def _split(item: str) -> list[str]:
@@ -81,46 +80,12 @@ def _split(item: str) -> list[str]:
 
 
 def _evaluate(evaluation: "Evaluation", device: "torch.device") -> dict[str, Any]:
+    from ddpipe.cli import output
     from ddpipe.eval.evaluate import evaluate
 
     output.start_logging()  # a rank may be a new process
     with output.progress() as progress:
         return evaluate(evaluation, device, progress)
-
-
-def _tables(scores: dict[str, Any]) -> Iterator[RenderableType]:
-    def figures(result: dict[str, Any]) -> list[Any]:
-        counts = [result.get(key, "") for key in ("examples", "shots", "truncated")]
-        return [f"{100 * result['score']:.1f}", f"{100 * result['stderr']:.1f}", *counts]
-
-    rows = []
-    for name, result in scores["tasks"].items():
-        rows.append([name, *figures(result)])
-        for part in result.get("parts", []):
-            if "gold_position" in part:
-                rows.append([f"  gold at {part['gold_position']}", *figures(part)])
-    rows += [[f"{name} (mean)", *figures(result)] for name, result in scores["means"].items()]
-    if rows:
-        yield output.table(["Task", "Score %", "Error", "Examples", "Shots", "Truncated"], rows)
-
-    if probes := scores["tasks"].get("passkey", {}).get("parts"):
-        grid: dict[int, dict[str, str]] = {}
-        for part in probes:
-            grid.setdefault(part["length"], {})[f"{part['depth']:.0%}"] = f"{100 * part['score']:.0f}"
-        rows = [[length, *cells.values()] for length, cells in grid.items()]
-        yield output.table(["Length", *grid[probes[0]["length"]]], rows, "Passkey % by depth")
-
-    if held_out := scores.get("held_out"):
-        rows = [
-            [name, f"{sums['loss']:.4f}", f"{sums['bits_per_byte']:.4f}", sums["tokens"]]
-            for name, sums in [*held_out["by_source"].items(), ("(all)", held_out)]
-        ]
-        yield output.table(["Source", "Loss", "Bits per byte", "Tokens"], rows, "Held-out documents")
-        rows = [
-            [f"{span['start']} to {span['end']}", f"{span['loss']:.4f}", span["tokens"]]
-            for span in held_out["by_position"]
-        ]
-        yield output.table(["Position", "Loss", "Tokens"], rows)
 
 
 @command()
@@ -131,6 +96,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a Hugging Face model folder."""
+    from ddpipe.cli import output
     from ddpipe.model.export import export
 
     path = folder.resolve()

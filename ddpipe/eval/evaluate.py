@@ -59,10 +59,10 @@ def evaluate(evaluation: Evaluation, device: torch.device, progress: Progress = 
     for ready in evaluation.tasks:
         name = ready.task.name
         about: Result = {"shots": ready.shots, "verified": ready.verified}
-        if ready.task.kind == "held-out":
-            scores["held_out"] = _held_out(model, evaluation.text)
-            continue
         try:
+            if ready.task.kind == "held-out":
+                scores["held_out"] = _held_out(model, evaluation.text)
+                continue
             if ready.task.kind == "passkey":
                 text, about["run"] = _filler(model, evaluation.text)
                 found = score_passkey(model, text, ready.limit, batch_tokens, progress)

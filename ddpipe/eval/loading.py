@@ -31,8 +31,10 @@ def load(
         return replace(ours, tokenizer_id=spec.id)
     settings = hub.read_json(hub.need_file(name, "config.json"))
     if find_spec("transformers") and not rope_base:
-        from ddpipe.eval.outside import load_outside
-
+        try:
+            from ddpipe.eval.outside import load_outside
+        except ImportError as error:
+            raise UserError(f"transformers is installed, but does not import: {error}") from None
         return load_outside(name, device, dtype)
     try:
         config = hub.pretrained_config(name)

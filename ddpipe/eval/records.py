@@ -80,6 +80,9 @@ def parse_question(record: dict[str, Any]) -> Question:
             return Question(((context, _text(continuation, "continuation")),), 0)
         case _:
             raise ValueError(f"a record needs {_FORMS}. This one has {', '.join(record) or 'no values'}.")
+    # A table's export has numbers in quotes. That is a place, unless it may as well be the answer itself.
+    if isinstance(gold, str) and gold.isdecimal() and all(gold != text.strip() for pair in candidates for text in pair):
+        gold = int(gold)
     if isinstance(gold, bool) or gold not in range(len(candidates)):
         raise ValueError(
             f"gold is {gold!r:.80}; give the right option's place as a number from 0 to {len(candidates) - 1}"

@@ -8,7 +8,7 @@ from ddpipe.recipe.values import Count, Settings
 class EvalSettings(Settings):
     """Scoring. None of it is part of the run's id."""
 
-    tasks: list[str] = []
+    tasks: list[str] = Field([])
     """Tasks to score after training, beyond held-out loss: names, groups or JSON lines files."""
     data: str | None = None
     """A folder to read task files from, instead of downloading them."""

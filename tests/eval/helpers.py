@@ -42,6 +42,18 @@ def plain_logits(checkpoint):
     return lambda ids: network(torch.tensor([ids]))[0]
 
 
+@torch.no_grad()
+def slow_line(prompt, logits_of, decode, end, new_tokens):
+    """Greedy generation with no batch and no cache."""
+    written = []
+    while len(written) < new_tokens and "\n" not in decode(written).lstrip():
+        token = logits_of(prompt + written)[-1].argmax().item()
+        if token == end:
+            break
+        written.append(token)
+    return next((line.strip() for line in decode(written).split("\n") if line.strip()), "")
+
+
 def task_file(path, records):
     return write(path, "".join(json.dumps(record) + "\n" for record in records))
 

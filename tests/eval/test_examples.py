@@ -25,6 +25,7 @@ CLEAN = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECO
         CLEAN.replace("\n", "\n \n").strip().encode(),
         CLEAN.replace("\n", "\n\ufeff").encode(),
         gzip.compress(CLEAN.encode()),
+        CLEAN.replace('"gold": 1', '"gold": "1"'),
         CLEAN.replace('"gold": 1', '"gold": 1.0, "id": 7').replace('"context":', '"query": null, "context":'),
     ],
 )

@@ -3,13 +3,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.scoring import differences, slow_line, slow_result
+from benchmarks.scoring import differences, slow_result
 from ddpipe.errors import UserError
 from ddpipe.eval import generation, loading, passkey
 from ddpipe.eval.batching import Size, batches
 from ddpipe.eval.evaluate import score_examples, score_passkey
 from ddpipe.eval.examples import Example, few_shot
-from tests.eval.helpers import END, SENTENCES, TOKENIZER, encode, plain_logits, task_file
+from tests.eval.helpers import END, SENTENCES, TOKENIZER, encode, plain_logits, slow_line, task_file
 
 
 def records(form):
@@ -31,7 +31,7 @@ def test_each_rule_agrees_with_a_slow_unbatched_version(form, shots, model, chec
     examples = few_shot(task_file(tmp_path / "t.jsonl", records(form)), "", shots, None)
     for batch_tokens in (1, 4096):
         results = score_examples(model, examples, batch_tokens)
-        differing, gap = differences(results, examples, logits_of, encode, TOKENIZER.decode, [END], END)
+        differing, gap = differences(results, examples, logits_of, encode, [END])
         assert differing == 0 and gap < 1e-4
     assert form == "completion" or 0 < sum(result["correct"] for result in results) < len(results)
 
