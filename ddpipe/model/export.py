@@ -24,13 +24,12 @@ from ddpipe.model.saved import load_model
 from ddpipe.model.transformer import Transformer
 from ddpipe.storage import FORMAT, PARTIAL
 
-FILES = {"config.json", "generation_config.json", "model.safetensors"}
-FILES |= {"tokenizer.json", "tokenizer_config.json"}
+FILES = {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
 _MARK = "ddpipe_format"
 
 
 def export(checkpoint: Path, folder: Path, dtype: str = "float32") -> dict[str, Any]:
-    """Write the folder whole or not at all, and give its config.json."""
+    """Write the folder and give its config.json. No file shows until all are written."""
     _check_replaceable(folder)
     model, spec, tokenizer_json = load_model(checkpoint)
     markers = {"bos_token_id": spec.start, "eos_token_id": spec.eos}
@@ -45,16 +44,19 @@ def export(checkpoint: Path, folder: Path, dtype: str = "float32") -> dict[str, 
     weights = {name: weight.to(getattr(torch, dtype), copy=True) for name, weight in _weights(model).items()}
 
     target = folder.resolve()
-    scratch = target.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    # A folder that exists may be a mount or the working folder, so it is filled, not replaced.
+    scratch = (target if target.exists() else target.parent) / f".{uuid.uuid4().hex}{PARTIAL}"
     try:
         scratch.mkdir(parents=True)
         for name, document in documents.items():
             (scratch / name).write_bytes(orjson.dumps(document, option=orjson.OPT_INDENT_2))
         save_file(weights, scratch / "model.safetensors", {"format": "pt"})
         shutil.copymode(scratch / "config.json", scratch / "model.safetensors")  # else only its owner reads it
-        for name in FILES:
-            (target / name).unlink(missing_ok=True)
-        scratch.replace(target)
+        if scratch.parent == target:
+            for name in sorted(FILES):
+                (scratch / name).replace(target / name)
+        else:
+            scratch.rename(target)
     except (OSError, SafetensorError) as error:
         raise UserError(f"cannot write {folder}: {error}. Mend that and export again.") from None
     finally:
@@ -66,7 +68,7 @@ def _check_replaceable(folder: Path) -> None:
     if not folder.exists():
         return
     if folder.is_dir():
-        names, config = {path.name for path in folder.iterdir()}, folder / "config.json"
+        names, config = {path.name for path in folder.iterdir() if path.suffix != PARTIAL}, folder / "config.json"
         if not names or (names <= FILES and config.exists() and _MARK.encode() in config.read_bytes()):
             return
     raise UserError(f"{folder} holds something other than an earlier export; give a new or empty folder")

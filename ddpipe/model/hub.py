@@ -28,13 +28,14 @@ def find_file(name: str, file: str) -> Path | None:
         return Path(hf_hub_download(name, file))
     except errors.RemoteEntryNotFoundError:
         return None
-    except (OSError, ValueError) as error:
-        # Offline, the cache may still know that the model has no such file.
-        if isinstance(error, errors.LocalEntryNotFoundError) and try_to_load_from_cache(name, file):
+    except Exception as error:  # HTTP, offline and naming errors share no base class
+        # Offline, a model that was downloaded is what the cache holds of it.
+        if isinstance(error, errors.LocalEntryNotFoundError) and try_to_load_from_cache(name, "config.json"):
             return None
+        cause = (str(error).strip() or repr(error)).splitlines()[0]
         raise UserError(
             f"{name} is no folder, and its {file} cannot be had from the Hugging Face hub "
-            f"({str(error).strip().splitlines()[0]}). Check the name; a gated model needs `hf auth login`."
+            f"({cause}). Check the name; a gated model needs `hf auth login`."
         ) from None
 
 
