@@ -172,7 +172,7 @@ class Bench:
         """Real steps through the real loader, on made-up text. The first step fills the queue."""
         corpus, metrics = self.site.workspace / "corpus.jsonl", self.site.workspace / "metrics.jsonl"
         if not corpus.exists():
-            random, words = np.random.default_rng(0), np.array(["the", "of", "a", "to", "in", "is", "that", "for", "it", "as"])
+            random, words = np.random.default_rng(0), ["the", "of", "to", "in", "is", "that", "for", "it"]
             texts = (" ".join(random.choice(words, size)) for size in random.integers(1, 2 * self.longest, 400))
             corpus.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
         recipe = {

@@ -1,6 +1,6 @@
 """The trainer on one CPU thread: against a plain loop by length, and decomposition against the baselines.
 
-    python benchmarks/train.py CORPUS [--repeats 5]
+    python benchmarks/train.py CORPUS [--repeats 3]
 
 Times are CPU time, the loader's thread included. Contenders take turns step by step, so that a busy
 machine slows them alike.
@@ -72,7 +72,7 @@ def by_length(corpus, site, stack, repeats):
         print(f"| {length} | {ours:.0f} | {plain[0]:.0f} | {plain[1]:.0f} | {min(plain) / ours:.2f}x |", flush=True)
 
 
-def by_layout(corpus, site, stack, count=48):
+def by_layout(corpus, site, stack, count=24):
     arms = {"decomposed": steps_of(corpus, site, stack, {"min_length": 64}, steps=count)}
     arms |= {name: steps_of(corpus, site, stack, layout, steps=count) for name, layout in BASELINES.items()}
     seconds = dict.fromkeys(arms, 0.0)
@@ -87,7 +87,7 @@ def by_layout(corpus, site, stack, count=48):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("corpus", type=Path)
-    parser.add_argument("--repeats", type=int, default=5, help="steps at each length")
+    parser.add_argument("--repeats", type=int, default=3, help="steps at each length")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     local_device()  # the trainer's treatment of denormal numbers, for every contender

@@ -68,6 +68,12 @@ def assert_identical(result, unbroken):
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+def assert_near(weights, reference):
+    """By norm, since AdamW magnifies the rounding of the odd gradient that is almost zero."""
+    assert weights.keys() == reference.keys()
+    assert max((weights[name] - exact).norm() / exact.norm() for name, exact in reference.items()) < 2e-4
+
+
 def recipe_path(recipe, site):
     path = site.workspace.parent / "recipe.json"
     path.write_text(recipe.model_dump_json(exclude_unset=True))

@@ -24,7 +24,7 @@ from ddpipe.train.checkpoints import damaged_files
 from ddpipe.train.launch import count_ranks, launch
 from ddpipe.train.loader import Loader
 from ddpipe.train.optimizer import learning_rate
-from tests.train.runs import CPU, assert_identical, lines, saved_steps, small_recipe, train, train_until
+from tests.train.runs import CPU, assert_identical, assert_near, lines, saved_steps, small_recipe, train, train_until
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +61,7 @@ def test_a_run_matches_a_plain_pytorch_loop(recipe, unbroken, site):
             optimizer.zero_grad()
             assert line["length"] == batch.inputs.size(1)
             assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
-    torch.testing.assert_close(load_weights(unbroken.checkpoint), model.state_dict(), atol=5e-4, rtol=0)
+    assert_near(load_weights(unbroken.checkpoint), model.state_dict())
 
 
 def test_a_run_reports_its_costs_its_setup_and_a_falling_held_out_loss(unbroken):

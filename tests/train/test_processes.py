@@ -20,6 +20,7 @@ from tests.conftest import free_ports
 from tests.helpers import ddpipe, ddpipe_json, wait_for
 from tests.train.runs import (
     assert_identical,
+    assert_near,
     course,
     gone,
     lines,
@@ -66,8 +67,7 @@ def assert_close(result, unbroken):
     torch.testing.assert_close(course(result.run_dir), course(unbroken.run_dir), rtol=1e-4, atol=0)
     scores = ([line["loss"] for line in lines(run.run_dir, "held_out.jsonl")] for run in (result, unbroken))
     torch.testing.assert_close(*scores, rtol=1e-5, atol=0)
-    weights = load_weights(result.checkpoint), load_weights(unbroken.checkpoint)
-    torch.testing.assert_close(*weights, rtol=0, atol=2e-4)
+    assert_near(load_weights(result.checkpoint), load_weights(unbroken.checkpoint))
 
 
 def test_a_trainer_killed_in_mid_save_resumes_from_the_last_whole_checkpoint(recipe, unbroken, site):
