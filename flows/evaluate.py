@@ -76,8 +76,7 @@ def evaluate(
             lambda: insistently(lambda: registry.register(tracked, name, folder, result.steps, facts)),
         )
     if version:
-        shown = scores if held_out is None else scores | {"held_out/loss": held_out}
-        insistently(lambda: registry.attach_scores(tracked, version, shown, result.steps))
+        insistently(lambda: registry.attach_scores(tracked, version, [*scores, "held_out/loss"]))
     insistently(lambda: tracked.set_status("FINISHED"))
 
     Outcome(
@@ -90,7 +89,9 @@ def evaluate(
         evaluation=evaluation_id(record),
         model_version=str(version.version) if version else None,
     ).save(store, record)
-    return Completed(message=f"Scored {len(scores)} tasks and means." if scores else "No tasks to score.")
+    return Completed(
+        message=f"Scored {', '.join(Path(task).name for task in tasks)}." if tasks else "No tasks to score."
+    )
 
 
 def load_run(store: Store, name: str) -> Run:

@@ -24,6 +24,11 @@ def create_pools() -> None:
                 client.create_work_pool(WorkPoolCreate(name=name, type="process", description=description))
 
 
+def create_queue(pool: str, queue: str) -> None:
+    with get_client(sync_client=True) as client, suppress(ObjectAlreadyExists):
+        client.create_work_queue(queue, description="For the runs of one terminal.", work_pool_name=pool)
+
+
 def is_served(pool: str) -> bool:
     """Whether a pool's runs are somebody else's to start."""
     with get_client(sync_client=True) as client:

@@ -11,6 +11,7 @@ from ddpipe.errors import UserError
 from ddpipe.recipe import Site
 from ddpipe.services.environment import configure, credentials, folder, need_credentials
 from ddpipe.services.guard import Guard, is_loopback
+from ddpipe.services.retry import RetryBusy
 
 Server = Literal["prefect", "mlflow"]
 
@@ -71,4 +72,4 @@ def _prefect_app(home: Path, password: str | None) -> ASGIApp:
         os.environ["PREFECT_SERVER_API_AUTH_STRING"] = password
     from prefect.server.api.server import create_app
 
-    return create_app(final=True)
+    return RetryBusy(create_app(final=True))

@@ -109,7 +109,7 @@ def services(
             if supervisor.failure:
                 raise UserError(supervisor.failure) from None
             raise
-        except Exception:
+        except (Exception, SystemExit):
             _outlast_others(users, shared)
             raise
         _outlast_others(users, shared)

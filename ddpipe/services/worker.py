@@ -15,7 +15,7 @@ import psutil
 from prefect.client.orchestration.routes import ServerRoutes
 from prefect.workers.process import ProcessWorker
 
-from ddpipe.services.pools import TEMPORARY
+from ddpipe.services.pools import TEMPORARY, create_pools, create_queue
 from ddpipe.services.redact import redact
 from ddpipe.services.supervisor import stop_trees
 from ddpipe.services.tether import WORKER_VARIABLE
@@ -36,6 +36,9 @@ async def work(pool: str, queue: str | None = None) -> None:
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    await asyncio.to_thread(create_pools)
+    if queue:
+        await asyncio.to_thread(create_queue, pool, queue)
     os.environ[WORKER_VARIABLE] = str(os.getpid())
     name = f"{TEMPORARY if queue else 'ddpipe'}-{pool}-{socket.gethostname()}-{os.getpid()}"
     worker = ProcessWorker(
@@ -43,7 +46,6 @@ async def work(pool: str, queue: str | None = None) -> None:
         [queue] if queue else None,
         name,
         prefetch_seconds=0,
-        create_pool_if_not_found=True,
         limit=LIMITS[pool],
         heartbeat_interval_seconds=HEARTBEAT_SECONDS,
     )

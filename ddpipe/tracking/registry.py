@@ -1,10 +1,10 @@
 """An exported folder as a logged and registered MLflow model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from mlflow.entities import LoggedModelOutput
+from mlflow.entities import LoggedModelOutput, Metric
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model
@@ -49,7 +49,13 @@ def register(tracked: TrackedRun, name: str, folder: Path, step: int, params: Ma
     return version
 
 
-def attach_scores(tracked: TrackedRun, version: ModelVersion, scores: Mapping[str, float], step: int) -> None:
-    tracked.log_metrics(scores, step, model=str(version.source).removeprefix("models:/"))
-    for name, score in scores.items():
-        tracked.client.set_model_version_tag(version.name, version.version, name, f"{score:.5g}")
+def attach_scores(tracked: TrackedRun, version: ModelVersion, names: Iterable[str]) -> None:
+    """Show these metrics of the run on its model too."""
+    client, model, latest = tracked.client, str(version.source).removeprefix("models:/"), tracked.latest()
+    known = {(metric.key, metric.timestamp) for metric in client.get_logged_model(model).metrics or []}
+    scores = [latest[name] for name in names if name in latest]
+    # With the time that they have already, or the run would get each a second time.
+    new = [Metric(m.key, m.value, m.timestamp, m.step, model) for m in scores if (m.key, m.timestamp) not in known]
+    client.log_batch(tracked.id, metrics=new, synchronous=True)
+    for score in scores:
+        client.set_model_version_tag(version.name, version.version, score.key, f"{score.value:.5g}")

@@ -50,7 +50,8 @@ class Relay:
         with self._lock:
             if self._tracked is None:
                 tracked = self._connect()
-                self._sent, self._tracked = tracked.last_steps(), tracked
+                self._sent = {name: metric.step for name, metric in tracked.latest().items()}
+                self._tracked = tracked
             for name, marker, values_of in _FILES:
                 records = self._tails[name].read()
                 # Lines carry no time of day, but each knows how long it took.

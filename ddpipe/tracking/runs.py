@@ -40,9 +40,9 @@ class TrackedRun:
         path = f"#/experiments/{self.experiment}/runs/{self.id}?workflowType=machine_learning"
         return f"{base.rstrip('/')}/{path}" if base.startswith("http") else None
 
-    def last_steps(self) -> dict[str, int]:
-        """The highest step that each metric has."""
-        return {metric.key: metric.step for metric in self.client.get_run(self.id).data._metric_objs}
+    def latest(self) -> dict[str, Metric]:
+        """Each metric at its highest step."""
+        return {metric.key: metric for metric in self.client.get_run(self.id).data._metric_objs}
 
     def describe(self, params: Mapping[str, Any] = {}, tags: Mapping[str, Any] = {}) -> None:
         """Parameters keep their first value, as MLflow demands. What may change belongs in tags."""
@@ -54,11 +54,10 @@ class TrackedRun:
         dataset = Dataset(name, snapshot[:36], "external", _text({"uri": address}), profile=_text(profile))
         self.client.log_inputs(self.id, [DatasetInput(dataset, [InputTag("mlflow.data.context", "train")])])
 
-    def log_metrics(self, values: Mapping[str, float], step: int, model: str | None = None) -> None:
+    def log_metrics(self, values: Mapping[str, float], step: int) -> None:
         """For results that are known once. Those that MLflow has already are not repeated."""
-        known = {} if model else self.client.get_run(self.id).data.metrics
-        now = int(time() * 1000)
-        new = [Metric(k, v, now, step, model_id=model) for k, v in values.items() if known.get(k) != v]
+        known, now = self.latest(), int(time() * 1000)
+        new = [Metric(k, v, now, step) for k, v in values.items() if k not in known or known[k].value != v]
         self.client.log_batch(self.id, metrics=new, synchronous=True)
 
     def log_files(self, files: Mapping[str, bytes | Path]) -> None:

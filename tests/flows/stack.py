@@ -121,7 +121,7 @@ class Servers:
         assert response.is_success, response.text
         return response.json() if response.content else None
 
-    def mlflow(self, path, **query):
+    def mlflow(self, path, /, **query):
         url = f"{self.mlflow_url}/api/2.0/mlflow/{path}"
         return httpx.get(url, params=query, auth=self.auth, timeout=120).raise_for_status().json()
 

@@ -83,7 +83,8 @@ def check_mlflow(servers, result, steps):
     assert pairs(version["tags"])["dataset"] == record["snapshot"]
     assert {"scores/quiz", "held_out/loss"} <= set(pairs(version["tags"]))
     model = version["source"].removeprefix("models:/")
-    listed = servers.mlflow(f"logged-models/{model}/artifacts/directories")["files"]
+    folder = f"{run['info']['experiment_id']}/models/{model}/artifacts"
+    listed = httpx.get(f"{servers.mlflow_url}/api/2.0/mlflow-artifacts/artifacts?path={folder}").json()["files"]
     assert {"config.json", "model.safetensors", "tokenizer.json", "MLmodel"} <= {item["path"] for item in listed}
 
 
