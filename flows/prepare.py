@@ -5,7 +5,7 @@ from typing import Any
 
 from prefect import flow, runtime
 from prefect.client.schemas.objects import FlowRun, State
-from prefect.states import Cancelled, Completed
+from prefect.states import Completed
 from pydantic import ValidationError
 
 from ddpipe import pipeline
@@ -43,7 +43,7 @@ def prepare(recipe: Recipe, site: SiteFlags = SiteFlags(), fresh: bool = False) 
     store = Store.of(here)
     if earlier := _earlier_run(recipe, store):
         client.update_flow_run_labels(flow_run.id, {flow_runs.YIELDED_TO: str(earlier.id)})
-        return Cancelled(name="Skipped", message="An earlier run of this recipe is still going.")
+        return flow_runs.skipped()
 
     with artifacts.live_progress() as progress, Cluster(here, always=True) as cluster:
         with pipeline.preparing(here):

@@ -13,7 +13,7 @@ import httpx
 import psutil
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter
-from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.objects import FlowRun, State
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
 from prefect.states import Cancelled, Cancelling
@@ -61,6 +61,10 @@ def parent_of(client: SyncPrefectClient, run: FlowRun) -> FlowRun | None:
 
 def ended(run: FlowRun) -> bool:
     return bool(run.state and run.state.is_final())
+
+
+def skipped() -> State[Any]:
+    return Cancelled(name="Skipped", message="An earlier run of this recipe is still going.")
 
 
 def cancel(client: SyncPrefectClient, run: FlowRun, reason: str) -> None:

@@ -1,6 +1,7 @@
 """`python -m ddpipe.services.tether PARENT ARGUMENTS`: a ddpipe command that ends with its parent."""
 
 import os
+import runpy
 import signal
 import sys
 import threading
@@ -37,7 +38,5 @@ def end_with(parent: int) -> None:
 
 
 if __name__ == "__main__":
-    from ddpipe.cli import main
-
     end_with(int(sys.argv.pop(1)))
-    main()
+    runpy.run_module("ddpipe", run_name="__main__")

@@ -7,7 +7,6 @@ expects heartbeats would take a server's own downtime for the death of every run
 import logging
 import os
 import threading
-from collections import defaultdict
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from uuid import UUID
@@ -38,7 +37,7 @@ class Watchdog:
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
     def start(self) -> None:
-        self._attempt(self.mark_dead, skip_missed)
+        self._attempt(self.mark_dead, skip_scheduled)
         self._thread.start()
 
     def stop(self) -> None:
@@ -50,7 +49,7 @@ class Watchdog:
         last = False
         while not last:  # one more round after the stop, for the flows that it ended
             last = self._stopping.wait(ROUND_SECONDS)
-            self._attempt(self.mark_dead, skip_missed, cancel_orphans, report_ends)
+            self._attempt(self.mark_dead, skip_scheduled, cancel_orphans, report_ends)
 
     def _attempt(self, *duties: Callable[[SyncPrefectClient], None]) -> None:
         with get_client(sync_client=True) as client:
@@ -81,15 +80,20 @@ class Watchdog:
         self._silence = silence
 
 
-def skip_missed(client: SyncPrefectClient) -> None:
-    """Of a schedule's runs that are due, keep the newest: it does all that the others would."""
-    due = defaultdict(list)
-    for run in flow_runs.find(client, "SCHEDULED", expected_start_time={"before_": datetime.now(UTC)}):
-        if run.auto_scheduled:
-            due[run.deployment_id].append(run)
-    for runs in due.values():
-        for run in sorted(runs, key=lambda run: str(run.expected_start_time))[:-1]:
+def skip_scheduled(client: SyncPrefectClient) -> None:
+    """Of a schedule's runs that are due, keep the newest, or none while an earlier one is going."""
+    now = datetime.now(UTC)
+    soon = {"before_": now + timedelta(seconds=2 * ROUND_SECONDS)}  # or the worker would be there first
+    runs = [run for run in flow_runs.find(client, "SCHEDULED", expected_start_time=soon) if run.auto_scheduled]
+    busy = {run.deployment_id for run in flow_runs.find(client, "PENDING", "RUNNING")} if runs else set()
+    has_later: set[UUID | None] = set()
+    for run in sorted(runs, key=lambda run: run.expected_start_time or now, reverse=True):
+        if run.deployment_id in has_later:
             client.set_flow_run_state(run.id, Cancelled(name="Skipped", message="A later run is due too."))
+        elif run.deployment_id in busy:
+            client.set_flow_run_state(run.id, flow_runs.skipped())
+        if (run.expected_start_time or now) <= now:
+            has_later.add(run.deployment_id)
 
 
 def cancel_orphans(client: SyncPrefectClient) -> None:
