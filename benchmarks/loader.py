@@ -1,15 +1,15 @@
 """Indexing and loading beside OLMo-core, on the same tokens; then planning and seeking at 10^12 tokens.
 
-    python benchmarks/loader.py CORPUS TOKENIZER.json --olmo-python PYTHON [--copies 20]
+    python benchmarks/loader.py CORPUS TOKENIZER.json --olmo-python PYTHON
 
-CORPUS has a folder for each source, which is copied to make over 100 shards. PYTHON has `ai2-olmo-core`.
+Each of the shards is a random draw of CORPUS's documents, by default as large as the shard that a full
+work unit of English text gives. PYTHON has `ai2-olmo-core`.
 """
 
 import argparse
 import functools
 import json
 import resource
-import shutil
 import sys
 import tempfile
 import time
@@ -24,7 +24,7 @@ from ddpipe import pipeline
 from ddpipe.cluster import Cluster
 from ddpipe.data.index import Index
 from ddpipe.data.layout import Group, Layout, Tally
-from ddpipe.data.shard import Shard, read_ids
+from ddpipe.data.shard import Shard, ShardWriter, read_documents, read_ids
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.progress import silent
@@ -46,18 +46,24 @@ from olmo_core.data import DataCollator, NumpyVSLDataset
 def cpu():
     return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
 
+def warm():
+    for path in paths:
+        pathlib.Path(path).read_bytes()
+
 torch.set_num_threads(1)
 eos, vocab_size = map(int, sys.argv[1:])
 paths = sorted(map(str, pathlib.Path("olmo").glob("*.npy")))
 dataset = NumpyVSLDataset(*paths, pad_token_id=1, eos_token_id=eos, vocab_size=vocab_size,
                           min_sequence_length=64, max_sequence_length=8192)
 dataset.work_dir = "olmo-work"
+warm()
 started = cpu()
 dataset.prepare()
 result = {"index": cpu() - started, "counts": dict(dataset.instances_per_bucket), "load": {}}
 collate = DataCollator(pad_token_id=1)
-for length, steps in ((64, 2), (8192, 60)):
+for length, steps in ((64, 2), (8192, 300)):
     rows = np.random.default_rng(0).permutation(dataset.get_instance_bucket(length))[: steps * 2**19 // length]
+    warm()
     started = cpu()
     for step in np.array_split(rows, steps):
         collate([dataset[row] for row in step])
@@ -71,17 +77,36 @@ def timed(work: Callable[[], Result]) -> tuple[Result, float]:
     return work(), time.process_time() - started
 
 
-def beside_olmo(corpus: Path, tokenizer: Path, copies: int, olmo_python: str, scratch: Path) -> None:
+def warm(folder: Path) -> None:
+    """Each side is timed with its files in the page cache."""
+    for path in folder.iterdir():
+        path.read_bytes()
+
+
+def multiplied(snapshot: Snapshot, store: Store, shards: int, shard_tokens: int) -> Snapshot:
+    """A larger corpus, in which each shard is a random draw of the documents."""
+    documents = []
+    for shard in snapshot.shards:
+        with store.open(shard.key) as file:
+            ids = read_ids(file, shard, snapshot.tokenizer, 0, shard.tokens)
+        documents += np.split(ids, read_documents(store, shard).starts[1:])
+    writer, rng = ShardWriter(store, snapshot.tokenizer), np.random.default_rng(0)
+    for _ in range(shards):
+        for number in rng.choice(len(documents), shard_tokens * len(documents) // snapshot.tokens).tolist():
+            writer.add(documents[number][:-1], 0, "drawn", number)
+        writer.flush()
+    larger = Snapshot.of(snapshot.tokenizer, {f"s{number}": writer.shards[number::8] for number in range(8)})
+    larger.save(store)
+    return larger
+
+
+def beside_olmo(corpus: Path, tokenizer: Path, shards: int, shard_tokens: int, olmo_python: str, scratch: Path) -> None:
     from ddpipe.train.loader import Loader
 
-    for copy in range(copies):
-        for source in corpus.iterdir():
-            shutil.copytree(source, scratch / "text" / source.name / str(copy), copy_function=shutil.copyfile)
-    sources = [{"path": str(path)} for path in (scratch / "text").iterdir()]
-    data = {"tokenizer": str(tokenizer), "holdout": 0, "sources": sources}
+    data = {"tokenizer": str(tokenizer), "holdout": 0, "sources": [{"path": str(corpus)}]}
     recipe, site = parse_recipe({"data": data, "layout": {"min_length": 64}}), Site(workspace=scratch / "w")
     store, alone = Store.of(site), Cluster(site, spawn=False)
-    snapshot = pipeline.tokenize(recipe, site, alone, silent).snapshot
+    snapshot = multiplied(pipeline.tokenize(recipe, site, alone, silent).snapshot, store, shards, shard_tokens)
     (scratch / "olmo").mkdir()
     for number, shard in enumerate(snapshot.shards):
         with store.open(shard.key) as file:
@@ -90,6 +115,7 @@ def beside_olmo(corpus: Path, tokenizer: Path, copies: int, olmo_python: str, sc
 
     usage = measure(olmo_python, "-c", OLMO, snapshot.tokenizer.eos, snapshot.tokenizer.vocab_size, cwd=scratch)
     olmo = json.loads(usage.output.splitlines()[-1])
+    warm(site.workspace / "shards")
     layout, seconds = timed(lambda: pipeline.decompose(recipe, site, snapshot, alone, silent))
     counts = {str(length): bucket["sequences"] for length, bucket in layout.buckets().items()}
     if counts != olmo["counts"]:
@@ -97,13 +123,12 @@ def beside_olmo(corpus: Path, tokenizer: Path, copies: int, olmo_python: str, sc
     print(f"The same sequences per bucket: {counts}")
     print(f"Indexing, CPU s: ddpipe {seconds:.3f}, OLMo-core {olmo['index']:.3f}: {olmo['index'] / seconds:.0f}x")
     for length, theirs in olmo["load"].items():
-        changes = {"schedule.mixture": {length: 1}, "schedule.steps": 60, "schedule.max_repeats": 9}
+        changes = {"schedule.mixture": {length: 1}, "schedule.steps": {"64": 50, "8192": 300}[length]}
+        warm(site.workspace / "shards")
         with Loader(pipeline.make_plan(override(recipe, changes), site, layout), site) as loader:
             tokens, seconds = timed(lambda: sum(batch.targets.numel() for batch in loader.iterate()))
         ours = tokens / seconds
-        print(
-            f"Loading at {length}, M tokens/CPU s: ddpipe {ours / 1e6:.1f}, OLMo-core {theirs / 1e6:.2f}: {ours / theirs:.0f}x"
-        )
+        print(f"Loading at {length}, tokens/CPU s: ddpipe {ours:,.0f}, OLMo-core {theirs:,.0f}: {ours / theirs:.1f}x")
 
 
 class SyntheticIndexes:
@@ -158,9 +183,7 @@ def at_scale(scratch: Path) -> None:
 
     same_length = np.flatnonzero(plan.lengths == plan.lengths[-1])
     first, last = np.median([[seek(same_length[0]), seek(plan.steps - 1)] for _ in range(15)], 0)
-    print(
-        f"Opening the plan and seeking, CPU ms: first step of that length {1000 * first:.0f}, last step {1000 * last:.0f}"
-    )
+    print(f"Open and seek, CPU ms: first step of the same length {1000 * first:.0f}, last step {1000 * last:.0f}")
 
 
 if __name__ == "__main__":
@@ -168,10 +191,11 @@ if __name__ == "__main__":
     parser.add_argument("corpus", type=Path)
     parser.add_argument("tokenizer", type=Path)
     parser.add_argument("--olmo-python", required=True)
-    parser.add_argument("--copies", type=int, default=20)
+    parser.add_argument("--shards", type=int, default=100)
+    parser.add_argument("--shard-tokens", type=int, default=16_000_000)
     arguments = parser.parse_args()
     print(describe_machine())
     with tempfile.TemporaryDirectory() as folder:
         at_scale(Path(folder))  # first, so that the peak of memory is its own
         corpus, tokenizer = arguments.corpus.resolve(), arguments.tokenizer.resolve()
-        beside_olmo(corpus, tokenizer, arguments.copies, arguments.olmo_python, Path(folder))
+        beside_olmo(corpus, tokenizer, arguments.shards, arguments.shard_tokens, arguments.olmo_python, Path(folder))

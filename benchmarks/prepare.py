@@ -97,13 +97,11 @@ def main(corpus: Path, tokenizer: Path, copies: int, scratch: Path) -> None:
     old, _ = ddpipe("ddpipe on tokenizers 0.23, 1 copy", "all/0", "old", env=OLD)
     datatrove = peer("datatrove (tokenizers 0.23), 1 copy", "peer.py", "all/0", env=OLD)
     print(
-        f"\nAgainst datatrove: {tokens / full.cpu / datatrove:.1f}x; both on 0.23: {one_tokens / old.cpu / datatrove:.2f}x"
+        f"\nAgainst datatrove: {tokens / full.cpu / datatrove:.1f}x; on 0.23: {one_tokens / old.cpu / datatrove:.2f}x"
     )
     print(f"Of the bare loop: {tokens / full.cpu / bare:.0%}")
     print(f"Stored: {stored / tokens:.3f} bytes a token")
-    print(
-        f"Start-up aside, 1 copy takes {(one.cpu - start_up.cpu) / (full.cpu - start_up.cpu):.1%} of the work of {copies}"
-    )
+    print(f"Start-up aside, 1 copy is {(one.cpu - start_up.cpu) / (full.cpu - start_up.cpu):.1%} of the work")
 
 
 if __name__ == "__main__":

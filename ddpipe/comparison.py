@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel
 
@@ -66,7 +66,7 @@ def arm_recipes(recipe: Recipe, names: Sequence[str] = (), seeds: int | None = N
     later = [make_key("seed", recipe.seed, number) % 10**9 for number in range(1, seeds or recipe.compare.seeds)]
     arms = {}
     for name in names:
-        changes = BUILT_IN_ARMS.get(name, {}) | (own.get(name) or {}) | {"compare": {}}
+        changes: dict[str, Any] = BUILT_IN_ARMS.get(name, {}) | (own.get(name) or {}) | {"compare": {}}
         with _naming(name):
             arms[name] = [override(recipe, changes | {"seed": seed}) for seed in [recipe.seed, *later]]
     return arms

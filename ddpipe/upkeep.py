@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import xxhash
 
-from ddpipe.data.index import Index
 from ddpipe.data.layout import Layout
 from ddpipe.data.receipt import Receipt
 from ddpipe.data.snapshot import Snapshot
@@ -108,7 +107,7 @@ def collect_garbage(site: Site, dry_run: bool) -> dict[str, int]:
     with collecting(site):
         needed = _needed(store)
         # Records go before the files that they vouch for, in case this is interrupted.
-        folders = ("plans", "layouts", "counts", "receipts", *_OF_A_SNAPSHOT, *_NAMED_BY_CONTENT, "damaged")
+        folders = ("plans", "layouts", "receipts", *_OF_A_SNAPSHOT, *_NAMED_BY_CONTENT, "damaged")
         garbage = {key: size for key, size in _files(store, *folders).items() if key not in needed}
         for key in () if dry_run else garbage:
             store.delete(key)
@@ -130,9 +129,7 @@ def _needed(store: Store) -> set[str]:
     for key in _records(store, "receipts"):
         if (receipt := store.find(key, Receipt)) and all(shard.key in needed for shard in receipt.shards):
             needed.add(key)
-    return needed | {
-        key for key in _records(store, "counts") if (index := store.find(key, Index)) and index.key in needed
-    }
+    return needed
 
 
 def _records(store: Store, folder: str) -> list[str]:

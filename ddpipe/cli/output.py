@@ -44,7 +44,8 @@ def fail(message: str, status: int = 2) -> NoReturn:
 def emit(as_json: bool, result: Mapping[str, Any], *shown: RenderableType) -> None:
     """Print a command's result, as JSON or for a person."""
     if as_json:
-        print(orjson.dumps(result, default=str, option=orjson.OPT_NON_STR_KEYS).decode(), flush=True)
+        sys.stdout.buffer.write(orjson.dumps(result, default=str, option=orjson.OPT_NON_STR_KEYS) + b"\n")
+        sys.stdout.flush()
     else:
         for item in shown:
             out.print(item, soft_wrap=isinstance(item, str))

@@ -19,6 +19,7 @@ from ddpipe.errors import UserError
 from ddpipe.recipe import Site
 from ddpipe.storage import DamagedError, Store
 
+_LIBC = ctypes.CDLL(None)
 MAPPINGS = 20_000
 """Of shards, and again of indexes. Linux allows a process 65,530."""
 
@@ -32,16 +33,8 @@ def _map(path: Path, size: int) -> Any:
     if buffer.size != size:
         raise DamagedError(path)
     # Without this advice the kernel reads far ahead of every row, fifty times the bytes needed.
-    ctypes.CDLL(None).madvise(ctypes.c_void_p(buffer.address), ctypes.c_size_t(size), mmap.MADV_RANDOM)
+    _LIBC.madvise(ctypes.c_void_p(buffer.address), ctypes.c_size_t(size), mmap.MADV_RANDOM)
     return buffer
-
-
-def groups_of(keys: Array) -> list[tuple[int, Array]]:
-    """Each distinct key, with the positions at which it stands."""
-    order = np.argsort(keys, kind="stable")
-    ordered = keys[order]
-    edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(keys)]
-    return [(key, order[a:b]) for key, a, b in zip(ordered[edges[:-1]].tolist(), edges, edges[1:], strict=False)]
 
 
 class Access:
@@ -94,9 +87,10 @@ class Access:
 
     def spans(self, shards: Array, starts: Array, lengths: Array) -> list[Array]:
         """Each span's tokens, led by the one before them."""
-        spans = list(zip(shards.tolist(), starts.tolist(), lengths.tolist(), strict=True))
-        if not self.cache:
-            return [self._mapped(shard)[start : start + length + 1] for shard, start, length in spans]
+        spans = zip(shards.tolist(), starts.tolist(), lengths.tolist(), strict=True)
+        if not self.cache or all(map(self._is_local, set(shards.tolist()))):
+            mapped = self._mapped
+            return [mapped(shard)[start : start + length + 1] for shard, start, length in spans]
         found = self.store.each(self._span, spans)
         self._by_range += sum(tokens.nbytes for tokens, remote in found if remote)
         return [tokens for tokens, _ in found]
@@ -112,12 +106,5 @@ class Access:
         return tokens, True
 
     def rows(self, shards: Array, starts: Array, length: int) -> Array:
-        """Spans of one length, as the rows of a matrix: one gather for each shard."""
-        if self.cache and not all(map(self._is_local, np.unique(shards).tolist())):
-            return np.stack(self.spans(shards, starts, np.full(len(starts), length)))
-        rows = np.empty((len(starts), length + 1), self._dtype)
-        for number, where in groups_of(shards):
-            tokens = self._mapped(number)
-            windows = np.ndarray((len(tokens) - length, length + 1), self._dtype, tokens, 0, tokens.strides * 2)
-            rows[where] = windows[starts[where]]
-        return rows
+        """Spans of one length, as the rows of a matrix. A step's rows rarely share a shard, so each is sliced."""
+        return np.concatenate(self.spans(shards, starts, np.full(len(starts), length))).reshape(-1, length + 1)

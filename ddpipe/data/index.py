@@ -17,8 +17,8 @@ from ddpipe.data.decompose import decompose, spread
 from ddpipe.data.holdout import is_held_out
 from ddpipe.data.pack import best_fit, concat_and_chunk
 from ddpipe.data.shard import Shard, read_documents
-from ddpipe.ids import content_id, make_id, make_key
-from ddpipe.storage import FORMAT, Store
+from ddpipe.ids import content_id, make_key
+from ddpipe.storage import Store
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,6 @@ class Cutting:
     lengths: list[int]
     holdout: float
     seed: int | None
-
-    def key(self, shards: list[Shard]) -> str:
-        return f"counts/{make_id(self, [shard.id for shard in shards], FORMAT)}.json"
 
 
 class Index(BaseModel):
@@ -86,7 +83,6 @@ def build_index(shards: list[Shard], store: Store, cutting: Cutting) -> Index:
     data = serialize({name: list_column(values, np.array([0, len(values)])) for name, values in arrays.items()})
     index = Index(id=content_id(data), size=data.size, sequences=sequences, held_out=held_out, placed=placed)
     store.write(index.key, data)
-    store.save(cutting.key(shards), index)
     return index
 
 

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from ddpipe.data.arrow import Array
 from ddpipe.data.index import Cutting, Index, build_index
+from ddpipe.data.shard import Shard
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.ids import make_id, make_key
 from ddpipe.progress import Mapper, Progress
@@ -85,17 +86,7 @@ def decompose(recipe: Recipe, site: Site, snapshot: Snapshot, cluster: Mapper, p
         members = [(pools.index(source), [number]) for number, source in enumerate(snapshot.shard_sources)]
     inputs = [[shards[number] for number in group] for _, group in members]
 
-    stored = store.sizes("indexes")
-    found = store.each(lambda held: store.find(cutting.key(held), Index), inputs)
-    indexes = {n: index for n, index in enumerate(found) if index and stored.get(index.key) == index.size}
-    todo = [n for n in range(len(inputs)) if n not in indexes]
-    seconds = sum(shard.documents for n in todo for shard in inputs[n]) / _DOCUMENTS_PER_SECOND + len(todo) / 200
-    progress("decompose", len(indexes), len(inputs))
-    work = functools.partial(build_index, store=store, cutting=cutting)
-    for at, index in cluster.map(work, [inputs[n] for n in todo], seconds):
-        indexes[todo[at]] = index
-        progress("decompose", len(indexes), len(inputs))
-
+    indexes = _indexes(inputs, store, cutting, cluster, progress)
     groups = [Group(pool=pool, shards=group, index=indexes[n]) for n, (pool, group) in enumerate(members)]
     layout = Layout(
         id=make_id(snapshot.id, cutting, pools, FORMAT),
@@ -108,6 +99,35 @@ def decompose(recipe: Recipe, site: Site, snapshot: Snapshot, cluster: Mapper, p
     )
     layout.save(store)
     return layout
+
+
+class Counts(BaseModel):
+    """The indexes that one way of cutting has given, by a hash of their shards."""
+
+    known: dict[str, Index] = {}
+
+
+def _indexes(
+    inputs: list[list[Shard]], store: Store, cutting: Cutting, cluster: Mapper, progress: Progress
+) -> list[Index]:
+    key, stored = f"counts/{make_id(cutting, FORMAT)}.json", store.sizes("indexes")
+    earlier = store.find(key, Counts) or Counts()
+    known = {id: index for id, index in earlier.known.items() if stored.get(index.key) == index.size}
+    ids = [make_id([shard.id for shard in shards]) for shards in inputs]
+    todo = [number for number, id in enumerate(ids) if id not in known]
+    seconds = sum(shard.documents for n in todo for shard in inputs[n]) / _DOCUMENTS_PER_SECOND + len(todo) / 200
+    progress("decompose", len(inputs) - len(todo), len(inputs))
+    built = cluster.map(
+        functools.partial(build_index, store=store, cutting=cutting), [inputs[n] for n in todo], seconds
+    )
+    try:
+        for done, (at, index) in enumerate(built, len(inputs) - len(todo) + 1):
+            known[ids[todo[at]]] = index
+            progress("decompose", done, len(inputs))
+    finally:
+        if known != earlier.known:
+            store.save(key, Counts(known=known))
+    return [known[id] for id in ids]
 
 
 def _groups(snapshot: Snapshot, pool: str, seed: int) -> Iterator[list[int]]:

@@ -45,7 +45,8 @@ class Fingerprints(BaseModel):
 
 def tokenize(recipe: Recipe, site: Site, cluster: Mapper, progress: Progress) -> Tokenized:
     store, data = Store.of(site), recipe.data
-    units, rejects = [], Rejects()
+    units: list[Unit] = []
+    rejects = Rejects()
     for source in sorted(data.sources, key=lambda source: source.name):
         parts, left_out = list_source(source, store.own_folders(site))
         units += make_units(source, parts)

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import orjson
@@ -102,7 +102,7 @@ class Tokenizer:
     def _encode(self, texts: list[str]) -> list[Ids]:
         if FAST:
             found = self._library.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
-            return [np.from_dlpack(encoding.ids_dlpack) for encoding in found]
+            return [cast(Ids, np.from_dlpack(encoding.ids_dlpack)) for encoding in found]
         found = self._library.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.int64) for encoding in found]
 

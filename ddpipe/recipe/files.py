@@ -33,8 +33,11 @@ class _Loader(yaml.SafeLoader):
     def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
         return int(node.value) if re.fullmatch(r"-?(0|[1-9]\d*)", node.value) else str(node.value)
 
+    def construct_text(self, node: yaml.ScalarNode) -> str:
+        return str(node.value)
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_text)
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 
 

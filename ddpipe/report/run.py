@@ -85,7 +85,7 @@ def experiment_report(name: str, runs: list[Run], site: Site) -> Report:
 
 
 def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    flat = {}
+    flat: dict[str, str] = {}
     for key, value in settings.items():
         if key == "sources":
             value = {source["name"]: source for source in value}

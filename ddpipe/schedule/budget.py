@@ -23,7 +23,7 @@ class Supply:
 
     @property
     def tokens(self) -> Array:
-        return self.sequences * np.array(self.lengths)
+        return np.asarray(self.sequences * self.lengths)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ddpipe.data.access import Access, groups_of
+from ddpipe.data.access import Access
 from ddpipe.data.arrow import Array
 from ddpipe.data.layout import Layout
 from ddpipe.errors import UserError
@@ -63,9 +63,8 @@ class Rows:
         entry = number + self._to_index[group, column]
         if self.layout.packed:
             return self._packed(group, entry)
-        place = np.empty(len(entry), np.int64)
-        for which, where in groups_of(group):
-            place[where] = self.access.index(which)["place"][entry[where]]
+        index, entries = self.access.index, zip(group.tolist(), entry.tolist(), strict=True)
+        place = np.array([index(which)["place"].item(at) for which, at in entries])
         length = bucket.length // joined
         return Spans(
             row=np.arange(len(place)) // joined,
@@ -76,11 +75,10 @@ class Rows:
         )
 
     def _keys(self, bucket: Bucket, pool: Array, repeat: Array) -> Array:
-        keys = np.empty(len(pool), np.uint64)
-        for both, where in groups_of(repeat * len(self.plan.pools) + pool):
-            time, which = divmod(both, len(self.plan.pools))
-            keys[where] = _key(self.plan.seed, self.plan.pools[which], bucket.length, time)
-        return keys
+        first, pools = int(repeat.min()), self.plan.pools
+        passes = range(first, int(repeat.max()) + 1)
+        keys = [[_key(self.plan.seed, name, bucket.length, time) for name in pools] for time in passes]
+        return np.asarray(np.array(keys, np.uint64)[repeat - first, pool])
 
     def _packed(self, groups: Array, entries: Array) -> Spans:
         parts = []

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ddpipe.data.access import Access, groups_of
+from ddpipe.data.access import Access
 from ddpipe.data.layout import Layout
 from ddpipe.data.shard import read_columns, read_documents
 from ddpipe.data.snapshot import Snapshot
@@ -38,10 +38,10 @@ def trace_step(plan: Plan, site: Site, step: int) -> list[Origin]:
         spans = Rows(plan, layout, access).spans(step)
         texts = [tokenizer.decode(ids[1:]) for ids in access.spans(spans.shard, spans.start, spans.length)]
     origins = {}
-    for number, where in groups_of(spans.shard):
+    for number in set(spans.shard.tolist()):
         shard = shards[number]
         starts, columns = read_documents(store, shard).starts, read_columns(store, shard, "file", "place")
-        for at in where.tolist():
+        for at in np.flatnonzero(spans.shard == number).tolist():
             document = int(np.searchsorted(starts, spans.start[at], "right")) - 1
             origins[at] = Origin(
                 row=int(spans.row[at]),

@@ -27,6 +27,8 @@ def test_init_prepare_plan_and_trace_work_with_no_server(corpus, tmp_path):
     assert planned["steps"] == sum(bucket["steps"] for bucket in planned["buckets"].values())
     assert planned["cost"]["plan"]["flops"] < planned["cost"]["concat"]["flops"]
 
+    assert "Order of lengths" in ddpipe("plan", recipe, env=env | {"PYTHONIOENCODING": "ascii"}).stdout
+
     row = ddpipe_json("trace", recipe, "--step", 3, env=env)["rows"][0]
     line = (corpus / row["file"]).read_text().splitlines()[row["record"] - 1]
     assert row["text"].removesuffix("<|endoftext|>").strip("\ufffd") in json.loads(line)["text"]

@@ -75,7 +75,7 @@ SAVED = {
     "views.arrow": table_bytes(pa.ipc.new_stream, pa.table({"text": pa.array(TEXTS, pa.string_view())})),
     "table.csv": as_csv(),
     "table.tsv": as_csv(delimiter="\t"),
-    "excel.csv": "\ufeffsep=;\r\n" + as_csv(delimiter=";").replace("text", "Text") + ";\r\n",
+    "excel.csv": "\ufeffsep=;\r\n" + as_csv(delimiter=";").replace("text", "Text") + ";\r\n  \r\n",
     "title.csv": "My corpus\n\n" + as_csv(),
     "crlf-in-cells.csv": as_csv(lineterminator="\n").replace("\n", "\r\n"),
     "unicode-text.txt": as_csv(delimiter="\t").encode("utf-16"),
@@ -200,6 +200,7 @@ REFUSED = {
         f"cut.{name}": (lambda compress=compress: compress(MANY)[:-9], "cut short")
         for name, compress in COMPRESS.items()
     },
+    "nothing.jsonl.zst": (lambda: b"", "cut short"),
     "cut.parquet": (lambda: SAVED["table.parquet"][:-20], "cut short"),
     "cut.arrow": (lambda: SAVED["stream.arrow"][:-30], "cut short"),
     "cut.json": (lambda: SAVED["array.json"][:-1], "never closes"),

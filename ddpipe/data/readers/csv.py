@@ -70,7 +70,8 @@ def read_csv(stream: Stream, part: Part, field: str) -> Records:
     line = header.line + 2
     try:
         for row in rows:
-            if any(row) and [cell.strip() for cell in row] != header.names:  # `cat` repeats the header
+            cells = [cell.strip() for cell in row]
+            if any(cells) and cells != header.names:  # `cat` repeats the header
                 fits = len(row) > header.column and not any(row[width:])
                 yield (
                     line,

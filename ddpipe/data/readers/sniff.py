@@ -46,14 +46,16 @@ def sniff_binary(head: bytes, part: Part) -> str | None:
 
 def _is_binary(head: bytes) -> bool:
     sample = head[:4096]
-    return len(re.findall(rb"[\x00-\x08\x0e-\x19]", sample)) * 50 > len(sample)
+    return len(re.findall(rb"[\x00-\x08\x0e-\x19]", sample)) > 1 + len(sample) // 50
 
 
 def sniff_text(head: bytes, part: Part, field: str) -> str:
     """`head` is the start of the file as UTF-8."""
     suffix, start = suffix_of(part.file.name), head.lstrip()
+    if not part.file.size and re.search(r"\.(gz|zst|bz2|xz|parquet|arrow|bin|npy)$", part.file.name):
+        raise UserError(f"{part.file.address} has no bytes, so it was cut short. Fetch it again, or remove it.")
     if not start:
-        return "jsonl" if suffix in ("json", "jsonl", "ndjson", "csv", "tsv") else "text"
+        return "text"  # and so is counted as one empty record
     if start.startswith(b"WARC/1."):
         return "wet"
     if suffix in _PROSE:

@@ -111,7 +111,7 @@ def _dolma(part: Part) -> Iterator[Ids]:
     try:
         with open_bytes(part.sidecars[0].address) as stream:
             rows = filter(None, csv.reader(io.TextIOWrapper(stream, "latin-1", newline="")))
-            spans = np.fromiter(((int(row[0]), int(row[1])) for row in rows), np.dtype((np.int64, 2)))
+            spans: Any = np.fromiter(((int(row[0]), int(row[1])) for row in rows), np.dtype((np.int64, 2)))
     except (ValueError, IndexError, csv.Error):
         raise _damaged(part.sidecars[0], "its rows do not start with two offsets") from None
     if not np.array_equal(spans[:, 0], np.concatenate([[0], spans[:, 1]])[:-1]):

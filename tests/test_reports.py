@@ -1,0 +1,81 @@
+import shutil
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+from markdown_it import MarkdownIt
+
+from ddpipe.pipeline import plan_recipe, prepare
+from ddpipe.recipe import override
+from ddpipe.report import dataset_report
+from ddpipe.report.plan import plan_summary
+from tests.helpers import ddpipe_json, jsonl, recipe_for, write
+
+HOSTILE = "<img src=x onerror=alert(1)>|[a](b) *$x$* {{ 7*7 }}"
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_dataset_report_is_self_contained_and_file_names_stay_text(tmp_path, corpus, site):
+    write(tmp_path / "_odd" / f"{HOSTILE}.jsonl", jsonl(["text " * 300, ""]))
+    prepared = prepare(recipe_for(tmp_path / "_odd", corpus), site)
+    report = dataset_report(site, prepared.tokenized.snapshot, prepared.layout, prepared.histogram)
+    for page in Page(report.html), Page(MarkdownIt().enable("table").render(report.markdown)):
+        assert HOSTILE in page.text
+        assert f"{prepared.layout.buckets()[256]['tokens']:,}" in page.text
+        assert [source[:22] for source in page.sources] == ["data:image/png;base64,"] * 2
+        assert not page.tags & {"script", "a", "em"}
+
+
+def test_the_planners_estimate_of_a_masked_baseline_is_close_to_the_real_layouts(corpus, site):
+    recipe = recipe_for(corpus, layout__max_length=1024)
+    cost = plan_summary(recipe, plan_recipe(recipe, site), site)["cost"]
+    masked = plan_recipe(override(recipe, {"layout.kind": "concat", "layout.mask": True}), site)
+    assert cost["concat-masked"]["context"] == pytest.approx(masked.average_context_length, rel=0.04)
+    assert cost["concat"]["context"] == 511.5
+
+
+@pytest.mark.slow
+def test_calibration_gives_hours_from_the_measured_step_times(recipe_file, site):
+    result = ddpipe_json("plan", recipe_file, "--calibrate", "--workspace", site.workspace)
+    seconds = result["calibration"]["seconds"]
+    expected = np.dot(
+        [bucket["steps"] for bucket in result["buckets"].values()], [seconds[n] for n in result["buckets"]]
+    )
+    assert result["cost"]["plan"]["hours"] == pytest.approx(expected / 3600)
+    assert result["cost"]["concat"]["hours"] == pytest.approx(12 * seconds["256"] / 3600)
+
+
+@pytest.mark.slow
+def test_the_dashboard_and_run_pages_show_offline_in_a_browser(recipe_file, site):
+    from playwright.sync_api import sync_playwright
+
+    for seed in (0, 1):
+        ddpipe_json("train", recipe_file, "--set", f"seed={seed}", "--workspace", site.workspace)
+    pages = ddpipe_json("dashboard", "--workspace", site.workspace)
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    with sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page(offline=True)
+        for path, titles in (
+            (pages["report"], ["Runs", "Held-out loss", "Settings that differ"]),
+            (
+                next(iter(pages["runs"].values())),
+                ["Loss by bucket", "Lengths over time", "Throughput", "Held-out loss", "Ledger"],
+            ),
+        ):
+            page.goto(Path(path).as_uri())
+            assert page.locator("h2").all_inner_texts() == titles
+            assert page.evaluate("document.images.length && [...document.images].every(image => image.naturalWidth)")
