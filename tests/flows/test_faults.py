@@ -1,0 +1,199 @@
+"""Things that go wrong over a weekend, done for real to one `ddpipe up`."""
+
+import signal
+import sys
+
+import httpx
+import pytest
+
+from tests.flows.stack import Background, eventually, logged_steps, write_recipe
+from tests.helpers import ddpipe, write
+
+pytestmark = pytest.mark.slow
+
+STEPS = 400
+
+
+def train_past(up, name, step):
+    eventually(lambda: len(logged_steps(up.workspace, name)) > step and up.statuses(name)[-1:] == ["RUNNING"])
+    assert len(logged_steps(up.workspace, name)) < STEPS, "the run is too short for this machine"
+
+
+def steps_done(up, name):
+    return len(logged_steps(up.workspace, name))
+
+
+def process_of(up, flow, name):
+    pid = int(up.flow_runs(flow, name)[-1]["infrastructure_pid"])
+    return next(process for process in up.command.living() if process.pid == pid)
+
+
+def wait_until_only_services_are_left(up):
+    eventually(lambda: len(up.command.living()) == 5, 120)  # `up`, two servers and two workers
+
+
+def check_every_step_arrived_once(up, name, result):
+    steps = logged_steps(up.workspace, name)
+    assert [step["step"] for step in steps] == list(range(STEPS))
+    assert up.history(result["mlflow_run_id"], "train/loss") == [(step["step"], step["loss"]) for step in steps]
+    assert [step for step, _ in up.history(result["mlflow_run_id"], "speed/tokens_per_s")] == list(range(STEPS))
+    assert up.statuses(name) == ["FINISHED"]
+
+
+def test_a_run_that_is_cancelled_interrupted_or_killed_shows_it_and_resumes(up, webhook, tmp_path, corpus):
+    name = "stopped"
+    recipe = write_recipe(tmp_path, name, corpus, STEPS)
+
+    def cancel_in_the_ui(_):
+        up.prefect(f"flow_runs/{up.flow_runs('prepare', name)[-1]['id']}/set_state", state={"type": "CANCELLING"})
+
+    for attempt, (stop, status, state) in enumerate(
+        [
+            (cancel_in_the_ui, 1, "Cancelled"),
+            (Background.interrupt, 130, "Cancelled"),
+            (lambda _: process_of(up, "prepare", name).kill(), 1, "Crashed"),
+        ]
+    ):
+        before = logged_steps(up.workspace, name)
+        with up.run(recipe) as command:
+            train_past(up, name, len(before) + 2)
+            stop(command)
+            assert command.wait() == status
+        wait_until_only_services_are_left(up)
+        eventually(lambda: up.statuses(name) == ["KILLED"] and up.states("train", name)[-1] == "Cancelled")
+        assert up.states("prepare", name)[attempt:] == [state]
+        # Speeds never repeat exactly, so equal lines were not trained again.
+        assert logged_steps(up.workspace, name)[: len(before)] == before
+
+    with up.run(recipe) as command:
+        check_every_step_arrived_once(up, name, command.result())
+    assert [message["state"] for message in webhook.messages if message["name"] == name] == ["Crashed"]
+
+
+def test_a_killed_flow_worker_or_trainer_is_retried_from_its_checkpoint(up, tmp_path, corpus):
+    name = "retried"
+    victims = [
+        lambda: process_of(up, "train", name),
+        lambda: up.command.living("worker", "gpu")[0],
+        lambda: process_of(up, "train", name).children()[0],
+    ]
+    with up.run(write_recipe(tmp_path, name, corpus, STEPS, operations={"retries": 3})) as command:
+        for attempt, victim in enumerate(victims):
+            eventually(lambda: up.states("train", name)[attempt:] == ["Running"])  # noqa: B023
+            train_past(up, name, steps_done(up, name) + 12)
+            victim().kill()
+        check_every_step_arrived_once(up, name, command.result())
+    assert up.states("train", name) == ["Crashed"] * 3 + ["Completed"]
+    assert up.states("prepare", name) == ["Completed"]
+    wait_until_only_services_are_left(up)
+
+
+def test_retries_are_bounded_and_the_failure_calls_the_webhook(up, webhook, tmp_path, corpus):
+    name = "doomed"
+    with up.run(
+        write_recipe(tmp_path, name, corpus, 10_000, operations={"retries": 1}, schedule={"max_repeats": 999})
+    ) as command:
+        for attempt in range(2):
+            eventually(lambda: up.states("train", name)[attempt:] == ["Running"] and up.statuses(name))  # noqa: B023
+            process_of(up, "train", name).kill()
+        assert command.wait() == 1
+        assert "no retry left" in command.err.read_text()
+    assert up.states("train", name) == ["Crashed", "Crashed"]
+    (message,) = eventually(lambda: [message for message in webhook.messages if message["name"] == name])
+    assert message["url"].endswith(up.flow_runs("prepare", name)[0]["id"])
+    assert "no retry left" in message["text"]
+    eventually(lambda: up.statuses(name) == ["FAILED"])
+    wait_until_only_services_are_left(up)
+
+
+def test_training_goes_on_while_mlflow_hangs_and_both_servers_restart(up, tmp_path, corpus):
+    name = "outage"
+    with up.run(write_recipe(tmp_path, name, corpus, STEPS)) as command:
+        train_past(up, name, 5)
+        (mlflow,), (prefect,) = up.command.living("serve", "mlflow"), up.command.living("serve", "prefect")
+        mlflow.suspend()
+        prefect.kill()
+        try:
+            # To its very end, with nobody taking its metrics.
+            eventually(lambda: steps_done(up, name) == STEPS)
+            assert command.process.poll() is None
+        finally:
+            mlflow.kill()
+        check_every_step_arrived_once(up, name, command.result())
+    assert up.states("prepare", name) == up.states("train", name) == ["Completed"]
+    wait_until_only_services_are_left(up)
+
+
+def test_a_run_that_falls_silent_is_marked_crashed(up):
+    """As when its machine loses power: nothing here knows of its process."""
+    flow = up.prefect("flows/", name="elsewhere")["id"]
+    silent, foreign = (
+        up.prefect("flow_runs/", flow_id=flow, name="silent", tags=tags, state={"type": "RUNNING"})["id"]
+        for tags in (["ddpipe"], [])
+    )
+    rounds = (
+        "import sys; from prefect import get_client; from ddpipe.services.watchdog import Watchdog\n"
+        "dog = Watchdog(patience=3)\n"
+        "with get_client(sync_client=True) as client:\n"
+        "    for beat in range(9):\n"
+        "        if beat < 6: client.update_flow_run_labels(sys.argv[1], {'ddpipe.heartbeat': beat})\n"
+        "        dog.mark_dead(client)\n"
+        "        print(client.read_flow_run(sys.argv[1]).state_name)\n"
+    )
+    env = {"PREFECT_API_URL": f"{up.prefect_url}/api", "PREFECT_HOME": str(up.workspace / "services/prefect")}
+    with Background("-c", rounds, silent, env=env, program=[sys.executable]) as command:
+        assert command.wait() == 0
+        assert command.out.read_text().split() == ["Running"] * 8 + ["Crashed"]
+    assert up.prefect(f"flow_runs/{foreign}", "GET")["state_name"] == "Running"
+
+
+def test_a_failed_evaluation_keeps_the_checkpoint_and_is_taken_up_again(up, tmp_path, corpus):
+    name = "scored"
+    record = '{"context": "The if", "continuation": " statement"}'
+    task = write(tmp_path / "quiz.jsonl", record)
+    recipe = write_recipe(tmp_path, name, corpus, 60, eval={"tasks": [str(task)]})
+    with up.run(recipe) as command:
+        eventually(lambda: up.statuses(name) == ["RUNNING"])
+        task.unlink()
+        assert command.wait() == 2
+        assert "its checkpoint is kept" in command.err.read_text()
+    assert up.states("evaluate", name) == ["Failed"]
+    assert up.statuses(name) == ["FINISHED"]
+    trained = logged_steps(up.workspace, name)
+
+    write(task, record)
+    with up.run(recipe) as command:
+        result = command.result()
+    assert logged_steps(up.workspace, name) == trained
+    assert (list(result["scores"]), result["model_version"]) == (["quiz"], "1")
+
+    deployment = up.prefect("deployments/name/evaluate/any-run", "GET")
+    more = {"run": result["run"], "more_tasks": [str(write(tmp_path / "extra.jsonl", record))]}
+    started = up.prefect(f"deployments/{deployment['id']}/create_flow_run", parameters=more)
+    eventually(lambda: up.prefect(f"flow_runs/{started['id']}", "GET")["end_time"])
+    assert up.states("evaluate", name) == ["Failed", "Completed", "Completed"]
+    assert [len(up.history(result["mlflow_run_id"], f"scores/{task}")) for task in ("quiz", "extra")] == [1, 1]
+    assert len(up.mlflow("model-versions/search", filter=f"name = '{name}'")["model_versions"]) == 1
+
+
+def test_a_second_up_is_refused(up):
+    done = ddpipe("up", "--workspace", up.workspace)
+    assert done.returncode == 2
+    assert up.mlflow_url in done.stderr
+    assert httpx.get(f"{up.mlflow_url}/health").is_success
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_run_with_its_own_servers_leaves_no_process_behind(number, tmp_path, corpus, site):
+    recipe = write_recipe(tmp_path, "own", corpus, 10_000, schedule={"max_repeats": 999})
+    with Background("run", recipe, "--workspace", site.workspace, "--workers", 1) as command:
+        eventually(lambda: logged_steps(site.workspace, "own"))
+        assert command.living("serve", "prefect")
+        if number == signal.SIGINT:
+            assert command.interrupt() == 130
+            assert command.living() == []
+            assert "Traceback" not in command.err.read_text()
+        else:
+            command.process.kill()
+            eventually(lambda: not command.living(), 120)
+    assert list(site.workspace.glob("runs/own-*/checkpoints/*/model.json"))
