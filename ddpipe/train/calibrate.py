@@ -1,5 +1,6 @@
 """Step times on the machine at hand, for the planner's hours."""
 
+import statistics
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ddpipe.model.attention import Backend
 from ddpipe.model.config import model_config
 from ddpipe.model.transformer import first_weights
 from ddpipe.progress import Progress
@@ -18,6 +20,8 @@ from ddpipe.train.loader import Batch
 from ddpipe.train.parallel import fill
 from ddpipe.train.stepper import Stepper
 from ddpipe.train.world import World, local_device
+
+ROUNDS = 3
 
 
 def mixture_edges(steps: Mapping[int, int], tokens: int, seed: int = 0) -> NDArray[np.int64]:
@@ -32,7 +36,7 @@ def mixture_edges(steps: Mapping[int, int], tokens: int, seed: int = 0) -> NDArr
     return np.cumsum([0, *np.random.default_rng(seed).permutation(sizes)], dtype=np.int64)
 
 
-def step_seconds(stepper: Stepper, batch: Batch, tokens: int, at_least: float = 0.5) -> float:
+def step_seconds(stepper: Stepper, batch: Batch, tokens: int) -> float:
     """The time of a step of `tokens` tokens, from a smaller batch: its passes scale, its update does not."""
 
     def now() -> float:
@@ -40,17 +44,11 @@ def step_seconds(stepper: Stepper, batch: Batch, tokens: int, at_least: float = 
             torch.cuda.synchronize()
         return time.perf_counter()
 
-    passes: list[float] = []
-    updates: list[float] = []
-    while len(passes) < 2 or sum(passes) < at_least:
-        start = now()
-        loss = stepper.accumulate(batch)
-        middle = now()
-        stepper.update(loss, lr=0.0)
-        passes.append(middle - start)
-        updates.append(now() - middle)
-    # The first round may have had to warm something up.
-    return float(np.median(passes[1:]) * tokens / batch.inputs.numel() + np.median(updates[1:]))
+    start = now()
+    loss = stepper.accumulate(batch)
+    middle = now()
+    stepper.update(loss, lr=0.0)
+    return (middle - start) * tokens / batch.inputs.numel() + now() - middle
 
 
 def calibrate(recipe: Recipe, plan: Plan, site: Site, progress: Progress) -> dict[str, Any]:
@@ -59,24 +57,26 @@ def calibrate(recipe: Recipe, plan: Plan, site: Site, progress: Progress) -> dic
     config = model_config(recipe.model, plan.tokenizer.vocab_size, longest)
     stepper = Stepper(config, site, world, clip=recipe.train.clip, z_loss=recipe.train.z_loss)
     fill(stepper.weights(), first_weights(stepper.model, recipe.seed, world.device), world)
-    steps = plan.bucket_steps
-    lengths = {longest: 0} | steps
-    progress("calibrate", 0, len(lengths) + 1)
+    steps = {longest: 0} | plan.bucket_steps
+    progress("calibrate", 0, ROUNDS)
 
-    def measure(length: int, masked: bool) -> float:
-        micro_batches = 4 if world.device.type == "cuda" else 1
-        rows = min(tokens // length, micro_batches * stepper.rows_at(length))
-        if masked:  # enough rows to hold the mixture
-            rows = max(rows, min(tokens // length, 4))
+    def sample(length: int, masked: bool) -> tuple[Backend, Batch]:
+        rows = stepper.rows_at(length) * (4 if world.device.type == "cuda" else 1)
+        rows = min(tokens // length, max(rows, 4) if masked else rows)  # enough to hold the mixture
         edges = mixture_edges(steps, rows * length) if masked else None
-        return step_seconds(stepper, made_up_batch(rows, length, config.vocab_size, edges), tokens)
+        return stepper.model.backend, made_up_batch(rows, length, config.vocab_size, edges)
 
-    fit(stepper, site, lengths, tokens, masked=False)
-    seconds = {}
-    for length in sorted(lengths):
-        seconds[length] = measure(length, masked=False)
-        progress("calibrate", len(seconds), len(lengths) + 1)
-    fit(stepper, site.model_copy(update={"micro_batch": stepper.micro_batch}), {longest: 1}, tokens, True)
-    masked = measure(longest, masked=True)
-    progress("calibrate", len(lengths) + 1, len(lengths) + 1)
-    return {"device": world.device_name, "seconds": seconds, "masked": masked}
+    fit(stepper, site, steps, tokens, masked=False)
+    samples = [sample(length, masked=False) for length in sorted(steps)]
+    fit(stepper, site.model_copy(update={"micro_batch": stepper.micro_batch}), {longest: 1}, tokens, masked=True)
+    samples.append(sample(longest, masked=True))
+
+    # In turns, so that a spell of load on the machine does not fall on one of them.
+    times: list[list[float]] = [[] for _ in samples]
+    for done in range(ROUNDS):
+        for own, (backend, batch) in zip(times, samples, strict=True):
+            stepper.model.backend = backend
+            own.append(step_seconds(stepper, batch, tokens))
+        progress("calibrate", done + 1, ROUNDS)
+    *plain, masked = map(statistics.median, times)
+    return {"device": world.device_name, "seconds": dict(zip(sorted(steps), plain, strict=True)), "masked": masked}

@@ -53,16 +53,16 @@ class World:
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. If one fails, all do, and with its cause."""
-        outcome: tuple[Any, Exception | None]
+        outcome: Any
         try:
-            outcome = work(), None
+            outcome = work()
         except (UserError, OSError) as error:
-            outcome = None, error
+            outcome = error
         outcomes = self.gather(outcome)
-        for _, failure in outcomes:
-            if failure:
-                raise failure
-        return [result for result, _ in outcomes]
+        for result in outcomes:
+            if isinstance(result, Exception):
+                raise result
+        return outcomes
 
     def first(self, work: Callable[[], T]) -> T:
         """Rank 0 works while the others wait, and all get its result."""
