@@ -1,5 +1,6 @@
 """Runs: a plan, with the model and optimizer that train on it."""
 
+import logging
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
@@ -9,6 +10,8 @@ from pydantic import BaseModel
 from ddpipe.ids import make_id
 from ddpipe.recipe import Recipe, Site
 from ddpipe.storage import Store
+
+log = logging.getLogger(__name__)
 
 
 class Run(BaseModel):
@@ -115,4 +118,12 @@ class Pin(BaseModel):
 def pinned_plan(store: Store, recipe: Recipe) -> str | None:
     """The plan that the recipe was last served from."""
     pins = [store.load(key, Pin) for key in store.sizes("pins") if key.endswith(f"-{recipe.data_key}.json")]
-    return max(pins, key=lambda pin: pin.served).plan if pins else None
+    if not pins:
+        return None
+    last = max(pins, key=lambda pin: pin.served)
+    if len(pins) > 1:
+        log.warning(
+            f"This recipe has been served from {len(pins)} states of its corpus. Taking the last, "
+            f"plan {last.plan[:12]} of {last.served:%Y-%m-%d %H:%M} UTC."
+        )
+    return last.plan

@@ -15,6 +15,7 @@ from ddpipe.recipe.values import explain
 
 PACKAGED = Path(__file__).parent.parent / "recipes"
 MAX_RECIPE_BYTES = 2**20
+MAX_ALIASES = 32  # nested ones multiply a recipe's size
 # Setting one of a pair clears the other, so that `--set schedule.steps=9` beats the file's `tokens`.
 _RIVALS = [("schedule", {"steps", "tokens"}), ("model", {"preset", "from_pretrained"})]
 
@@ -43,6 +44,8 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 
 def _parse_yaml(text: str | bytes, where: str) -> Any:
     try:
+        if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text, _Loader)) > MAX_ALIASES:
+            raise UserError(f"{where} has over {MAX_ALIASES} YAML aliases. Write the values out.")
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""

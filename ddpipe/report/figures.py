@@ -62,7 +62,7 @@ def stacked_bars(axes: Any, labels: Sequence[object], series: Mapping[str, Array
     for name, values in arrays.items():
         axes.bar(range(len(labels)), values, bottom=bottom, label=name)
         bottom = bottom + values
-    axes.set_xticks(range(len(labels)), list(map(str, labels)), rotation=45 if len(labels) > 9 else 0)
+    axes.set_xticks(range(len(labels)), list(map(str, labels)), rotation=90 if len(labels) > 9 else 0)
     axes.set_ylim(0, 1.04 * (bottom.max() or 1))
     axes.yaxis.set_major_formatter(short)
     axes.grid(False, axis="x")

@@ -109,6 +109,7 @@ def test_the_text_field_may_be_nested(kind, tmp_path, documents):
 
 def test_each_text_or_markdown_file_is_a_document(tmp_path, documents):
     texts = {"README.md": "# Title\n\nWords", "a.txt": "[1] cites\nthings", "b/c.md": '{"text": "an example"}'}
+    texts["d.txt"] = "Text, images\nThis is prose.\nIt has, at times, commas."
     for name, text in texts.items():
         write(tmp_path / "notes" / name, b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
     write(tmp_path / "notes" / "picture.png", b"\x89PNG\0\0")

@@ -105,6 +105,7 @@ DAMAGED = {
     "cut short": lambda folder: write(folder / "a.bin", llmc([0, 1, 2, 3])[:-2]),
     "outside the 4,096": lambda folder: write(folder / "a.bin", flat([[1, 2, 50_000, 0]])),
     "no end-of-text id": lambda folder: write(folder / "a.bin", flat(DOCUMENTS)),
+    "Decompress it": lambda folder: write(folder / "a.bin.gz", gzip.compress(flat(STORED))),
     "needs its .ds.index": lambda folder: write(folder / "a.ds", flat(STORED)),
     "shuffled in chunks": lambda folder: write(folder / "0_chunk_shuffled.ds", flat(STORED)),
 }

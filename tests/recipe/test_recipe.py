@@ -62,6 +62,7 @@ def test_overrides_reach_any_value_and_replace_the_other_kind_of_budget(tmp_path
         ("    - {path: other, weight: 2}", "on all sources or on none"),
         ("    - path: s3://key:secret@bucket/a", "credentials and the endpoint come from"),
         ("\tname: x", "line 4 is not valid YAML"),
+        ("name: &a x\nseed: [" + "*a, " * 33 + "]", "over 32 YAML aliases"),
         ("#" * 2**20, "too large for a recipe"),
     ],
     ids=lambda value: value[:30],

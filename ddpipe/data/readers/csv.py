@@ -37,7 +37,7 @@ def _lines_of(head: bytes) -> list[str]:
     return head.decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n").split("\n")
 
 
-def find_header(head: bytes, field: str) -> Header | None:
+def _find_header(head: bytes, field: str) -> Header | None:
     """The first line that has the field among its cells. A title may stand above it."""
     for number, line in enumerate(_lines_of(head)[:_MOST_TITLE_LINES]):
         for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
@@ -49,9 +49,20 @@ def find_header(head: bytes, field: str) -> Header | None:
     return None
 
 
+def is_table(head: bytes, field: str) -> bool:
+    """Prose may start with a line like "Text, images", so the rows have to fit the header too."""
+    header = _find_header(head.split(b"\n", 1)[0], field)
+    if not header or len(header.names) == 1:
+        return False
+    csv.field_size_limit(MAX_RECORD_BYTES)
+    rows = [row for row in itertools.islice(csv.reader(_lines_of(head), delimiter=header.delimiter), 50) if row]
+    whole = rows[:-1] if len(head) > HEAD // 2 and len(rows) > 1 else rows
+    return len(rows) > 1 and {len(row) for row in whole} == {len(header.names)}
+
+
 def read_csv(stream: Stream, part: Part, field: str) -> Records:
     head = stream.peek(HEAD)
-    header = find_header(head, field)
+    header = _find_header(head, field)
     if not header:
         first = next((line for line in _lines_of(head) if line.strip()), "")
         raise NoSuchFieldError(part.file, field, _cells(first, max(DELIMITERS, key=first.count)))

@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import PurePosixPath
 
-from ddpipe.data.readers.csv import find_header
+from ddpipe.data.readers.csv import is_table
 from ddpipe.data.readers.records import Part
 from ddpipe.data.readers.tokens import LLMC_TYPES, NUMPY_MAGIC
 from ddpipe.errors import UserError
@@ -71,9 +71,7 @@ def sniff_text(head: bytes, part: Part, field: str) -> str:
             f"{part.file.address} is damaged, or in no format that ddpipe reads. Move it out of the source, "
             "narrow the source with a glob, or set its `format`."
         )
-    header = None if suffix in ("csv", "tsv") else find_header(lines[0], field)
-    is_table = header and len(header.names) > 1 and all(len(name.split()) <= 2 for name in header.names)
-    return "csv" if suffix in ("csv", "tsv") or is_table else "text"
+    return "csv" if suffix in ("csv", "tsv") or is_table(start, field) else "text"
 
 
 def _is_record(line: bytes, field: str) -> bool:

@@ -37,6 +37,10 @@ def _match(patterns: dict[str, bytes], head: bytes) -> str | None:
     return next((name for name, pattern in patterns.items() if re.match(pattern, head)), None)
 
 
+def compression_of(head: bytes) -> str | None:
+    return _match(_COMPRESSIONS, head)
+
+
 def open_raw(address: str) -> Stream:
     if "://" not in address:
         return Path(address).open("rb", buffering=HEAD)  # type: ignore[return-value]
@@ -58,7 +62,7 @@ def open_bytes(address: str) -> Iterator[Stream]:
     """Both decompressors read joined streams to the end, and raise if one is cut short."""
     with open_raw(address) as stream:
         for _layer in range(2):  # a download is sometimes compressed once more
-            if compression := _match(_COMPRESSIONS, stream.peek(16)[:16]):
+            if compression := compression_of(stream.peek(16)):
                 inner: Any = (
                     lzma.LZMAFile(stream)  # noqa: SIM115
                     if compression == "xz"
@@ -73,7 +77,7 @@ def seekable(address: str) -> Iterator[Any]:
     """For random access. A compressed file is unpacked to a temporary one."""
     system, path = locate(address)
     with system.open_input_file(path) as file:
-        if not _match(_COMPRESSIONS, file.read_at(16, 0)):
+        if not compression_of(file.read_at(16, 0)):
             file.seek(0)
             yield file
             return

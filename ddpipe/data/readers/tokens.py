@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ddpipe.data.readers.records import MAX_RECORD_BYTES, File, Part, Records, too_large
-from ddpipe.data.readers.streams import HEAD, Stream, open_bytes, open_raw
+from ddpipe.data.readers.streams import HEAD, Stream, compression_of, open_bytes, open_raw
 from ddpipe.data.tokenizer import Ids, TokenizerSpec
 from ddpipe.errors import UserError
 
@@ -22,6 +22,9 @@ _ZEROS = 4096
 
 
 def read_tokens(kind: str, part: Part, spec: TokenizerSpec) -> Records:
+    with open_raw(part.file.address) as stream:
+        if compression_of(stream.peek(16)):
+            raise UserError(f"{part.file.address} is a compressed token file. Decompress it first.")
     match kind:
         case "megatron":
             documents = _megatron(part)
