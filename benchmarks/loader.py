@@ -121,7 +121,7 @@ def beside_olmo(corpus: Path, tokenizer: Path, shards: int, shard_tokens: int, o
     if counts != olmo["counts"]:
         sys.exit(f"The counts differ: {counts} against {olmo['counts']}")
     print(f"The same sequences per bucket: {counts}")
-    print(f"Indexing, CPU s: ddpipe {seconds:.3f}, OLMo-core {olmo['index']:.3f}: {olmo['index'] / seconds:.0f}x")
+    print(f"Indexing, CPU s: ddpipe {seconds:.3f}, OLMo-core {olmo['index']:.3f}: {olmo['index'] / seconds:.1f}x")
     for length, theirs in olmo["load"].items():
         changes = {"schedule.mixture": {length: 1}, "schedule.steps": {"64": 50, "8192": 300}[length]}
         warm(site.workspace / "shards")

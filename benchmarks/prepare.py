@@ -83,7 +83,9 @@ def main(corpus: Path, tokenizer: Path, copies: int, scratch: Path) -> None:
 
     def peer(name: str, *command: object, env: dict[str, str] | None = None) -> float:
         usage = measure(sys.executable, *command, tokenizer, env=env, cwd=scratch)
-        return show(name, usage, int(usage.output.split()[-1]))
+        if not (tokens := int(usage.output.split()[-1])):
+            sys.exit(f"{name} read nothing")
+        return show(name, usage, tokens)
 
     bare = peer(f"bare loop, {copies} copies", "-c", BARE_LOOP, "all")
     full, tokens = ddpipe(f"ddpipe, {copies} copies", "all", "full")

@@ -17,6 +17,8 @@ PATIENCE = 40
 _START_UP = 4  # seconds: less work than this is done sooner in this process
 _TRIVIAL = 1
 _QUIET_WORKERS = {
+    # Dask's own value makes malloc hand back, and fault in again, every batch's memory.
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.interval": "500ms",
     "distributed.admin.tick.limit": "1h",

@@ -59,11 +59,12 @@ def build_index(shards: list[Shard], store: Store, cutting: Cutting) -> Index:
 
     if cutting.method in ("longest", "spread"):
         lengths = cutting.lengths
-        even = cutting.method == "spread"
-        pieces = spread(starts, sizes, lengths, mix(hashes ^ key)) if even else decompose(starts, sizes, lengths)
-        offsets = np.concatenate([pieces[length] for length in lengths])
-        first = np.append(starts, -1)[np.searchsorted(starts, offsets)] == offsets
-        arrays = {"place": 2 * offsets + first}
+        # With documents' starts in the high bits, each piece's offset in its document stays in the low ones.
+        apart, even = starts << 32, cutting.method == "spread"
+        pieces = spread(apart, sizes, lengths, mix(hashes ^ key)) if even else decompose(apart, sizes, lengths)
+        both = np.concatenate([pieces[length] for length in lengths])
+        offset = both & 0xFFFFFFFF
+        arrays = {"place": 2 * ((both >> 32) + offset) + (offset == 0)}
         sequences = [len(pieces[length]) for length in lengths]
         placed = [int(np.dot(sequences, lengths))]
     else:
