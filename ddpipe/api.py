@@ -39,7 +39,8 @@ def batches(
 class Dataset(IterableDataset[Batch]):
     """Whole batches, for `DataLoader(dataset, batch_size=None)` with any number of workers.
 
-    `rank` and `world_size` default to those of `torch.distributed`.
+    `rank` and `world_size` default to those of `torch.distributed`. With a `state`, it resumes as after
+    `load_state_dict`, and never looks at the corpus.
     """
 
     def __init__(
@@ -49,18 +50,22 @@ class Dataset(IterableDataset[Batch]):
         rank: int | None = None,
         world_size: int | None = None,
         start_step: int = 0,
+        state: Mapping[str, Any] | None = None,
     ) -> None:
         grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
         self.rank = rank if rank is not None else torch.distributed.get_rank() if grouped else 0
         self.world_size = world_size if world_size is not None else torch.distributed.get_world_size() if grouped else 1
         self.recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
         self.site = Site.load(workspace=workspace)
-        self.plan = _plan(self.recipe, self.site, resuming=start_step > 0)
-        self.plan.check_rank(self.rank, self.world_size)
         self._in_workers = torch.zeros((), dtype=torch.bool).share_memory_()
-        self._seek(start_step)
+        if state:
+            self.load_state_dict(state)
+        else:
+            self.plan = _plan(self.recipe, self.site, resuming=start_step > 0)
+            self._seek(start_step)
 
     def _seek(self, step: int) -> None:
+        self.plan.check_rank(self.rank, self.world_size)
         if not 0 <= step <= self.plan.steps:
             raise UserError(f"cannot start at step {step}: the plan has {self.plan.steps} steps")
         self._start = self._next = step
@@ -78,6 +83,7 @@ class Dataset(IterableDataset[Batch]):
         return self._serve(min(self._next, self.plan.steps), stride)
 
     def _serve(self, start: int, stride: int) -> Iterator[Batch]:
+        _pin(self.recipe, self.site, self.plan, datetime.now(UTC))
         with Loader(self.plan, self.site, self.rank, self.world_size) as loader:
             for batch in loader.iterate(start, stride=stride):
                 self._next = min(batch.step + stride, self.plan.steps)
@@ -98,28 +104,25 @@ class Dataset(IterableDataset[Batch]):
             raise UserError(
                 "the state was saved with other data, layout, schedule or seed settings, so it is of another run"
             )
-        if state["plan"] != self.plan.id:
-            log.warning(
-                "The corpus has changed since the state was saved. The saved plan goes on, on its own snapshot."
-            )
-            self.plan = Plan.load(Store.of(self.site), state["plan"])
-            self.plan.check_rank(self.rank, self.world_size)
-            _pin(self.recipe, self.site, self.plan)
+        self.plan = Plan.load(Store.of(self.site), state["plan"])
         self._seek(min(state["step"], self.plan.steps))
         self._resumed_in_worker = get_worker_info() is not None  # as torchdata's StatefulDataLoader does it
 
 
-def _pin(recipe: Recipe, site: Site, plan: Plan) -> None:
-    pin = Pin(recipe=recipe.data_key, plan=plan.id, snapshot=plan.snapshot, served=datetime.now(UTC))
-    Store.of(site).save(f"pins/{plan.id}-{recipe.data_key}.json", pin)
+def _pin(recipe: Recipe, site: Site, plan: Plan, served: datetime | None) -> None:
+    store, key = Store.of(site), f"pins/{plan.id}-{recipe.data_key}.json"
+    if served or not store.find(key, Pin):
+        store.save(key, Pin(recipe=recipe.data_key, plan=plan.id, snapshot=plan.snapshot, served=served))
 
 
 def _plan(recipe: Recipe, site: Site, resuming: bool) -> Plan:
     store = Store.of(site)
     if resuming and (pinned := pinned_plan(store, recipe)):
         return Plan.load(store, pinned)
+    if resuming:
+        log.warning("This workspace has not served these settings before, so start_step counts in a new plan.")
     # One rank prepares while the others wait. It starts no process, which would run the caller's script again.
     with preparing(site), FileLock(site.workspace / ".batches.lock"):
         plan = plan_recipe(recipe, site, spawn=False)
-        _pin(recipe, site, plan)
+        _pin(recipe, site, plan, None)
     return plan

@@ -16,7 +16,7 @@ PATIENCE = 40
 """Seconds to wait for a cluster that does not answer or has no workers."""
 _START_UP = 4  # seconds: less work than this is done sooner in this process
 _TRIVIAL = 1
-_QUIET_WORKERS = {
+_QUIET_WORKERS: dict[str, Any] = {
     # Dask's own value makes malloc hand back, and fault in again, every batch's memory.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
     "distributed.worker.profile.enabled": False,

@@ -112,18 +112,20 @@ class Pin(BaseModel):
     recipe: str
     plan: str
     snapshot: str
-    served: datetime
+    served: datetime | None
+    """When its batches were last read. Only looking at a dataset does not count."""
 
 
 def pinned_plan(store: Store, recipe: Recipe) -> str | None:
     """The plan that the recipe was last served from."""
     pins = [store.load(key, Pin) for key in store.sizes("pins") if key.endswith(f"-{recipe.data_key}.json")]
-    if not pins:
+    served = sorted((pin.served, pin.plan) for pin in pins if pin.served)
+    if not served:
         return None
-    last = max(pins, key=lambda pin: pin.served)
-    if len(pins) > 1:
+    when, plan = served[-1]
+    if len(served) > 1:
         log.warning(
-            f"This recipe has been served from {len(pins)} states of its corpus. Taking the last, "
-            f"plan {last.plan[:12]} of {last.served:%Y-%m-%d %H:%M} UTC."
+            f"This recipe has been served from {len(served)} states of its corpus. Taking the last, "
+            f"plan {plan[:12]} of {when:%Y-%m-%d %H:%M} UTC."
         )
-    return last.plan
+    return plan

@@ -1,5 +1,6 @@
 """Looking after a store: finding damaged files, and removing those that nothing needs."""
 
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
@@ -19,6 +20,7 @@ from ddpipe.schedule.plan import Plan
 from ddpipe.storage import PARTIAL, DamagedError, Store
 from ddpipe.train.checkpoints import damaged_files
 
+_OWN_NAME = re.compile(r"(damaged/)?\w+/\.?[0-9a-f]{32}(-[0-9a-f]{32})?\.(arrow|json|partial)")
 _NAMED_BY_CONTENT = ("shards", "indexes", "tokenizers")
 _OF_A_SNAPSHOT = ("snapshots", "histograms", "rejects")
 _REBUILT = (*_NAMED_BY_CONTENT, *_OF_A_SNAPSHOT, "receipts", "counts", "layouts", "plans", "fingerprints", "heads")
@@ -31,13 +33,15 @@ class Findings(NamedTuple):
 
 
 def _files(store: Store, *folders: str) -> dict[str, int]:
-    return {key: size for folder in folders for key, size in sorted(store.sizes(folder).items())}
+    """Only files with names that ddpipe gives: the user may keep a `shards/` of their own in the same place."""
+    found = {key: size for folder in folders for key, size in sorted(store.sizes(folder).items())}
+    return {key: size for key, size in found.items() if _OWN_NAME.fullmatch(key)}
 
 
 def _roots(store: Store) -> list[str]:
     """Runs, plans served to other trainers, and each corpus's latest preparation."""
     records = [key for key in _files(store, "pins", "heads") if key.endswith(".json")]
-    return records + [key for key in _files(store, "runs") if key.endswith("/run.json") and key.count("/") == 2]
+    return records + [key for key in store.sizes("runs") if key.endswith("/run.json") and key.count("/") == 2]
 
 
 def _check_exists(store: Store) -> None:
@@ -117,6 +121,11 @@ def collect_garbage(site: Site, dry_run: bool) -> dict[str, int]:
 def _needed(store: Store) -> set[str]:
     """A damaged record that leads to others stops the collection: what it needs cannot be known."""
     roots = _roots(store)
+    if damaged := [key for key in roots if not _is_whole(store, key)]:
+        raise UserError(
+            f"{store.path(damaged[0])} is damaged, so the data that it needs is unknown. "
+            "Run its recipe again, or delete that file to let the data go."
+        )
     live = {body[name] for body in map(store.body, roots) for name in ("snapshot", "corpus") if name in body}
     needed = set(_references(store, roots))
     for snapshot in (Snapshot.load(store, id) for id in live):
@@ -133,4 +142,4 @@ def _needed(store: Store) -> set[str]:
 
 
 def _records(store: Store, folder: str) -> list[str]:
-    return [key for key in store.sizes(folder) if key.endswith(".json")]
+    return [key for key in _files(store, folder) if key.endswith(".json")]

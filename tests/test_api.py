@@ -48,6 +48,7 @@ def test_new_files_and_gc_do_not_change_a_resumed_run_but_other_settings_are_ref
     dataset = ddpipe.Dataset(recipe, site.workspace, start_step=3)
     state, expected = dataset.state_dict(), contents(dataset)
     write(tmp_path / "c" / "new.jsonl", jsonl(["new text " * 500]))
+    assert ddpipe.Dataset(recipe, site.workspace).plan.id != state["plan"]
     assert contents(ddpipe.batches(recipe, site.workspace, start_step=3)) == expected
 
     today = ddpipe.Dataset(recipe, site.workspace)
@@ -55,6 +56,8 @@ def test_new_files_and_gc_do_not_change_a_resumed_run_but_other_settings_are_ref
     collect_garbage(site, dry_run=False)
     today.load_state_dict(state)
     assert contents(today) == expected
+    write(tmp_path / "c" / "half.jsonl.gz", b"")
+    assert contents(ddpipe.Dataset(recipe, site.workspace, state=state)) == expected
     assert verify(site, silent).missing == []
     with pytest.raises(ddpipe.UserError, match="of another run"):
-        ddpipe.Dataset(override(recipe, {"seed": 1}), site.workspace).load_state_dict(state)
+        ddpipe.Dataset(override(recipe, {"seed": 1}), site.workspace, state=state)

@@ -57,16 +57,33 @@ def test_gc_removes_only_what_no_run_and_no_latest_preparation_needs(tmp_path, s
     replaced = prepare(corpus_of("replaced"), site).tokenized.snapshot
     latest = corpus_of("latest")
     plan_recipe(latest, site)
-    write(site.workspace / "shards" / ".left.partial", "by a killed writer")
+    write(site.workspace / "shards" / f".{32 * '0'}.partial", "by a killed writer")
 
     files = sorted(site.workspace.rglob("*"))
     dry = ddpipe_json("gc", "--dry-run", "--workspace", site.workspace)
     assert sorted(site.workspace.rglob("*")) == files
     assert list(collect_garbage(site, dry_run=False)) == dry["files"]
-    assert [key for key in dry["files"] if key.startswith("shards")] == ["shards/.left.partial", replaced.shards[0].key]
+    assert [key for key in dry["files"] if key.startswith("shards")] == [
+        f"shards/.{32 * '0'}.partial",
+        replaced.shards[0].key,
+    ]
     assert all_batches(site, run.plan) == expected
     assert prepare(latest, site).tokenized.built == 0
     assert verify(site, silent)[1:] == ([], [])
+
+
+def test_a_users_own_files_in_the_workspace_are_never_touched(site):
+    own = [
+        write(site.workspace / "tokenizers" / "mine.json", "{}"),
+        write(site.workspace / "plans" / "todo.json", "{}"),
+    ]
+    with pytest.raises(UserError, match="holds no prepared data"):
+        collect_garbage(site, dry_run=False)
+    own.append(write(site.workspace / "shards" / "a.jsonl", jsonl(["text"])))
+    prepare(recipe_for(own[-1]), site)
+    assert verify(site, silent).damaged == []
+    assert collect_garbage(site, dry_run=False) == {}
+    assert all(path.exists() for path in own)
 
 
 def test_gc_stops_at_a_run_whose_record_it_cannot_read(corpus, site):

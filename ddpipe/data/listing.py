@@ -25,14 +25,17 @@ _LITTER = re.compile(
     re.IGNORECASE,
 )
 _DESCRIPTIONS = re.compile(r"(^|/)(dataset_(infos?|dict)|manifest)\.json$")
-_NOTES = re.compile(r"(^|/)(readme|licen[cs]e|copying|notice|changelog|citation|\w*sums)\b[^/]*$", re.IGNORECASE)
+_NOTES = re.compile(
+    r"(^|/)(readme|licen[cs]e|copying|notice|changelog|citation|\w*sums)(?![a-z0-9])[^/]*$", re.IGNORECASE
+)
+_PROGRAMS = {"py", "ipynb", "sh", "yaml", "yml", "toml", "cfg", "ini"}
 _INDEXES = {".bin": [".idx"], ".ds": [".ds.index"], ".npy": [".csv.gz", ".csv"]}
 
 
 def list_source(source: Source, own: tuple[str, ...] = ()) -> tuple[list[Part], list[str]]:
     """A source's files in order of name, and the names of those left out. `own` are ddpipe's folders."""
-    own = tuple(folder for folder in own if not source.path.startswith(folder))
-    files = {file.name: file for file in _find(source.path) if not file.address.startswith(own)}
+    own = tuple(folder for folder in own if not real_address(source.path).startswith(folder))
+    files = {file.name: file for file in _find(source.path) if not real_address(file.address).startswith(own)}
     if not files:
         raise UserError(f"source {source.name!r}: there are no files at {source.path}. Check its path.")
     named_outright = [file.address for file in files.values()] == [source.path]
@@ -50,17 +53,14 @@ def list_source(source: Source, own: tuple[str, ...] = ()) -> tuple[list[Part], 
     return _chained(parts), sorted(set(files) - used)
 
 
+def real_address(address: str) -> str:
+    return address if "://" in address else os.path.realpath(address)
+
+
 def _is_note(part: Part) -> bool:
-    name = part.file.name
-    return bool(_NOTES.search(name)) and suffix_of(name) in (
-        "",
-        "md",
-        "markdown",
-        "rst",
-        "txt",
-        "cff",
-        "html",
-    )
+    name, suffix = part.file.name, suffix_of(part.file.name)
+    prose = suffix in ("", "md", "markdown", "rst", "txt", "cff", "html")
+    return suffix in _PROGRAMS or (prose and bool(_NOTES.search(name)))
 
 
 def _find(path: str) -> Iterator[File]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from ddpipe.data.listing import list_source
+from ddpipe.data.listing import list_source, real_address
 from ddpipe.data.receipt import Receipt, build_unit, receipt_key
 from ddpipe.data.rejects import Reject, Rejects
 from ddpipe.data.shard import Shard
@@ -46,11 +46,14 @@ class Fingerprints(BaseModel):
 def tokenize(recipe: Recipe, site: Site, cluster: Mapper, progress: Progress) -> Tokenized:
     store, data = Store.of(site), recipe.data
     units: list[Unit] = []
-    rejects = Rejects()
+    rejects, addresses = Rejects(), Counter[str]()
     for source in sorted(data.sources, key=lambda source: source.name):
         parts, left_out = list_source(source, store.own_folders(site))
+        addresses.update(real_address(part.file.address) for part in parts)
         units += make_units(source, parts)
         rejects.files += [f"{source.name}/{name}" for name in left_out]
+    if twice := [address for address, count in addresses.items() if count > 1]:
+        log.warning(f"{len(twice):,} files are read more than once, through links or by two sources: first {twice[0]}")
     spec = resolve_tokenizer(data, store)
     receipts, built = _receipts(units, store, spec, cluster, progress)
 

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from ddpipe.recipe.values import Length, Name, Settings
 
 Format = Literal[
-    "auto", "jsonl", "json", "parquet", "arrow", "csv", "wet", "text",
+    "auto", "jsonl", "json", "parquet", "arrow", "csv", "tsv", "wet", "text",
     "megatron", "datatrove", "dolma", "llmc", "nanogpt",
 ]  # fmt: skip
 

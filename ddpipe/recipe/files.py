@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from ddpipe.errors import UserError
 from ddpipe.recipe.recipe import Recipe
-from ddpipe.recipe.values import explain
+from ddpipe.recipe.values import absolute, explain
 
 PACKAGED = Path(__file__).parent.parent / "recipes"
 MAX_RECIPE_BYTES = 2**20
@@ -83,7 +83,7 @@ def packaged_recipes() -> dict[str, Path]:
 
 
 def _find(name: str | Path, base: Path) -> Path:
-    path = base / Path(name).expanduser()
+    path = absolute(name, base)
     return path if path.is_file() else packaged_recipes().get(str(name), path)
 
 
@@ -151,8 +151,8 @@ def _anchored(values: dict[str, Any], base: Path) -> dict[str, Any]:
     def anchor(value: Any, always: bool = False) -> Any:
         if not isinstance(value, str) or not value or "://" in value:
             return value
-        path = base / Path(value).expanduser()
-        return str(path.resolve()) if always or value.endswith((".json", ".jsonl")) or path.exists() else value
+        path = absolute(value, base)
+        return str(path) if always or value.endswith((".json", ".jsonl")) or path.exists() else value
 
     for section, key in (("data", "tokenizer"), ("model", "from_pretrained"), ("eval", "data")):
         if isinstance(values.get(section), dict) and key in values[section]:

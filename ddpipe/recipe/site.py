@@ -8,7 +8,7 @@ from pydantic import Field, ValidationError, field_validator
 
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import without_credentials
-from ddpipe.recipe.values import Bytes, Count, Settings, explain
+from ddpipe.recipe.values import Bytes, Count, Settings, absolute, explain
 
 
 class Site(Settings):
@@ -38,13 +38,13 @@ class Site(Settings):
     @field_validator("workspace")
     @classmethod
     def _absolute(cls, path: Path) -> Path:
-        return path.expanduser().resolve()
+        return absolute(path).resolve()
 
     @field_validator("store")
     @classmethod
     def _address(cls, store: str | None) -> str | None:
         if store and "://" not in store:
-            return str(Path(store).expanduser().resolve())
+            return str(absolute(store).resolve())
         return store and without_credentials(store)
 
     @classmethod

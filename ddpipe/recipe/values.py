@@ -1,8 +1,10 @@
 """The kinds of value that settings are made of."""
 
 import difflib
+import os
 import re
 from decimal import Decimal
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import (
@@ -43,6 +45,13 @@ def parse_count(value: Any) -> Any:
 
 def _parse_bytes(value: Any) -> Any:
     return _parse(value, _COUNTS | _BYTES, "500MB or 50GB")
+
+
+def absolute(path: str | Path, base: Path | None = None) -> Path:
+    """Links stay as they are written: a file keeps its name and its neighbours, and a link may be repointed."""
+    whole = (base or Path.cwd()).resolve() / os.path.expanduser(path)  # noqa: PTH111  (never raises)
+    climbed = max((at + 1 for at, part in enumerate(whole.parts) if part == ".."), default=0)
+    return Path(*whole.parts[:climbed]).resolve().joinpath(*whole.parts[climbed:])
 
 
 def _power_of_two(value: int) -> int:

@@ -18,7 +18,7 @@ from ddpipe.errors import UserError
 from ddpipe.model.config import PRESETS, ModelConfig
 from ddpipe.recipe import Site
 from ddpipe.recipe.data import name_for
-from ddpipe.recipe.values import explain
+from ddpipe.recipe.values import absolute, explain
 from ddpipe.recipes.survey import Survey, survey
 from ddpipe.storage import Store
 
@@ -63,9 +63,9 @@ def suggest_recipe(path: str, site: Site, tokenizer: str | None, text_field: str
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters["quoted"] = lambda text: orjson.dumps(text).decode()  # JSON is YAML
     return environment.from_string(Path(__file__).with_name("init.yaml.jinja").read_text()).render(
-        name=name_for(path if "://" in path else str(Path(path).resolve())),
+        name=name_for(path if "://" in path else str(absolute(path))),
         sources=[own.source for own in surveys],
-        tokenizer=str(Path(tokenizer).resolve()) if Path(tokenizer).exists() else tokenizer,
+        tokenizer=str(absolute(tokenizer)) if Path(tokenizer).exists() else tokenizer,
         imported=imported,
         machine=f"{len(gpus)} GPU{'s' * (len(gpus) > 1)}" if gpus else "a machine with no GPU",
         tokens=f"{float(f'{lengths @ counts:.2g}'):,.0f}",

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 
 from ddpipe.data.listing import list_source
 from ddpipe.data.readers import format_of, read
@@ -13,6 +12,7 @@ from ddpipe.data.readers.sniff import TOKEN_FORMATS
 from ddpipe.data.readers.streams import HEAD, is_plain, open_raw
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source, name_for
+from ddpipe.recipe.values import absolute
 
 _SAMPLE_CHARACTERS = 2**23
 _SAMPLE_FILES = 200
@@ -33,7 +33,7 @@ class Survey:
 
 
 def survey(path: str, own: tuple[str, ...], text_field: str | None) -> list[Survey]:
-    path = path.rstrip("/") if "://" in path else str(Path(path).expanduser().resolve())
+    path = path.rstrip("/") if "://" in path else str(absolute(path))
     surveys, names = [], set()
     for source in _sources(path, own):
         name = next(n for n in (source.name, *(f"{source.name}-{i}" for i in range(2, 99))) if n not in names)

@@ -1,5 +1,6 @@
 """Fitting a budget, a mixture and source weights to what the corpus holds, or saying why they do not fit."""
 
+import bisect
 import math
 from dataclasses import dataclass
 
@@ -64,21 +65,17 @@ def fit_budget(supply: Supply, schedule: Schedule) -> Array:
     total = schedule.budget or limit.steps
     if not 0 < total <= limit.steps:
         raise UserError(_refusal(supply, schedule, limit, total))
-    steps = apportion(total, limit.shares)
+    # Allow no more repeats than the budget needs.
+    passes = 1 + bisect.bisect_left(
+        range(schedule.max_repeats), total, key=lambda more: _limit(supply, schedule, 1 + more).steps
+    )
+    steps = apportion(total, _limit(supply, schedule, passes).shares)
     rows = steps * schedule.tokens_per_step // np.array(supply.lengths)
     if supply.weights is None:
         return np.stack([apportion(n, own) for n, own in zip(rows.tolist(), supply.sequences.T, strict=True)], 1)
 
-    # Allow no more repeats than the weights need.
     budgets = steps * schedule.tokens_per_step
-    wanted = supply.weights * budgets.sum()
-    for passes in range(max(1, math.ceil((wanted / supply.tokens.sum(1)).max() - 0.01)), schedule.max_repeats + 1):
-        room = supply.tokens * passes
-        if (room.sum(0) >= budgets).all() and abs(fit(room, wanted, budgets).sum(1) - wanted).max() <= 1 + len(wanted):
-            break
-    else:
-        passes = 1 + schedule.max_repeats
-    table = fit(supply.tokens * passes, wanted, budgets) / np.array(supply.lengths)
+    table = fit(supply.tokens * passes, supply.weights * budgets.sum(), budgets) / np.array(supply.lengths)
     columns = zip(table.T, (supply.sequences * passes).T, rows.tolist(), strict=True)
     return np.stack([whole_sequences(*column) for column in columns], 1)
 

@@ -79,6 +79,8 @@ SAVED = {
     "title.csv": "My corpus\n\n" + as_csv(),
     "crlf-in-cells.csv": as_csv(lineterminator="\n").replace("\n", "\r\n"),
     "unicode-text.txt": as_csv(delimiter="\t").encode("utf-16"),
+    "padded.xz": lzma.compress(jsonl(TEXTS[:2])) + bytes(4) + lzma.compress(jsonl(TEXTS[2:])) + bytes(4),
+    "joined.arrow": b"".join(table_bytes(pa.ipc.new_stream, pa.table({"text": own})) for own in (TEXTS[:2], TEXTS[2:])),
     "crawl.wet": as_wet(),
     **{f"{name}.jsonl": compress(CLEAN) for name, compress in COMPRESS.items()},
     **{f"cat-{name}": compress(jsonl(TEXTS[:2])) + compress(jsonl(TEXTS[2:])) for name, compress in COMPRESS.items()},
@@ -109,25 +111,41 @@ def test_the_text_field_may_be_nested(kind, tmp_path, documents):
 
 def test_each_text_or_markdown_file_is_a_document(tmp_path, documents):
     texts = {"README.md": "# Title\n\nWords", "a.txt": "[1] cites\nthings", "b/c.md": '{"text": "an example"}'}
+    texts["e.txt"] = 256 * "." + "mustard"
     texts["d.txt"] = "Text, images\nThis is prose.\nIt has, at times, commas."
     for name, text in texts.items():
         write(tmp_path / "notes" / name, b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
     write(tmp_path / "notes" / "picture.png", b"\x89PNG\0\0")
-    assert documents(tmp_path / "notes") == encoded(texts.values())
+    assert documents(tmp_path / "notes") == encoded(texts[name] for name in sorted(texts))
 
 
-def test_an_unquoted_tsv_keeps_its_quotes(tmp_path, documents):
-    texts = ['"Hello" she said', "and left"]
-    assert documents(write(tmp_path / "a.tsv", f"id\ttext\n1\t{texts[0]}\n2\t{texts[1]}\n")) == encoded(texts)
+@pytest.mark.parametrize(
+    "texts, format",
+    [
+        (['"Hello" she said', "and left"], "auto"),
+        (['"Never closed', "between", 'a screen of 27"'], "auto"),
+        (["words " * 50_000, '"Late" quote'], "tsv"),
+    ],
+)
+def test_an_unquoted_tsv_keeps_its_quotes(texts, format, tmp_path, documents):
+    path = write(tmp_path / "a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
+    assert documents(path, data__sources__0__format=format) == encoded(texts)
+
+
+def test_a_file_that_is_reached_twice_is_warned_of(tmp_path, documents, caplog):
+    (tmp_path / "c").mkdir()
+    (tmp_path / "c" / "latest").symlink_to(write(tmp_path / "c" / "v2" / "a.jsonl", CLEAN).parent)
+    assert documents(tmp_path / "c") == 2 * encoded(TEXTS)
+    assert "1 files are read more than once" in caplog.text
 
 
 def test_notes_and_hidden_files_among_shards_are_left_out_and_named(tmp_path, site):
     write(tmp_path / "c" / "a.jsonl", CLEAN)
-    for name in ("README.md", ".DS_Store", "_SUCCESS", ".git/config"):
+    for name in ("README_zh.md", ".DS_Store", "_SUCCESS", ".git/config", "recipe.yaml"):
         write(tmp_path / "c" / name, "not data")
     tokenized = prepare(recipe_for(tmp_path / "c"), site).tokenized
     assert tokenized.snapshot.documents == len(TEXTS)
-    assert tokenized.rejects.files == ["c/.DS_Store", "c/.git/", "c/README.md", "c/_SUCCESS"]
+    assert tokenized.rejects.files == ["c/.DS_Store", "c/.git/", "c/README_zh.md", "c/_SUCCESS", "c/recipe.yaml"]
 
 
 def test_a_saved_dataset_is_read_without_its_cached_copies(tmp_path, documents):
@@ -181,7 +199,7 @@ def test_too_many_bad_records_commit_nothing_but_empty_ones_are_not_bad(tmp_path
 
 
 def test_bad_rows_of_tables_cost_only_themselves(tmp_path, site):
-    write(tmp_path / "t" / "a.csv", b"id,text\n1,good\n2,caf\xe9\n3,one,too many\n4\n5,good\n")
+    write(tmp_path / "t" / "a.csv", b"id,text,tag\n1,good,\n2,caf\xe9,\n3,one,too,many\n4,few\n5,good,\n")
     write(
         tmp_path / "t" / "b.parquet", table_bytes(parquet.ParquetWriter, pa.table({"text": [b"\xff", None, b"good"]}))
     )
@@ -209,6 +227,8 @@ REFUSED = {
     "broken.json": (lambda: SAVED["array.json"].replace('"id": 1', '"id" 1'), "record 2, is not valid JSON"),
     "quote.csv": (lambda: 'id,text\n1,"never closed\n2,swallowed\n', "line 2: a quoted cell"),
     "field.jsonl": (lambda: jsonl(TEXTS, "body"), "fields are: 'body'"),
+    "value.csv": (lambda: "id,type,body\n1,video,one\n2,text,two\n", "fields are: 'id', 'type', 'body'"),
+    "second.xz": (lambda: lzma.compress(CLEAN) + b"?" + lzma.compress(CLEAN)[1:], "damaged"),
     "field.csv": (lambda: "id;body\n1;words\n", "fields are: 'id', 'body'"),
     "numbers.parquet": (lambda: table_bytes(parquet.ParquetWriter, pa.table({"text": [1]})), "holds int64"),
     "program": (lambda: bytes(range(256)) * 9, "no format that ddpipe reads"),

@@ -73,6 +73,16 @@ def test_a_mistake_is_named(text, cause, tmp_path):
     assert "secret@" not in str(error.value)
 
 
+def test_links_stay_as_written_so_that_repointing_one_is_no_new_experiment(tmp_path):
+    path, keys = write(tmp_path / "a" / "r.yaml", "data: {sources: [../current, ~nobody-here/b]}"), set()
+    for version in ("v1", "v2"):
+        (tmp_path / "current").unlink(missing_ok=True)
+        (tmp_path / "current").symlink_to(version)
+        keys.add(load_recipe(path).key)
+    assert len(keys) == 1
+    assert load_recipe(path).data.sources[0].path == str(tmp_path / "current")
+
+
 def test_flags_beat_variables(monkeypatch):
     monkeypatch.setenv("DDPIPE_WORKERS", "3")
     monkeypatch.setenv("DDPIPE_CACHE_SIZE", "2GB")

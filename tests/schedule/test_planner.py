@@ -94,6 +94,11 @@ def test_a_bucket_too_small_for_a_step_is_left_in_the_ledger(mixture, plan_of):
     assert any("No step has length 128, 256" in warning for warning in plan.warnings)
 
 
+def test_repeats_are_allowed_but_not_taken_when_the_budget_fits_without(plan_of):
+    plan = plan_of({"web": {128: 384, 256: 768, 512: 1536}}, schedule__steps=4, schedule__max_repeats=3)
+    assert (plan.bucket_steps, plan.ledger.repeated) == ({256: 1, 512: 3}, 0)
+
+
 def test_a_corpus_too_small_for_any_step_is_told_a_size_that_works(plan_of):
     supply = {"web": {256: 100_000, 512: 100_000}}
     with pytest.raises(UserError, match="tokens_per_step to 12288 or less"):

@@ -54,8 +54,8 @@ def read(part: Part, source: Source, spec: TokenizerSpec | None) -> Records:
                 yield from read_lines(stream, part, field)
             case "json":
                 yield from read_values(stream, part, field)
-            case "csv":
-                yield from read_csv(stream, part, field)
+            case "csv" | "tsv":
+                yield from read_csv(stream, part, field, quoted=kind == "csv")
             case "parquet":
                 yield from read_parquet(part, field)
             case "arrow":

@@ -39,11 +39,14 @@ def _lines_of(head: bytes) -> list[str]:
 
 def _find_header(head: bytes, field: str) -> Header | None:
     """The first line that has the field among its cells. A title may stand above it."""
-    for number, line in enumerate(_lines_of(head)[:_MOST_TITLE_LINES]):
+    lines = _lines_of(head)[:_MOST_TITLE_LINES]
+    for number, line in enumerate(lines):
         for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
             names = _cells(line, delimiter)
             folded = [name.casefold() for name in names]
-            if field.casefold() in folded:
+            # Under a line as full as this one, the field's name is only some cell's value.
+            filled = [sum(map(bool, _cells(own, delimiter))) for own in lines[: number + 1]]
+            if field.casefold() in folded and max(filled[:-1], default=0) < filled[-1]:
                 column = names.index(field) if field in names else folded.index(field.casefold())
                 return Header(number, delimiter, names, column)
     return None
@@ -60,7 +63,7 @@ def is_table(head: bytes, field: str) -> bool:
     return len(rows) > 1 and {len(row) for row in whole} == {len(header.names)}
 
 
-def read_csv(stream: Stream, part: Part, field: str) -> Records:
+def read_csv(stream: Stream, part: Part, field: str, quoted: bool) -> Records:
     head = stream.peek(HEAD)
     header = _find_header(head, field)
     if not header:
@@ -74,7 +77,7 @@ def read_csv(stream: Stream, part: Part, field: str) -> Records:
         itertools.islice(_lines(stream, part), header.line + 1, None),
         # A lone column shows no delimiter, so none splits its text.
         delimiter=header.delimiter if width > 1 else "\x1f",
-        quoting=csv.QUOTE_NONE if header.delimiter == "\t" and _quotes_are_text(head) else csv.QUOTE_MINIMAL,
+        quoting=csv.QUOTE_MINIMAL if quoted and not _quotes_are_text(head, header) else csv.QUOTE_NONE,
         skipinitialspace=f"{header.delimiter} " in _lines_of(head)[header.line],
         strict=True,
     )
@@ -83,7 +86,7 @@ def read_csv(stream: Stream, part: Part, field: str) -> Records:
         for row in rows:
             cells = [cell.strip() for cell in row]
             if any(cells) and cells != header.names:  # `cat` repeats the header
-                fits = len(row) > header.column and not any(row[width:])
+                fits = len(row) >= width and not any(row[width:])
                 yield (
                     line,
                     well_formed(row[header.column], Rejected.invalid_utf8) if fits else Rejected.wrong_columns,
@@ -94,17 +97,21 @@ def read_csv(stream: Stream, part: Part, field: str) -> Records:
             raise too_large(part.file, line) from None
         raise UserError(
             f"{part.file.address}, line {line}: a quoted cell is not closed properly ({error}), so the rows "
-            "after it cannot be told apart. Mend the quotes."
+            "after it cannot be told apart. Mend the quotes, or set `format: tsv` if the file has no quoting."
         ) from None
 
 
-def _quotes_are_text(head: bytes) -> bool:
+def _quotes_are_text(head: bytes, header: Header) -> bool:
     """Many programs write TSV with no quoting, in which a text may simply start with a quote."""
+    if header.delimiter != "\t":
+        return False
+    lines = list(filter(None, _lines_of(head)[header.line : -1]))
+    each_a_row = all(line.count("\t") == len(header.names) - 1 for line in lines) and b'""' not in head
     try:
-        list(csv.reader(_lines_of(head), delimiter="\t", strict=True))
+        rows = list(csv.reader(lines, delimiter="\t", strict=True))
     except csv.Error as error:
-        return "expected after" in str(error)
-    return False
+        return "expected after" in str(error) or each_a_row
+    return each_a_row and len(rows) < len(lines)
 
 
 def _lines(stream: Stream, part: Part) -> Iterator[str]:

@@ -15,7 +15,7 @@ _BARE_IDS = {"bin": "nanogpt", "npy": "dolma", "ds": "datatrove"}
 _PROSE = {"md", "markdown", "rst"}
 _FOREIGN = {
     rb"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as text or CSV",
-    rb"(?s).{257}ustar": "a tar archive. Unpack it",
+    rb"(?s).{257}ustar(\x0000|  \x00)": "a tar archive. Unpack it",
     rb"%PDF-": "a PDF. Extract its text",
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }

@@ -63,13 +63,24 @@ def open_bytes(address: str) -> Iterator[Stream]:
     with open_raw(address) as stream:
         for _layer in range(2):  # a download is sometimes compressed once more
             if compression := compression_of(stream.peek(16)):
-                inner: Any = (
-                    lzma.LZMAFile(stream)  # noqa: SIM115
-                    if compression == "xz"
-                    else pa.CompressedInputStream(stream, compression)
-                )
+                inner = _Chunks(_unxz(stream)) if compression == "xz" else pa.CompressedInputStream(stream, compression)
                 stream = io.BufferedReader(inner, HEAD)
         yield stream
+
+
+def _unxz(stream: Stream) -> Iterator[bytes]:
+    """`lzma.open` would take padding, or a later stream that is damaged, for the end of the file."""
+    data = stream.read(HEAD)
+    while data:
+        decoder = lzma.LZMADecompressor()
+        while not decoder.eof:
+            if decoder.needs_input and not (data := data or stream.read(HEAD)):
+                raise EOFError("its xz stream does not end")
+            yield decoder.decompress(data, HEAD)
+            data = b""
+        data = decoder.unused_data.lstrip(b"\0")
+        while not data and (more := stream.read(HEAD)):
+            data = more.lstrip(b"\0")
 
 
 @contextmanager
@@ -113,7 +124,9 @@ class _Chunks(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._rest or next(self._source, b"")
+        data = self._rest
+        while len(data) < len(buffer) and (more := next(self._source, b"")):  # a full head, for sniffing
+            data += more
         size = min(len(buffer), len(data))
         buffer[:size], self._rest = data[:size], data[size:]
         return size

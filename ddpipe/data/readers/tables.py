@@ -51,8 +51,12 @@ def split_parquet(part: Part, size: int) -> Iterator[Part]:
 
 def read_arrow(stream: Stream, part: Part, field: str) -> Records:
     if not stream.peek(6).startswith(b"ARROW1"):
-        reader = pa.ipc.open_stream(stream)
-        yield from _texts(reader, _find(reader.schema, part, field), part)
+        place = 0
+        while stream.peek(1):  # streams may be joined by `cat`
+            reader = pa.ipc.open_stream(stream)
+            for record in _texts(reader, _find(reader.schema, part, field), part, place):
+                place = record[0]
+                yield record
         return
     with seekable(part.file.address) as file:
         reader = pa.ipc.open_file(file)
