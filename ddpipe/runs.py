@@ -8,6 +8,7 @@ from typing import Self
 from pydantic import BaseModel
 
 from ddpipe.ids import make_id
+from ddpipe.model.hub import pretrained_id
 from ddpipe.recipe import Recipe, Site
 from ddpipe.storage import Store
 
@@ -39,8 +40,9 @@ class Run(BaseModel):
         continues: str | None = None,
     ) -> Self:
         """Record the run, or take up its record. Settings outside its id follow the recipe given."""
+        source = recipe.model.from_pretrained
         run = cls(
-            id=make_id(plan, recipe.training_key, continues)[:12],
+            id=make_id(plan, recipe.training_key, continues or (source and pretrained_id(source)))[:12],
             plan=plan,
             snapshot=snapshot,
             recipe=recipe,

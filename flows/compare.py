@@ -65,7 +65,7 @@ def compare(
             snapshot = stage("tokenize", lambda: pipeline.tokenize(recipe, here, cluster, progress)).snapshot
             comparison = stage("plan", lambda: plan_comparison(recipe, recipes, here, snapshot, cluster, progress))
         patiently(lambda: client.update_flow_run_labels(flow_run.id, {LABEL: comparison.id}))
-        parent = insistently(lambda: TrackedRun.open(url, recipe.name, f"compare-{comparison.id}"))
+        parent = insistently(lambda: TrackedRun.open(url, recipe.name, f"compare-{comparison.id}", None, flow_run.id))
         insistently(lambda: take_up(parent, flow_run.id))
         if link := parent.link():
             artifacts.show_link(client, flow_run.id, link)
@@ -77,7 +77,7 @@ def _train_arms(comparison: Comparison, site: SiteFlags, parent: "TrackedRun", p
     store, jobs = Store.of(site.here()), list(comparison.in_order())
 
     def adopt(run: Run, arm: str) -> None:
-        child = parent.open(site.tracking_url(), comparison.name, run.name, parent.id)
+        child = parent.open(site.tracking_url(), comparison.name, run.name, parent.id, current()[1].id)
         child.describe(tags={"ddpipe.arm": arm, "mlflow.runName": f"{arm}, seed {run.recipe.seed}"})
 
     for done, (arm, number, name) in enumerate(jobs):

@@ -1,5 +1,6 @@
 """The evaluation deployment: scores, and the model in MLflow's registry."""
 
+import functools
 import os
 import subprocess
 from pathlib import Path
@@ -12,7 +13,7 @@ from prefect.states import Completed
 
 from ddpipe.errors import UserError
 from ddpipe.flows import artifacts
-from ddpipe.flows.harness import stage, supervised
+from ddpipe.flows.harness import current, stage, supervised
 from ddpipe.flows.outcome import Outcome, evaluation_id
 from ddpipe.flows.reports import report_run
 from ddpipe.flows.site import SiteFlags
@@ -56,7 +57,8 @@ def evaluate(
     if not (result := finished_result(record, here)):
         raise UserError(f"{run} has no final model. Train it first, or give a checkpoint to `ddpipe eval`.")
     # A run that was trained with no server gets its curves here.
-    tracked = insistently(Relay(lambda: open_tracked(record, store, url, mlflow_parent), result.run_dir).send)
+    connect = functools.partial(open_tracked, record, store, url, mlflow_parent, current()[1].id)
+    tracked = insistently(Relay(connect, result.run_dir).send)
 
     scores: dict[str, float] = {}
     if tasks := list(dict.fromkeys(record.recipe.eval.tasks + more_tasks)):

@@ -71,8 +71,9 @@ def follow(client: SyncPrefectClient, root: UUID, progress: Progress) -> FlowRun
         except ObjectNotFound:
             raise FlowCrashed("The flow run was deleted.") from None
         except httpx.HTTPError as error:
-            if time.monotonic() - answered > OUTAGE_SECONDS:
-                raise UserError(f"Prefect has not answered for 5 minutes: {error!r}. Run again to resume.") from None
+            if time.monotonic() - answered > OUTAGE_SECONDS:  # giving up would stop this command's workers
+                log.warning("Prefect has not answered for 5 minutes (%r). Still waiting; Ctrl-C stops.", error)
+                answered = time.monotonic()
         else:
             answered = time.monotonic()
             if over:

@@ -26,12 +26,12 @@ PATIENCE = 600
 Result = TypeVar("Result")
 
 
-def open_tracked(run: Run, store: Store, url: str, parent: str | None = None) -> "TrackedRun":
+def open_tracked(run: Run, store: Store, url: str, parent: str | None, flow_run: UUID) -> "TrackedRun":
     """The run in MLflow, with its recipe and its dataset."""
     from ddpipe.tracking.runs import TrackedRun
 
     recipe, plan, snapshot = run.recipe, Plan.load(store, run.plan), Snapshot.load(store, run.snapshot)
-    tracked = TrackedRun.open(url, recipe.name, run.name, parent)
+    tracked = TrackedRun.open(url, recipe.name, run.name, parent, flow_run)
     settings = recipe.model_dump(mode="json", include={"seed", "data", "layout", "schedule", "model"})
     settings["data"]["sources"] = ", ".join(source.name for source in recipe.data.sources)
     settings["data"]["weights"] = recipe.data.weights

@@ -53,7 +53,7 @@ def train(
         stage("check tasks", lambda: check_tasks(record.recipe.eval, here))
 
     def connect() -> "TrackedRun":
-        tracked = open_tracked(record, store, url, mlflow_parent)
+        tracked = open_tracked(record, store, url, mlflow_parent, flow_run.id)
         take_up(tracked, flow_run.id)
         if link := tracked.link():  # apart, so that an absent Prefect does not hold up the metrics
             threading.Thread(target=artifacts.show_link, args=(client, flow_run.id, link), daemon=True).start()
@@ -62,7 +62,7 @@ def train(
     # If this raises, the watchdog gives the run in MLflow the state that this flow run ends in.
     with Relay(connect, record.folder(here)) as relay:
         with artifacts.live_progress() as progress:
-            result = stage("train", lambda: launch(record, here, progress))
+            result = stage("train", lambda: launch(record, here, progress, apart=True))
         stage("log", lambda: _log_result(insistently(relay.send), record, here, result))
 
     # In this process: as a deployment it would wait behind whatever else wants the GPUs.

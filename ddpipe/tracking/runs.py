@@ -24,13 +24,16 @@ class TrackedRun:
     experiment: str
 
     @classmethod
-    def open(cls, url: str, experiment: str, name: str, parent: str | None = None) -> "TrackedRun":
+    def open(
+        cls, url: str, experiment: str, name: str, parent: str | None = None, flow_run: object = ""
+    ) -> "TrackedRun":
         """The run of this name in the experiment, made if it is new. A parent brings its own experiment."""
         client = MlflowClient(url, url)
         experiment_id = client.get_run(parent).info.experiment_id if parent else _experiment(client, experiment)
         # Names hold no quotes: the recipe refuses them.
         found = client.search_runs([experiment_id], f"tags.`{RUN_TAG}` = '{name}'", max_results=1)
-        run = found[0] if found else client.create_run(experiment_id, tags={RUN_TAG: name}, run_name=name)
+        tags = {RUN_TAG: name, FLOW_RUN_TAG: str(flow_run)}  # from the start, so that it can always be closed
+        run = found[0] if found else client.create_run(experiment_id, tags=tags, run_name=name)
         if parent:
             client.set_tag(run.info.run_id, "mlflow.parentRunId", parent)
         return cls(client, run.info.run_id, experiment_id)

@@ -94,6 +94,15 @@ class Checkpoints:
             self.store.delete(key)
         shutil.rmtree(self.folder(step), ignore_errors=True)
 
+    def set_aside(self, step: int) -> None:
+        """Most of a damaged checkpoint may be intact, so what this machine has of it is kept."""
+        kept = self.run_dir / "damaged" / self.folder(step).name
+        if self.folder(step).is_dir():
+            shutil.rmtree(kept, ignore_errors=True)
+            kept.parent.mkdir(exist_ok=True)
+            self.folder(step).rename(kept)
+        self.discard(step)
+
     def prune(self, keep: int) -> None:
         kept = self.steps(marked=True)[:keep]
         for step in self.steps():

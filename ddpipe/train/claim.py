@@ -28,6 +28,7 @@ class Lease(BaseModel):
     """The id of the holder's run folder, which tells a machine its own dead lease."""
     holder: str
     renewals: int = 0
+    leaving: bool = False
 
 
 class Claim:
@@ -59,6 +60,7 @@ class Claim:
 
     def announce_leaving(self) -> None:
         """Have a trainer that starts now wait for this one, instead of giving up."""
+        self._lease.leaving = True
         if self._lock.is_locked:
             with suppress(OSError):
                 self._leaving.touch()
@@ -89,6 +91,8 @@ class Claim:
             time.sleep(RENEWAL / 10)
             if not (now := self.store.find(self._key, Lease)):
                 return
+            if now != other and now.leaving:
+                return self._outwait(now)
             if now != other:
                 raise self._taken(f"on {now.host}")
 

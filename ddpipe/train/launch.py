@@ -1,6 +1,7 @@
 """Starts a run's ranks on this machine and follows them. Needs no torch.
 
-The ranks stay in the caller's process group, and save and stop when the caller dies.
+The ranks save and stop when the caller dies. They stay in its process group unless they are started `apart`,
+which lets them finish a long save when the whole group is killed, as Prefect does 30 seconds after cancelling.
 """
 
 import logging
@@ -43,7 +44,7 @@ def finished_result(run: Run, site: Site) -> TrainResult | None:
     return TrainResult(checkpoints.run_dir, steps, folder)
 
 
-def launch(run: Run, site: Site, progress: Progress = silent) -> TrainResult:
+def launch(run: Run, site: Site, progress: Progress = silent, apart: bool = False) -> TrainResult:
     """Train the run to its end. Raises UserError when a retry cannot help, `Stopped` after a signal,
     and otherwise RuntimeError with the trainer's own cause."""
     if result := finished_result(run, site):
@@ -58,7 +59,7 @@ def launch(run: Run, site: Site, progress: Progress = silent) -> TrainResult:
             if (done := journal.last_step(metrics) + 1) != shown:
                 progress("train", shown := done, plan.steps)
 
-        with started(run, site, count_ranks(plan, site.nproc, _gpus())) as ranks:
+        with started(run, site, count_ranks(plan, site.nproc, _gpus()), apart) as ranks:
             follow(ranks, report)
         result = TrainResult(checkpoints.run_dir, plan.steps, checkpoints.folder(plan.steps))
     run.finished = True

@@ -49,9 +49,16 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
         if result := world.first(lambda: finished_result(run, site)):
             return result
 
-        config = model_config(recipe.model, plan.tokenizer.vocab_size, plan.max_length)
+        # A pretrained model's files may have changed or gone since the run started from them.
+        saved = world.first(lambda: next(filter(None, map(checkpoints.manifest, checkpoints.steps())), None))
+        config = saved.config if saved else model_config(recipe.model, plan.tokenizer.vocab_size, plan.max_length)
         stepper = Stepper(config, site, world, decay=weight_decay(recipe), clip=settings.clip, z_loss=settings.z_loss)
         done = restore(stepper, checkpoints)
+        if not done and run.finished:
+            raise UserError(
+                f"{run.name} has been trained, but none of its checkpoints is left whole. "
+                f"Restore them, or delete {store.path(run.key)} to train it again."
+            )
         if not done:
             fill(stepper.weights(), _starting_weights(stepper, run, plan, site), world)
 

@@ -38,7 +38,7 @@ def given_rank() -> tuple[int, int, int] | None:
 class Rank:
     """A rank's process. Rank 0's output is logged as it comes; any rank's may explain a failure."""
 
-    def __init__(self, run: Run, rank: int, env: dict[str, str]) -> None:
+    def __init__(self, run: Run, rank: int, env: dict[str, str], apart: bool) -> None:
         self.rank, self.said = rank, ""
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "ddpipe.train", run.name],
@@ -48,6 +48,7 @@ class Rank:
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
+            start_new_session=apart,
         )
         self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._failing = False
@@ -85,7 +86,7 @@ class Rank:
 
 
 @contextmanager
-def started(run: Run, site: Site, count: int) -> Iterator[list[Rank]]:
+def started(run: Run, site: Site, count: int, apart: bool) -> Iterator[list[Rank]]:
     ranks: list[Rank] = []
 
     def ask_to_stop(*_: object) -> None:
@@ -97,7 +98,7 @@ def started(run: Run, site: Site, count: int) -> Iterator[list[Rank]]:
     with tempfile.TemporaryDirectory(prefix="ddpipe-", ignore_cleanup_errors=True) as scratch:
         env = _environment(site, count) | {RENDEZVOUS: f"file://{scratch}/ranks"}
         try:
-            ranks.extend(Rank(run, rank, env) for rank in range(count))
+            ranks.extend(Rank(run, rank, env, apart) for rank in range(count))
             if forwarding:
                 signal.signal(signal.SIGTERM, ask_to_stop)
             yield ranks

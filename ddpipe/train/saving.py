@@ -38,11 +38,11 @@ def restore(stepper: Stepper, checkpoints: Checkpoints) -> int:
             log.info("Resuming from the checkpoint at step %d.", step)
             return step
         log.warning(
-            "The checkpoint at step %d is not whole (%s: missing or damaged), so it is discarded.",
+            "The checkpoint at step %d is not whole (%s: missing or damaged), so it is passed over.",
             step,
             ", ".join(damaged),
         )
-        world.first(partial(checkpoints.discard, step))
+        world.first(partial(checkpoints.set_aside if manifest else checkpoints.discard, step))
     return 0
 
 

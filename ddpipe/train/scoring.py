@@ -1,4 +1,4 @@
-"""Held-out loss during and after training. A failure here is a warning, and never costs the run."""
+"""Held-out loss during and after training. A failure here never costs a checkpoint."""
 
 import functools
 import logging
@@ -33,10 +33,12 @@ class Scorer:
 
     def score(self, step: int) -> None:
         stepper, world = self.stepper, self.stepper.world
+        in_model = False
         try:
             # Reading may fail on one rank alone, which must not leave the others inside the model.
             world.each(lambda: len(self._inputs))
             documents, tokenizer = self._inputs
+            in_model = True
             with stepper.scoring():
                 record = score_held_out(
                     stepper.model.token_losses,
@@ -47,10 +49,13 @@ class Scorer:
                     batch_tokens=stepper.micro_batch,
                     device=world.device,
                 )
+            in_model = False
             if record and world.rank == 0:
                 journal.append(self.path, {"step": step} | record)
                 log.info("Held-out loss after step %d: %.4f", step, record["loss"])
         except Exception as error:
+            if in_model and world.size > 1:  # the other ranks wait for this one inside a collective
+                raise
             log.warning("Held-out scoring failed after step %d, and the run goes on: %s", step, error)
 
     @functools.cached_property

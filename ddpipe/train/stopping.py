@@ -17,14 +17,15 @@ class Stopped(RuntimeError):
 
 @contextmanager
 def stop_requests(on_request: Callable[[], None]) -> Iterator[Callable[[], bool]]:
-    """Within this, SIGTERM and SIGINT only ask. Before it there is nothing to save, so they just kill."""
+    """Within this, signals to stop only ask. Before it there is nothing to save, so they just kill."""
     requests = []
 
     def handle(number: int, _: object) -> None:
         requests.append(number)
         on_request()
 
-    earlier = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT)}
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup still holds
+    earlier = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT, *hang_up)}
     try:
         yield lambda: bool(requests)
     finally:

@@ -58,6 +58,10 @@ class World:
             outcome = work()
         except (UserError, OSError) as error:
             outcome = error
+        except Exception as error:
+            if self.size == 1:
+                raise
+            outcome = RuntimeError(f"rank {self.rank}: {error!r}")  # it may not survive pickling as it is
         outcomes = self.gather(outcome)
         for result in outcomes:
             if isinstance(result, Exception):

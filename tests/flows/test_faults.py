@@ -14,9 +14,9 @@ pytestmark = pytest.mark.slow
 STEPS = 400
 
 
-def train_past(up, name, step):
+def train_past(up, name, step, steps=STEPS):
     eventually(lambda: len(logged_steps(up.workspace, name)) > step and up.statuses(name)[-1:] == ["RUNNING"])
-    assert len(logged_steps(up.workspace, name)) < STEPS, "the run is too short for this machine"
+    assert len(logged_steps(up.workspace, name)) < steps, "the run is too short for this machine"
 
 
 def steps_done(up, name):
@@ -32,17 +32,17 @@ def wait_until_only_services_are_left(up):
     eventually(lambda: len(up.command.living()) == 5, 120)  # `up`, two servers and two workers
 
 
-def check_every_step_arrived_once(up, name, result):
+def check_every_step_arrived_once(up, name, result, total=STEPS):
     steps = logged_steps(up.workspace, name)
-    assert [step["step"] for step in steps] == list(range(STEPS))
+    assert [step["step"] for step in steps] == list(range(total))
     assert up.history(result["mlflow_run_id"], "train/loss") == [(step["step"], step["loss"]) for step in steps]
-    assert [step for step, _ in up.history(result["mlflow_run_id"], "speed/tokens_per_s")] == list(range(STEPS))
+    assert [step for step, _ in up.history(result["mlflow_run_id"], "speed/tokens_per_s")] == list(range(total))
     assert up.statuses(name) == ["FINISHED"]
 
 
 def test_a_run_that_is_cancelled_interrupted_or_killed_shows_it_and_resumes(up, webhook, tmp_path, corpus):
-    name = "stopped"
-    recipe = write_recipe(tmp_path, name, corpus, STEPS)
+    name, steps = "stopped", 1500  # it has to outlast three stops, each of which takes seconds to arrive
+    recipe = write_recipe(tmp_path, name, corpus, steps)
 
     def cancel_in_the_ui(_):
         up.prefect(f"flow_runs/{up.flow_runs('prepare', name)[-1]['id']}/set_state", state={"type": "CANCELLING"})
@@ -56,7 +56,7 @@ def test_a_run_that_is_cancelled_interrupted_or_killed_shows_it_and_resumes(up, 
     ):
         before = logged_steps(up.workspace, name)
         with up.run(recipe) as command:
-            train_past(up, name, len(before) + 2)
+            train_past(up, name, len(before) + 2, steps)
             stop(command)
             assert command.wait() == status
         wait_until_only_services_are_left(up)
@@ -66,7 +66,7 @@ def test_a_run_that_is_cancelled_interrupted_or_killed_shows_it_and_resumes(up, 
         assert logged_steps(up.workspace, name)[: len(before)] == before
 
     with up.run(recipe) as command:
-        check_every_step_arrived_once(up, name, command.result())
+        check_every_step_arrived_once(up, name, command.result(), steps)
     assert [message["state"] for message in webhook.messages if message["name"] == name] == ["Crashed"]
 
 

@@ -107,6 +107,24 @@ def test_a_damaged_checkpoint_is_passed_over_aloud(name, recipe, unbroken, site,
     assert_identical(train(recipe, site), unbroken)
     assert f"step 7 is not whole ({name}" in caplog.text
     assert "Resuming from the checkpoint at step 4" in caplog.text
+    assert name == "model.json" or (run_dir / "damaged/step-00000007" / name).read_bytes() == data
+
+
+def test_a_finished_run_that_lost_its_checkpoints_is_not_trained_again_unasked(recipe, unbroken, site):
+    shutil.copytree(unbroken.run_dir.parent.parent, site.workspace, ignore=shutil.ignore_patterns("checkpoints"))
+    with pytest.raises(UserError, match="none of its checkpoints is left"):
+        train(recipe, site)
+    assert len(lines(site.workspace / "runs" / unbroken.run_dir.name)) == 12
+
+
+def test_a_pretrained_folder_counts_by_content_and_is_not_needed_to_resume(corpus, unbroken, site, tmp_path):
+    source = shutil.copytree(unbroken.checkpoint, tmp_path / "model")
+    recipe = small_recipe(corpus, model__from_pretrained=str(source))
+    run_dir = train_until(3, recipe, site)
+    shutil.rmtree(source)
+    assert train(recipe, site).run_dir == run_dir
+    shutil.copytree(unbroken.checkpoint.with_name("step-00000008"), source)
+    assert choose_run(recipe, site).name != run_dir.name
 
 
 def test_a_damaged_checkpoint_is_not_loaded_as_a_model(unbroken, tmp_path):

@@ -111,6 +111,15 @@ def test_sigterm_to_one_rank_saves_on_all_and_any_number_of_ranks_resumes(recipe
     assert_close(train(recipe, site), unbroken)
 
 
+def test_a_closed_terminal_saves(recipe, site):
+    with training(recipe, site) as process:
+        run_dir = under_way(process, recipe, site)
+        [rank] = ranks_of(process)
+        rank.send_signal(signal.SIGHUP)
+        assert process.wait(120) == 143
+    assert saved_steps(run_dir)[-1] == len(lines(run_dir))
+
+
 def test_a_second_trainer_is_refused_and_ranks_save_when_their_launcher_dies(recipe, unbroken, site):
     with training(recipe, site) as process:
         run_dir = under_way(process, recipe, site)
