@@ -16,7 +16,7 @@ class Usage(NamedTuple):
     cpu: float
     wall: float
     megabytes: float
-    """The peak of the largest process."""
+    """The peak of the largest process that was waited for. A fork server's children are not."""
     output: str
 
 
