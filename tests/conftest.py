@@ -1,3 +1,4 @@
+import logging
 import os
 import shutil
 import socket
@@ -141,3 +142,10 @@ def s3(s3_server, monkeypatch):
     for name, value in s3_server.items():
         monkeypatch.setenv(name, value)
     return f"s3://bucket/{uuid.uuid4().hex}"
+
+
+@pytest.fixture(autouse=True)
+def plain_logging():
+    """A command that ran in this process has taken over ddpipe's log, which hides it from `caplog`."""
+    logger = logging.getLogger("ddpipe")
+    logger.handlers, logger.propagate = [], True
