@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+import unicodedata
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
@@ -62,6 +63,7 @@ def _power_of_two(value: int) -> int:
 
 
 def _plain_name(value: str) -> str:
+    value = unicodedata.normalize("NFC", value)  # macOS writes an accent as a character of its own
     if not re.fullmatch(r"\w[\w.+ -]{0,79}(?<! )", value):
         raise ValueError(
             f"{value!r} will name folders and runs, so it must be up to 80 letters, digits, spaces "

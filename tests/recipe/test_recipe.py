@@ -37,6 +37,10 @@ def test_a_recipe_saved_on_windows_is_the_same_recipe(encoding, tmp_path):
     assert (saved.name, saved.train.lr) == ("2026-01-01", 0.0003)
 
 
+def test_a_name_is_the_same_however_its_accents_are_written(tmp_path):
+    assert load_recipe(write(tmp_path / "r.yaml", f"name: cafe\u0301\n{MINIMAL}")).name == "caf\u00e9"
+
+
 def test_overrides_reach_any_value_and_replace_the_other_kind_of_budget(tmp_path, monkeypatch):
     path = write(tmp_path / "a" / "r.yaml", f"{MINIMAL}schedule: {{tokens: 1B}}")
     monkeypatch.chdir(tmp_path)
