@@ -85,10 +85,14 @@ def _record(name: str) -> str:
     return f"runs/{name}/run.json"
 
 
+def run_records(store: Store) -> list[str]:
+    """The key of every run's record, whole or not."""
+    return [key for key in store.sizes("runs") if key.endswith("/run.json") and key.count("/") == 2]
+
+
 def all_runs(store: Store) -> list[Run]:
     """Every run whose record is whole, the last started last."""
-    keys = [key for key in store.sizes("runs") if key.endswith("/run.json") and key.count("/") == 2]
-    return sorted(filter(None, (store.find(key, Run) for key in keys)), key=lambda run: run.created)
+    return sorted(filter(None, (store.find(key, Run) for key in run_records(store))), key=lambda run: run.created)
 
 
 def runs_of(store: Store, recipe: Recipe) -> list[Run]:

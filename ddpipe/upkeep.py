@@ -6,16 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-import xxhash
-
 from ddpipe.data.layout import Layout
 from ddpipe.data.receipt import Receipt
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.errors import UserError
 from ddpipe.locks import collecting, preparing
+from ddpipe.model.manifest import stored_id
 from ddpipe.progress import Progress
 from ddpipe.recipe import Site
-from ddpipe.runs import all_runs
+from ddpipe.runs import all_runs, run_records
 from ddpipe.schedule.plan import Plan
 from ddpipe.storage import PARTIAL, DamagedError, Store
 from ddpipe.train.checkpoints import damaged_files
@@ -40,8 +39,7 @@ def _files(store: Store, *folders: str) -> dict[str, int]:
 
 def _roots(store: Store) -> list[str]:
     """Runs, plans served to other trainers, and each corpus's latest preparation."""
-    records = [key for key in _files(store, "pins", "heads") if key.endswith(".json")]
-    return records + [key for key in store.sizes("runs") if key.endswith("/run.json") and key.count("/") == 2]
+    return _records(store, "pins") + _records(store, "heads") + run_records(store)
 
 
 def _check_exists(store: Store) -> None:
@@ -78,14 +76,10 @@ def verify(site: Site, progress: Progress) -> Findings:
 
 
 def _is_whole(store: Store, key: str) -> bool:
+    if key.startswith(_NAMED_BY_CONTENT):
+        return stored_id(store, key) == PurePosixPath(key).stem
     try:
-        if not key.startswith(_NAMED_BY_CONTENT):
-            return store.body(key) is not None
-        digest = xxhash.xxh3_128()
-        with store.open(key) as file:
-            while chunk := file.read(2**23):
-                digest.update(chunk)
-        return digest.hexdigest() == PurePosixPath(key).stem
+        return store.body(key) is not None
     except DamagedError:
         return False
 

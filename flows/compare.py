@@ -4,7 +4,7 @@ import functools
 import logging
 from typing import TYPE_CHECKING, Any
 
-from prefect import flow, runtime
+from prefect import flow
 from prefect.client.schemas.objects import State
 from prefect.states import Completed
 
@@ -15,6 +15,7 @@ from ddpipe.eval.tasks import check_tasks
 from ddpipe.flows import artifacts
 from ddpipe.flows.harness import current, patiently, stage, supervised
 from ddpipe.flows.outcome import is_done
+from ddpipe.flows.prepare import recipe_name
 from ddpipe.flows.reports import report_files
 from ddpipe.flows.site import SiteFlags
 from ddpipe.flows.tracked import insistently, take_up
@@ -33,12 +34,7 @@ DEPLOYMENT = "compare/any-recipe"
 LABEL = "ddpipe.comparison"
 
 
-def _run_name() -> str:
-    recipe = runtime.flow_run.parameters["recipe"]
-    return f"compare {recipe.name if isinstance(recipe, Recipe) else recipe.get('name', 'ddpipe')}"
-
-
-@flow(flow_run_name=_run_name, persist_result=False)
+@flow(flow_run_name=lambda: f"compare {recipe_name()}", persist_result=False)
 @supervised
 def compare(
     recipe: Recipe,

@@ -23,12 +23,13 @@ from ddpipe.services import flow_runs
 from ddpipe.storage import Store
 
 
-def _run_name() -> str:
+def recipe_name() -> str:
+    """Of the flow run that is starting, whose recipe may not be parsed yet."""
     recipe = runtime.flow_run.parameters["recipe"]
     return str(recipe.name if isinstance(recipe, Recipe) else recipe.get("name", "ddpipe"))
 
 
-@flow(flow_run_name=_run_name, persist_result=False)
+@flow(flow_run_name=recipe_name, persist_result=False)
 @supervised
 def prepare(recipe: Recipe, site: SiteFlags = SiteFlags(), fresh: bool = False) -> State[Any]:  # noqa: B008
     """Prepare what is new in a corpus, then have the "gpu" pool train and evaluate a model.

@@ -48,11 +48,11 @@ def recipe_for(*paths, **changes):
     return override(recipe, {key.replace("__", "."): value for key, value in changes.items()})
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=120, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        time.sleep(pause)
     return result
 
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, distributed
 
 from ddpipe.eval.ranks import rank_and_count
+from ddpipe.model.loss import PADDING
 
 if TYPE_CHECKING:
     from ddpipe.data.holdout import HeldOut
 
-PADDING = -100
 FIRST_SPAN = 16
 
 

@@ -13,9 +13,10 @@ from torch.nn.functional import cross_entropy
 from ddpipe.data.holdout import HeldOut, held_out_documents
 from ddpipe.data.tokenizer import load_tokenizer
 from ddpipe.errors import UserError
-from ddpipe.eval.held_out import PADDING, score_held_out
+from ddpipe.eval.held_out import score_held_out
 from ddpipe.eval.language_model import LanguageModel
 from ddpipe.eval.scoring import finite
+from ddpipe.model.loss import PADDING
 from ddpipe.recipe import Site
 from ddpipe.runs import Run, all_runs
 from ddpipe.schedule.plan import Plan

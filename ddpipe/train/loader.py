@@ -14,12 +14,12 @@ from ddpipe.data.arrow import Array
 from ddpipe.data.layout import Layout
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.errors import UserError
+from ddpipe.model.loss import PADDING
 from ddpipe.recipe import Site
 from ddpipe.schedule.plan import Plan
 from ddpipe.schedule.rows import Rows, Spans
 from ddpipe.storage import Store
 
-PADDING = -100
 PREFETCH = 4
 
 

@@ -16,15 +16,11 @@ import psutil
 import yaml
 
 from ddpipe.services.supervisor import alive
-from tests.helpers import write
+from tests.helpers import wait_for, write
 
 
 def eventually(condition, seconds=300):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.5)
-    return result
+    return wait_for(condition, seconds, pause=0.5)  # most conditions are requests to a server
 
 
 def write_recipe(folder, name, corpus, steps=12, **sections):
