@@ -11,9 +11,9 @@ from filelock import FileLock
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ddpipe.errors import UserError
+from ddpipe.pins import pin, pinned_plan
 from ddpipe.pipeline import plan_recipe, preparing
 from ddpipe.recipe import Recipe, Site, load_recipe
-from ddpipe.runs import Pin, pinned_plan
 from ddpipe.schedule.plan import Plan
 from ddpipe.storage import FORMAT, Store, check_format
 from ddpipe.train.loader import Batch, Loader
@@ -66,8 +66,7 @@ class Dataset(IterableDataset[Batch]):
 
     def _seek(self, step: int) -> None:
         self.plan.check_rank(self.rank, self.world_size)
-        if not 0 <= step <= self.plan.steps:
-            raise UserError(f"cannot start at step {step}: the plan has {self.plan.steps} steps")
+        self.plan.check_start(step)
         self._start = self._next = step
         self._resumed_in_worker = False
 
@@ -83,7 +82,7 @@ class Dataset(IterableDataset[Batch]):
         return self._serve(min(self._next, self.plan.steps), stride)
 
     def _serve(self, start: int, stride: int) -> Iterator[Batch]:
-        _pin(self.recipe, self.site, self.plan, datetime.now(UTC))
+        pin(Store.of(self.site), self.recipe, self.plan, datetime.now(UTC))
         with Loader(self.plan, self.site, self.rank, self.world_size) as loader:
             for batch in loader.iterate(start, stride=stride):
                 self._next = min(batch.step + stride, self.plan.steps)
@@ -109,12 +108,6 @@ class Dataset(IterableDataset[Batch]):
         self._resumed_in_worker = get_worker_info() is not None  # as torchdata's StatefulDataLoader does it
 
 
-def _pin(recipe: Recipe, site: Site, plan: Plan, served: datetime | None) -> None:
-    store, key = Store.of(site), f"pins/{plan.id}-{recipe.data_key}.json"
-    if served or not store.find(key, Pin):
-        store.save(key, Pin(recipe=recipe.data_key, plan=plan.id, snapshot=plan.snapshot, served=served))
-
-
 def _plan(recipe: Recipe, site: Site, resuming: bool) -> Plan:
     store = Store.of(site)
     if resuming and (pinned := pinned_plan(store, recipe)):
@@ -124,5 +117,5 @@ def _plan(recipe: Recipe, site: Site, resuming: bool) -> Plan:
     # One rank prepares while the others wait. It starts no process, which would run the caller's script again.
     with preparing(site), FileLock(site.workspace / ".batches.lock"):
         plan = plan_recipe(recipe, site, spawn=False)
-        _pin(recipe, site, plan, None)
+        pin(store, recipe, plan, None)
     return plan

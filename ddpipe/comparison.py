@@ -38,10 +38,10 @@ class Comparison(BaseModel):
     def save(self, store: Store) -> None:
         store.save(f"comparisons/{self.id}.json", self)
 
-    def in_order(self) -> Iterator[tuple[str, int, str]]:
-        """Arm, seed number and run. Seed by seed, so that a machine's drift in speed hits all arms alike."""
-        for number, runs in enumerate(zip(*self.arms.values(), strict=True)):
-            yield from ((arm, number, run) for arm, run in zip(self.arms, runs, strict=True))
+    def in_order(self) -> Iterator[tuple[str, str]]:
+        """Arm and run. Seed by seed, so that a machine's drift in speed hits all arms alike."""
+        for runs in zip(*self.arms.values(), strict=True):
+            yield from zip(self.arms, runs, strict=True)
 
 
 @contextmanager

@@ -11,9 +11,10 @@ from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.tokenize import Tokenized, tokenize
 from ddpipe.errors import UserError
 from ddpipe.locks import preparing
+from ddpipe.pins import pinned_plan
 from ddpipe.progress import Progress, silent
 from ddpipe.recipe import Recipe, Site
-from ddpipe.runs import Run, all_runs, pinned_plan, unfinished_run
+from ddpipe.runs import Run, all_runs, unfinished_run
 from ddpipe.schedule.plan import Plan
 from ddpipe.schedule.planner import make_plan
 from ddpipe.storage import DamagedError, Store

@@ -1,6 +1,5 @@
 """Runs: a plan, with the model and optimizer that train on it."""
 
-import logging
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
@@ -11,8 +10,6 @@ from ddpipe.ids import make_id
 from ddpipe.model.hub import pretrained_id
 from ddpipe.recipe import Recipe, Site
 from ddpipe.storage import Store
-
-log = logging.getLogger(__name__)
 
 
 class Run(BaseModel):
@@ -110,28 +107,3 @@ def unfinished_run(store: Store, recipe: Recipe) -> Run | None:
         run.recipe = recipe
         run.save(store)
     return run
-
-
-class Pin(BaseModel):
-    """A plan that was served to someone's own trainer. `gc` keeps its data, as it does a run's."""
-
-    recipe: str
-    plan: str
-    snapshot: str
-    served: datetime | None
-    """When its batches were last read. Only looking at a dataset does not count."""
-
-
-def pinned_plan(store: Store, recipe: Recipe) -> str | None:
-    """The plan that the recipe was last served from."""
-    pins = [store.load(key, Pin) for key in store.sizes("pins") if key.endswith(f"-{recipe.data_key}.json")]
-    served = sorted((pin.served, pin.plan) for pin in pins if pin.served)
-    if not served:
-        return None
-    when, plan = served[-1]
-    if len(served) > 1:
-        log.warning(
-            f"This recipe has been served from {len(served)} states of its corpus. Taking the last, "
-            f"plan {plan[:12]} of {when:%Y-%m-%d %H:%M} UTC."
-        )
-    return plan

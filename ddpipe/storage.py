@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import orjson
+import xxhash
 from pyarrow import fs
 from pydantic import BaseModel
 
@@ -141,6 +142,17 @@ class Store:
         system, path = locate(self.path(key))
         info = system.get_file_info(path)
         return int(info.size) if info.is_file else None
+
+    def id_of(self, key: str) -> str | None:
+        """The id of a file's content, or None if it is missing."""
+        digest = xxhash.xxh3_128()
+        try:
+            with self.open(key) as file:
+                while block := file.read(2**24):
+                    digest.update(block)
+        except DamagedError:
+            return None
+        return digest.hexdigest()
 
     def exists(self, key: str) -> bool:
         return self.size(key) is not None

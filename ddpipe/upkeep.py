@@ -11,7 +11,6 @@ from ddpipe.data.receipt import Receipt
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.errors import UserError
 from ddpipe.locks import collecting, preparing
-from ddpipe.model.manifest import stored_id
 from ddpipe.progress import Progress
 from ddpipe.recipe import Site
 from ddpipe.runs import all_runs, run_records
@@ -54,17 +53,14 @@ def verify(site: Site, progress: Progress) -> Findings:
     store = Store.of(site)
     _check_exists(store)
     with preparing(site), ThreadPoolExecutor(8) as pool:
-        keys = list(
-            dict.fromkeys([*(key for key in _files(store, *_REBUILT) if not key.endswith(PARTIAL)), *_roots(store)])
-        )
-        damaged = []
-        for done, (key, whole) in enumerate(
-            zip(keys, pool.map(lambda key: _is_whole(store, key), keys), strict=True), 1
-        ):
+        roots, files = _roots(store), [key for key in _files(store, *_REBUILT) if not key.endswith(PARTIAL)]
+        keys, damaged = list(dict.fromkeys(files + roots)), []
+        checks = pool.map(lambda key: _is_whole(store, key), keys)
+        for done, (key, whole) in enumerate(zip(keys, checks, strict=True), 1):
             progress("verify", done, len(keys))
             if not whole:
                 damaged.append(key)
-        missing = sorted(set(_references(store, [key for key in _roots(store) if key not in damaged])) - set(keys))
+        missing = sorted(set(_references(store, [store.body(key) for key in roots if key not in damaged])) - set(keys))
         for key in damaged:
             if key.startswith(_REBUILT):
                 store.write(f"damaged/{key}", store.read(key))
@@ -77,16 +73,16 @@ def verify(site: Site, progress: Progress) -> Findings:
 
 def _is_whole(store: Store, key: str) -> bool:
     if key.startswith(_NAMED_BY_CONTENT):
-        return stored_id(store, key) == PurePosixPath(key).stem
+        return store.id_of(key) == PurePosixPath(key).stem
     try:
         return store.body(key) is not None
     except DamagedError:
         return False
 
 
-def _references(store: Store, roots: list[str]) -> Iterator[str]:
+def _references(store: Store, roots: list[dict[str, str]]) -> Iterator[str]:
     """The files that these records need, as far as they can be followed."""
-    for root in map(store.body, roots):
+    for root in roots:
         yield f"snapshots/{root['snapshot']}.json"
         if snapshot := store.find(f"snapshots/{root['snapshot']}.json", Snapshot):
             yield from (snapshot.tokenizer.key, *(shard.key for shard in snapshot.shards))
@@ -112,15 +108,19 @@ def collect_garbage(site: Site, dry_run: bool) -> dict[str, int]:
     return garbage
 
 
-def _needed(store: Store) -> set[str]:
-    """A damaged record that leads to others stops the collection: what it needs cannot be known."""
-    roots = _roots(store)
-    if damaged := [key for key in roots if not _is_whole(store, key)]:
+def _root(store: Store, key: str) -> dict[str, str]:
+    try:
+        return dict(store.body(key))
+    except DamagedError:
         raise UserError(
-            f"{store.path(damaged[0])} is damaged, so the data that it needs is unknown. "
+            f"{store.path(key)} is damaged, so the data that it needs is unknown. "
             "Run its recipe again, or delete that file to let the data go."
-        )
-    live = {body[name] for body in map(store.body, roots) for name in ("snapshot", "corpus") if name in body}
+        ) from None
+
+
+def _needed(store: Store) -> set[str]:
+    roots = [_root(store, key) for key in _roots(store)]
+    live = {root[name] for root in roots for name in ("snapshot", "corpus") if name in root}
     needed = set(_references(store, roots))
     for snapshot in (Snapshot.load(store, id) for id in live):
         needed |= {snapshot.tokenizer.key, *(shard.key for shard in snapshot.shards)}

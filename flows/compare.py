@@ -76,11 +76,11 @@ def _train_arms(comparison: Comparison, site: SiteFlags, parent: "TrackedRun", p
         child = parent.open(site.tracking_url(), comparison.name, run.name, parent.id, current()[1].id)
         child.describe(tags={"ddpipe.arm": arm, "mlflow.runName": f"{arm}, seed {run.recipe.seed}"})
 
-    for done, (arm, number, name) in enumerate(jobs):
+    for done, (arm, name) in enumerate(jobs):
         progress("runs", done, len(jobs))
         run = Run.load(store, name)
         finished = is_done(store, run, export=False)
-        log.info("Run %d of %d: %s, seed %d%s.", done + 1, len(jobs), arm, number + 1, ", is finished" * finished)
+        log.info(f"Run {done + 1} of {len(jobs)}: {arm}, seed {run.recipe.seed}{', is finished' * finished}.")
         insistently(functools.partial(adopt, run, arm))
         if not finished:
             train_on_gpu(run, site, mlflow_parent=parent.id, export=False)

@@ -74,8 +74,7 @@ def evaluate(
         facts = {"run": run, "dataset": record.snapshot, "plan": record.plan}
         name = record.recipe.name
         version = stage(
-            "register",
-            lambda: insistently(lambda: registry.register(tracked, name, folder, result.steps, facts)),
+            "register", lambda: insistently(lambda: registry.register(tracked, name, folder, result.steps, facts))
         )
     if version:
         insistently(lambda: registry.attach_scores(tracked, version, [*scores, "held_out/loss"]))
@@ -108,13 +107,7 @@ def load_run(store: Store, name: str) -> Run:
 
 def _score(run: Run, site: Site, result: TrainResult, tasks: list[str], tracked: "TrackedRun") -> Any:
     settings, out = run.recipe.eval, result.run_dir / "eval"
-    options = {
-        "data": settings.data,
-        "shots": settings.shots,
-        "limit": settings.limit,
-        "run": run.name,
-        "out": out,
-    }
+    options = {"data": settings.data, "shots": settings.shots, "limit": settings.limit, "run": run.name, "out": out}
     flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
     _command(site, "eval", result.checkpoint, *(f"--tasks={task}" for task in tasks), *flags)
     scores = orjson.loads((out / "scores.json").read_bytes())
@@ -137,11 +130,7 @@ def _score(run: Run, site: Site, result: TrainResult, tasks: list[str], tracked:
 def _command(site: Site, *arguments: object) -> None:
     """In a process of its own, which gives the GPUs' memory back and cannot take the flow down."""
     done = subprocess.run(
-        tethered(*arguments),
-        env=os.environ | site_variables(site),
-        capture_output=True,
-        text=True,
-        errors="replace",
+        tethered(*arguments), env=os.environ | site_variables(site), capture_output=True, text=True, errors="replace"
     )
     if done.returncode == 2:
         raise UserError(done.stderr.rpartition("Error: ")[2].strip())

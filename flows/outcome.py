@@ -5,6 +5,7 @@ from typing import Self
 from pydantic import BaseModel
 
 from ddpipe.ids import make_id
+from ddpipe.model.manifest import MANIFEST
 from ddpipe.runs import Run
 from ddpipe.storage import Store
 
@@ -42,7 +43,7 @@ def evaluation_id(run: Run) -> str:
 def is_done(store: Store, run: Run, export: bool = True) -> bool:
     """Whether the training deployment has nothing to add."""
     outcome = Outcome.find(store, run) if run.finished else None
-    if not outcome or not store.exists(f"{run.key}/{outcome.checkpoint}/model.json"):
+    if not outcome or not store.exists(f"{run.key}/{outcome.checkpoint}/{MANIFEST}"):
         return False
     return outcome.evaluation == evaluation_id(run) and bool(outcome.model_version or not export)
 

@@ -38,11 +38,7 @@ def report_data(run: Run, site: Site, cluster: Cluster, progress: Progress) -> N
         ]
         artifacts.show(f"buckets-{name}", rows, "Sequences, tokens and planned steps by length.", "table")
         for kind, made, about in (
-            (
-                "dataset",
-                dataset_report(site, snapshot, layout, histogram),
-                "Sources, length histogram and buckets.",
-            ),
+            ("dataset", dataset_report(site, snapshot, layout, histogram), "Sources, length histogram and buckets."),
             ("plan", plan_report(run.recipe, plan, site), "Steps, curriculum and ledger."),
         ):
             artifacts.show(f"{kind}-{name}", made.markdown, about)
@@ -68,5 +64,5 @@ def report_run(run: Run, site: Site) -> dict[str, bytes | Path]:
 
 
 def report_files(kind: str, report: "Report") -> dict[str, bytes]:
-    figures = {f"figures/{kind}/{name.removesuffix('.png')}.png": png for name, png in report.figures.items()}
+    figures = {f"figures/{kind}/{name}.png": png for name, png in report.figures.items()}
     return {f"reports/{kind}.html": report.html.encode(), **figures}

@@ -21,6 +21,7 @@ from ddpipe.recipe import Site
 from ddpipe.runs import Run
 from ddpipe.services import flow_runs
 from ddpipe.storage import Store
+from ddpipe.train.journal import TRAINER
 from ddpipe.train.launch import TrainResult, launch
 
 if TYPE_CHECKING:
@@ -83,7 +84,7 @@ def _log_result(tracked: "TrackedRun", run: Run, site: Site, result: TrainResult
     files |= {path.name: path for path in result.run_dir.glob("*.jsonl")}
     facts = {}
     with suppress(FileNotFoundError):
-        facts = orjson.loads((result.run_dir / "trainer.json").read_bytes())
+        facts = orjson.loads((result.run_dir / TRAINER).read_bytes())
     facts = {f"trainer.{key}": value for key, value in facts.items() if key != "format"}
     insistently(lambda: tracked.describe(tags=facts))
     insistently(lambda: tracked.log_files(files))

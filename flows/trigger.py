@@ -45,10 +45,7 @@ def train_on_gpu(run: Run, site: SiteFlags, mlflow_parent: str | None = None, ex
             raise UserError(state.message)
         if attempt < retries:
             log.warning(
-                "Training crashed; retry %d of %d, from its checkpoint. %s",
-                attempt + 1,
-                retries,
-                state.message,
+                "Training crashed; retry %d of %d, from its checkpoint. %s", attempt + 1, retries, state.message
             )
     assert state
     raise Ended(Crashed(message=f"Training crashed, with no retry left of {retries}. {state.message}"))

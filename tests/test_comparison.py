@@ -5,7 +5,7 @@ from scipy import stats
 from ddpipe.cluster import Cluster
 from ddpipe.comparison import arm_recipes, plan_comparison
 from ddpipe.errors import UserError
-from ddpipe.model.config import model_config
+from ddpipe.model.from_recipe import model_config
 from ddpipe.pipeline import plan_recipe, tokenize
 from ddpipe.progress import silent
 from ddpipe.recipe import Site, load_recipe

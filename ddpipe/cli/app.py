@@ -35,6 +35,7 @@ _SITE_FLAGS: dict[str, tuple[Any, str | None, str]] = {
 }
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on one line.")]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Start on today's data, even if a run is unfinished.")]
 _Recipe = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe file; `ddpipe init` writes one.")]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY.PATH=VALUE", help="Override a recipe value.")

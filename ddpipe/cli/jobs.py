@@ -3,18 +3,13 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
-from ddpipe.cli.app import DASK, TRAINER, Json, command
+from ddpipe.cli.app import DASK, TRAINER, Fresh, Json, command
 
 if TYPE_CHECKING:
     from ddpipe.recipe import Recipe, Site
     from ddpipe.services.session import Services
-
-
-Fresh = Annotated[bool, typer.Option("--fresh", help="Start on today's data, even if a run is unfinished.")]
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """`plan` and `trace`."""
 
+import logging
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -8,6 +9,8 @@ from ddpipe.cli.app import DASK, TRAINER, Json, command
 
 if TYPE_CHECKING:
     from ddpipe.recipe import Recipe, Site
+
+log = logging.getLogger(__name__)
 
 
 @command(*DASK, *TRAINER)
@@ -19,7 +22,7 @@ def plan(
 ) -> None:
     """Show what would be trained, and at what cost."""
     from ddpipe.cli.output import emit, progress, shown
-    from ddpipe.pipeline import log, plan_recipe
+    from ddpipe.pipeline import plan_recipe
     from ddpipe.report.plan import plan_report, plan_summary
 
     with progress() as update:

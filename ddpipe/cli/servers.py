@@ -20,11 +20,7 @@ Port = Annotated[int | None, typer.Option(metavar="N", help="Default: the worksp
 
 @command(*DASK, *TRAINER)
 def up(
-    site: "Site",
-    host: Host = "127.0.0.1",
-    prefect_port: Port = None,
-    mlflow_port: Port = None,
-    as_json: Json = False,
+    site: "Site", host: Host = "127.0.0.1", prefect_port: Port = None, mlflow_port: Port = None, as_json: Json = False
 ) -> None:
     """Prefect, MLflow and both workers in the foreground, until Ctrl-C."""
     from ddpipe.cli.output import emit

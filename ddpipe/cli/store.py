@@ -23,7 +23,11 @@ def verify(site: "Site", as_json: Json = False) -> None:
         as_json, found._asdict(), *lines, f"Checked {found.checked:,} files: {len(lines) or 'none'} damaged or missing."
     )
     if lines:
-        fail("the store is not whole. Damaged files now lie under damaged/. Prepare again to rebuild them.", 1)
+        fail(
+            "the store is not whole. Prepare again to rebuild its data, of which the damaged files now lie under "
+            "damaged/. A damaged checkpoint stays where it is, and training passes over it.",
+            1,
+        )
 
 
 @command()

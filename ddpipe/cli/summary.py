@@ -7,6 +7,7 @@ from ddpipe.errors import UserError
 from ddpipe.recipe import Site
 from ddpipe.runs import Run
 from ddpipe.storage import Store
+from ddpipe.train.journal import METRICS
 
 if TYPE_CHECKING:
     from prefect.client.schemas.objects import FlowRun
@@ -26,8 +27,8 @@ def summarize(flow_run: "FlowRun", site: Site, found: "Services", seconds: float
     folder = run.folder(site)
     if store.remote:  # the trainer may have been on another machine
         store.download(f"{run.key}/{REPORT}", folder / REPORT)
-        if not (folder / "metrics.jsonl").exists():
-            store.download(f"{run.key}/metrics.jsonl", folder / "metrics.jsonl")
+        if not (folder / METRICS).exists():
+            store.download(f"{run.key}/{METRICS}", folder / METRICS)
     checkpoint = folder / outcome.checkpoint
     idle = flow_run.state_name != "Completed"
     result = {

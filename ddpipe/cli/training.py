@@ -1,21 +1,15 @@
 """`ddpipe train`."""
 
 import logging
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
-from ddpipe.cli.app import DASK, TRAINER, Json, command
+from ddpipe.cli.app import DASK, TRAINER, Fresh, Json, command
 
 if TYPE_CHECKING:
     from ddpipe.progress import Progress
     from ddpipe.recipe import Recipe, Site
     from ddpipe.runs import Run
     from ddpipe.train.launch import TrainResult
-
-Fresh = Annotated[
-    bool, typer.Option("--fresh", help="Start on today's data, even if the recipe has an unfinished run.")
-]
 
 
 @command(*DASK, *TRAINER)
@@ -69,13 +63,7 @@ def _show(result: "TrainResult", as_json: bool) -> None:
     buckets = journal.by_length(journal.read(result.run_dir / journal.METRICS))
     scores = [line for line in journal.read(result.run_dir / journal.HELD_OUT) if line["step"] == result.steps]
     rows = [
-        (
-            length,
-            row["steps"],
-            f"{row['first_loss']:.3f}",
-            f"{row['last_loss']:.3f}",
-            round(row["tokens_per_s"]),
-        )
+        (length, row["steps"], f"{row['first_loss']:.3f}", f"{row['last_loss']:.3f}", round(row["tokens_per_s"]))
         for length, row in buckets.items()
     ]
     emit(

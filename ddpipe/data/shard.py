@@ -72,11 +72,7 @@ class ShardWriter:
         data = serialize(dict(zip(_COLUMNS, columns, strict=True)))
         tokens_at = deserialize(data, "a new shard")["tokens"].values.buffers()[1].address - data.address
         shard = Shard(
-            id=content_id(data),
-            size=data.size,
-            documents=len(lengths),
-            tokens=len(tokens),
-            tokens_at=tokens_at,
+            id=content_id(data), size=data.size, documents=len(lengths), tokens=len(tokens), tokens_at=tokens_at
         )
         self.store.write(shard.key, data)
         self.shards.append(shard)

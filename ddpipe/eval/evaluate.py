@@ -82,11 +82,7 @@ def evaluate(evaluation: Evaluation, device: torch.device, progress: Progress = 
 
 
 def score_examples(
-    model: LanguageModel,
-    examples: Sequence[Example],
-    batch_tokens: int,
-    name: str = "",
-    progress: Progress = silent,
+    model: LanguageModel, examples: Sequence[Example], batch_tokens: int, name: str = "", progress: Progress = silent
 ) -> list[Result]:
     """Each example's result, in their order."""
 
@@ -114,10 +110,7 @@ def score_passkey(
 
 
 def _shared_out(
-    work: Callable[[Sequence[Item]], Iterator[tuple[int, Result]]],
-    items: Sequence[Item],
-    name: str,
-    progress: Progress,
+    work: Callable[[Sequence[Item]], Iterator[tuple[int, Result]]], items: Sequence[Item], name: str, progress: Progress
 ) -> list[Result]:
     rank, ranks = rank_and_count()
     own = range(rank, len(items), ranks)

@@ -48,11 +48,7 @@ def load(
 
 
 def _network(
-    config: ModelConfig,
-    weights: dict[str, Tensor],
-    device: torch.device,
-    dtype: torch.dtype,
-    rope_base: float | None,
+    config: ModelConfig, weights: dict[str, Tensor], device: torch.device, dtype: torch.dtype, rope_base: float | None
 ) -> Transformer:
     with torch.device("meta"):
         network = Transformer(config.model_copy(update={"rope_base": rope_base or config.rope_base}))

@@ -5,7 +5,6 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field
 
 from ddpipe.errors import UserError
-from ddpipe.recipe.training import ModelSettings
 
 
 class Preset(NamedTuple):
@@ -63,6 +62,13 @@ class ModelConfig(BaseModel):
             rope_base=rope_base or 100_000.0,
         )
 
+    def resized(self, width: int, layers: int) -> "ModelConfig":
+        heads, rest = divmod(width, self.head_size)
+        if rest:
+            raise UserError(f"model.width {width} must be a multiple of the preset's head size, {self.head_size}")
+        sizes = {"width": width, "layers": layers, "heads": heads, "kv_heads": heads}
+        return self.model_copy(update=sizes | {"hidden": _round_up(8 * width // 3)})
+
     @property
     def _layer_weights(self) -> int:
         return 2 * self.width * self.head_size * (self.heads + self.kv_heads) + 3 * self.width * self.hidden
@@ -84,36 +90,3 @@ class ModelConfig(BaseModel):
 
 def _round_up(size: int) -> int:
     return -(-size // 256) * 256
-
-
-def _resized(config: ModelConfig, width: int, layers: int) -> ModelConfig:
-    heads, rest = divmod(width, config.head_size)
-    if rest:
-        raise UserError(f"model.width {width} must be a multiple of the preset's head size, {config.head_size}")
-    sizes = {"width": width, "layers": layers, "heads": heads, "kv_heads": heads, "hidden": _round_up(8 * width // 3)}
-    return config.model_copy(update=sizes)
-
-
-def model_config(settings: ModelSettings, vocab_size: int, max_length: int) -> ModelConfig:
-    """The model that a recipe asks for. A pretrained one keeps its vocabulary, and never gets shorter."""
-    # These two describe models in terms of ModelConfig, and so import this module.
-    from ddpipe.model.hub import pretrained_config
-    from ddpipe.model.huggingface import checked_scaling
-
-    if name := settings.from_pretrained:
-        config = pretrained_config(name)
-        if vocab_size > config.vocab_size:
-            raise UserError(
-                f"the tokenizer has {vocab_size:,} ids, and {name} only {config.vocab_size:,}. "
-                "Remove data.tokenizer, so that the model's own is used."
-            )
-    else:
-        config = ModelConfig.preset(settings.preset or "160m", vocab_size, max_length)
-        config = _resized(config, settings.width or config.width, settings.layers or config.layers)
-    changes: dict[str, Any] = {
-        "max_length": max(config.max_length, max_length),
-        "rope_base": settings.rope_base or config.rope_base,
-    }
-    if settings.rope_scaling is not None:
-        changes["rope_scaling"] = checked_scaling(settings.rope_scaling, config.max_length, "model.rope_scaling")
-    return config.model_copy(update=changes)

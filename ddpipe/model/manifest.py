@@ -8,7 +8,6 @@ optimizer-RANK.safetensors   the same for AdamW's moments, in a checkpoint that 
 
 from pathlib import Path
 
-import xxhash
 from pydantic import BaseModel
 
 from ddpipe.data.tokenizer import TokenizerSpec
@@ -40,17 +39,5 @@ def read_manifest(folder: Path) -> Manifest:
         ) from None
 
 
-def stored_id(store: Store, key: str) -> str | None:
-    """The id of a file's content, or None if it is missing."""
-    digest = xxhash.xxh3_128()
-    try:
-        with store.open(key) as file:
-            while block := file.read(2**24):
-                digest.update(block)
-    except DamagedError:
-        return None
-    return digest.hexdigest()
-
-
 def file_id(path: Path) -> str | None:
-    return stored_id(Store(str(path.parent.resolve())), path.name)
+    return Store(str(path.parent.resolve())).id_of(path.name)

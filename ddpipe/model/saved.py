@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.errors import UserError
-from ddpipe.model.manifest import MANIFEST, TOKENIZER, Manifest, file_id, read_manifest
+from ddpipe.model.manifest import TOKENIZER, file_id, read_manifest
 from ddpipe.model.transformer import Transformer
-from ddpipe.storage import FORMAT, Store, replacing
+from ddpipe.storage import FORMAT, replacing
 
 
 def write_part(path: Path, tensors: dict[str, Tensor]) -> None:
@@ -54,12 +54,3 @@ def load_model(folder: Path) -> tuple[Transformer, TokenizerSpec, bytes]:
         model = Transformer(manifest.config)
     model.load_state_dict(load_weights(folder), assign=True)
     return model.eval(), manifest.tokenizer, _checked(folder, TOKENIZER)[0].read_bytes()
-
-
-def save_model(folder: Path, model: Transformer, tokenizer: TokenizerSpec, tokenizer_json: bytes) -> None:
-    """Save a model that is not sharded."""
-    store, weights = Store(str(folder.resolve())), "weights-00000.safetensors"
-    write_part(folder / weights, model.state_dict())
-    store.write(TOKENIZER, tokenizer_json)
-    files = {name: str(file_id(folder / name)) for name in (weights, TOKENIZER)}
-    store.save(MANIFEST, Manifest(config=model.config, tokenizer=tokenizer, files=files))

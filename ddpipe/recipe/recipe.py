@@ -6,11 +6,12 @@ from pydantic import Field, model_validator
 
 from ddpipe.ids import make_id
 from ddpipe.recipe.comparison import CompareSettings
-from ddpipe.recipe.data import Data, LayoutSettings
+from ddpipe.recipe.data import Data
 from ddpipe.recipe.evaluation import EvalSettings
+from ddpipe.recipe.layout import LayoutSettings
 from ddpipe.recipe.operations import Operations
 from ddpipe.recipe.schedule import Schedule
-from ddpipe.recipe.training import ModelSettings, TrainSettings
+from ddpipe.recipe.training import DEFAULT_PRESET, ModelSettings, TrainSettings
 from ddpipe.recipe.values import Name, Settings
 
 
@@ -75,6 +76,6 @@ class Recipe(Settings):
         Keys leave out what is at its default, so that a setting added later changes no stored run's id.
         """
         model = self.model.model_dump(exclude_defaults=True)
-        if model.get("preset") == "160m":
+        if model.get("preset") == DEFAULT_PRESET:
             del model["preset"]
         return make_id(model, self.train.model_dump(include=set(self.train.identity()), exclude_defaults=True))

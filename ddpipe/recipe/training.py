@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from ddpipe.recipe.values import Count, Settings
 
 Preset = Literal["tiny", "160m", "410m", "1b", "3b", "7b"]
+DEFAULT_PRESET = "160m"
 
 
 class ModelSettings(Settings):

@@ -8,15 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 _POWER = re.compile(r"(?:(\d+)\s*\*\s*)?2\s*(?:\^|\*\*)\s*(\d{1,2})")
 _DECIMAL = re.compile(r"(\d+(?:\.\d+)?(?:e\+?\d{1,2})?)\s*([a-z]*)")
@@ -82,11 +74,7 @@ class Settings(BaseModel):
     """Settings reject unknown keys. A field's docstring is its text in the manual and the UI."""
 
     model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        use_attribute_docstrings=True,
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
     )
 
     @model_validator(mode="before")

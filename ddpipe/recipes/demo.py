@@ -10,16 +10,7 @@ import orjson
 from ddpipe.recipe import Recipe, Site, load_recipe
 from ddpipe.storage import replacing
 
-_NOT_LIBRARY = {
-    "site-packages",
-    "dist-packages",
-    "test",
-    "tests",
-    "idlelib",
-    "encodings",
-    "pydoc_data",
-    "lib2to3",
-}
+_NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idlelib", "encodings", "pydoc_data", "lib2to3"}
 
 
 def demo_texts() -> dict[str, list[str]]:

@@ -17,14 +17,13 @@ from ddpipe.data.arrow import Array
 from ddpipe.errors import UserError
 from ddpipe.model.config import PRESETS, ModelConfig
 from ddpipe.recipe import Site
-from ddpipe.recipe.data import name_for
+from ddpipe.recipe.data import HUB_TOKENIZER, name_for
 from ddpipe.recipe.values import absolute, explain
 from ddpipe.recipes.survey import Survey, survey
 from ddpipe.storage import Store
 
 log = logging.getLogger(__name__)
 
-HUB_TOKENIZER = "EleutherAI/pythia-70m"
 _CPU_TOKENS = 2**21  # a few minutes of the tiny model
 _TOKENS_PER_PARAMETER = 20
 _BYTES_PER_PARAMETER = 32  # weights, gradients and AdamW's moments take 16; activations need the rest

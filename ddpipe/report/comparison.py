@@ -64,12 +64,14 @@ def comparison_report(comparison: Comparison, arms: Arms) -> Report:
     }
     method = (
         f"Loss is over the first {length:,} tokens of the same held-out documents. Differences are paired by seed, "
-        "with 95% intervals. Time counts training steps only."
+        "with 95% intervals. Time counts training steps only. The last column follows the mean curves, so it is "
+        "no firmer than the differences."
     )
+    positions = "Means over seeds. Only long documents reach the later positions, so compare arms, not positions."
     sections = [
         Section("Verdict", list(verdict(arms, comparison.baseline))),
         _results(arms, comparison.baseline, method),
-        Section("Loss by position", figure=functools.partial(_draw_positions, arms, comparison.baseline)),
+        Section("Loss by position", [positions], functools.partial(_draw_positions, arms, comparison.baseline)),
         _step_times(arms),
         *_scores(arms),
         *_data(arms),
@@ -80,18 +82,18 @@ def comparison_report(comparison: Comparison, arms: Arms) -> Report:
 
 
 def _results(arms: Arms, baseline: str, method: str) -> Section:
-    rows = []
+    rows, shortest = [], min(arm.time for arm in arms.values())
     for name, arm in arms.items():
         reached = arm.to_reach(arms[baseline].final.mean())
         rows.append(
             [
                 name,
                 short(arm.tokens[-1]),
-                duration(arm.time),
+                duration(arm.time, shortest),
                 f"{arm.final.mean():.4f}",
                 f"{arm.final.min():.4f} to {arm.final.max():.4f}",
                 None if name == baseline else str(difference(arm.final, arms[baseline].final)),
-                f"{short(reached[0])}, {duration(reached[1])}" if reached else "never",
+                f"{short(reached[0])}, {duration(reached[1], shortest)}" if reached else "not reached",
             ]
         )
     header = ["Arm", "Tokens", "Time", "Held-out loss", "Over seeds", "Against baseline", "To baseline's final loss"]
@@ -139,7 +141,7 @@ def _step_times(arms: Arms) -> Section:
 
 
 def _scores(arms: Arms) -> list[Section]:
-    scores = [[own.scores.get("tasks", {}) | own.scores.get("means", {}) for own in arm.runs] for arm in arms.values()]
+    scores = [[own.tasks_and_means for own in arm.runs] for arm in arms.values()]
     tasks = [task for task in scores[0][0] if all(task in own for runs in scores for own in runs)]
     rows = [
         [task, *(f"{100 * np.mean([own[task]['score'] for own in runs]):.1f}" for runs in scores)] for task in tasks

@@ -78,14 +78,11 @@ def percent(part: float, whole: float = 1) -> str:
     return f"{part / whole:.1%}" if whole else "–"
 
 
-def duration(seconds: float) -> str:
-    return (
-        f"{seconds:.1f} s"
-        if seconds < 120
-        else f"{seconds / 60:.1f} min"
-        if seconds < 3600
-        else f"{seconds / 3600:,.1f} h"
-    )
+def duration(seconds: float, shortest: float | None = None) -> str:
+    """In the unit that suits `shortest`, if given, so that times that stand together share one."""
+    scale = seconds if shortest is None else shortest
+    size, unit = (1, "s") if scale < 120 else (60, "min") if scale < 3600 else (3600, "h")
+    return f"{seconds / size:,.1f} {unit}"
 
 
 def _escaped(value: object) -> str:

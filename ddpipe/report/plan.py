@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ddpipe.data.histogram import Histogram
-from ddpipe.model.config import ModelConfig, model_config
+from ddpipe.model.config import ModelConfig
+from ddpipe.model.from_recipe import model_config
 from ddpipe.recipe import Recipe, Site
 from ddpipe.report.cost import Cost, costs
 from ddpipe.report.figures import legend, lengths_by_step, short, stacked_bars

@@ -11,6 +11,7 @@ from ddpipe.recipe import Site
 from ddpipe.runs import Run
 from ddpipe.schedule.plan import Plan
 from ddpipe.storage import Store
+from ddpipe.train import journal
 
 _PER_STEP = ("step", "length", "loss", "seconds", "tokens_per_s", "data_wait")
 
@@ -32,16 +33,14 @@ class Results:
             key, local = f"{run.key}/{name}", run.folder(site) / name
             return local.read_bytes() if local.exists() else store.read(key) if store.exists(key) else b""
 
-        def lines(name: str) -> Any:
-            return map(orjson.loads, read(name).split(b"\n")[:-1])  # a line being written has no end yet
-
-        table = np.array([[line.get(name) for name in _PER_STEP] for line in lines("metrics.jsonl")], float)
+        metrics = journal.parse(read(journal.METRICS))
+        table = np.array([[line.get(name) for name in _PER_STEP] for line in metrics], float)
         return cls(
             run,
             Plan.load(store, run.plan),
             dict(zip(_PER_STEP, table.reshape(-1, len(_PER_STEP)).T, strict=True)),
-            list(lines("held_out.jsonl")),
-            orjson.loads(read("trainer.json") or b"{}"),
+            journal.parse(read(journal.HELD_OUT)),
+            orjson.loads(read(journal.TRAINER) or b"{}"),
             orjson.loads(read("eval/scores.json") or b"{}"),
         )
 
@@ -58,6 +57,10 @@ class Results:
     def final(self) -> dict[str, Any]:
         """The latest held-out scoring, if any."""
         return self.held_out[-1] if self.held_out else {}
+
+    @property
+    def tasks_and_means(self) -> dict[str, Any]:
+        return dict(self.scores.get("tasks", {}) | self.scores.get("means", {}))
 
     def curve(self) -> tuple[Array, Array, Array]:
         """Tokens, seconds and loss at each held-out scoring."""

@@ -1,4 +1,4 @@
-"""The report on one run, and the one across an experiment's runs."""
+"""The report on one run."""
 
 import functools
 from typing import Any
@@ -9,8 +9,6 @@ from ddpipe.report.page import Report, Section, duration, percent
 from ddpipe.report.plan import ledger_section
 from ddpipe.report.results import Results
 from ddpipe.runs import Run
-
-_DRAWN_RUNS = 9
 
 
 def run_report(run: Run, site: Site) -> Report:
@@ -39,64 +37,19 @@ def run_report(run: Run, site: Site) -> Report:
         ]
     if final:
         rows = [[name, own["tokens"], own["loss"], own["bits_per_byte"]] for name, own in final["by_source"].items()]
-        draw = functools.partial(_draw_held_out, {run.name: results})
+        draw = functools.partial(draw_held_out, {run.name: results})
         sections.append(Section("Held-out loss", [], draw, ["Source", "Tokens", "Loss", "Bits per byte"], rows))
     if tasks := results.scores.get("tasks"):
-        rows = [[name, _score(own), own["examples"], own["shots"], own["truncated"]] for name, own in tasks.items()]
-        rows += [
-            [f"Mean: {name}", _score(own), None, None, None] for name, own in results.scores.get("means", {}).items()
-        ]
+        rows = [[name, score_text(own), own["examples"], own["shots"], own["truncated"]] for name, own in tasks.items()]
+        means = results.scores.get("means", {})
+        rows += [[f"Mean: {name}", score_text(own), None, None, None] for name, own in means.items()]
         sections.append(
             Section("Scores", header=["Task", "Score ± standard error", "Examples", "Shots", "Truncated"], rows=rows)
         )
     return Report(f"Run {run.name}", facts, [*sections, ledger_section(results.plan)], results.plan.warnings)
 
 
-def experiment_report(name: str, runs: list[Run], site: Site) -> Report:
-    every = {run.id: Results.load(run, site) for run in reversed(runs)}
-    rows = [
-        [
-            id,
-            f"{own.run.created:%Y-%m-%d %H:%M}",
-            "finished" if own.run.finished else f"{len(own.steps['step']):,} of {own.plan.steps:,}",
-            own.run.snapshot[:8],
-            own.tokens,
-            duration(own.seconds),
-            own.final.get("loss"),
-            own.final.get("bits_per_byte"),
-        ]
-        for id, own in every.items()
-    ]
-    header = ["Run", "Started (UTC)", "State", "Dataset", "Tokens", "Time", "Held-out loss", "Bits per byte"]
-    sections = [Section("Runs", ["Runs on different datasets are scored on different documents."], None, header, rows)]
-    if scored := dict([item for item in every.items() if item[1].final][:_DRAWN_RUNS]):
-        sections.append(Section("Held-out loss", figure=functools.partial(_draw_held_out, scored)))
-    settings = {id: _flat(own.run.recipe.model_dump(mode="json")) for id, own in every.items()}
-    keys = dict.fromkeys(key for own in settings.values() for key in own)
-    if differing := [key for key in keys if len({own.get(key) for own in settings.values()}) > 1]:
-        rows = [[id, *map(own.get, differing)] for id, own in settings.items()]
-        sections.append(Section("Settings that differ", header=["Run", *differing], rows=rows))
-    scores = {id: own.scores.get("tasks", {}) | own.scores.get("means", {}) for id, own in every.items()}
-    if tasks := list(dict.fromkeys(task for own in scores.values() for task in own)):
-        rows = [[task, *(_score(own[task]) if task in own else None for own in scores.values())] for task in tasks]
-        sections.append(Section("Scores", header=["Task", *scores], rows=rows))
-    facts: dict[str, object] = {"Runs": len(runs), "Finished": sum(run.finished for run in runs)}
-    return Report(f"Experiment {name}", facts, sections)
-
-
-def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    flat: dict[str, str] = {}
-    for key, value in settings.items():
-        if key == "sources":
-            value = {source["name"]: source for source in value}
-        if isinstance(value, dict) and key not in ("mixture", "curriculum"):
-            flat |= _flat(value, f"{prefix}{key}.")
-        elif value is not None:
-            flat[f"{prefix}{key}"] = str(value)
-    return flat
-
-
-def _score(own: dict[str, Any]) -> str:
+def score_text(own: dict[str, Any]) -> str:
     return f"{100 * own['score']:.1f}" + ("" if own.get("stderr") is None else f" ± {100 * own['stderr']:.1f}")
 
 
@@ -128,7 +81,7 @@ def _throughput(results: Results) -> Section:
     return Section("Throughput", text, draw, ["Length", "Steps", "Median step, ms", "Tokens/s"], rows)
 
 
-def _draw_held_out(runs: dict[str, Results], figure: Any) -> None:
+def draw_held_out(runs: dict[str, Results], figure: Any) -> None:
     over_time, by_position = figure.subplots(1, 2)
     for name, results in runs.items():
         tokens, _, loss = results.curve()

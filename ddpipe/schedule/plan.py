@@ -123,6 +123,10 @@ class Plan(BaseModel):
                 f"These counts would work: {', '.join(map(str, valid))}. Or change schedule.tokens_per_step."
             )
 
+    def check_start(self, step: int) -> None:
+        if not 0 <= step <= self.steps:
+            raise UserError(f"cannot start at step {step}: the plan has {self.steps} steps")
+
     def check_rank(self, rank: int, world_size: int) -> None:
         self.check_world_size(world_size)
         if not 0 <= rank < world_size:

@@ -22,12 +22,7 @@ def registered(tracked: TrackedRun) -> ModelVersion | None:
 def register(tracked: TrackedRun, name: str, folder: Path, step: int, params: Mapping[str, str]) -> ModelVersion:
     client = tracked.client
     model = client.create_logged_model(
-        tracked.experiment,
-        "model",
-        tracked.id,
-        {"mlflow.model.isExternal": "true"},
-        dict(params),
-        "causal-lm",
+        tracked.experiment, "model", tracked.id, {"mlflow.model.isExternal": "true"}, dict(params), "causal-lm"
     )
     client.log_model_artifacts(model.model_id, str(folder))
     with TemporaryDirectory() as scratch:  # a model with no flavor: transformers loads it, not MLflow

@@ -12,6 +12,7 @@ from mlflow.entities import Metric
 from ddpipe.tracking import metrics, system
 from ddpipe.tracking.runs import TrackedRun
 from ddpipe.tracking.tail import Tail
+from ddpipe.train.journal import HELD_OUT, METRICS
 
 log = logging.getLogger(__name__)
 
@@ -20,10 +21,7 @@ SYSTEM_SECONDS = 15
 MAX_BATCH = 1000  # MLflow's limit
 
 # File, the metric that tells how far MLflow has got, and a line's metrics.
-_FILES = (
-    ("metrics.jsonl", "train/length", metrics.of_step),
-    ("held_out.jsonl", "held_out/loss", metrics.of_held_out),
-)
+_FILES = ((METRICS, "train/length", metrics.of_step), (HELD_OUT, "held_out/loss", metrics.of_held_out))
 
 
 class Relay:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from ddpipe.model.attention import Backend
-from ddpipe.model.config import model_config
+from ddpipe.model.from_recipe import model_config
 from ddpipe.model.transformer import first_weights
 from ddpipe.progress import Progress
 from ddpipe.recipe import Recipe, Site

@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from ddpipe.model.manifest import MANIFEST, TOKENIZER, Manifest, file_id, stored_id
+from ddpipe.model.manifest import MANIFEST, TOKENIZER, Manifest, file_id
 from ddpipe.recipe import Site
 from ddpipe.runs import Run
 from ddpipe.storage import Store
@@ -26,7 +26,7 @@ def damaged_files(store: Store, run: Run) -> tuple[int, list[str]]:
     for marker in sorted(key for key in store.sizes(f"{run.key}/checkpoints") if key.endswith(f"/{MANIFEST}")):
         manifest, folder = store.find(marker, Manifest), marker.removesuffix(MANIFEST)
         files = manifest.files if manifest else {}
-        wrong = [folder + name for name, content in files.items() if stored_id(store, folder + name) != content]
+        wrong = [folder + name for name, content in files.items() if store.id_of(folder + name) != content]
         if store.exists(marker):  # or a trainer has just removed the checkpoint
             count += 1 + len(files)
             damaged += wrong if manifest else [marker]

@@ -15,10 +15,10 @@ def append(path: Path, record: dict[str, Any]) -> None:
         file.write(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE))
 
 
-def _whole_lines(path: Path) -> list[tuple[dict[str, Any], int]]:
+def _whole_lines(data: bytes) -> list[tuple[dict[str, Any], int]]:
     """Each record with its size, up to the first line that a crash cut short."""
     found = []
-    for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else ():
+    for line in data.split(b"\n")[:-1]:
         try:
             found.append((orjson.loads(line), len(line) + 1))
         except orjson.JSONDecodeError:
@@ -26,14 +26,18 @@ def _whole_lines(path: Path) -> list[tuple[dict[str, Any], int]]:
     return found
 
 
+def parse(data: bytes) -> list[dict[str, Any]]:
+    return [record for record, _ in _whole_lines(data)]
+
+
 def read(path: Path) -> list[dict[str, Any]]:
-    return [record for record, _ in _whole_lines(path)]
+    return parse(path.read_bytes()) if path.exists() else []
 
 
 def cut(path: Path, end: int) -> None:
     """Keep the records of steps before `end`."""
     path.touch()
-    os.truncate(path, sum(size for record, size in _whole_lines(path) if record["step"] < end))
+    os.truncate(path, sum(size for record, size in _whole_lines(path.read_bytes()) if record["step"] < end))
 
 
 def last_step(path: Path) -> int:

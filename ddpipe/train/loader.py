@@ -13,7 +13,6 @@ from ddpipe.data.access import Access
 from ddpipe.data.arrow import Array
 from ddpipe.data.layout import Layout
 from ddpipe.data.snapshot import Snapshot
-from ddpipe.errors import UserError
 from ddpipe.model.loss import PADDING
 from ddpipe.recipe import Site
 from ddpipe.schedule.plan import Plan
@@ -66,11 +65,7 @@ class Loader:
         tokens = self.access.rows(spans.shard, spans.start, int(spans.length[0]))
         tokens[spans.first, 0] = plan.tokenizer.start
         return Batch(
-            step,
-            _tensor(tokens[:, :-1], length),
-            _tensor(tokens[:, 1:], length),
-            plan.tokens_per_step,
-            length,
+            step, _tensor(tokens[:, :-1], length), _tensor(tokens[:, 1:], length), plan.tokens_per_step, length
         )
 
     def _packed(self, step: int, spans: Spans, length: int) -> Batch:
@@ -101,8 +96,7 @@ class Loader:
 
     def iterate(self, start_step: int = 0, pin: bool = False, stride: int = 1) -> Iterator[Batch]:
         """The batches from a step on, made a few ahead by a thread."""
-        if not 0 <= start_step <= self.plan.steps:
-            raise UserError(f"cannot start at step {start_step}: the plan has {self.plan.steps} steps")
+        self.plan.check_start(start_step)
         device = torch.cuda.current_device() if pin else None
 
         def make(step: int) -> Batch:

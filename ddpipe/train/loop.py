@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ddpipe.data.tokenizer import tokenizer_json
 from ddpipe.errors import UserError
-from ddpipe.model.config import model_config
+from ddpipe.model.from_recipe import model_config
 from ddpipe.model.pretrained import check_tokenizer, pretrained_weights
 from ddpipe.model.saved import load_weights
 from ddpipe.model.transformer import first_weights

@@ -9,6 +9,7 @@ from torch.optim.adamw import adamw
 
 from ddpipe.model.config import PRESETS
 from ddpipe.recipe import Recipe
+from ddpipe.recipe.training import DEFAULT_PRESET
 from ddpipe.train.parallel import local
 
 FINAL_LR = 3e-5
@@ -16,14 +17,14 @@ PRETRAINED_LR, PRETRAINED_DECAY = 3e-5, 0.1
 
 
 def peak_lr(recipe: Recipe) -> float:
-    default = PRETRAINED_LR if recipe.model.from_pretrained else PRESETS[recipe.model.preset or "160m"].lr
+    default = PRETRAINED_LR if recipe.model.from_pretrained else PRESETS[recipe.model.preset or DEFAULT_PRESET].lr
     return recipe.train.lr or default
 
 
 def weight_decay(recipe: Recipe) -> float:
     if recipe.train.weight_decay is not None:
         return recipe.train.weight_decay
-    preset = PRESETS[recipe.model.preset or "160m"]
+    preset = PRESETS[recipe.model.preset or DEFAULT_PRESET]
     return PRETRAINED_DECAY if recipe.model.from_pretrained else preset.weight_decay
 
 

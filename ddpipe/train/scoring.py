@@ -4,7 +4,7 @@ import functools
 import logging
 
 from ddpipe.data.holdout import HeldOut, held_out_documents
-from ddpipe.data.tokenizer import Tokenizer, tokenizer_json
+from ddpipe.data.tokenizer import Tokenizer, load_tokenizer
 from ddpipe.eval.held_out import score_held_out
 from ddpipe.recipe import Site
 from ddpipe.runs import Run
@@ -62,4 +62,4 @@ class Scorer:
     def _inputs(self) -> tuple[list[HeldOut], Tokenizer]:
         recipe = self.run.recipe
         documents = held_out_documents(self.store, self.run.corpus, recipe.data.holdout, recipe.eval.held_out_tokens)
-        return documents, Tokenizer(tokenizer_json(self.store, self.plan.tokenizer))
+        return documents, load_tokenizer(self.store, self.plan.tokenizer)

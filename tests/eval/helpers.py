@@ -7,8 +7,10 @@ from ddpipe.data.tokenizer import Tokenizer, TokenizerSpec
 from ddpipe.data.vocabulary import BUILTIN
 from ddpipe.ids import content_id
 from ddpipe.model.config import ModelConfig
-from ddpipe.model.saved import load_model, save_model
+from ddpipe.model.manifest import MANIFEST, Manifest, file_id
+from ddpipe.model.saved import load_model, write_part
 from ddpipe.model.transformer import Transformer
+from ddpipe.storage import Store
 from tests.helpers import write
 
 TOKENIZER = Tokenizer(BUILTIN.read_bytes())
@@ -32,7 +34,11 @@ def checkpoint_in(folder, max_length, vocab_size=4096, **changes):
         network.head_weight[[END, *encode("\n")]] *= 2
     json_bytes = BUILTIN.read_bytes()
     spec = TokenizerSpec(id=content_id(json_bytes), eos=END, bos=None, vocab_size=TOKENIZER.vocab_size)
-    save_model(folder, network, spec, json_bytes)
+    store, weights = Store(str(folder.resolve())), "weights-00000.safetensors"
+    write_part(folder / weights, network.state_dict())
+    store.write("tokenizer.json", json_bytes)
+    files = {name: file_id(folder / name) for name in (weights, "tokenizer.json")}
+    store.save(MANIFEST, Manifest(config=network.config, tokenizer=spec, files=files))
     return folder
 
 

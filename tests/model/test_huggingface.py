@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ddpipe.errors import UserError
-from ddpipe.model.config import model_config
 from ddpipe.model.export import export
+from ddpipe.model.from_recipe import model_config
 from ddpipe.model.pretrained import check_tokenizer, pretrained_weights
 from ddpipe.model.saved import load_model, load_weights
 from ddpipe.model.transformer import Transformer

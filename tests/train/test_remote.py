@@ -1,6 +1,7 @@
 """Runs whose store is a real S3 server. Each workspace stands for a machine."""
 
 import shutil
+import threading
 
 import pytest
 
@@ -82,3 +83,18 @@ def test_a_lease_keeps_other_machines_out_until_its_holder_is_dead(recipe, machi
     assert "lease.json" in stored(machine("b"), second.folder)
     second.release()
     assert "lease.json" not in stored(machine("b"), second.folder)
+
+
+def test_a_trainer_waits_for_one_that_is_saving_to_stop(recipe, machine, monkeypatch):
+    monkeypatch.setattr(claim, "RENEWAL", 0.5)
+    first, second = (Claim(choose_run(recipe, machine(name)), machine(name)) for name in "ab")
+    first.take()
+    first.announce_leaving()
+    stopping = threading.Timer(10 * claim.RENEWAL, first.release)  # later than a dead lease would last
+    stopping.start()
+    try:
+        second.take()
+        assert not stopping.is_alive()
+    finally:
+        stopping.join()
+        second.release()

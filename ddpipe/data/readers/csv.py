@@ -87,10 +87,7 @@ def read_csv(stream: Stream, part: Part, field: str, quoted: bool) -> Records:
             cells = [cell.strip() for cell in row]
             if any(cells) and cells != header.names:  # `cat` repeats the header
                 fits = len(row) >= width and not any(row[width:])
-                yield (
-                    line,
-                    well_formed(row[header.column], Rejected.invalid_utf8) if fits else Rejected.wrong_columns,
-                )
+                yield (line, well_formed(row[header.column], Rejected.invalid_utf8) if fits else Rejected.wrong_columns)
             line = header.line + 2 + rows.line_num
     except csv.Error as error:
         if "limit" in str(error):
