@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -10,20 +12,27 @@ from ddpipe.pipeline import plan_recipe, tokenize
 from ddpipe.progress import silent
 from ddpipe.recipe import Site, load_recipe
 from ddpipe.recipe.files import packaged_recipes
-from ddpipe.report.verdict import Arm, difference
+from ddpipe.report.comparison import arm_summaries, comparison_report, load_arms
+from ddpipe.report.verdict import Arm, difference, verdict
 from ddpipe.runs import Run
 from ddpipe.schedule.plan import Plan
 from ddpipe.storage import Store
+from ddpipe.train import loop
 from tests.helpers import recipe_for, write
+from tests.train.runs import CPU, lines, small_recipe
 
 PAPER = [name for name in packaged_recipes() if name.startswith("paper/")]
 
 
-def plans_of(recipe, site, *choice):
-    store, cluster = Store.of(site), Cluster(site, spawn=False)
+def comparison_of(recipe, site, *choice):
+    cluster = Cluster(site, spawn=False)
     snapshot = tokenize(recipe, site, cluster, silent).snapshot
-    comparison = plan_comparison(recipe, arm_recipes(recipe, *choice), site, snapshot, cluster, silent)
-    return {arm: [Plan.load(store, Run.load(store, run).plan) for run in runs] for arm, runs in comparison.arms.items()}
+    return plan_comparison(recipe, arm_recipes(recipe, *choice), site, snapshot, cluster, silent)
+
+
+def plans_of(recipe, site, *choice):
+    store, arms = Store.of(site), comparison_of(recipe, site, *choice).arms
+    return {arm: [Plan.load(store, Run.load(store, run).plan) for run in runs] for arm, runs in arms.items()}
 
 
 def test_all_arms_get_the_largest_budget_that_fits_each_and_the_same_holdout(corpus, site):
@@ -87,3 +96,44 @@ def test_the_interval_is_that_of_a_paired_t_test():
 def test_the_time_to_reach_a_loss_is_interpolated():
     arm = Arm([], np.array([100, 200, 300]), np.array([[1.0, 2, 4]]), np.array([[5.0, 4, 3]]))
     assert [arm.to_reach(loss) for loss in (6, 3.5, 3, 2.9)] == [(100, 1), (250, 3), (300, 4), None]
+
+
+def test_the_verdict_tells_a_difference_from_noise_and_finds_the_strongest_rival():
+    def arm(kind, seconds, *losses):
+        runs = [SimpleNamespace(plan=SimpleNamespace(kind=kind))]
+        return Arm(runs, np.array([100]), seconds + np.arange(-1, 2)[:, None], np.array(losses)[:, None])
+
+    # Seeds differ by far more than arms do, so only pairing them shows anything.
+    arms = {
+        "decompose": arm("decompose", 6, 2.90, 3.91, 4.89),
+        "concat": arm("concat", 12, 3, 4, 5),
+        "best-fit": arm("best-fit", 8, 2.85, 3.95, 4.90),
+        "concat-masked": arm("concat", 7, 3.10, 4.11, 5.09),
+    }
+    assert [line.split(" in held-out")[0] for line in verdict(arms, "concat")] == [
+        "decompose is better than concat",
+        "best-fit is within noise of concat",
+        "concat-masked is worse than concat",
+        "decompose is better than concat-masked",
+        "decompose is within noise of best-fit",
+    ]
+    first = next(verdict(arms, "concat"))
+    assert first.endswith("(-0.1000 ± 0.0248). It took 0.50 times as long to train (0.45 to 0.54 by seed).")
+
+
+def test_arms_of_different_lengths_are_reported_on_the_positions_that_all_reach(corpus, site):
+    arms = {"concat": None, "short": {"layout.max_length": 64}}
+    recipe = small_recipe(corpus, data__holdout=0.1, eval__held_out_tokens=2048, eval__every=6, compare__arms=arms)
+    comparison, store, expected = comparison_of(recipe, site, (), 2), Store.of(site), {"concat": [], "short": []}
+    for arm, name in comparison.in_order():
+        run_dir = loop.train(Run.load(store, name), site, CPU).run_dir
+        spans = [span for span in lines(run_dir, "held_out.jsonl")[-1]["by_position"] if span["end"] <= 64]
+        expected[arm].append(np.average([s["loss"] for s in spans], weights=[s["tokens"] for s in spans]))
+
+    results = load_arms(comparison, site)
+    for arm, summary in arm_summaries(results).items():
+        assert summary["held_out_loss_by_seed"] == pytest.approx(expected[arm])
+        assert len(set(summary["held_out_loss_by_seed"])) == 2
+    page = comparison_report(comparison, results).html
+    assert "over the first 64 tokens" in page
+    assert f"{np.mean(expected['short']) - np.mean(expected['concat']):+.4f} ± " in page

@@ -10,7 +10,7 @@ from ddpipe.data.layout import Layout
 from ddpipe.data.rejects import Rejects
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.recipe import Site
-from ddpipe.report.figures import legend, stacked_bars
+from ddpipe.report.figures import binary, legend, stacked_bars
 from ddpipe.report.page import Report, Section, percent
 from ddpipe.storage import Store
 
@@ -60,7 +60,7 @@ def _buckets(layout: Layout, names: list[str]) -> Section:
 def _draw_lengths(histogram: Histogram, names: list[str], figure: Any) -> None:
     used = np.flatnonzero(np.sum(list(histogram.documents.values()), 0))
     bins = range(used[0], used[-1] + 1)
-    labels = [f"{2 ** (n % 10)}{['', 'Ki', 'Mi', 'Gi'][n // 10]}" for n in bins]
+    labels = [binary(2**n) for n in bins]
     for axes, what in zip(figure.subplots(1, 2), ("documents", "tokens"), strict=True):
         stacked_bars(axes, labels, {name: getattr(histogram, what)[name][bins.start : bins.stop] for name in names})
         axes.set(xlabel="document length in tokens, from", ylabel=what)

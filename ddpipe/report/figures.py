@@ -46,6 +46,12 @@ def short(number: float, _position: object = None) -> str:
     return f"{number:.3g}"
 
 
+def binary(length: int) -> str:
+    """A power of two in few characters: 4096 as 4Ki."""
+    prefix, bits = divmod(length.bit_length() - 1, 10)
+    return f"{2**bits}{['', 'Ki', 'Mi', 'Gi'][prefix]}"
+
+
 def legend(figure: Any, axes: Any, title: str | None = None) -> None:
     handles = axes.containers or axes.lines
     labelled = [handle for handle in handles if not handle.get_label().startswith("_child")]
@@ -70,7 +76,7 @@ def stacked_bars(axes: Any, labels: Sequence[object], series: Mapping[str, Array
 
 def length_axis(axis: Any, lengths: Sequence[int]) -> None:
     getattr(axis.axes, f"set_{axis.axis_name}scale")("log", base=2)
-    axis.set_ticks(lengths, list(map(str, lengths)))
+    axis.set_ticks(lengths, list(map(binary if axis.axis_name == "x" else str, lengths)))
     axis.set_ticks([], minor=True)
 
 

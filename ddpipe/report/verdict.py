@@ -75,19 +75,25 @@ def difference(ours: Array, theirs: Array) -> Difference:
 
 
 def verdict(arms: Mapping[str, Arm], baseline: str) -> Iterator[str]:
-    """Each arm against the baseline; and decomposition against its strongest rival, if that is another."""
+    """Each arm against the baseline; then decomposition against the masked one, and against its strongest rival."""
     pairs = [(name, baseline) for name in arms if name != baseline]
     rivals = [name for name, arm in arms.items() if arm.runs[0].plan.kind != "decompose"]
     if "decompose" in arms and rivals:
-        pairs.insert(1, ("decompose", min(rivals, key=lambda name: arms[name].final.mean())))
+        strongest = min(rivals, key=lambda name: arms[name].final.mean())
+        pairs += [("decompose", name) for name in ("concat-masked", strongest) if name in rivals]
     for name, other in dict.fromkeys(pairs):
         gap = difference(arms[name].final, arms[other].final)
         if gap.margin is None:
             finding = f"differs from {other} by {gap} in held-out loss, which one seed cannot tell from noise"
         elif abs(gap.mean) <= gap.margin:
-            finding = f"and {other} are within noise of each other in held-out loss ({gap})"
+            finding = f"is within noise of {other} in held-out loss ({gap})"
         else:
             finding = f"is {'better' if gap.mean < 0 else 'worse'} than {other} in held-out loss ({gap})"
-        ratio = arms[name].tokens[-1] / arms[other].tokens[-1]
-        unequal = "" if ratio == 1 else f", on {ratio:.3g} times the tokens"
-        yield f"{name} {finding}. It took {arms[name].time / arms[other].time:.2f} times as long to train{unequal}."
+        yield f"{name} {finding}. {_cost(arms[name], arms[other])}"
+
+
+def _cost(arm: Arm, other: Arm) -> str:
+    by_seed, tokens = arm.seconds[:, -1] / other.seconds[:, -1], arm.tokens[-1] / other.tokens[-1]
+    spread = f" ({by_seed.min():.2f} to {by_seed.max():.2f} by seed)" if len(by_seed) > 1 else ""
+    unequal = "" if tokens == 1 else f", on {tokens:.3g} times the tokens"
+    return f"It took {arm.time / other.time:.2f} times as long to train{spread}{unequal}."
