@@ -137,3 +137,10 @@ def test_arms_of_different_lengths_are_reported_on_the_positions_that_all_reach(
     page = comparison_report(comparison, results).html
     assert "over the first 64 tokens" in page
     assert f"{np.mean(expected['short']) - np.mean(expected['concat']):+.4f} ± " in page
+
+
+def test_a_slip_in_a_packaged_recipes_name_is_met_with_the_right_one():
+    with pytest.raises(UserError, match=r"did you mean paper/curricula\?"):
+        load_recipe("paper/curriculum")
+    with pytest.raises(UserError, match="cannot read the recipe"):
+        load_recipe("paper/curricula.yaml")

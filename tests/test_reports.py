@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 from ddpipe.pipeline import plan_recipe, prepare
 from ddpipe.recipe import override
 from ddpipe.report import dataset_report
+from ddpipe.report.page import duration
 from ddpipe.report.plan import plan_summary
 from tests.helpers import ddpipe_json, jsonl, recipe_for, write
 
@@ -79,3 +80,8 @@ def test_the_dashboard_and_run_pages_show_offline_in_a_browser(recipe_file, site
             page.goto(Path(path).as_uri())
             assert page.locator("h2").all_inner_texts() == titles
             assert page.evaluate("document.images.length && [...document.images].every(image => image.naturalWidth)")
+
+
+def test_times_that_stand_together_share_a_unit():
+    assert [duration(seconds) for seconds in (90, 150, 5400)] == ["90.0 s", "2.5 min", "1.5 h"]
+    assert [duration(seconds, 90) for seconds in (90, 150, 5400)] == ["90.0 s", "150.0 s", "5,400.0 s"]

@@ -21,6 +21,7 @@ def dashboard(
     """Write an HTML report across an experiment's runs, and one for each run."""
     from ddpipe.cli.output import emit, shown
     from ddpipe.recipe import load_recipe
+    from ddpipe.recipe.files import packaged_recipes
     from ddpipe.report import experiment_report, run_report
     from ddpipe.runs import all_runs
     from ddpipe.storage import Store
@@ -28,8 +29,9 @@ def dashboard(
     every = all_runs(Store.of(site))
     if not every:
         raise UserError(f"{Store.of(site).address} has no runs. Give the --workspace that you trained in.")
-    name = load_recipe(experiment).name if experiment and Path(experiment).is_file() else experiment
-    name = name or every[-1].recipe.name
+    name = experiment or every[-1].recipe.name
+    if experiment and (Path(experiment).is_file() or experiment in packaged_recipes()):
+        name = load_recipe(experiment).name
     runs = [run for run in every if run.recipe.name == name]
     if not runs:
         raise UserError(

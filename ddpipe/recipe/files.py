@@ -1,6 +1,7 @@
 """Reading recipes from YAML files, with overrides."""
 
 import copy
+import difflib
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -83,8 +84,12 @@ def packaged_recipes() -> dict[str, Path]:
 
 
 def _find(name: str | Path, base: Path) -> Path:
-    path = absolute(name, base)
-    return path if path.is_file() else packaged_recipes().get(str(name), path)
+    path, packaged = absolute(name, base), packaged_recipes()
+    if path.is_file():
+        return path
+    if not path.suffix and (near := difflib.get_close_matches(str(name), packaged, 1)) and near != [str(name)]:
+        raise UserError(f"there is no recipe {name}; did you mean {near[0]}? Those packaged: {', '.join(packaged)}.")
+    return packaged.get(str(name), path)
 
 
 def _read(path: Path, above: tuple[Path, ...] = ()) -> dict[str, Any]:

@@ -14,6 +14,7 @@ _DRAWN_RUNS = 9
 
 def experiment_report(name: str, runs: list[Run], site: Site) -> Report:
     every = {run.id: Results.load(run, site) for run in reversed(runs)}
+    shortest = min((own.seconds for own in every.values() if own.seconds), default=0)
     rows = [
         [
             id,
@@ -21,7 +22,7 @@ def experiment_report(name: str, runs: list[Run], site: Site) -> Report:
             "finished" if own.run.finished else f"{len(own.steps['step']):,} of {own.plan.steps:,}",
             own.run.snapshot[:8],
             own.tokens,
-            duration(own.seconds),
+            duration(own.seconds, shortest),
             own.final.get("loss"),
             own.final.get("bits_per_byte"),
         ]
@@ -29,8 +30,9 @@ def experiment_report(name: str, runs: list[Run], site: Site) -> Report:
     ]
     header = ["Run", "Started (UTC)", "State", "Dataset", "Tokens", "Time", "Held-out loss", "Bits per byte"]
     sections = [Section("Runs", ["Runs on different datasets are scored on different documents."], None, header, rows)]
-    if scored := dict([item for item in every.items() if item[1].final][:_DRAWN_RUNS]):
-        sections.append(Section("Held-out loss", figure=functools.partial(draw_held_out, scored)))
+    if scored := [item for item in every.items() if item[1].final]:
+        text = [f"The latest {_DRAWN_RUNS} runs."] * (len(scored) > _DRAWN_RUNS)
+        sections.append(Section("Held-out loss", text, functools.partial(draw_held_out, dict(scored[:_DRAWN_RUNS]))))
     settings = {id: _flat(own.run.recipe.model_dump(mode="json")) for id, own in every.items()}
     keys = dict.fromkeys(key for own in settings.values() for key in own)
     if differing := [key for key in keys if len({own.get(key) for own in settings.values()}) > 1]:

@@ -184,7 +184,7 @@ def _cost(cost: dict[str, Cost], measured: Measured) -> Section:
     ]
     own, rows = cost["plan"], []
     for name, (context, flops, hours) in cost.items():
-        time = [duration(hours * 3600), f"{hours / own.hours:.2f}×"] if hours and own.hours else []
+        time = [duration(hours * 3600, own.hours * 3600), f"{hours / own.hours:.2f}×"] if hours and own.hours else []
         rows.append([_METHODS[name], round(context), f"{flops:.3g}", f"{flops / own.flops:.2f}×", *time])
     note = f"Step times were measured on {measured['device']}." if measured else "`ddpipe plan --calibrate` adds hours."
     return Section(
