@@ -181,14 +181,23 @@ class Store:
         self.write(key, orjson.dumps({"format": FORMAT, "checksum": _checksum(body), "record": body}))
 
     def body(self, key: str) -> Any:
-        """A saved record's JSON, once its version and checksum have been checked."""
-        try:
-            stored = orjson.loads(self.read(key))
-            check_format(stored["format"], self.path(key))
-            if stored["format"] >= 1 and stored["checksum"] == _checksum(stored["record"]):
-                return stored["record"]
-        except (orjson.JSONDecodeError, KeyError, TypeError):
-            pass
+        """A saved record's JSON, once its version and checksum have been checked.
+
+        On S3, opening asks for the size and reading for that many bytes. A record that is replaced or deleted
+        in between, as leases are, comes cut short or not at all, and is read again.
+        """
+        for tries_left in reversed(range(3 if self.remote else 1)):
+            with self.open(key) as file:
+                try:
+                    stored = orjson.loads(file.read())
+                    check_format(stored["format"], self.path(key))
+                    if stored["format"] >= 1 and stored["checksum"] == _checksum(stored["record"]):
+                        return stored["record"]
+                except (orjson.JSONDecodeError, KeyError, TypeError):
+                    pass
+                except OSError:
+                    if not tries_left:
+                        raise
         raise DamagedError(self.path(key))
 
     def load(self, key: str, kind: type[Record]) -> Record:

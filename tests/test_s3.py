@@ -3,6 +3,7 @@
 import pytest
 
 from ddpipe.errors import UserError
+from ddpipe.locks import Lease
 from ddpipe.pipeline import plan_recipe, prepare
 from ddpipe.progress import silent
 from ddpipe.recipe import Site
@@ -70,3 +71,18 @@ def test_another_runs_files_make_room_in_the_cache(s3, tmp_path):
         with Loader(plan, site) as loader:
             wait_for(lambda cache=loader.access.cache: len(cache.chosen) == 2 and all(map(cache.find, cache.chosen)))
         assert sum(file.stat().st_size for file in (site.workspace / "cache").iterdir()) <= 30_000
+
+
+@pytest.mark.parametrize("later", [Lease(until=123456789.25), Lease(until=1), None], ids=["longer", "shorter", "gone"])
+def test_a_record_that_changes_while_it_is_read_is_read_again(later, s3, monkeypatch):
+    store, open_file = Store(s3), Store.open
+    store.save("lease.json", Lease(until=1234.5))
+
+    def open_then_change(self, key):
+        monkeypatch.setattr(Store, "open", open_file)
+        file = open_file(self, key)
+        store.save(key, later) if later else store.delete(key)
+        return file
+
+    monkeypatch.setattr(Store, "open", open_then_change)
+    assert store.find("lease.json", Lease) == later
