@@ -15,17 +15,17 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import torch
-from plain import PlainLoop
 
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.transformer import first_weights
 from ddpipe.pipeline import plan_recipe
+from ddpipe.ranks.world import World, local_device
 from ddpipe.recipe import Site, parse_recipe
 from ddpipe.train.loader import Loader
 from ddpipe.train.meter import Meter
 from ddpipe.train.parallel import fill
+from ddpipe.train.plain import PlainLoop
 from ddpipe.train.stepper import Stepper
-from ddpipe.train.world import World, local_device
 
 TOKENS = 8192
 LENGTHS = [64 << bit for bit in range(8)]

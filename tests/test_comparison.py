@@ -135,6 +135,8 @@ def test_arms_of_different_lengths_are_reported_on_the_positions_that_all_reach(
         assert summary["held_out_loss_by_seed"] == pytest.approx(expected[arm])
         assert len(set(summary["held_out_loss_by_seed"])) == 2
     page = comparison_report(comparison, results).html
+    assert {summary["attention"] for summary in arm_summaries(results).values()} == {"sdpa"}
+    assert page.count(">sdpa<") == len(results)
     assert "over the first 64 tokens" in page
     assert f"{np.mean(expected['short']) - np.mean(expected['concat']):+.4f} ± " in page
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ddpipe.errors import UserError
 from ddpipe.eval.language_model import Ids, LanguageModel
+from ddpipe.model.attention import without_cudnn
 
 UNSTATED_LENGTH = 2048
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length")
@@ -104,6 +105,6 @@ def _logits_at(network: Any, tokens: Tensor, at: Tensor, **options: Any) -> tupl
         return inputs[0][at][None]
 
     head = network.get_output_embeddings() or torch.nn.Identity()
-    with head.register_forward_pre_hook(narrow):
+    with head.register_forward_pre_hook(narrow), without_cudnn():
         output = network(tokens, **options)
     return output.logits[0] if narrowed else output.logits[at], output

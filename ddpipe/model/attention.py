@@ -5,13 +5,20 @@ Queries, keys and values are [tokens, heads, head size], with the rows laid end 
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
+
+FLEX_BLOCK = 128
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -50,6 +57,30 @@ class Segments:
         back[there[kept]] = kept
         return shapes, self._placed(there), self._placed(back)
 
+    @functools.cached_property
+    def block_mask(self) -> "BlockMask":
+        """For FlexAttention. torch's `create_block_mask` would look at every pair of tokens."""
+        from torch.nn.attention.flex_attention import BlockMask
+
+        tokens = int(self.edges[-1])
+        starts = np.pad(np.repeat(self.edges[:-1], self.sizes), (0, -tokens % FLEX_BLOCK), "edge").astype(np.int32)
+        by_block = starts.reshape(-1, FLEX_BLOCK)
+        keys = np.arange(len(by_block))
+        # A block of queries sees back to where its first token's segment starts. It needs no mask for the
+        # earlier blocks that lie wholly in its last token's segment.
+        seen = (by_block[:, :1] // FLEX_BLOCK <= keys) & (keys <= keys[:, None])
+        whole = (by_block[:, -1:] <= keys * FLEX_BLOCK) & (keys < keys[:, None])
+        lists = [part for kind in (seen & ~whole, whole) for part in (kind.sum(1), np.argsort(~kind, stable=True))]
+        counts, blocks, whole_counts, whole_blocks = (self._placed(part.astype(np.int32)[None, None]) for part in lists)
+        start_of = self._placed(starts)
+
+        def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (start_of[query] <= key) & (key <= query)
+
+        return BlockMask.from_kv_blocks(
+            counts, blocks, whole_counts, whole_blocks, FLEX_BLOCK, visible, (tokens, tokens)
+        )
+
     def _placed(self, array: NDArray[np.integer]) -> Tensor:
         return to_device(torch.from_numpy(array), self.device)
 
@@ -74,7 +105,19 @@ def ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return (q, k, v) if group == 1 else (q, k.repeat_interleave(group, -2), v.repeat_interleave(group, -2))
 
 
+def without_cudnn() -> AbstractContextManager[Any]:
+    """For attention whose shapes keep changing. From Hopper on, torch prefers cuDNN, which builds a plan for every
+    new shape, in tenths of a second."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
 def sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    with without_cudnn():
+        return causal(q, k, v)
+
+
+def causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """On whichever kernel torch prefers, of those that are enabled."""
     if q.is_cuda and q.dtype == torch.float32:  # else torch falls back to a kernel of quadratic memory
         q, k, v = ungrouped(q, k, v)
     q, k, v = (part.transpose(1, 2) for part in (q, k, v))
@@ -91,4 +134,4 @@ def _by_document(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
 
 
 SDPA = Backend("sdpa", sdpa, _by_document)
-"""Works on every device and in every precision."""
+"""Works on every device, in every precision, and at no cost for a new shape."""

@@ -1,6 +1,8 @@
 """The attention kernels, and choosing among them: each is checked against fp32, then timed."""
 
+import functools
 import importlib
+import importlib.metadata
 import inspect
 import logging
 import math
@@ -15,7 +17,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ddpipe.errors import UserError
-from ddpipe.model.attention import SDPA, Backend, Segments, attend, sdpa, ungrouped
+from ddpipe.model.attention import SDPA, Backend, Segments, attend, causal, ungrouped
 from ddpipe.model.config import ModelConfig
 
 log = logging.getLogger(__name__)
@@ -27,9 +29,16 @@ PACKAGES = {
     "flash-attn-3": ("flash_attn_interface", range(9, 10)),
     "flash-attn-2": ("flash_attn", range(8, 99)),
 }
-NAMES = (*PACKAGES, "cudnn", "flash", "varlen", "sdpa")
+PLAIN_ONLY = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
+"""torch's kernels that know no segments."""
+NAMES = (*PACKAGES, *PLAIN_ONLY, "varlen", "flex", "sdpa")
 TOLERANCE = 0.02
 """Of an error's norm against the exact result's. Rounding to bf16 alone gives about 0.003."""
+TRIAL_TOKENS = 2**14
+"""Enough to fill a GPU."""
+
+Trials = Mapping[int | Segments, float]
+"""What a run will attend within, as lengths of plain rows or as samples of masked ones, and how often."""
 
 
 class UnavailableError(Exception):
@@ -52,29 +61,48 @@ def from_package(name: str, module: Any) -> Backend:
 
 
 def from_torch(name: str) -> Backend:
-    """Masked rows take the variable-length kernel, whichever serves plain ones."""
+    if name in PLAIN_ONLY:
+        return SDPA._replace(name=name, rows=sdpa_kernel(PLAIN_ONLY[name])(causal))
+    segments = _flex() if name == "flex" else _varlen()
+
+    @functools.cache
+    def as_segments(count: int, length: int, device: torch.device) -> Segments:
+        return Segments(np.arange(count + 1) * length, device)
+
+    def rows(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        within = as_segments(q.size(0), q.size(1), q.device)
+        return attend(*(part.flatten(0, 1) for part in (q, k, v)), backend=backend, within=within).view_as(q)
+
+    backend = Backend(name, rows, segments)
+    return backend
+
+
+def _varlen() -> Any:
+    """This is FlashAttention 2, which leaves Hopper's own instructions unused."""
     from torch.nn.attention.varlen import varlen_attn
 
     # torch 2.11's knows no grouped queries.
-    options: dict[str, Any] = {"enable_gqa": True} if _takes(varlen_attn, "enable_gqa") else {}
+    grouped: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
-    def varlen(q: Tensor, k: Tensor, v: Tensor, edges: Tensor, longest: int) -> Any:
-        parts = (q, k, v) if options else ungrouped(q, k, v)
-        return varlen_attn(*parts, edges, edges, longest, longest, window_size=(-1, 0), **options)
+    def segments(q: Tensor, k: Tensor, v: Tensor, within: Segments) -> Any:
+        parts, edges, longest = (q, k, v) if grouped else ungrouped(q, k, v), within.cu_seqlens, within.longest
+        return varlen_attn(*parts, edges, edges, longest, longest, window_size=(-1, 0), **grouped)
 
-    def rows(q: Tensor, k: Tensor, v: Tensor) -> Any:
-        if name == "varlen":
-            count, length = q.shape[:2]
-            edges = torch.arange(0, count * length + 1, length, dtype=torch.int32, device=q.device)
-            return varlen(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), edges, length).view_as(q)
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if name == "cudnn" else SDPBackend.FLASH_ATTENTION):
-            return sdpa(q, k, v)
-
-    return Backend(name, rows, lambda q, k, v, within: varlen(q, k, v, within.cu_seqlens, within.longest))
+    return segments
 
 
-def _takes(function: Any, parameter: str) -> bool:
-    return parameter in inspect.signature(function).parameters
+def _flex() -> Any:
+    """All the tokens are one row under a mask, so one compilation serves any segments."""
+    from torch.nn.attention.flex_attention import flex_attention
+
+    compiled: Any = torch.compile(flex_attention, fullgraph=True, dynamic=False)
+
+    def segments(q: Tensor, k: Tensor, v: Tensor, within: Segments) -> Tensor:
+        parts = (part.unsqueeze(0).transpose(1, 2) for part in (q, k, v))
+        result: Tensor = compiled(*parts, block_mask=within.block_mask, enable_gqa=q.size(1) != k.size(1))
+        return result.transpose(1, 2).squeeze(0)
+
+    return segments
 
 
 def load(name: str, device: torch.device) -> Backend:
@@ -82,91 +110,104 @@ def load(name: str, device: torch.device) -> Backend:
         return SDPA
     generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
     path, generations = PACKAGES.get(name, ("", range(8, 99)))
-    if path:
-        try:
-            module = importlib.import_module(path)
-        except ModuleNotFoundError as error:
-            if error.name in (path, path.split(".")[0]):
-                raise UnavailableError("it is not installed") from None
-            raise
-        if not hasattr(module, "flash_attn_func"):  # FlashAttention 4 alone leaves `flash_attn` empty
-            raise UnavailableError("it is not installed")
+    module = _installed(name, path) if path else None
     if generation not in generations:
         raise UnavailableError("it has no kernels for this GPU" if generation else "it needs a CUDA GPU")
-    return from_package(name, module) if path else from_torch(name)
+    return from_package(name, module) if module else from_torch(name)
 
 
-def _problem(config: ModelConfig, tokens: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    """Queries, keys, values, and a gradient for the output."""
-    generator = torch.Generator(device).manual_seed(0)
-    draw = partial(torch.randn, generator=generator, device=device, dtype=dtype)
-    heads = config.heads, config.kv_heads, config.kv_heads, config.heads
-    return [draw(tokens, count, config.head_size) for count in heads]
+def _installed(name: str, path: str) -> Any:
+    """Generations 2 and 4 share the folder `flash_attn`, so an import proves neither: 2.8.3 brings an early
+    `flash_attn.cute` without what that needs, and 4 alone leaves `flash_attn` itself empty."""
+    try:
+        if name == "flash-attn-4":
+            importlib.metadata.distribution(name)
+        module = importlib.import_module(path)
+    except ModuleNotFoundError as error:
+        if error.name not in (name, path, path.split(".")[0]):
+            raise
+        module = None
+    if not hasattr(module, "flash_attn_func"):
+        raise UnavailableError("it is not installed")
+    return module
 
 
-def _both_passes(backend: Backend, within: int | Segments, problem: Sequence[Tensor]) -> list[Tensor]:
-    parts = [part.detach().requires_grad_() for part in problem[:3]]
-    result = attend(*parts, backend=backend, within=within)
-    return [result.detach(), *torch.autograd.grad(result, parts, problem[3])]
+class Problem:
+    """Made-up queries, keys and values, laid out as a block's are, with a gradient for the output.
+
+    The check and the timing share them, since some kernels are built anew for every shape.
+    """
+
+    def __init__(self, config: ModelConfig, within: int | Segments, device: torch.device) -> None:
+        self.within, self.device = within, device
+        rows = (TRIAL_TOKENS if device.type == "cuda" else 256) // within if isinstance(within, int) else 0
+        self.tokens = max(1, rows) * within if isinstance(within, int) else int(within.edges[-1])
+        generator = torch.Generator(device).manual_seed(0)
+        draw = partial(torch.randn, generator=generator, device=device, dtype=torch.bfloat16)
+        heads = [config.heads, config.kv_heads, config.kv_heads]
+        q, k, v = draw(self.tokens, sum(heads), config.head_size).split(heads, 1)
+        self.parts = [q.contiguous(), k.contiguous(), v if config.qk_norm else v.contiguous(), draw(q.shape)]
+
+    def error(self, backend: Backend) -> float:
+        """The worst relative error of the output and the three gradients, against fp32."""
+        found = self._both_passes(backend, self.parts)
+        exact = self._both_passes(SDPA, [part.float() for part in self.parts])
+        # Rows of one token give queries and keys no gradient, so an error there needs another scale.
+        floor = 0.01 * exact[0].norm()
+        errors = [(ours - true).norm() / (true.norm() + floor) for ours, true in zip(found, exact, strict=True)]
+        return float(torch.stack(errors).max())
+
+    def seconds(self, backend: Backend) -> float:
+        """One layer's forward and backward pass, per token."""
+        for repeats in (2, 10):  # the first round warms up
+            start = clock(self.device)
+            for _ in range(repeats):
+                self._both_passes(backend, self.parts)
+        return (clock(self.device) - start) / repeats / self.tokens
+
+    def _both_passes(self, backend: Backend, parts: Sequence[Tensor]) -> list[Tensor]:
+        inputs = [part.detach().requires_grad_() for part in parts[:3]]
+        result = attend(*inputs, backend=backend, within=self.within)
+        return [result.detach(), *torch.autograd.grad(result, inputs, parts[3])]
 
 
-def _within(length: int, tokens: int, masked: bool, device: torch.device) -> int | Segments:
-    if not masked:
-        return length
-    cuts = np.random.default_rng(0).integers(tokens, size=2 * tokens // length)
-    return Segments(np.union1d([1, *cuts], np.arange(0, tokens + 1, length)), device)
-
-
-def error_of(
-    backend: Backend, config: ModelConfig, length: int, masked: bool, device: torch.device, dtype: torch.dtype
-) -> float:
-    """The worst relative error of the output and the three gradients, against fp32."""
-    tokens = max(2 * length, 256)
-    problem, within = _problem(config, tokens, device, dtype), _within(length, tokens, masked, device)
-    found = _both_passes(backend, within, problem)
-    exact = _both_passes(SDPA, within, [part.float() for part in problem])
-    # Rows of one token give queries and keys no gradient, so an error there needs another scale.
-    floor = 0.01 * exact[0].norm()
-    errors = [(ours - true).norm() / (true.norm() + floor) for ours, true in zip(found, exact, strict=True)]
-    return float(torch.stack(errors).max())
-
-
-def seconds_of(backend: Backend, config: ModelConfig, length: int, masked: bool, device: torch.device) -> float:
-    """One layer's forward and backward pass on a GPU, per token."""
-    tokens = max(length, 2**14)
-    problem = _problem(config, tokens, device, torch.bfloat16)
-    within = _within(length, tokens, masked, device)
-    for repeats in (2, 10):  # the first round warms up
+def clock(device: torch.device) -> float:
+    """The time at which the device has done all that it was given."""
+    if device.type == "cuda":
         torch.cuda.synchronize(device)
-        start = time.perf_counter()
-        for _ in range(repeats):
-            _both_passes(backend, within, problem)
-    torch.cuda.synchronize(device)
-    return (time.perf_counter() - start) / repeats / tokens
+    return time.perf_counter()
 
 
-def _trial(
-    backend: Backend, config: ModelConfig, steps: Mapping[int, int], masked: bool, device: torch.device
-) -> float:
-    for length in steps:
-        if not (error := error_of(backend, config, length, masked, device, torch.bfloat16)) < TOLERANCE:
-            raise ArithmeticError(f"at length {length} its results are off by {error:.1%}")
-    return sum(count * seconds_of(backend, config, length, masked, device) for length, count in steps.items())
+def trial(backend: Backend, config: ModelConfig, trials: Trials, device: torch.device) -> tuple[float, float]:
+    """The backend's worst error, and its mean seconds for a token in one layer."""
+    problems = (Problem(config, within, device) for within in trials)
+    errors, seconds = zip(*((problem.error(backend), problem.seconds(backend)) for problem in problems), strict=True)
+    return float(np.max(errors)), float(np.average(seconds, weights=list(trials.values())))
 
 
-def choose_backend(
-    wanted: str, config: ModelConfig, steps: Mapping[int, int], masked: bool, device: torch.device
-) -> Backend:
-    """The backend asked for, or the fastest for a run with these steps by length."""
+def check_name(wanted: str) -> None:
     if wanted not in ("auto", *NAMES):
         raise UserError(f"--attention {wanted}: there is no such backend; use auto, {', '.join(NAMES)}")
-    rivals = [name for name in NAMES if not (masked and name in ("cudnn", "flash"))]
+
+
+def choose_backend(wanted: str, config: ModelConfig, trials: Trials, device: torch.device, compiled: bool) -> Backend:
+    """The backend asked for, or the fastest on these trials."""
+    check_name(wanted)
+    masked = any(isinstance(within, Segments) for within in trials)
+    if masked and wanted in PLAIN_ONLY:
+        log.info("%s has no kernel for masked rows, so they get the fastest that has.", wanted)
+        wanted = "auto"
+    # On plain rows, varlen is the same kernel as flash, and flex costs a compilation for a mask that they do not need.
+    left_out = {*PLAIN_ONLY, *([] if compiled else ["flex"])} if masked else {"varlen", "flex"}
     seconds: dict[Backend, float] = {}
-    for name in rivals if wanted == "auto" else [wanted]:
+    for name in [name for name in NAMES if name not in left_out] if wanted == "auto" else [wanted]:
         try:
             backend = load(name, device)
             # sdpa only dispatches to the kernels before it, so it is the last resort and no rival.
-            seconds[backend] = math.inf if backend is SDPA else _trial(backend, config, steps, masked, device)
+            off, taken = (0, math.inf) if backend is SDPA else trial(backend, config, trials, device)
+            if not off < TOLERANCE:
+                raise ArithmeticError(f"its results are off by {off:.1%}")
+            seconds[backend] = taken
         except Exception as error:  # a broken build may raise anything
             if wanted != "auto":
                 raise UserError(f"--attention {name} does not work here: {error}. Use auto.") from error

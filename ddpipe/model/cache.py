@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ddpipe.model.attention import sdpa
+from ddpipe.model.attention import sdpa, without_cudnn
 
 
 class Cache:
@@ -41,9 +41,13 @@ class Cache:
         rows = torch.arange(len(q), device=q.device)[:, None]
         keys[rows, :, self._positions], values[rows, :, self._positions] = k, v
         seen = torch.arange(self._used, device=q.device) <= self._positions[:, None, :, None]
-        grouped = q.size(2) != k.size(2)
-        result = F.scaled_dot_product_attention(q.transpose(1, 2), keys, values, seen, enable_gqa=grouped)
-        return result.transpose(1, 2).flatten(0, 1)
+        # Of the kernels that take a mask, none but cuDNN and the unfused one takes grouped queries. So the
+        # heads of a group stand in line, as more queries of their one key head.
+        groups = q.unflatten(2, (k.size(2), -1)).permute(0, 2, 3, 1, 4)
+        seen = seen.repeat(1, 1, groups.size(2), 1)
+        with without_cudnn():
+            result = F.scaled_dot_product_attention(groups.flatten(2, 3), keys, values, seen)
+        return result.reshape(groups.shape).permute(0, 3, 1, 2, 4).flatten(2, 3).flatten(0, 1)
 
     def select(self, rows: Tensor) -> None:
         """Keep these rows, by index or mask. A repeated index lets several endings share a prompt."""

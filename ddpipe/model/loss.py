@@ -40,10 +40,15 @@ def chunk_in_place(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[Tens
 def chunk_to_compile(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[Tensor, Tensor, Tensor]:
     """The same with no scatter, which lets a compiler fuse it and keep no fp32 copy of the logits."""
     real, targets = (targets != PADDING)[:, None], targets[:, None]
-    log_z = logits.float().logsumexp(1, keepdim=True)
+    # Spelt out, this is the pattern that Inductor reduces in one pass over the logits. `logsumexp` takes two.
+    work = logits.float()
+    top = work.amax(1, keepdim=True)
+    shares = (work - top).exp()
+    total = shares.sum(1, keepdim=True)
+    log_z = top + total.log()
     right = logits.gather(1, targets.clamp(min=0)).float()
     wanted = torch.arange(logits.size(1), device=logits.device) == targets
-    gradient = (logits.float() - log_z).exp() * (real * (1 + 2 * z_loss * log_z)) - wanted.float()
+    gradient = shares * (real * (1 + 2 * z_loss * log_z) / total) - wanted.float()
     return ((log_z - right) * real).sum(), z_loss * (log_z.square() * real).sum(), gradient.to(logits.dtype)
 
 

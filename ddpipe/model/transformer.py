@@ -37,7 +37,7 @@ class Block(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-        self.sizes, self.head_size = [queries, keys, keys], config.head_size
+        self.sizes, self.head_size, self.qk_norm = [queries, keys, keys], config.head_size, config.qk_norm
         self.attention_norm = Norm(config, config.width)
         self.qkv = nn.Linear(config.width, sum(self.sizes), bias=False)
         self.query_norm = Norm(config, queries) if config.qk_norm else nn.Identity()
@@ -52,7 +52,9 @@ class Block(nn.Module):
         heads = len(x), -1, self.head_size
         q = rotate(self.query_norm(q).view(heads), cos, sin)
         k = rotate(self.key_norm(k).view(heads), cos, sin)
-        return q.to(v.dtype), k.to(v.dtype), v.view(heads).contiguous()
+        # `v` is a view, and so keeps the whole projection alive. The norms of `q` and `k` keep that anyway;
+        # without them, a copy frees the rest.
+        return q.to(v.dtype), k.to(v.dtype), (v if self.qk_norm else v.contiguous()).view(heads)
 
     def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + self.out(attended)

@@ -2,9 +2,6 @@
 
 import logging
 import math
-import os
-import shutil
-import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +13,7 @@ from pydantic import ValidationError
 from ddpipe.data.arrow import Array
 from ddpipe.errors import UserError
 from ddpipe.model.config import PRESETS, ModelConfig
+from ddpipe.ranks.launch import gpu_memory
 from ddpipe.recipe import Site
 from ddpipe.recipe.data import HUB_TOKENIZER, name_for
 from ddpipe.recipe.values import absolute, explain
@@ -36,15 +34,6 @@ class Choice(NamedTuple):
     tokens_per_step: int
     steps: int | None
     holdout: float
-
-
-def gpu_memory() -> list[int]:
-    """Bytes on each GPU. Asking the driver saves the seconds that torch takes to import."""
-    if not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return []
-    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-    found = subprocess.run(query, capture_output=True, text=True, check=False).stdout.split()
-    return [int(mebibytes) << 20 for mebibytes in found if mebibytes.isdigit()]
 
 
 def suggest_recipe(path: str, site: Site, tokenizer: str | None, text_field: str | None) -> str:

@@ -45,6 +45,7 @@ def arm_summaries(arms: Arms) -> dict[str, dict[str, Any]]:
             "seconds": arm.time,
             "held_out_loss": float(arm.final.mean()),
             "held_out_loss_by_seed": arm.final.tolist(),
+            "attention": arm.attention,
             "runs": [own.run.name for own in arm.runs],
         }
         for name, arm in arms.items()
@@ -136,8 +137,12 @@ def _step_times(arms: Arms) -> Section:
         found = [run[length] for run in runs if length in run]
         return f"{1000 * np.median(found):,.0f}" if found else None
 
-    rows = [[name, *(milliseconds(runs, length) for length in lengths)] for name, runs in medians.items()]
-    return Section("Step time by length", ["Medians, in milliseconds."], header=["Arm", *map(str, lengths)], rows=rows)
+    rows = [
+        [name, arms[name].attention, *(milliseconds(runs, length) for length in lengths)]
+        for name, runs in medians.items()
+    ]
+    text = "Medians, in milliseconds. Times depend on the attention kernel, which each run picks for its own rows."
+    return Section("Step time by length", [text], header=["Arm", "Attention", *map(str, lengths)], rows=rows)
 
 
 def _scores(arms: Arms) -> list[Section]:

@@ -22,6 +22,8 @@ def run_report(run: Run, site: Site) -> Report:
         "Bits per byte": final.get("bits_per_byte"),
         "Parameters": results.trainer.get("parameters"),
         "Device": results.trainer.get("device"),
+        "Precision": results.trainer.get("precision"),
+        "Attention": results.trainer.get("attention"),
         "Dataset": run.snapshot[:12],
     }
     sections = []

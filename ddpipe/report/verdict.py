@@ -39,6 +39,11 @@ class Arm:
     def time(self) -> float:
         return float(self.seconds[:, -1].mean())
 
+    @property
+    def attention(self) -> str:
+        """The kernels that its runs were trained with."""
+        return ", ".join(sorted({run.trainer.get("attention", "unknown") for run in self.runs}))
+
     def to_reach(self, loss: float) -> tuple[float, float] | None:
         """Tokens and seconds until the mean curve first gets there, interpolated between scorings."""
         curve = self.losses.mean(0)

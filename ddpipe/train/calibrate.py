@@ -1,25 +1,23 @@
 """Step times on the machine at hand, for the planner's hours."""
 
 import statistics
-import time
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from ddpipe.model.attention import Backend
+from ddpipe.model.backends import clock
 from ddpipe.model.from_recipe import model_config
 from ddpipe.model.transformer import first_weights
 from ddpipe.progress import Progress
+from ddpipe.ranks.world import World, local_device
 from ddpipe.recipe import Recipe, Site
 from ddpipe.schedule.plan import Plan
 from ddpipe.train.fitting import fit, made_up_batch
 from ddpipe.train.loader import Batch
 from ddpipe.train.parallel import fill
 from ddpipe.train.stepper import Stepper
-from ddpipe.train.world import World, local_device
 
 ROUNDS = 3
 
@@ -38,38 +36,33 @@ def mixture_edges(steps: Mapping[int, int], tokens: int, seed: int = 0) -> NDArr
 
 def step_seconds(stepper: Stepper, batch: Batch, tokens: int) -> float:
     """The time of a step of `tokens` tokens, from a smaller batch: its passes scale, its update does not."""
-
-    def now() -> float:
-        if stepper.world.device.type == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter()
-
-    start = now()
+    device = stepper.world.device
+    start = clock(device)
     loss = stepper.accumulate(batch)
-    middle = now()
+    middle = clock(device)
     stepper.update(loss, lr=0.0)
-    return (middle - start) * tokens / batch.inputs.numel() + now() - middle
+    return (middle - start) * tokens / batch.inputs.numel() + clock(device) - middle
 
 
 def calibrate(recipe: Recipe, plan: Plan, site: Site, progress: Progress) -> dict[str, Any]:
     """Seconds for a whole step on one device: of plain rows by length, and of masked full-length rows."""
     world, longest, tokens = World(local_device()), recipe.layout.max_length, plan.tokens_per_step
     config = model_config(recipe.model, plan.tokenizer.vocab_size, longest)
-    stepper = Stepper(config, site, world, clip=recipe.train.clip, z_loss=recipe.train.z_loss)
+    stepper = Stepper.for_recipe(recipe, config, site, world)
     fill(stepper.weights(), first_weights(stepper.model, recipe.seed, world.device), world)
     steps = {longest: 0} | plan.bucket_steps
     progress("calibrate", 0, ROUNDS)
 
-    def sample(length: int, masked: bool) -> tuple[Backend, Batch]:
+    def sample(length: int, masked: bool) -> Batch:
         rows = stepper.rows_at(length) * (4 if world.device.type == "cuda" else 1)
         rows = min(tokens // length, max(rows, 4) if masked else rows)  # enough to hold the mixture
-        edges = mixture_edges(steps, rows * length) if masked else None
-        return stepper.model.backend, made_up_batch(rows, length, config.vocab_size, edges)
+        return made_up_batch(rows, length, config.vocab_size, mixture_edges(steps, rows * length) if masked else None)
 
-    fit(stepper, site, steps, tokens, masked=False)
-    samples = [sample(length, masked=False) for length in sorted(steps)]
-    fit(stepper, site.model_copy(update={"micro_batch": stepper.micro_batch}), {longest: 1}, tokens, masked=True)
-    samples.append(sample(longest, masked=True))
+    fit(stepper, site, steps, tokens)
+    samples = [(stepper.model.backend, sample(length, masked=False)) for length in sorted(steps)]
+    documents = sample(longest, masked=True)
+    fit(stepper, site.model_copy(update={"micro_batch": stepper.micro_batch}), {longest: 1}, tokens, [documents])
+    samples.append((stepper.model.backend, documents))
 
     # In turns, so that a spell of load on the machine does not fall on one of them.
     times: list[list[float]] = [[] for _ in samples]

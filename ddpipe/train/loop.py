@@ -16,6 +16,8 @@ from ddpipe.model.pretrained import check_tokenizer, pretrained_weights
 from ddpipe.model.saved import load_weights
 from ddpipe.model.transformer import first_weights
 from ddpipe.progress import Progress, silent
+from ddpipe.ranks.stopping import Stopped, stop_requests
+from ddpipe.ranks.world import World
 from ddpipe.recipe import Site
 from ddpipe.runs import Run
 from ddpipe.schedule.plan import Plan
@@ -32,8 +34,6 @@ from ddpipe.train.parallel import fill
 from ddpipe.train.saving import Saver, restore
 from ddpipe.train.scoring import Scorer
 from ddpipe.train.stepper import Stepper
-from ddpipe.train.stopping import Stopped, stop_requests
-from ddpipe.train.world import World
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
         # A pretrained model's files may have changed or gone since the run started from them.
         saved = world.first(lambda: next(filter(None, map(checkpoints.manifest, checkpoints.steps())), None))
         config = saved.config if saved else model_config(recipe.model, plan.tokenizer.vocab_size, plan.max_length)
-        stepper = Stepper(config, site, world, decay=weight_decay(recipe), clip=settings.clip, z_loss=settings.z_loss)
+        stepper = Stepper.for_recipe(recipe, config, site, world)
         done = restore(stepper, checkpoints)
         if not done and run.finished:
             raise UserError(
@@ -62,13 +62,15 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
         if not done:
             fill(stepper.weights(), _starting_weights(stepper, run, plan, site), world)
 
-        fit(stepper, site, plan.bucket_steps, plan.tokens_per_step // world.size, plan.segmented)
+        loader = stack.enter_context(Loader(plan, site, world.rank, world.size))
+        # From all through the run, since SkyLadder's windows grow.
+        masked = [loader.batch(plan.steps * eighth // 8) for eighth in (1, 3, 5, 7) if plan.segmented]
+        fit(stepper, site, plan.bucket_steps, plan.tokens_per_step // world.size, masked)
         world.first(lambda: _open_journals(checkpoints, stepper, run, site, done))
 
         saver = Saver(stepper, checkpoints, plan.tokenizer, settings.keep_checkpoints, claim.check)
         scorer = Scorer(stepper, run, plan, site)
         scorer.catch_up(done)
-        loader = stack.enter_context(Loader(plan, site, world.rank, world.size))
         batches = iter(loader.iterate(done, pin=world.device.type == "cuda"))
         stop_requested = stack.enter_context(stop_requests(claim.announce_leaving))
         stack.callback(saver.wait)  # whatever goes wrong, a checkpoint under way is finished
@@ -130,10 +132,11 @@ def _open_journals(checkpoints: Checkpoints, stepper: Stepper, run: Run, site: S
         "format": FORMAT,
         "device": stepper.world.device_name,
         "ranks": stepper.world.size,
-        "precision": str(stepper.dtype).removeprefix("torch."),
+        "precision": stepper.precision,
         "attention": stepper.model.backend.name,
         "micro_batch": stepper.micro_batch,
         "compile": stepper.compiled,
+        "mix_order_off": stepper.mix_order_off,
         "recompute": site.recompute,
         "parameters": stepper.model.config.parameters,
         "lr": peak_lr(run.recipe),
@@ -143,9 +146,10 @@ def _open_journals(checkpoints: Checkpoints, stepper: Stepper, run: Run, site: S
     }
     Store(str(checkpoints.run_dir)).write(journal.TRAINER, orjson.dumps(setup, option=orjson.OPT_INDENT_2))
     where = "the CPU, as no GPU was found" if setup["device"] == "cpu" else setup["device"]
+    emulated = " (emulated, which is slow)" if stepper.fp8 and setup["device"] == "cpu" else ""
     log.info(
         f"Training {setup['parameters']:,} parameters on {where}. Ranks: {setup['ranks']}; "
-        f"{setup['precision']}{', compiled' if stepper.compiled else ''}; attention: {setup['attention']}; "
+        f"{stepper.precision}{emulated}{', compiled' if stepper.compiled else ''}; attention: {setup['attention']}; "
         f"micro-batch: {stepper.micro_batch:,} tokens."
     )
 

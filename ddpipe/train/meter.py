@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ddpipe.errors import UserError
 from ddpipe.model.config import ModelConfig
+from ddpipe.ranks.world import World
 from ddpipe.train import journal
 from ddpipe.train.loader import Batch
-from ddpipe.train.world import World
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that a device's contains counts.
 PEAK_TFLOPS = {

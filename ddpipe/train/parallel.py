@@ -1,27 +1,36 @@
-"""Sharding, compilation and recomputation, applied to the model from outside."""
+"""Precision, sharding and recomputation, applied to the model from outside.
 
-from collections.abc import Iterable, Mapping
+Weights, gradients and moments are kept in fp32. The model computes with copies of the weights in a lower
+precision, which FSDP2 makes on several ranks, and `WorkingCopies` on one.
+"""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ddpipe.errors import UserError
 from ddpipe.model.config import ModelConfig
-from ddpipe.model.loss import chunk_to_compile
 from ddpipe.model.transformer import Transformer
-from ddpipe.train.world import World
+from ddpipe.ranks.world import World
+
+FP8_MULTIPLE = 16
+"""Every side of an fp8 matmul must be a multiple of this."""
 
 
 def build_model(
-    config: ModelConfig, world: World, dtype: torch.dtype, *, compiled: bool, recompute: bool
+    config: ModelConfig, world: World, dtype: torch.dtype, *, recompute: bool, fp8: bool = False
 ) -> Transformer:
     """This rank's part of the model, in fp32 and not yet filled. The whole never exists anywhere."""
     with torch.device("meta"):
         model = Transformer(config)
-    if compiled:
-        _compile(model)
+    if fp8:
+        _use_fp8(model, world)
     if recompute:
         for block in model.blocks:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
@@ -30,18 +39,61 @@ def build_model(
     return model.to_empty(device=world.device)
 
 
-def _compile(model: Any) -> None:
-    """All blocks share two graphs, and attention runs between them, so no graph sees a length.
+class WorkingCopies:
+    """Puts copies in `dtype` in the place of a model's weights. Their gradients add up in the weights' own.
 
-    With `fullgraph`, what cannot be compiled is an error and never a quiet return to eager kernels.
+    Autocast would cast every weight, and every gradient, again for each micro-batch.
     """
-    torch._dynamo.config.recompile_limit = 64  # a micro-batch that divides no step gives several sizes
-    compile_ = partial(torch.compile, fullgraph=True, dynamic=False)
-    for block in model.blocks:
-        block.before_attention = compile_(block.before_attention)
-        block.after_attention = compile_(block.after_attention)
-    model.norm.forward = compile_(model.norm.forward)
-    model.loss_chunk = compile_(chunk_to_compile)
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
+        self.weights: list[Tensor] = []
+        self.copies: list[Tensor] = []
+        for name, weight in list(model.named_parameters()):
+            copy = nn.Parameter(torch.empty_like(weight, dtype=dtype))
+            copy.register_post_accumulate_grad_hook(partial(self._hand_over, weight))
+            module, _, own_name = name.rpartition(".")
+            model.get_submodule(module).register_parameter(own_name, copy)
+            self.weights.append(weight)
+            self.copies.append(copy)
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        torch._foreach_copy_(self.copies, self.weights)
+
+    @staticmethod
+    def _hand_over(weight: Tensor, copy: Any) -> None:
+        weight.grad = copy.grad.float() if weight.grad is None else weight.grad.add_(copy.grad)
+        copy.grad = None
+
+
+def _use_fp8(model: Transformer, world: World) -> None:
+    """torchao scales each operand of the blocks' matmuls by its largest value. A CPU emulates the products."""
+    cuda = world.device.type == "cuda"
+    if cuda and torch.cuda.get_device_capability(world.device) < (8, 9):
+        raise UserError(f"train.precision is fp8, which {world.device_name} cannot compute. Use bf16, or an H100.")
+    logging.getLogger("torchao").setLevel(logging.ERROR)  # it warns about kernels of its own that are not used here
+    try:
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+    except ImportError as error:
+        raise UserError(f"train.precision is fp8, which needs torchao: pip install torchao ({error})") from None
+
+    def suits(linear: nn.Linear, _: str) -> bool:
+        return not (linear.in_features % FP8_MULTIPLE or linear.out_features % FP8_MULTIPLE)
+
+    convert_to_float8_training(model.blocks, module_filter_fn=suits, config=Float8LinearConfig(emulate=not cuda))
+
+
+@contextmanager
+def without_fp8(model: Transformer) -> Iterator[None]:
+    """A score should be that of the exported model, and not depend on what shares its batch."""
+    linears: list[Any] = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    for linear in linears:
+        linear.forward = partial(nn.Linear.forward, linear)
+    try:
+        yield
+    finally:
+        for linear in linears:
+            del linear.forward
 
 
 def stays_gathered(config: ModelConfig, device: torch.device) -> bool:

@@ -15,11 +15,11 @@ from torch import Tensor
 from ddpipe.data.tokenizer import TokenizerSpec, tokenizer_json
 from ddpipe.model.manifest import MANIFEST, TOKENIZER, Manifest, file_id
 from ddpipe.model.saved import read_parts, write_part
+from ddpipe.ranks.world import World, host_group
 from ddpipe.storage import Store
 from ddpipe.train.checkpoints import Checkpoints
 from ddpipe.train.parallel import fill
 from ddpipe.train.stepper import Stepper
-from ddpipe.train.world import World, host_group
 
 log = logging.getLogger(__name__)
 

@@ -1,8 +1,8 @@
 """One training step. Nothing in it makes the host wait for a GPU."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from typing import Self
 
 import torch
 import torch.distributed as dist
@@ -11,11 +11,11 @@ from torch import Tensor
 from ddpipe.errors import UserError
 from ddpipe.model.attention import SDPA, Segments, to_device
 from ddpipe.model.config import ModelConfig
-from ddpipe.recipe import Site
-from ddpipe.train import parallel
+from ddpipe.ranks.world import World
+from ddpipe.recipe import Recipe, Site
+from ddpipe.train import compiling, parallel
 from ddpipe.train.loader import Batch
-from ddpipe.train.optimizer import AdamW
-from ddpipe.train.world import World
+from ddpipe.train.optimizer import AdamW, weight_decay
 
 CPU_MICRO_BATCH = 2048
 
@@ -39,17 +39,41 @@ class Stepper:
         clip: float | None = 1.0,
         z_loss: float = 1e-4,
         dtype: torch.dtype | None = None,
+        fp8: bool = False,
     ) -> None:
         world.each(lambda: _check_room(config, world))
-        self.world, self.clip, self.z_loss = world, clip, z_loss
+        self.world, self.clip, self.z_loss, self.fp8 = world, clip, z_loss, fp8
         self.dtype = dtype or compute_dtype(world.device)
         self.compiled = world.device.type == "cuda" if site.compile is None else site.compile
-        self.model = parallel.build_model(config, world, self.dtype, compiled=self.compiled, recompute=site.recompute)
-        # Taken now, since FSDP2 swaps whole weights into the modules while they compute.
+        self.model = parallel.build_model(config, world, self.dtype, recompute=site.recompute, fp8=fp8)
+        # Taken now, since the modules compute with copies.
         self.parameters = dict(self.model.named_parameters())
+        own_copies = world.size == 1 and self.dtype != torch.float32
+        self._cast = parallel.WorkingCopies(self.model, self.dtype).refresh if own_copies else lambda: None
+        if self.compiled:
+            compiling.compile_model(self.model)
+        self.compiled_error: float | None = None
+        self.mix_order_off = False
         self.optimizer = AdamW(self.parameters, decay)
         self.micro_batch = site.micro_batch or CPU_MICRO_BATCH
         self._exchange_once = world.size > 1 and parallel.stays_gathered(config, world.device)
+
+    @classmethod
+    def for_recipe(cls, recipe: Recipe, config: ModelConfig, site: Site, world: World) -> Self:
+        train = recipe.train
+        fp8 = train.precision == "fp8"
+        return cls(config, site, world, decay=weight_decay(recipe), clip=train.clip, z_loss=train.z_loss, fp8=fp8)
+
+    @property
+    def precision(self) -> str:
+        return "fp8" if self.fp8 else str(self.dtype).removeprefix("torch.")
+
+    def verify(self, sizes: set[int]) -> None:
+        """Hold what is compiled against eager kernels, on micro-batches of these sizes."""
+        if self.compiled:
+            self._cast()
+            self.compiled_error, turned_off = compiling.verify(self.model, self.world, sizes, self.precision)
+            self.mix_order_off |= turned_off
 
     def weights(self) -> dict[str, Tensor]:
         return {name: parallel.local(weight) for name, weight in self.parameters.items()}
@@ -77,19 +101,19 @@ class Stepper:
         device, (rows, length) = self.world.device, batch.inputs.shape
         inputs, targets = to_device(batch.inputs, device), to_device(batch.targets, device)
         positions = None if batch.position_ids is None else to_device(batch.position_ids, device)
+        self._cast()
         losses = []
         for start in range(0, rows, self.rows_at(length)):
             end = min(rows, start + self.rows_at(length))
             if self._exchange_once:
                 parallel.set_last_micro_batch(self.model, end == rows)
-            with self._precision():
-                objective, entropy = self.model.loss(
-                    inputs[start:end],
-                    targets[start:end],
-                    self.z_loss,
-                    _segments(batch, start * length, end * length, device),
-                    None if positions is None else positions[start:end],
-                )
+            objective, entropy = self.model.loss(
+                inputs[start:end],
+                targets[start:end],
+                self.z_loss,
+                _segments(batch, start * length, end * length, device),
+                None if positions is None else positions[start:end],
+            )
             # FSDP2 averages over ranks, and the step wants their sum.
             (objective * (self.world.size / batch.step_targets)).backward()
             losses.append(entropy)
@@ -100,19 +124,24 @@ class Stepper:
             weight.grad = None
 
     @contextmanager
-    def scoring(self) -> Iterator[None]:
-        """For `model.token_losses`. Eager and on any-length kernels, so that scoring compiles nothing."""
+    def any_shape(self) -> Iterator[None]:
+        """Eager, and on attention kernels that build nothing for a new shape."""
         backend, self.model.backend = self.model.backend, SDPA
         try:
-            with torch.compiler.set_stance("force_eager") if self.compiled else nullcontext():  # noqa: SIM117
-                with torch.no_grad(), self._precision():
-                    yield
+            with torch.compiler.set_stance("force_eager") if self.compiled else nullcontext():
+                yield
         finally:
             self.model.backend = backend
-            parallel.reshard(self.model)
 
-    def _precision(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.world.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        """For `model.token_losses`."""
+        self._cast()
+        try:
+            with self.any_shape(), parallel.without_fp8(self.model), torch.no_grad():
+                yield
+        finally:
+            parallel.reshard(self.model)
 
 
 def _check_room(config: ModelConfig, world: World) -> None:

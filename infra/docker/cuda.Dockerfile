@@ -1,6 +1,6 @@
 # For the "gpu" worker and Kubernetes jobs. From the repository's root:
 #   docker build -f infra/docker/cuda.Dockerfile -t ddpipe:cuda .
-# The CUDA version must be the one that the pinned torch was built for, or flash-attn refuses to build.
+# The CUDA version is the one that the pinned torch and the `flash` extra were built for.
 ARG CUDA=13.0.1
 FROM nvidia/cuda:${CUDA}-devel-ubuntu24.04
 
@@ -13,17 +13,14 @@ ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/opt/ddpipe/infra
 WORKDIR /opt/ddpipe
 COPY infra/constraints.txt infra/
 
-# flash-attn comes as source. Each job of its build takes several GB of memory; 80 is A100, 90 is H100.
-ARG MAX_JOBS=4
-ARG FLASH_ATTN_CUDA_ARCHS="80;90"
-RUN pip install torch numpy ninja packaging psutil setuptools wheel \
-    && pip install --no-build-isolation flash-attn==2.8.3
+# A layer of its own, since it is large and seldom changes.
+RUN pip install torch
 
 COPY pyproject.toml README.md LICENSE ./
 COPY dashboards dashboards
 COPY flows flows
 COPY ddpipe ddpipe
-RUN pip install . \
+RUN pip install '.[flash,fp8]' \
     && useradd --create-home --uid 10001 ddpipe \
     && install -d -o ddpipe /workspace
 

@@ -60,6 +60,21 @@ def slow_line(prompt, logits_of, decode, end, new_tokens):
     return next((line.strip() for line in decode(written).split("\n") if line.strip()), "")
 
 
+class AttentionCalls(torch.overrides.TorchFunctionMode):
+    """The shapes that attention is asked for, and those for which a GPU could take cuDNN."""
+
+    def __enter__(self):
+        self.shapes, self.open_to_cudnn = set(), set()
+        return super().__enter__()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.scaled_dot_product_attention:
+            self.shapes.add((args[0].shape, args[1].shape))
+            if torch.backends.cuda.cudnn_sdp_enabled():
+                self.open_to_cudnn.add((args[0].shape, args[1].shape))
+        return function(*args, **(kwargs or {}))
+
+
 def task_file(path, records):
     return write(path, "".join(json.dumps(record) + "\n" for record in records))
 

@@ -16,7 +16,7 @@ from ddpipe.eval.evaluate import score_examples
 from ddpipe.eval.examples import Example
 from ddpipe.eval.outside import language_model
 from ddpipe.model.export import export
-from tests.eval.helpers import END, SENTENCES, TOKENIZER, checkpoint_in, encode, slow_line
+from tests.eval.helpers import END, SENTENCES, TOKENIZER, AttentionCalls, checkpoint_in, encode, slow_line
 
 SMALL = {"vocab_size": 4096, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.3}
 SMALL |= {"bos_token_id": END, "eos_token_id": END}
@@ -45,7 +45,9 @@ for name, config in CONFIGS.items():
     differing, gap = differences(results, EXAMPLES, logits_of, encode, [])
     prompts = model.encode([sentence[: 30 + 5 * n] for n, sentence in enumerate(SENTENCES[:3])])
     lines = [slow_line(prompt.tolist(), logits_of, TOKENIZER.decode, END, 6) for prompt in prompts]
-    found[name] = {"differing": differing, "gap": gap, "lines": [generation.first_lines(model, prompts, 6), lines]}
+    with AttentionCalls() as calls:
+        found[name] = {"differing": differing, "gap": gap, "lines": [generation.first_lines(model, prompts, 6), lines]}
+    found[name]["shapes"] = [len(calls.shapes), len(calls.open_to_cudnn)]
 
 checkpoint = checkpoint_in(folder / "checkpoint", 256)
 export(checkpoint, folder / "export")

@@ -44,3 +44,8 @@ def test_gpt2_is_near_its_published_score_on_some_of_lambada(shared, peers, tmp_
     flags = ["--tasks", "lambada_openai", "--limit", 100, "--data", shared / "eval", "--workspace", tmp_path]
     result = ddpipe_json("eval", "openai-community/gpt2", *flags, env=peers)["tasks"]["lambada_openai"]
     assert result["examples"] == 100 and abs(result["score"] - 0.3256) < 2 * result["stderr"]
+
+
+def test_their_many_shapes_never_meet_cudnn(found):
+    shapes, open_to_cudnn = found["gpt2"]["shapes"]
+    assert shapes > 5 and not open_to_cudnn

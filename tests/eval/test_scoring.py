@@ -9,7 +9,7 @@ from ddpipe.eval import generation, loading, passkey
 from ddpipe.eval.batching import Size, batches
 from ddpipe.eval.evaluate import score_examples, score_passkey
 from ddpipe.eval.examples import Example, few_shot
-from tests.eval.helpers import END, SENTENCES, TOKENIZER, encode, plain_logits, slow_line, task_file
+from tests.eval.helpers import END, SENTENCES, TOKENIZER, AttentionCalls, encode, plain_logits, slow_line, task_file
 
 
 def records(form):
@@ -103,6 +103,12 @@ def test_batched_generation_writes_what_a_slow_version_does(model, checkpoint):
     assert lines == [slow_line(prompt.tolist(), logits_of, TOKENIZER.decode, END, 20) for prompt in prompts]
     unstopped = [slow_line(prompt.tolist(), logits_of, TOKENIZER.decode, None, 20) for prompt in prompts]
     assert lines != unstopped, "no row met the end of its text"
+
+
+def test_the_many_shapes_of_generation_never_meet_cudnn(model):
+    with AttentionCalls() as calls:
+        generation.first_lines(model, model.encode(SENTENCES[:6]), 12)
+    assert len(calls.shapes) > 20 and not calls.open_to_cudnn
 
 
 def test_generation_takes_the_first_line_that_is_not_empty(model):

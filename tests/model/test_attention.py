@@ -1,5 +1,6 @@
 """CUDA's kernels cannot run here. Stand-ins with their signatures and checks show what they are given."""
 
+import importlib
 import itertools
 import sys
 from types import SimpleNamespace
@@ -7,12 +8,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from torch.nn.attention import varlen
+from torch.nn.attention import flex_attention, varlen
 
 from ddpipe.errors import UserError
 from ddpipe.model import backends
 from ddpipe.model.attention import SDPA, Segments, attend
 from ddpipe.model.config import ModelConfig
+from tests.helpers import write
 
 CPU = torch.device("cpu")
 CONFIG = ModelConfig.preset("tiny", 256, 64).model_copy(update={"heads": 4, "kv_heads": 2, "head_size": 8})
@@ -136,21 +138,102 @@ def test_thousands_of_small_windows_take_few_kernel_calls_and_little_padding():
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("length", [1, 64])
 def test_the_check_passes_bf16_rounding(masked, length):
-    assert backends.error_of(SDPA, CONFIG, length, masked, CPU, torch.bfloat16) < backends.TOLERANCE / 2
+    within = Segments(np.union1d([1, 40], np.arange(0, 257, length)), CPU) if masked else length
+    assert backends.Problem(CONFIG, within, CPU).error(SDPA) < backends.TOLERANCE / 2
 
 
-def test_auto_takes_the_fastest_backend_that_is_right(monkeypatch, caplog):
+def random_edges(seed):
+    sizes = np.exp(np.random.default_rng(seed).uniform(0, 6.5, 12)).astype(int)
+    return np.cumsum([0, *(128 * (sizes // 100 + 1) if seed % 2 else sizes)])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_block_mask_is_the_one_that_torch_finds_by_trying_every_pair(seed):
+    edges = random_edges(seed)
+    edges = np.append(edges, edges[-1] // 128 * 128 + 256)  # torch takes no block at a ragged end for whole
+    document = torch.bucketize(torch.arange(edges[-1]), torch.tensor(edges), right=True)
+    ours = Segments(edges, CPU).block_mask
+    exact = flex_attention.create_block_mask(
+        lambda row, head, query, key: (document[query] == document[key]) & (key <= query),
+        1,
+        1,
+        *[len(document)] * 2,
+        CPU,
+    )
+    for kind in ("kv", "full_kv", "q", "full_q"):
+        found = (
+            zip(getattr(mask, f"{kind}_num_blocks")[0, 0], getattr(mask, f"{kind}_indices")[0, 0], strict=True)
+            for mask in (ours, exact)
+        )
+        own, true = ([blocks[:count].tolist() for count, blocks in lists] for lists in found)
+        assert own == true, kind
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_compiled_flex_attends_within_any_segments_after_one_compilation():
+    """On a CPU it has no backward pass."""
+    flex, parts = backends.from_torch("flex"), [part.detach().repeat(1, 1, 2) for part in problem(700)]
+    for number, edges in enumerate([[0, 1, 2, 130, 640, 700], [0, 700], [0, 256, 699, 700]]):
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            found = attend(*parts, backend=flex, within=Segments(np.array(edges), CPU))
+        torch.testing.assert_close(found, by_the_book(*parts, edges))
+
+
+@pytest.fixture
+def rivals(monkeypatch):
+    """Backends that are all there, with these times on plain and on masked rows."""
+
     def load(name, device):
         if name == "flash-attn-4":  # forgets the mask
             return SDPA._replace(name=name, segments=lambda q, k, v, _: SDPA.rows(q[None], k[None], v[None])[0])
         return SDPA if name == "sdpa" else SDPA._replace(name=name)
 
-    seconds = {"flash-attn-4": 1, "cudnn": 2, "flash-attn-3": 3, "flash-attn-2": 4, "flash": 5, "varlen": 6}
+    plain = {"flash-attn-4": 1, "cudnn": 2, "flash-attn-3": 3, "flash-attn-2": 4, "flash": 5}
+    masked = {"flash-attn-4": 1, "flex": 2, "varlen": 3, "flash-attn-3": 4, "flash-attn-2": 5}
     monkeypatch.setattr(backends, "load", load)
-    monkeypatch.setattr(backends, "seconds_of", lambda backend, *_: seconds[backend.name])
-    assert backends.choose_backend("auto", CONFIG, {64: 1}, False, CPU).name == "flash-attn-4"
-    assert backends.choose_backend("auto", CONFIG, {64: 1}, True, CPU).name == "flash-attn-3"
-    assert "flash-attn-4 does not work here: at length 64 its results are off" in caplog.text
+    monkeypatch.setattr(
+        backends.Problem, "seconds", lambda own, backend: (plain if own.within == 64 else masked)[backend.name]
+    )
+
+
+def chosen(wanted="auto", masked=False, compiled=True):
+    within = Segments(np.array([0, 9, 64, 128]), CPU) if masked else 64
+    return backends.choose_backend(wanted, CONFIG, {within: 1}, CPU, compiled).name
+
+
+def test_auto_takes_the_fastest_backend_that_is_right_for_the_rows_at_hand(rivals, caplog):
+    assert (chosen(), chosen(masked=True), chosen(masked=True, compiled=False)) == ("flash-attn-4", "flex", "varlen")
+    assert "flash-attn-4 does not work here: its results are off" in caplog.text
+
+
+def test_a_kernel_for_plain_rows_does_not_leave_masked_ones_with_a_slow_one(rivals):
+    assert (chosen("cudnn"), chosen("cudnn", masked=True), chosen("varlen", masked=True)) == ("cudnn", "flex", "varlen")
+
+
+@pytest.fixture
+def packages(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    yield tmp_path
+    for name in ("flash_attn", "flash_attn.cute"):
+        sys.modules.pop(name, None)
+
+
+def test_flash_attn_2s_early_cute_folder_is_not_taken_for_flash_attn_4(packages, caplog):
+    write(packages / "flash_attn/__init__.py", "flash_attn_func = flash_attn_varlen_func = print")
+    write(packages / "flash_attn/cute/__init__.py", "import cutlass")
+    assert chosen() == "sdpa" and not caplog.text
+    write(packages / "flash_attn_4-4.0.dist-info/METADATA", "Name: flash-attn-4\nVersion: 4.0")
+    importlib.invalidate_caches()
+    assert chosen() == "sdpa" and "flash-attn-4 does not work here: No module named 'cutlass'" in caplog.text
+
+
+def test_flash_attn_4_alone_is_not_taken_for_flash_attn_2(packages):
+    write(packages / "flash_attn/cute/__init__.py", "flash_attn_func = flash_attn_varlen_func = print")
+    write(packages / "flash_attn_4-4.0.dist-info/METADATA", "Name: flash-attn-4\nVersion: 4.0")
+    for name, cause in (("flash-attn-2", "not installed"), ("flash-attn-4", "needs a CUDA GPU")):
+        with pytest.raises(backends.UnavailableError, match=cause):
+            backends.load(name, CPU)
 
 
 @pytest.mark.parametrize("fault", ["raise ImportError('undefined symbol: _ZN3c10')", "import flash_attn_2_cuda"])
@@ -158,13 +241,13 @@ def test_a_flash_attn_that_fails_on_import_leaves_torchs_kernels(fault, tmp_path
     (tmp_path / "flash_attn.py").write_text(fault)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "flash_attn", raising=False)
-    assert backends.choose_backend("auto", CONFIG, {64: 1}, False, CPU) is SDPA
+    assert chosen() == "sdpa"
     assert "flash-attn-2 does not work here" in caplog.text
     with pytest.raises(UserError, match="flash-attn-2 does not work here"):
-        backends.choose_backend("flash-attn-2", CONFIG, {64: 1}, False, CPU)
+        chosen("flash-attn-2")
 
 
 @pytest.mark.parametrize(("name", "cause"), [("cudnn", "needs a CUDA GPU"), ("fast", "no such backend")])
 def test_a_backend_that_cannot_be_had_is_refused(name, cause):
     with pytest.raises(UserError, match=cause):
-        backends.choose_backend(name, CONFIG, {64: 1}, False, CPU)
+        chosen(name)

@@ -12,9 +12,9 @@ import torch
 
 from ddpipe.model.saved import load_weights
 from ddpipe.pipeline import choose_run
+from ddpipe.ranks.stopping import Stopped
+from ddpipe.ranks.world import World
 from ddpipe.train import loop
-from ddpipe.train.stopping import Stopped
-from ddpipe.train.world import World
 from tests.helpers import recipe_for
 
 CPU = World(torch.device("cpu"))

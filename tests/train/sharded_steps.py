@@ -4,12 +4,12 @@ import torch
 
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.transformer import first_weights
+from ddpipe.ranks.world import World, join
 from ddpipe.recipe import Site
 from ddpipe.train import parallel
 from ddpipe.train.fitting import fit, made_up_batch
 from ddpipe.train.loader import Batch
 from ddpipe.train.stepper import Stepper
-from ddpipe.train.world import World, join
 
 LLAMA = {"norm": "rms", "qk_norm": False, "tied": True, "heads": 4, "kv_heads": 2, "head_size": 16}
 CONFIG = ModelConfig.preset("tiny", 256, 64).model_copy(update=LLAMA)
@@ -24,12 +24,16 @@ def stepper_for(world, site, dtype):
 def main(world):
     angles = set()
     for gathered in (True, False):
+        torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
         parallel.stays_gathered = lambda *_, answer=gathered: answer
         site = Site(micro_batch=64, compile=True, recompute=not gathered)
         ours = stepper_for(world, site, torch.bfloat16)
         exact = stepper_for(World(world.device), Site(), torch.float32)
         ours.model.blocks[0].register_forward_pre_hook(lambda _, inputs: angles.add(inputs[1].dtype))
-        fit(ours, site, {16: 1, 64: 1}, 128, masked=False)
+        fit(ours, site, {16: 1, 64: 1}, 128)
+        # The comparison with eager kernels has used the very graphs that train.
+        assert ours.compiled_error and torch._dynamo.utils.counters["stats"]["unique_graphs"] == 4
         for length in (16, 64, 32):
             whole = made_up_batch(256 // length, length, 256)
             rows = (part.chunk(2)[world.rank] for part in (whole.inputs, whole.targets))

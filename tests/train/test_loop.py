@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import sys
 import threading
 
 import pytest
@@ -14,16 +15,17 @@ from ddpipe.model.config import ModelConfig
 from ddpipe.model.saved import load_model, load_weights
 from ddpipe.model.transformer import Transformer
 from ddpipe.pipeline import choose_run
-from ddpipe.recipe import Site
+from ddpipe.recipe import Site, override
 from ddpipe.runs import Run
 from ddpipe.schedule.plan import Plan
 from ddpipe.storage import Store
 from ddpipe.train import loop, saving, scoring
 from ddpipe.train.calibrate import calibrate, mixture_edges
 from ddpipe.train.checkpoints import damaged_files
-from ddpipe.train.launch import count_ranks, launch
+from ddpipe.train.launch import launch, ranks_for
 from ddpipe.train.loader import Loader
 from ddpipe.train.optimizer import learning_rate
+from tests.helpers import ddpipe_json
 from tests.train.runs import CPU, assert_identical, assert_near, lines, saved_steps, small_recipe, train, train_until
 
 
@@ -209,6 +211,25 @@ def test_baselines_train_and_resume_through_the_same_loop(kind, corpus, site, tm
     assert lines(result.run_dir)[-1]["loss"] < lines(result.run_dir)[0]["loss"] - 0.5
 
 
+def test_fp8_is_another_run_with_nearly_the_same_losses_and_is_scored_without_it(recipe, unbroken, site):
+    fp8 = override(recipe, {"train.precision": "fp8"})
+    train_until(5, fp8, site)
+    result = train(fp8, site)
+    assert result.run_dir.name != unbroken.run_dir.name
+    assert choose_run(override(recipe, {"train.precision": "bf16"}), site).name == unbroken.run_dir.name
+    assert json.loads((result.run_dir / "trainer.json").read_text())["precision"] == "fp8"
+    ours, exact = ([line["loss"] for line in lines(run.run_dir)] for run in (result, unbroken))
+    assert ours == pytest.approx(exact, abs=0.1) and ours != pytest.approx(exact, abs=1e-3)
+    scores = ddpipe_json("eval", result.checkpoint, "--workspace", site.workspace)
+    assert scores["held_out"]["loss"] == pytest.approx(lines(result.run_dir, "held_out.jsonl")[-1]["loss"], abs=1e-5)
+
+
+def test_fp8_without_torchao_names_the_remedy(recipe, site, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchao.float8", None)
+    with pytest.raises(UserError, match="pip install torchao"):
+        train(override(recipe, {"train.precision": "fp8"}), site)
+
+
 def test_a_run_continues_the_last_weights_of_another(recipe, site):
     first, store = train(recipe, site), Store.of(site)
     earlier = Run.load(store, first.run_dir.name)
@@ -238,11 +259,11 @@ def test_a_tokenizer_that_is_not_the_pretrained_models_is_refused(corpus, unbrok
 
 def test_as_many_gpus_as_divide_a_step_are_used(recipe, site):
     plan = plan_of(recipe, site)
-    assert [count_ranks(plan, None, gpus) for gpus in (0, 1, 2, 3, 4, 8)] == [1, 1, 2, 2, 4, 4]
+    assert [ranks_for(plan, None, gpus) for gpus in (0, 1, 2, 3, 4, 8)] == [1, 1, 2, 2, 4, 4]
     with pytest.raises(UserError, match="needs 4 GPUs"):
-        count_ranks(plan, 4, 2)
+        ranks_for(plan, 4, 2)
     with pytest.raises(UserError, match=r"1, 2.* 4"):
-        count_ranks(plan, 3, 0)
+        ranks_for(plan, 3, 0)
 
 
 def test_calibration_times_every_length_and_masked_rows(corpus, site):

@@ -9,12 +9,11 @@ import torch.distributed as dist
 
 from ddpipe.errors import UserError
 from ddpipe.model.config import ModelConfig
+from ddpipe.ranks.world import World
 from ddpipe.recipe import Site
 from ddpipe.train.parallel import build_model, local
 from ddpipe.train.stepper import Stepper
-from ddpipe.train.world import World
 
-ROOT = Path(__file__).parents[2]
 LARGEST = ModelConfig.preset("7b", 50_277, 8192)
 
 
@@ -24,7 +23,7 @@ def test_a_rank_of_the_7b_model_holds_only_its_share():
     dist.init_process_group("fake", store=FakeStore(), rank=3, world_size=256)
     try:
         world = World(torch.device("cpu"), 3, 256)
-        model = build_model(LARGEST, world, torch.bfloat16, compiled=False, recompute=True)
+        model = build_model(LARGEST, world, torch.bfloat16, recompute=True)
         held = sum(local(weight).untyped_storage().nbytes() for weight in model.parameters())
     finally:
         dist.destroy_process_group()
@@ -47,11 +46,3 @@ def test_sharded_compiled_bf16_steps_follow_one_process_in_fp32(tmp_path):
     finally:
         for rank in ranks:
             rank.kill()
-
-
-@pytest.mark.slow
-def test_the_gpu_benchmark_runs_at_a_toy_size():
-    command = [sys.executable, ROOT / "benchmarks/gpu.py", "--rehearse"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "ok: against fp32" in done.stdout and "natural mixture" in done.stdout

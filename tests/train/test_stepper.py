@@ -1,22 +1,26 @@
 import numpy as np
 import pytest
 import torch
+from torch._inductor import compile_fx
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from ddpipe.errors import UserError
 from ddpipe.model.config import ModelConfig
-from ddpipe.model.transformer import first_weights
+from ddpipe.model.transformer import Transformer, first_weights
 from ddpipe.recipe import Site
-from ddpipe.train.fitting import fit, largest_micro_batch, made_up_batch
+from ddpipe.train.fitting import fit, largest_micro_batch, made_up_batch, token_bytes
 from ddpipe.train.meter import context_of, peak_flops
 from ddpipe.train.parallel import fill
 from ddpipe.train.stepper import Stepper
 from tests.train.runs import CPU
 
 CONFIG = ModelConfig.preset("tiny", 256, 512)
+LLAMA = CONFIG.model_copy(update={"norm": "rms", "qk_norm": False, "tied": True, "kv_heads": 1})
 
 
-def stepper_for(dtype=None, **site):
-    stepper = Stepper(CONFIG, Site(**site), CPU, dtype=dtype)
+def stepper_for(dtype=None, config=CONFIG, fp8=False, **site):
+    stepper = Stepper(config, Site(**site), CPU, dtype=dtype, fp8=fp8)
     fill(stepper.weights(), first_weights(stepper.model, 0, CPU.device), CPU)
     return stepper
 
@@ -47,23 +51,158 @@ def test_recomputation_keeps_a_fraction_of_the_activations():
 
 def test_the_trial_before_step_0_touches_no_weight_or_moment():
     stepper = stepper_for()
-    fit(stepper, Site(), {32: 1, 512: 1}, 1024, masked=True)
+    fit(stepper, Site(), {32: 1, 512: 1}, 1024, [made_up_batch(2, 512, 256, np.array([9]))])
     torch.testing.assert_close(stepper.weights(), stepper_for().weights(), atol=0, rtol=0)
     assert all(weight.grad is None for weight in stepper.parameters.values())
     assert not any(moment.any() for moment in stepper.optimizer.moments().values())
 
 
 @pytest.mark.parametrize(
-    ("rows", "limit", "room", "expected"),
-    [(64, 64, 100, 8), (64, 4, 100, 4), (12, 64, 100, 6), (7, 64, 60, 1), (2, 64, 900, 2), (8, 0, 100, 1)],
+    ("rows", "room", "expected"), [(64, 11.9, 8), (64, 1e9, 32), (12, 7, 6), (7, 6, 1), (2, 9, 2), (8, -3, 1)]
 )
-def test_the_micro_batch_grows_without_ever_running_out_of_memory(rows, limit, room, expected):
-    def rows_that_fit(count):
-        needed = 12 + 8 * count
-        assert needed <= room
-        return count * room // needed
+def test_the_micro_batch_is_the_most_rows_that_fit_and_divide_a_step(rows, room, expected):
+    assert largest_micro_batch(rows * 1024, 1024, room * 1024) == expected * 1024
 
-    assert largest_micro_batch(rows, limit, rows_that_fit) == expected
+
+def kept_per_token(stepper, edges=None):
+    """The bytes that autograd holds for each further token of each further layer."""
+    storages = {}
+
+    def keep(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    def kept(rows, layers):
+        storages.clear()
+        stepper.model.blocks = blocks[:layers]
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            stepper.accumulate(made_up_batch(rows, 64, 256, edges))
+        return sum(storage.nbytes() for storage in storages.values())
+
+    blocks = stepper.model.blocks
+    return (kept(8, 2) - kept(8, 1) - kept(4, 2) + kept(4, 1)) / 256
+
+
+@pytest.mark.parametrize("config", [CONFIG, LLAMA], ids=["paper", "llama"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("edges", [None, np.array([3, 70, 71, 200])], ids=["plain", "masked"])
+def test_the_bound_on_eager_activations_holds_and_is_close(config, dtype, edges):
+    one, two = (
+        token_bytes(config.model_copy(update={"layers": layers}), dtype, False, False, edges is not None)
+        for layers in (1, 2)
+    )
+    assert 0.65 < kept_per_token(stepper_for(dtype, config), edges) / (two - one) < 1
+
+
+class Casts(TorchDispatchMode):
+    """The elements that go from fp32 to bf16 in tensors of these shapes."""
+
+    def __init__(self, shapes):
+        super().__init__()
+        self.shapes, self.count = shapes, 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        pairs = {"_to_copy": [(result, *args[:1])], "copy_": [args[:2]]}.get(operator.overloadpacket.__name__, [])
+        for to, source in zip(*args[:2], strict=True) if "foreach_copy" in str(operator) else pairs:
+            if (source.dtype, to.dtype) == (torch.float32, torch.bfloat16) and source.shape in self.shapes:
+                self.count += source.numel()
+        return result
+
+
+def test_weights_are_cast_once_a_step_for_the_loss_and_gradient_of_autocast():
+    stepper, plain, batch = stepper_for(torch.bfloat16, micro_batch=96), Transformer(CONFIG), made_up_batch(12, 32, 256)
+    matrices = [weight for weight in plain.blocks.parameters() if weight.ndim == 2]
+    plain.embedding.weight.data = plain.embedding.weight.data.bfloat16().float()
+    with Casts({weight.shape for weight in matrices}) as ours:
+        found = gradient(stepper, batch)
+    loss = 0
+    with Casts(ours.shapes) as theirs:
+        for inputs, targets in zip(batch.inputs.split(3), batch.targets.split(3), strict=True):
+            with torch.autocast("cpu", torch.bfloat16):
+                objective, entropy = plain.loss(inputs, targets, 1e-4)
+            (objective / 384).backward()
+            loss += entropy / 384
+    size = sum(weight.numel() for weight in matrices)
+    assert (ours.count, theirs.count) == (size, 4 * size)
+    torch.testing.assert_close(found["loss"], loss)
+    for name, weight in plain.named_parameters():
+        assert found[name].dtype == torch.float32
+        assert (found[name] - weight.grad).norm() <= (0 if weight in set(matrices) else 0.01 * weight.grad.norm())
+
+
+def test_scoring_sees_the_weights_of_the_last_update():
+    stepper, batch = stepper_for(torch.bfloat16), made_up_batch(4, 64, 256)
+    before = stepper.step(batch, 1e-2)[0]
+    with stepper.scoring():
+        after = stepper.model.token_losses(batch.inputs, batch.targets).mean()
+    assert after < before - 0.1
+    torch.testing.assert_close(after, stepper.step(batch, 0)[0])
+
+
+def test_fp8_gives_nearly_the_exact_gradient_and_refuses_passes_that_a_gpu_would():
+    batch = made_up_batch(8, 64, 256)
+    ours, exact = gradient(stepper_for(fp8=True), batch), gradient(stepper_for(), batch)
+    assert 0.02 < max((ours[name] - exact[name]).norm() / exact[name].norm() for name in exact) < 0.3
+    with pytest.raises(UserError, match=r"multiple of 16 tokens in a pass, not (24|8)"):
+        fit(stepper_for(fp8=True, micro_batch=24), Site(), {8: 1}, 32)
+
+
+@pytest.fixture
+def inductor(monkeypatch):
+    """Inductor as the public reports describe it. Its fault needs a GPU, so this one traces, and adds the fault."""
+    state = {"always": False}
+
+    def compile_with_fault(graph, inputs, config_patches=None, **_):
+        faulty = state["always"] or (config_patches or {}).get("triton.mix_order_reduction", True)
+
+        def run(*arguments):
+            for gain in (part for part in arguments if part.ndim == 1 and part.requires_grad and faulty):
+                hooks.append(gain.register_hook(state["fault"]))
+            return graph(*arguments)
+
+        return run
+
+    def grad(*arguments, real=torch.autograd.grad):
+        try:
+            return real(*arguments)
+        finally:
+            while hooks:
+                hooks.pop().remove()
+
+    hooks = []
+    torch.compiler.reset()
+    monkeypatch.setattr(compile_fx, "compile_fx", compile_with_fault)
+    monkeypatch.setattr(torch.autograd, "grad", grad)
+    yield state
+    torch.compiler.reset()
+
+
+def out_of_shared_memory(gradient):
+    raise RuntimeError("No valid triton configs. out of resource: shared memory")
+
+
+@pytest.mark.parametrize(
+    ("fault", "told"),
+    [
+        (lambda g: g * (torch.arange(len(g)) > 7), "off from eager"),
+        (lambda g: g * torch.nan, "by nan"),
+        (out_of_shared_memory, "shared memory"),
+    ],
+    ids=["wrong", "nan", "fails"],
+)
+def test_a_faulty_mix_order_reduction_is_turned_off_aloud(inductor, fault, told, caplog):
+    inductor["fault"] = fault
+    stepper, batch = stepper_for(compile=True, micro_batch=256), made_up_batch(8, 64, 256)
+    fit(stepper, Site(), {64: 1}, 512)
+    assert stepper.mix_order_off and "mix_order_reduction is turned off" in caplog.text and told in caplog.text
+    torch.testing.assert_close(gradient(stepper, batch), gradient(stepper_for(), batch))
+
+
+def test_a_compiled_block_that_stays_wrong_is_refused(inductor):
+    inductor.update(always=True, fault=torch.neg)
+    with pytest.raises(UserError, match=r"--no-compile.*off from eager"):
+        fit(stepper_for(compile=True), Site(), {64: 1}, 512)
 
 
 def test_a_step_never_reads_a_value_back_from_the_device():
@@ -88,8 +227,9 @@ def test_ten_lengths_masks_and_scoring_share_one_compilation():
     graphs = torch._dynamo.utils.counters["stats"]
     graphs.clear()
     stepper, lengths = stepper_for(torch.bfloat16, compile=True, micro_batch=512), [1 << bit for bit in range(10)]
-    fit(stepper, Site(), dict.fromkeys(lengths, 1), 1024, masked=False)
+    fit(stepper, Site(), dict.fromkeys(lengths, 1), 1024)
     assert graphs["unique_graphs"] == 4  # before attention, after it, the last norm and the loss
+    assert 0 < stepper.compiled_error < 0.02 and not stepper.mix_order_off
 
     batch = made_up_batch(16, 64, 256)
     ours, exact = gradient(stepper, batch), gradient(stepper_for(), batch)
@@ -103,5 +243,5 @@ def test_ten_lengths_masks_and_scoring_share_one_compilation():
             stepper.step(made_up_batch(1024 // length, length, 256, np.array([5, 700])), 1e-3)
         called = {event.name for event in profile.events()}
         assert "CompiledFunctionBackward" in called
-        assert not called & {"aten::silu", "aten::layer_norm", "aten::logsumexp"}
+        assert not called & {"aten::silu", "aten::layer_norm", "aten::amax"}
     assert graphs["unique_graphs"] == 4

@@ -1,9 +1,6 @@
 """How a rank learns that it should save and stop. Needs no torch."""
 
-import os
 import signal
-import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -31,16 +28,3 @@ def stop_requests(on_request: Callable[[], None]) -> Iterator[Callable[[], bool]
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)
-
-
-def follow_launcher() -> None:
-    """Stop when standard input closes, which it does however the launcher dies."""
-
-    def watch() -> None:
-        while os.read(0, 1):
-            pass
-        os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(GRACE)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ddpipe.errors import UserError
-from ddpipe.train.processes import RENDEZVOUS, given_rank
+from ddpipe.ranks.launch import RENDEZVOUS, given_rank
 
 T = TypeVar("T")
 

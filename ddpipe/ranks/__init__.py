@@ -1,0 +1,7 @@
+"""Work on several devices at once, with one process for each.
+
+launch      starts the ranks of a `Job` and hears from them; no torch
+__main__    the other end: one rank's process
+world       what a rank knows of the others, and how they talk
+stopping    how a rank learns that it should save and stop
+"""

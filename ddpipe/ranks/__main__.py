@@ -1,0 +1,61 @@
+"""One rank that `launch` started. Its argument is the descriptor of their connection."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from logging.handlers import QueueHandler
+from multiprocessing.connection import Connection
+
+from ddpipe.errors import UserError
+from ddpipe.ranks.launch import MISTAKE, STOPPED, Returned, Told
+from ddpipe.ranks.stopping import GRACE, Stopped
+
+
+class Launcher:
+    def __init__(self, descriptor: int) -> None:
+        os.set_inheritable(descriptor, False)  # or a compiler's workers would hold the connection open
+        self.connection, self.lock = Connection(descriptor), threading.RLock()
+        self.job = self.connection.recv()
+        threading.Thread(target=self._stop_with_it, daemon=True).start()
+
+    def put_nowait(self, message: object) -> None:
+        with self.lock, suppress(OSError):  # it may be gone, and there is still a checkpoint to save
+            self.connection.send(message)
+
+    def _stop_with_it(self) -> None:
+        """The connection closes however the launcher dies."""
+        with suppress(EOFError, OSError):
+            self.connection.recv()
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(GRACE)
+        os._exit(1)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    launcher, logger = Launcher(int(sys.argv[1])), logging.getLogger("ddpipe")
+    logger.addHandler(QueueHandler(launcher))  # type: ignore[arg-type]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    failure: Exception
+    try:
+        launcher.put_nowait(Returned(launcher.job.run_here(lambda *told: launcher.put_nowait(Told(told)))))
+        return
+    except Stopped as error:
+        status, failure = STOPPED, Stopped(str(error))
+    except UserError as error:
+        status, failure = MISTAKE, UserError(str(error))
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}\n{traceback.format_exc().strip()}"
+        status, failure = 1, RuntimeError(f"rank {os.environ['RANK']} failed with {cause}")
+    launcher.put_nowait(failure)
+    os._exit(status)  # a tidy exit would wait for ranks that are inside a collective
+
+
+if __name__ == "__main__":
+    main()
