@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow lint
+NODE := .venv/node
+
+.PHONY: install demo test test-slow test-node lint bundle
 
 install: .venv/installed
 
@@ -23,7 +25,29 @@ test: install .venv/peers/installed
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow'
 
 test-slow: install .venv/peers/installed
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
+
+# For a GPU node with no network. pip matches platform tags exactly, so it gets each one that the wheels have.
+bundle: install
+	rm -rf dist/bundle
+	$(BIN)/pip download --quiet --no-deps --only-binary :all: --python-version 3.12 --dest dist/bundle/wheels \
+		$(foreach tag,2014 _2_17 _2_24 _2_28,--platform manylinux$(tag)_x86_64) \
+		--constraint infra/constraints.txt --requirement infra/bundle/wheels.txt
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist/bundle/wheels .
+	cp infra/bundle/run.py infra/bundle/node.txt dist/bundle/
+
+# Such a node, less its GPU: 5 GB.
+$(NODE)/installed: infra/bundle/node.txt | install
+	test -x $(NODE)/bin/python || micromamba create --quiet --yes --prefix $(CURDIR)/$(NODE) --channel conda-forge python=3.12 pip
+	$(NODE)/bin/python -m pip install --quiet --no-compile --requirement $< pytest
+	touch $@
+
+# The bundle's script and the trainer's tests on that node, and the CUDA branches on a stand-in for its GPU.
+test-node: bundle $(NODE)/installed
+	rm -rf $(NODE)/bundled
+	$(NODE)/bin/python -m pip install --quiet --no-deps --no-compile --target $(NODE)/bundled dist/bundle/wheels/*.whl
+	PYTHONPATH=$(CURDIR)/$(NODE)/bundled $(NODE)/bin/python -m pytest -m 'not slow' \
+		tests/node/rehearsal.py tests/train tests/model/test_attention.py tests/model/test_transformer.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,0 +1,165 @@
+"""The eager step and generation, on a fake H100.
+
+torch's own dispatcher picks the kernels, and its shape functions check their arguments. Nothing is computed, and
+whatever would bring a value to the host raises.
+"""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from torch._subclasses import fake_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from ddpipe.model import backends
+from ddpipe.model.cache import Cache
+from ddpipe.model.transformer import Transformer
+from ddpipe.ranks.world import World
+from ddpipe.recipe import Site
+from ddpipe.train.fitting import made_up_batch
+from ddpipe.train.meter import context_of
+from ddpipe.train.stepper import Stepper
+from tests.node.h100 import CUDA, EDGES, PAPER, PINNED, both, fake_mode, masked_batch, pretend, to_empty
+
+aten = torch.ops.aten
+
+
+@pytest.fixture(autouse=True)
+def h100(monkeypatch):
+    pretend(monkeypatch)
+
+
+class Calls(TorchDispatchMode):
+    """Every operator that ran, with its first operand's shape, and the copies that make a host wait."""
+
+    def __enter__(self):
+        self.calls, self.waits = [], []
+        return super().__enter__()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if not set(types) <= {fake_tensor.FakeTensor}:
+            return NotImplemented  # torchao's tensors first turn the call into plain ones
+        result = operator(*args, **(kwargs or {}))
+        if args and isinstance(args[0], torch.Tensor):
+            self.calls.append((operator.overloadpacket.__name__, tuple(args[0].shape)))
+        if operator.overloadpacket in (aten._to_copy, aten.copy_):
+            source = args[operator.overloadpacket is aten.copy_]
+            if source.device.type != result.device.type:
+                unblocked = (kwargs or {}).get("non_blocking") and any(source is own for own in PINNED)
+                self.waits += [] if unblocked else [(operator, source.shape)]
+        return result
+
+    def attention(self):
+        names = (name for name, _ in self.calls if "attention" in name or "attn" in name or "softmax" in name)
+        return Counter(name.removeprefix("_scaled_dot_product_").strip("_") for name in names)
+
+    def cudnn_shapes(self):
+        return {shape for name, shape in self.calls if name == "_scaled_dot_product_cudnn_attention"}
+
+
+def stepper_for(config, backend, fp8=False, **site):
+    stepper = Stepper(config, Site(compile=False, micro_batch=16_384, **site), World(CUDA), fp8=fp8)
+    stepper.model.backend = backends.load(backend, CUDA)
+    return stepper
+
+
+def stepped(config, backend, *batches, **options):
+    """The calls of these steps, after one that has moved the rotary table."""
+    with fake_mode():
+        stepper = stepper_for(config, backend, **options)
+        stepper.step(batches[0], 1e-3)
+        with Calls() as calls:
+            for batch in batches:
+                stepper.step(batch, 1e-3)
+    return calls
+
+
+@both
+@pytest.mark.parametrize(
+    ("backend", "masked", "kernel"),
+    [
+        ("cudnn", False, "cudnn_attention"),
+        ("flash", False, "flash_attention"),
+        ("sdpa", False, "flash_attention"),
+        ("varlen", False, "varlen_attn"),
+        ("varlen", True, "varlen_attn"),
+    ],
+)
+def test_a_step_runs_on_the_kernel_named_and_never_makes_the_host_wait(config, backend, masked, kernel):
+    calls = stepped(config, backend, masked_batch(4, EDGES) if masked else made_up_batch(4, 8192, 50_277))
+    assert calls.attention() == {kernel: 4, f"{kernel}_backward": 4}  # two layers, two micro-batches
+    assert calls.waits == []
+
+
+def test_what_would_make_the_host_wait_is_noticed():
+    with fake_mode(), Calls() as calls:
+        on_device = torch.zeros(3).to(CUDA, non_blocking=True)
+        on_device.cpu()
+        with pytest.raises(fake_tensor.DataDependentOutputException):
+            on_device.sum().item()
+    assert len(calls.waits) == 2
+
+
+def test_cudnn_meets_one_shape_for_each_length():
+    batches = [made_up_batch(32_768 // length, length, 50_277) for length in (64, 1024, 8192, 64, 1024)]
+    assert len(stepped(PAPER, "cudnn", *batches).cudnn_shapes()) == 3
+
+
+@both
+def test_masked_rows_on_sdpa_stay_off_cudnn(config):
+    cuts = np.random.default_rng(0).integers(16_384, size=(2, 9))
+    calls = stepped(config, "sdpa", *(masked_batch(2, edges) for edges in cuts))
+    assert set(calls.attention()) == {"flash_attention", "flash_attention_backward"}
+    assert calls.waits == []
+
+
+@both
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_generating_needs_neither_cudnn_nor_the_unfused_kernel(config, dtype):
+    with fake_mode(), torch.no_grad():
+        with torch.device("meta"):
+            model = to_empty(Transformer(config), CUDA, dtype)
+        cache = Cache(torch.full((3,), 40, device=CUDA), room=5)
+        with Calls() as calls:
+            for length in (40, 3, 1, 1):
+                model.hidden(torch.zeros(3, length, dtype=torch.int64, device=CUDA), cache=cache)
+    prompt = "flash_attention" if dtype == torch.bfloat16 else "efficient_attention"
+    assert calls.attention() == Counter({prompt: 2}) + Counter(efficient_attention=6)
+
+
+def test_left_to_itself_torch_would_choose_what_those_tests_rule_out():
+    with fake_mode(), Calls() as calls:
+        q, k = (torch.empty(3, heads, 40, 64, dtype=torch.bfloat16, device=CUDA) for heads in (12, 4))
+        torch.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True)
+        mask = torch.ones(40, 40, dtype=torch.bool, device=CUDA)
+        torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), k.float(), mask, enable_gqa=True)
+    assert calls.attention() == {"cudnn_attention": 1, "safe_softmax": 1}
+
+
+@both
+@pytest.mark.parametrize("length", [64, 8192])
+def test_mfu_is_computed_from_the_flops_that_torch_counts(config, length):
+    batch = made_up_batch(32_768 // length, length, 50_277)
+    with fake_mode():
+        stepper = stepper_for(config.model_copy(update={"kv_heads": 12}), "cudnn")  # its counter knows no groups
+        with FlopCounterMode(display=False) as whole:
+            stepper.step(batch, 1e-3)
+        stepper = stepper_for(config, "varlen")
+        with FlopCounterMode(display=False) as grouped:
+            stepper.step(batch, 1e-3)
+    # torch counts the whole square of scores, of which a causal kernel needs the lower triangle. By convention
+    # a backward pass is worth two forward ones, whatever it computes again.
+    square = whole.get_flop_counts()["Global"][aten._scaled_dot_product_cudnn_attention]
+    attention = 3 * square * (length + 1) / (2 * length)
+    assert (
+        32_768 * config.flops_per_token(context_of(batch)) == grouped.get_flop_counts()["Global"][aten.mm] + attention
+    )
+
+
+def test_fp8_takes_the_blocks_matmuls_and_leaves_the_head():
+    calls = stepped(PAPER, "cudnn", made_up_batch(2, 8192, 50_277), fp8=True)
+    counts = Counter(name for name, _ in calls.calls)
+    assert (counts["_scaled_mm"], counts["mm"]) == (2 * 4 * 3, 2 * 3)  # layers x matrices x passes; chunks x passes
+    assert calls.waits == []
