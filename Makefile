@@ -37,16 +37,16 @@ bundle: install
 	cp infra/bundle/run.py infra/bundle/node.txt dist/bundle/
 
 # Such a node, less its GPU: 5 GB.
-$(NODE)/installed: infra/bundle/node.txt | install
+$(NODE)/installed: infra/bundle/node.txt
 	test -x $(NODE)/bin/python || micromamba create --quiet --yes --prefix $(CURDIR)/$(NODE) --channel conda-forge python=3.12 pip
-	$(NODE)/bin/python -m pip install --quiet --no-compile --requirement $< pytest
+	$(NODE)/bin/python -m pip install --quiet --no-compile --requirement $< pytest pytest-xdist
 	touch $@
 
 # The bundle's script and the trainer's tests on that node, and the CUDA branches on a stand-in for its GPU.
 test-node: bundle $(NODE)/installed
 	rm -rf $(NODE)/bundled
 	$(NODE)/bin/python -m pip install --quiet --no-deps --no-compile --target $(NODE)/bundled dist/bundle/wheels/*.whl
-	PYTHONPATH=$(CURDIR)/$(NODE)/bundled $(NODE)/bin/python -m pytest -m 'not slow' \
+	PYTHONPATH=$(CURDIR)/$(NODE)/bundled $(NODE)/bin/python -m pytest -n 2 --dist loadfile -m 'not slow' \
 		tests/node/rehearsal.py tests/train tests/model/test_attention.py tests/model/test_transformer.py
 
 lint: install

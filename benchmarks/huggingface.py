@@ -21,9 +21,8 @@ import transformers
 
 from ddpipe.data.tokenizer import Tokenizer
 from ddpipe.model.hub import pretrained_config
-from ddpipe.model.pretrained import pretrained_weights
-from ddpipe.model.saved import load_model
 from ddpipe.model.transformer import Transformer
+from ddpipe.runs.weights import load_model, pretrained_weights
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = " ".join(" ".join(topics[name] for name in sorted(topics)).split())

@@ -20,18 +20,19 @@ from typing import TypeVar
 import numpy as np
 from common import describe_machine, measure
 
-from ddpipe import pipeline
-from ddpipe.cluster import Cluster
-from ddpipe.data.index import Index
-from ddpipe.data.layout import Group, Layout, Tally
+from ddpipe.data.progress import silent
 from ddpipe.data.shard import Shard, ShardWriter, read_documents, read_ids
 from ddpipe.data.snapshot import Snapshot
+from ddpipe.data.tokenize import list_corpus, tokenize
 from ddpipe.data.tokenizer import TokenizerSpec
-from ddpipe.progress import silent
+from ddpipe.jobs.cluster import Cluster
+from ddpipe.layout.index import Index
+from ddpipe.layout.layout import Group, Layout, Tally, build_layout
 from ddpipe.recipe import Site, override, parse_recipe
 from ddpipe.schedule.plan import Plan
+from ddpipe.schedule.planner import make_plan
 from ddpipe.schedule.rows import Rows
-from ddpipe.storage import Store
+from ddpipe.store.files import Store
 
 Result = TypeVar("Result")
 
@@ -106,7 +107,9 @@ def beside_olmo(corpus: Path, tokenizer: Path, shards: int, shard_tokens: int, o
     data = {"tokenizer": str(tokenizer), "holdout": 0, "sources": [{"path": str(corpus)}]}
     recipe, site = parse_recipe({"data": data, "layout": {"min_length": 64}}), Site(workspace=scratch / "w")
     store, alone = Store.of(site), Cluster(site, spawn=False)
-    snapshot = multiplied(pipeline.tokenize(recipe, site, alone, silent).snapshot, store, shards, shard_tokens)
+    snapshot = multiplied(
+        tokenize(recipe, site, list_corpus(recipe, site), alone, silent).snapshot, store, shards, shard_tokens
+    )
     (scratch / "olmo").mkdir()
     for number, shard in enumerate(snapshot.shards):
         with store.open(shard.key) as file:
@@ -116,7 +119,7 @@ def beside_olmo(corpus: Path, tokenizer: Path, shards: int, shard_tokens: int, o
     usage = measure(olmo_python, "-c", OLMO, snapshot.tokenizer.eos, snapshot.tokenizer.vocab_size, cwd=scratch)
     olmo = json.loads(usage.output.splitlines()[-1])
     warm(site.workspace / "shards")
-    layout, seconds = timed(lambda: pipeline.decompose(recipe, site, snapshot, alone, silent))
+    layout, seconds = timed(lambda: build_layout(recipe, site, snapshot, alone, silent))
     counts = {str(length): bucket["sequences"] for length, bucket in layout.buckets().items()}
     if counts != olmo["counts"]:
         sys.exit(f"The counts differ: {counts} against {olmo['counts']}")
@@ -125,7 +128,7 @@ def beside_olmo(corpus: Path, tokenizer: Path, shards: int, shard_tokens: int, o
     for length, theirs in olmo["load"].items():
         changes = {"schedule.mixture": {length: 1}, "schedule.steps": {"64": 50, "8192": 300}[length]}
         warm(site.workspace / "shards")
-        with Loader(pipeline.make_plan(override(recipe, changes), site, layout), site) as loader:
+        with Loader(make_plan(override(recipe, changes), site, layout), site) as loader:
             tokens, seconds = timed(lambda: sum(batch.targets.numel() for batch in loader.iterate()))
         ours = tokens / seconds
         print(f"Loading at {length}, tokens/CPU s: ddpipe {ours:,.0f}, OLMo-core {theirs:,.0f}: {ours / theirs:.1f}x")
@@ -154,7 +157,7 @@ def at_scale(scratch: Path) -> None:
     snapshot.save(store)
     groups = [
         Group(
-            pool=n // 2000,
+            source_set=n // 2000,
             shards=[n],
             index=Index(id=shard.id, size=0, sequences=own, held_out=[0], placed=[shard.tokens]),
         )
@@ -165,7 +168,13 @@ def at_scale(scratch: Path) -> None:
         for name, size in zip(names, tokens.reshape(10, -1).sum(1).tolist(), strict=True)
     }
     Layout(
-        id="huge", snapshot=snapshot.id, packed=False, lengths=LENGTHS, pools=names, groups=groups, sources=tallies
+        id="huge",
+        snapshot=snapshot.id,
+        packed=False,
+        lengths=LENGTHS,
+        source_sets=names,
+        groups=groups,
+        sources=tallies,
     ).save(store)
     recipe = parse_recipe(
         {"data": {"sources": [{"path": name, "weight": 1} for name in names]}, "layout": {"min_length": 64}}
@@ -173,7 +182,7 @@ def at_scale(scratch: Path) -> None:
 
     started = time.perf_counter()
     layout = Layout.load(store, "huge")
-    plan = pipeline.make_plan(recipe, site, layout)
+    plan = make_plan(recipe, site, layout)
     seconds, megabytes = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
     print(f"Planning {plan.ledger.trained:.4g} tokens in {plan.steps:,} steps: {seconds:.1f} s, {megabytes:.0f} MB")
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from common import describe_machine
 
-from ddpipe.pipeline import plan_recipe
+from ddpipe.jobs.pipeline import plan_recipe
 from ddpipe.recipe import Site, parse_recipe
-from ddpipe.storage import Store
+from ddpipe.store.files import Store
 from ddpipe.train.loader import Loader
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import torch
 from ddpipe.eval.evaluate import BATCH_TOKENS, score_examples
 from ddpipe.eval.tasks import check_tasks
 from ddpipe.recipe import Site
-from ddpipe.recipe.evaluation import EvalSettings
+from ddpipe.recipe.recipe import EvalSettings
 
 TASKS = ["openbook_qa", "winogrande", "lambada_openai"]  # one for each rule
 
@@ -45,7 +45,7 @@ def differences(results, examples, logits_of, encode, start):
 def main():
     import transformers
 
-    from ddpipe.eval.outside import language_model
+    from ddpipe.eval.transformers_model import language_model
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")

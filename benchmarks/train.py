@@ -16,14 +16,14 @@ from pathlib import Path
 
 import torch
 
+from ddpipe.jobs.pipeline import plan_recipe
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.transformer import first_weights
-from ddpipe.pipeline import plan_recipe
+from ddpipe.ranks.parallel import fill
 from ddpipe.ranks.world import World, local_device
 from ddpipe.recipe import Site, parse_recipe
 from ddpipe.train.loader import Loader
 from ddpipe.train.meter import Meter
-from ddpipe.train.parallel import fill
 from ddpipe.train.plain import PlainLoop
 from ddpipe.train.stepper import Stepper
 

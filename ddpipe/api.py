@@ -11,11 +11,11 @@ from filelock import FileLock
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ddpipe.errors import UserError
-from ddpipe.pins import pin, pinned_plan
-from ddpipe.pipeline import plan_recipe, preparing
+from ddpipe.jobs.pipeline import plan_recipe
 from ddpipe.recipe import Recipe, Site, load_recipe
-from ddpipe.schedule.plan import Plan
-from ddpipe.storage import FORMAT, Store, check_format
+from ddpipe.schedule.plan import Plan, pin, pinned_plan
+from ddpipe.store.files import FORMAT, Store, check_format
+from ddpipe.store.locks import preparing
 from ddpipe.train.loader import Batch, Loader
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,5 @@
-"""The Prefect flows, which install as `ddpipe.flows`. They only orchestrate.
+"""The Prefect flows, which install as `ddpipe.flows`. They call `ddpipe.jobs` for the work, and add what
+Prefect and MLflow need: tasks, retries, artifacts and metrics.
 
     prepare ("cpu" pool) -> train ("gpu" pool) -> evaluate (in train's process)
 

@@ -1,10 +1,12 @@
 """What a flow run shows in Prefect: live progress, reports and links."""
 
+import logging
 import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 import httpx
@@ -12,12 +14,22 @@ import orjson
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate
 
-from ddpipe.flows.harness import current, patiently
-from ddpipe.progress import Progress
-from ddpipe.services.redact import redact
+from ddpipe.data.progress import Progress
+from ddpipe.data.snapshot import Snapshot
+from ddpipe.flows.supervision import current, patiently
+from ddpipe.jobs.pipeline import Pipeline
+from ddpipe.recipe import Site
+from ddpipe.runs.run import REPORT, Run
+from ddpipe.schedule.plan import Plan
+from ddpipe.services.environment import redact
+from ddpipe.store.files import Store
+
+if TYPE_CHECKING:
+    from ddpipe.report import Report
+
+log = logging.getLogger(__name__)
 
 UPDATE_SECONDS = 2
-_PROGRESS = re.compile(r"(.+): ([\d,]+) of ([\d,]+)")
 
 
 def show(key: str, data: Any, description: str, kind: str = "markdown") -> None:
@@ -39,12 +51,6 @@ def show_link(client: SyncPrefectClient, flow_run: UUID, url: str) -> None:
     patiently(lambda: client.create_artifact(artifact))
 
 
-def parse_progress(description: str) -> tuple[str, int, int] | None:
-    if match := _PROGRESS.fullmatch(description):
-        return match[1], int(match[2].replace(",", "")), int(match[3].replace(",", ""))
-    return None
-
-
 @contextmanager
 def live_progress() -> Iterator[Progress]:
     """A progress artifact for each stage. A thread sends them, so work never waits for Prefect."""
@@ -57,6 +63,7 @@ def live_progress() -> Iterator[Progress]:
     def send(stage: str, done: int, total: int) -> None:
         percent = 100 * done / total if total else 100.0
         values: dict[str, Any] = {"data": percent, "description": f"{stage}: {done:,} of {total:,}"}
+        values["metadata_"] = {"stage": stage, "done": str(done), "total": str(total)}  # for the terminal
         if stage in artifacts:  # directly, since the client's method would also store an event each time
             client.request("PATCH", "/artifacts/{id}", path_params={"id": artifacts[stage]}, json=values)
         else:
@@ -80,3 +87,42 @@ def live_progress() -> Iterator[Progress]:
     finally:
         over.set()
         thread.join(5)
+
+
+def report_data(run: Run, stages: Pipeline) -> None:
+    """Show the run's dataset and plan in Prefect, and leave them in the store for MLflow."""
+    from ddpipe.report import dataset_report, plan_report  # matplotlib is slow to import
+
+    site, store, name = stages.site, stages.store, run.recipe.name
+    snapshot, plan = Snapshot.load(store, run.snapshot), Plan.load(store, run.plan)
+    histogram, layout = stages.histograms(snapshot), stages.layout(run.recipe, snapshot)  # stored by now
+    rows = [
+        {"length": length, **counts, "steps": plan.bucket_steps.get(length, 0)}
+        for length, counts in layout.buckets().items()
+    ]
+    show(f"buckets-{name}", rows, "Sequences, tokens and planned steps by length.", "table")
+    for kind, made, about in (
+        ("dataset", dataset_report(site, snapshot, layout, histogram), "Sources, length histogram and buckets."),
+        ("plan", plan_report(run.recipe, plan, site), "Steps, curriculum and ledger."),
+    ):
+        show(f"{kind}-{name}", made.markdown, about)
+        for path, content in report_files(kind, made).items():
+            store.write(f"{run.key}/artifacts/{path}", content)
+    log.info("Run %s: %s steps of %s tokens.", run.name, f"{plan.steps:,}", f"{plan.tokens_per_step:,}")
+
+
+def report_run(run: Run, site: Site) -> dict[str, bytes | Path]:
+    """Write the run's report and show it in Prefect. Return all its reports' files, for MLflow."""
+    from ddpipe.report import run_report
+
+    store, made = Store.of(site), run_report(run, site)
+    store.upload(f"{run.key}/{REPORT}", made.save(run.folder(site) / REPORT))
+    show(f"run-{run.recipe.name}", made.markdown, "Loss, throughput and scores.")
+    prefix = f"{run.key}/artifacts/"
+    stored = {key.removeprefix(prefix): store.read(key) for key in store.sizes(prefix.rstrip("/"))}
+    return {**stored, **report_files("run", made)}
+
+
+def report_files(kind: str, report: "Report") -> dict[str, bytes]:
+    figures = {f"figures/{kind}/{name}.png": png for name, png in report.figures.items()}
+    return {f"reports/{kind}.html": report.html.encode(), **figures}

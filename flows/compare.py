@@ -8,22 +8,19 @@ from prefect import flow
 from prefect.client.schemas.objects import State
 from prefect.states import Completed
 
-from ddpipe import pipeline
-from ddpipe.cluster import Cluster
-from ddpipe.comparison import Comparison, arm_recipes, plan_comparison
-from ddpipe.eval.tasks import check_tasks
+from ddpipe.data.progress import Progress
 from ddpipe.flows import artifacts
-from ddpipe.flows.harness import current, patiently, stage, supervised
-from ddpipe.flows.outcome import is_done
+from ddpipe.flows.artifacts import report_files
+from ddpipe.flows.follow import train_on_gpu
 from ddpipe.flows.prepare import recipe_name
-from ddpipe.flows.reports import report_files
 from ddpipe.flows.site import SiteFlags
+from ddpipe.flows.supervision import current, patiently, stage, supervised
 from ddpipe.flows.tracked import insistently, take_up
-from ddpipe.flows.trigger import train_on_gpu
-from ddpipe.progress import Progress
+from ddpipe.jobs.comparison import arm_recipes, plan_comparison
+from ddpipe.jobs.pipeline import pipeline
 from ddpipe.recipe import Recipe, Site
-from ddpipe.runs import Run
-from ddpipe.storage import Store
+from ddpipe.runs.run import Comparison, Run, is_done
+from ddpipe.store.files import Store
 
 if TYPE_CHECKING:
     from ddpipe.tracking.runs import TrackedRun
@@ -54,12 +51,9 @@ def compare(
 
     client, flow_run = current()
     here, url, recipes = site.here(), site.tracking_url(), arm_recipes(recipe, arms or (), seeds)
-    if recipe.eval.tasks:
-        stage("check tasks", lambda: check_tasks(recipe.eval, here))
     with artifacts.live_progress() as progress:
-        with pipeline.preparing(here), Cluster(here) as cluster:
-            snapshot = stage("tokenize", lambda: pipeline.tokenize(recipe, here, cluster, progress)).snapshot
-            comparison = stage("plan", lambda: plan_comparison(recipe, recipes, here, snapshot, cluster, progress))
+        with pipeline(here, progress, stage) as stages:
+            comparison = plan_comparison(recipe, recipes, stages)
         patiently(lambda: client.update_flow_run_labels(flow_run.id, {LABEL: comparison.id}))
         parent = insistently(lambda: TrackedRun.open(url, recipe.name, f"compare-{comparison.id}", None, flow_run.id))
         insistently(lambda: take_up(parent, flow_run.id))

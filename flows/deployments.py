@@ -1,18 +1,29 @@
-"""The standing deployments: one of each flow, for any recipe or run."""
+"""Deployments: a standing one of each flow, for any recipe or run, and one for each recipe that runs by itself."""
 
+import asyncio
 from typing import Any, cast
 from uuid import UUID
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from prefect import Flow
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.actions import DeploymentScheduleCreate
+from prefect.client.schemas.filters import DeploymentFilter, FlowFilter
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.client.schemas.schedules import CronSchedule
 from prefect.deployments.runner import RunnerDeployment
+from prefect.server.schemas import schedules as calendars
 from prefect.types.entrypoint import EntrypointType
+from pydantic import TypeAdapter, ValidationError
 
+from ddpipe.errors import UserError
 from ddpipe.flows.compare import compare
 from ddpipe.flows.evaluate import evaluate
 from ddpipe.flows.prepare import prepare
 from ddpipe.flows.site import SiteFlags
 from ddpipe.flows.train import train
 from ddpipe.recipe import Recipe
+from ddpipe.recipe.values import Name, explain
 from ddpipe.services.flow_runs import TAG
 from ddpipe.services.pools import create_pools
 
@@ -47,3 +58,90 @@ def apply(flow: Flow[..., Any], name: str, pool: str, **options: Any) -> UUID:
         flow, name, work_pool_name=pool, tags=[TAG], entrypoint_type=EntrypointType.MODULE_PATH, **options
     )
     return cast(UUID, deployment.apply())
+
+
+def deploy(name: str, recipe: Recipe, site: SiteFlags, cron: str | None, timezone: str) -> dict[str, Any]:
+    """The main job on this recipe, in place of any earlier deployment of that name."""
+    _check_name(name)
+    wanted = None if cron is None else _schedule(cron, timezone)
+    register()
+    earlier = _deployed().get(name)
+    active = not earlier or all(old.active for old in earlier.schedules)  # a user's pause is kept
+    made = apply(
+        prepare,
+        name,
+        "cpu",
+        parameters=main_job_parameters(recipe, site),
+        description=f"The main job on the recipe `{recipe.name}`: prepare what is new, train, evaluate.",
+    )
+    with get_client(sync_client=True) as client:
+        for old in client.read_deployment_schedules(made):
+            client.delete_deployment_schedule(made, old.id)
+        if wanted:
+            client.create_deployment_schedules(made, [DeploymentScheduleCreate(schedule=wanted, active=active)])
+        return _describe(client.read_deployment(made))
+
+
+def deployed() -> list[dict[str, Any]]:
+    return [_describe(deployment) for _, deployment in sorted(_deployed().items())]
+
+
+def undeploy(name: str) -> None:
+    """Its flow runs, and all that they stored, stay."""
+    known = _deployed()
+    if name not in known:
+        raise UserError(f"no deployment is named {name!r}; there are: {', '.join(known) or 'none'}")
+    with get_client(sync_client=True) as client:
+        client.delete_deployment(known[name].id)
+
+
+def _deployed() -> dict[str, DeploymentResponse]:
+    with get_client(sync_client=True) as client:
+        found = client.read_deployments(
+            flow_filter=FlowFilter.model_validate({"name": {"any_": [prepare.name]}}),
+            deployment_filter=DeploymentFilter.model_validate({"tags": {"all_": [TAG]}}),
+        )
+    return {deployment.name: deployment for deployment in found if deployment.name != ANY_RECIPE}
+
+
+def _check_name(name: str) -> None:
+    if name == ANY_RECIPE:
+        raise UserError(f"{ANY_RECIPE} names the deployment that `ddpipe run` uses. Give another --name.")
+    try:
+        TypeAdapter(Name).validate_python(name)
+    except ValidationError as error:
+        raise UserError(f"--name: {explain(error)}") from None
+
+
+def _schedule(cron: str, timezone: str) -> CronSchedule:
+    try:
+        ZoneInfo(timezone)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise UserError(f"--timezone {timezone} is not known; write it like UTC or Europe/Paris") from None
+    try:
+        schedule = CronSchedule(cron=cron, timezone=timezone)
+        _next_time(schedule)  # 30 February is well formed too
+    except (ValueError, IndexError):
+        raise UserError(
+            f"--cron {cron!r} names no time. Give minute, hour, day, month and weekday, "
+            "such as '0 2 * * *' for 02:00 every day."
+        ) from None
+    return schedule
+
+
+def _next_time(schedule: CronSchedule) -> str:
+    calendar = calendars.CronSchedule.model_validate(schedule.model_dump())
+    return asyncio.run(calendar.get_dates(1))[0].isoformat(" ", "minutes")
+
+
+def _describe(deployment: DeploymentResponse) -> dict[str, Any]:
+    crons = [item.schedule for item in deployment.schedules if isinstance(item.schedule, CronSchedule)]
+    paused = deployment.paused or not all(item.active for item in deployment.schedules)
+    return {
+        "name": deployment.name,
+        "id": deployment.id,
+        "cron": crons[0].cron if crons else None,
+        "timezone": crons[0].timezone if crons else None,
+        "next": _next_time(crons[0]) if crons and not paused else None,
+        "paused": paused,
+    }

@@ -1,29 +1,24 @@
 """The evaluation deployment: scores, and the model in MLflow's registry."""
 
 import functools
-import os
-import subprocess
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import orjson
 from prefect import flow
 from prefect.client.schemas.objects import State
 from prefect.states import Completed
 
 from ddpipe.errors import UserError
 from ddpipe.flows import artifacts
-from ddpipe.flows.harness import current, stage, supervised
-from ddpipe.flows.outcome import Outcome, evaluation_id
-from ddpipe.flows.reports import report_run
+from ddpipe.flows.artifacts import report_run
 from ddpipe.flows.site import SiteFlags
+from ddpipe.flows.supervision import current, stage, supervised
 from ddpipe.flows.tracked import insistently, open_tracked
+from ddpipe.jobs.evaluation import export_model, score_model
 from ddpipe.recipe import Site
-from ddpipe.runs import Run, all_runs
-from ddpipe.services.environment import site_variables
-from ddpipe.services.redact import redact
-from ddpipe.services.tether import tethered
-from ddpipe.storage import Store
+from ddpipe.runs.run import Outcome, Run, evaluation_id
+from ddpipe.services.environment import redact
+from ddpipe.store.files import Store
 from ddpipe.train.launch import TrainResult, finished_result
 
 if TYPE_CHECKING:
@@ -67,15 +62,18 @@ def evaluate(
         scores = {name: score for name, score in scores.items() if not name.startswith("score_errors/")}
     held_out = insistently(lambda: tracked.client.get_run(tracked.id)).data.metrics.get("held_out/loss")
 
-    version = insistently(lambda: registry.registered(tracked))
-    if export and not version:
-        folder = result.run_dir / "export"
-        stage("export", lambda: _command(here, "export", result.checkpoint, folder))
-        facts = {"run": run, "dataset": record.snapshot, "plan": record.plan}
-        name = record.recipe.name
-        version = stage(
-            "register", lambda: insistently(lambda: registry.register(tracked, name, folder, result.steps, facts))
-        )
+    @functools.cache
+    def exported() -> Path:
+        stage("export", lambda: export_model(result.checkpoint, result.run_dir / "export"))
+        return result.run_dir / "export"
+
+    name, facts = record.recipe.name, {"run": run, "dataset": record.snapshot, "plan": record.plan}
+    version = insistently(lambda: registry.registered(tracked, name))
+    if export:
+        if not version:
+            exported()  # a stage of its own, before the next
+        register = functools.partial(registry.register, tracked, name, exported, result.steps, facts)
+        version = stage("register", lambda: insistently(register))
     if version:
         insistently(lambda: registry.attach_scores(tracked, version, [*scores, "held_out/loss"]))
     insistently(lambda: tracked.set_status("FINISHED"))
@@ -96,21 +94,13 @@ def evaluate(
 
 
 def load_run(store: Store, name: str) -> Run:
-    if "/" in name or not store.exists(f"runs/{name}/run.json"):
-        known = ", ".join(run.name for run in all_runs(store)[-5:]) or "none"
-        raise UserError(
-            f"this worker finds no run {name!r} in {store.address}; the newest there are: {known}. "
-            "Workers on several machines need a --store that all of them reach."
-        )
-    return Run.load(store, name)
+    return Run.named(store, name, "Workers on several machines need a --store that all of them reach.")
 
 
 def _score(run: Run, site: Site, result: TrainResult, tasks: list[str], tracked: "TrackedRun") -> Any:
-    settings, out = run.recipe.eval, result.run_dir / "eval"
-    options = {"data": settings.data, "shots": settings.shots, "limit": settings.limit, "run": run.name, "out": out}
-    flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
-    _command(site, "eval", result.checkpoint, *(f"--tasks={task}" for task in tasks), *flags)
-    scores = orjson.loads((out / "scores.json").read_bytes())
+    settings, out = run.recipe.eval.model_copy(update={"tasks": tasks}), result.run_dir / "eval"
+    with artifacts.live_progress() as progress:
+        scores = score_model(str(result.checkpoint), settings, site, out, run.name, progress)
 
     files: dict[str, bytes | Path] = {}
     for path in filter(Path.is_file, out.rglob("*")):
@@ -125,14 +115,3 @@ def _score(run: Run, site: Site, result: TrainResult, tasks: list[str], tracked:
     ]
     artifacts.show(f"scores-{run.recipe.name}", rows, "Each task's score, from 0 to 1.", "table")
     return scores
-
-
-def _command(site: Site, *arguments: object) -> None:
-    """In a process of its own, which gives the GPUs' memory back and cannot take the flow down."""
-    done = subprocess.run(
-        tethered(*arguments), env=os.environ | site_variables(site), capture_output=True, text=True, errors="replace"
-    )
-    if done.returncode == 2:
-        raise UserError(done.stderr.rpartition("Error: ")[2].strip())
-    if done.returncode:
-        raise RuntimeError(f"`ddpipe {arguments[0]}` ended with status {done.returncode}: {done.stderr[-2000:]}")

@@ -1,6 +1,7 @@
 """The main job."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from prefect import flow, runtime
@@ -8,19 +9,16 @@ from prefect.client.schemas.objects import FlowRun, State
 from prefect.states import Completed
 from pydantic import ValidationError
 
-from ddpipe import pipeline
-from ddpipe.cluster import Cluster
-from ddpipe.eval.tasks import check_tasks
 from ddpipe.flows import artifacts
-from ddpipe.flows.decide import decide
-from ddpipe.flows.harness import current, patiently, stage, supervised
-from ddpipe.flows.outcome import Outcome, is_done
-from ddpipe.flows.reports import report_data
+from ddpipe.flows.artifacts import report_data
+from ddpipe.flows.follow import train_on_gpu
 from ddpipe.flows.site import SiteFlags
-from ddpipe.flows.trigger import train_on_gpu
+from ddpipe.flows.supervision import current, patiently, stage, supervised
+from ddpipe.jobs.pipeline import pipeline, plainly
 from ddpipe.recipe import Recipe
+from ddpipe.runs.run import Outcome, is_done
 from ddpipe.services import flow_runs
-from ddpipe.storage import Store
+from ddpipe.store.files import Store
 
 
 def recipe_name() -> str:
@@ -46,15 +44,12 @@ def prepare(recipe: Recipe, site: SiteFlags = SiteFlags(), fresh: bool = False) 
         client.update_flow_run_labels(flow_run.id, {flow_runs.YIELDED_TO: str(earlier.id)})
         return flow_runs.skipped()
 
-    with artifacts.live_progress() as progress, Cluster(here, always=True) as cluster:
-        with pipeline.preparing(here):
-            run, reason = decide(recipe, here, fresh, cluster, progress)
+    with artifacts.live_progress() as progress, pipeline(here, progress, stage, always=True) as stages:
+        run, reason = stages.choose_run(recipe, fresh)
         patiently(lambda: client.update_flow_run_labels(flow_run.id, {flow_runs.RUN: run.name}))
         if is_done(store, run):
             return Completed(name="Nothing to do", message=f"Nothing to do. {reason}")
-        if recipe.eval.tasks:
-            stage("check tasks", lambda: check_tasks(recipe.eval, here))
-        report_data(run, here, cluster, progress)
+        stage("report", lambda: report_data(run, replace(stages, stage=plainly)))
 
     train_on_gpu(run, site.model_copy(update={"store": store.address}))
     outcome = Outcome.find(store, run)

@@ -8,34 +8,16 @@ from pydantic import Field, field_validator
 from ddpipe.errors import UserError
 from ddpipe.recipe import Site
 from ddpipe.recipe.data import without_credentials
-from ddpipe.recipe.values import Bytes, Count, Settings
-from ddpipe.services.redact import without_login
-from ddpipe.storage import Store
+from ddpipe.recipe.site import Unset
+from ddpipe.services.environment import without_login
+from ddpipe.store.files import Store
 
 
-class SiteFlags(Settings):
+class SiteFlags(Unset):
     """Where and with what to run. What is left empty comes from the worker's `DDPIPE_*` variables."""
 
     workspace: str | None = None
     """The folder for working files, as an absolute path on the worker."""
-    store: str | None = None
-    """An s3:// address or a shared folder for tokens, plans and checkpoints."""
-    cache_size: Bytes | None = None
-    """The most bytes of disk for local copies of a remote store."""
-    workers: Count | None = None
-    """Dask workers to start."""
-    dask_address: str | None = None
-    """An existing Dask scheduler to use instead."""
-    nproc: Count | None = None
-    """Training ranks to start. Default: as many of the worker's GPUs as divide a step."""
-    micro_batch: Count | None = None
-    """Tokens in one forward pass of one rank."""
-    attention: str | None = None
-    """The attention backend."""
-    recompute: bool | None = None
-    """Recompute activations in the backward pass, to save memory."""
-    compile: bool | None = None
-    """Use torch.compile."""
     mlflow_url: str | None = Field(None, title="MLflow URL")
     """The MLflow server. Its credentials come from the worker's environment."""
 

@@ -1,19 +1,19 @@
 """What the flows tell MLflow about a run, and how they wait for it."""
 
 import logging
-import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import UUID
 
 import yaml
+from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_delay, wait_fixed
 
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.errors import UserError
-from ddpipe.runs import Run
+from ddpipe.runs.run import Run
 from ddpipe.schedule.plan import Plan
 from ddpipe.services import flow_runs
-from ddpipe.storage import Store
+from ddpipe.store.files import Store
 
 if TYPE_CHECKING:
     from ddpipe.tracking.runs import TrackedRun
@@ -65,22 +65,20 @@ def insistently(call: Callable[[], Result]) -> Result:
     """Call MLflow, through an outage of some minutes."""
     from ddpipe.tracking.runs import is_outage
 
-    deadline, told = time.monotonic() + PATIENCE, False
-    while True:
-        try:
-            return call()
-        except Exception as error:
-            if not type(error).__module__.startswith(("mlflow", "requests", "urllib3")):
-                raise
-            if not is_outage(error) or time.monotonic() > deadline:
-                raise UserError(
-                    f"MLflow did not take the run: {error}. The checkpoint and metrics are safe in the "
-                    "store, and the next run of this recipe logs them."
-                ) from None
-            if not told:
-                log.warning("Waiting up to %d minutes for MLflow.", PATIENCE // 60)
-                told = True
-        time.sleep(3)
+    def tell(state: RetryCallState) -> None:
+        if state.attempt_number == 1:
+            log.warning("Waiting up to %d minutes for MLflow.", PATIENCE // 60)
+
+    rules: dict[str, Any] = {"wait": wait_fixed(3), "stop": stop_after_delay(PATIENCE), "before_sleep": tell}
+    try:
+        return Retrying(retry=retry_if_exception(is_outage), reraise=True, **rules)(call)
+    except Exception as error:
+        if not type(error).__module__.startswith(("mlflow", "requests", "urllib3")):
+            raise
+        raise UserError(
+            f"MLflow did not take the run: {error}. The checkpoint and metrics are safe in the "
+            "store, and the next run of this recipe logs them."
+        ) from None
 
 
 def _flatten(sections: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

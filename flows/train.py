@@ -12,16 +12,16 @@ from prefect.states import Completed
 from ddpipe.errors import UserError
 from ddpipe.eval.tasks import check_tasks
 from ddpipe.flows import artifacts
+from ddpipe.flows.artifacts import report_run
 from ddpipe.flows.evaluate import evaluate, load_run
-from ddpipe.flows.harness import current, patiently, stage, supervised
-from ddpipe.flows.reports import report_run
 from ddpipe.flows.site import SiteFlags
+from ddpipe.flows.supervision import current, patiently, stage, supervised
 from ddpipe.flows.tracked import insistently, open_tracked, take_up
 from ddpipe.recipe import Site
-from ddpipe.runs import Run
+from ddpipe.runs.metrics import TRAINER
+from ddpipe.runs.run import Run
 from ddpipe.services import flow_runs
-from ddpipe.storage import Store
-from ddpipe.train.journal import TRAINER
+from ddpipe.store.files import Store
 from ddpipe.train.launch import TrainResult, launch
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import tokenizers
 
-from ddpipe.data.vocabulary import BUILTIN
+from ddpipe.data.tokenizer import BUILTIN
 from ddpipe.recipe import override, parse_recipe
-from ddpipe.storage import Store
+from ddpipe.store.files import Store
 
 
 def ddpipe(*args, env=None, timeout=600):

@@ -5,9 +5,9 @@ import pytest
 from torch.utils.data import DataLoader
 
 import ddpipe
-from ddpipe.progress import silent
+from ddpipe.data.progress import silent
+from ddpipe.jobs.upkeep import collect_garbage, verify
 from ddpipe.recipe import load_recipe, override
-from ddpipe.upkeep import collect_garbage, verify
 from tests.helpers import jsonl, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")

@@ -2,11 +2,10 @@ import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
-import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
-from ddpipe.pipeline import plan_recipe, prepare
+from ddpipe.jobs.pipeline import plan_recipe, prepare
 from ddpipe.recipe import override
 from ddpipe.report import dataset_report
 from ddpipe.report.page import duration
@@ -49,14 +48,19 @@ def test_the_planners_estimate_of_a_masked_baseline_is_close_to_the_real_layouts
     assert cost["concat"]["context"] == 511.5
 
 
+def test_hours_follow_from_the_step_times_as_worked_out_by_hand(corpus, site):
+    recipe = recipe_for(corpus, layout__min_length=128, schedule__mixture={128: 3, 256: 1}, schedule__steps=8)
+    measured = {"device": "cpu", "seconds": {128: 600, 256: 1800}, "masked": 900}
+    cost = plan_summary(recipe, plan_recipe(recipe, site), site, measured)["cost"]
+    # Six steps of ten minutes and two of thirty; eight of thirty; eight of fifteen.
+    assert [cost[name]["hours"] for name in ("plan", "concat", "concat-masked")] == pytest.approx([2, 4, 2])
+
+
 @pytest.mark.slow
-def test_calibration_gives_hours_from_the_measured_step_times(recipe_file, site):
+def test_calibration_gives_hours_between_those_of_the_fastest_and_the_slowest_step(recipe_file, site):
     result = ddpipe_json("plan", recipe_file, "--calibrate", "--workspace", site.workspace)
     seconds = result["calibration"]["seconds"]
-    expected = np.dot(
-        [bucket["steps"] for bucket in result["buckets"].values()], [seconds[n] for n in result["buckets"]]
-    )
-    assert result["cost"]["plan"]["hours"] == pytest.approx(expected / 3600)
+    assert min(seconds.values()) < result["cost"]["plan"]["hours"] * 3600 / 12 < max(seconds.values())
     assert result["cost"]["concat"]["hours"] == pytest.approx(12 * seconds["256"] / 3600)
 
 

@@ -1,15 +1,19 @@
 """Corpora and stores on a real S3 server."""
 
+import threading
+import time
+
 import pytest
 
+from ddpipe.data.progress import silent
 from ddpipe.errors import UserError
-from ddpipe.locks import Lease
-from ddpipe.pipeline import plan_recipe, prepare
-from ddpipe.progress import silent
+from ddpipe.jobs.pipeline import plan_recipe, prepare
+from ddpipe.jobs.upkeep import verify
 from ddpipe.recipe import Site
-from ddpipe.storage import Store
+from ddpipe.store import locks
+from ddpipe.store.files import Store
+from ddpipe.store.locks import Lease, collecting, preparing
 from ddpipe.train.loader import Loader
-from ddpipe.upkeep import verify
 from tests.helpers import jsonl, recipe_for, wait_for, write
 
 pytestmark = pytest.mark.slow
@@ -73,10 +77,12 @@ def test_another_runs_files_make_room_in_the_cache(s3, tmp_path):
         assert sum(file.stat().st_size for file in (site.workspace / "cache").iterdir()) <= 30_000
 
 
-@pytest.mark.parametrize("later", [Lease(until=123456789.25), Lease(until=1), None], ids=["longer", "shorter", "gone"])
+@pytest.mark.parametrize(
+    "later", [Lease(renewals=123456789), Lease(renewals=1), None], ids=["longer", "shorter", "gone"]
+)
 def test_a_record_that_changes_while_it_is_read_is_read_again(later, s3, monkeypatch):
     store, open_file = Store(s3), Store.open
-    store.save("lease.json", Lease(until=1234.5))
+    store.save("lease.json", Lease(renewals=1234))
 
     def open_then_change(self, key):
         monkeypatch.setattr(Store, "open", open_file)
@@ -86,3 +92,31 @@ def test_a_record_that_changes_while_it_is_read_is_read_again(later, s3, monkeyp
 
     monkeypatch.setattr(Store, "open", open_then_change)
     assert store.find("lease.json", Lease) == later
+
+
+def test_gc_tells_a_live_preparation_from_a_dead_one_whatever_their_clocks_say(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(locks, "RENEWAL", 0.1)
+    site, store = Site(workspace=tmp_path, store=s3), Store(s3)
+    with preparing(site):
+        monkeypatch.setattr(time, "time", lambda real=time.time: real() + 3600)  # gc's machine is an hour ahead
+        with pytest.raises(UserError, match="a preparation is running"), collecting(site):
+            pass
+    store.save("leases/prepare/dead.json", Lease(until=1e12))  # as format 1's first release wrote them
+    with collecting(site):
+        assert not store.sizes("leases/prepare")
+    assert not store.sizes("leases")
+
+
+def test_a_preparation_waits_for_gc(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(locks, "RENEWAL", 0.05)
+    site, began = Site(workspace=tmp_path, store=s3), threading.Event()
+
+    def prepare():
+        with preparing(site):
+            began.set()
+
+    with collecting(site):
+        (thread := threading.Thread(target=prepare)).start()
+        assert not began.wait(2 * locks.PATIENCE * locks.RENEWAL)
+    assert began.wait(60)
+    thread.join()

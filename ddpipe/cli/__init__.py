@@ -9,7 +9,7 @@ from typer import Typer
 
 from ddpipe.cli.app import app
 
-_IN_ORDER_OF_HELP = "jobs data plans training models comparing reports servers schedules store"
+_IN_ORDER_OF_HELP = "jobs data training models servers"
 
 
 def load_commands() -> Typer:

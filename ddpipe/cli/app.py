@@ -4,11 +4,13 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
 from ddpipe.errors import UserError
+from ddpipe.ranks.launch import STOPPED, RankError, Stopped
+from ddpipe.recipe import Site, load_recipe
 
 app = typer.Typer(
     help="Text in, a trained long-context language model out, by dataset decomposition.",
@@ -20,19 +22,6 @@ app = typer.Typer(
 
 DASK = ("workers", "dask_address")
 TRAINER = ("nproc", "micro_batch", "attention", "recompute", "compile", "cache_size")
-
-_SITE_FLAGS: dict[str, tuple[Any, str | None, str]] = {
-    "workspace": (str, "DIR", "Where everything is kept. Default: ./ddpipe-workspace."),
-    "store": (str, "ADDRESS", "An s3:// address or folder for tokens and checkpoints."),
-    "cache_size": (str, "BYTES", "The most disk space for copies of a remote store."),
-    "workers": (int, "N", "Dask workers to start. Default: one for each core."),
-    "dask_address": (str, "ADDRESS", "An existing Dask scheduler."),
-    "nproc": (int, "N", "Ranks to start."),
-    "micro_batch": (str, "TOKENS", "Tokens in one forward pass. Default: the most that fit."),
-    "attention": (str, "BACKEND", "The attention backend. Default: the fastest that works."),
-    "recompute": (bool, None, "Recompute activations, to save memory."),
-    "compile": (bool, None, "Use torch.compile. Default: on a GPU."),
-}
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on one line.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Start on today's data, even if a run is unfinished.")]
@@ -47,8 +36,11 @@ def _parameter(name: str, annotation: Any, default: Any = None) -> inspect.Param
 
 
 def _site_flag(name: str) -> inspect.Parameter:
-    kind, metavar, text = _SITE_FLAGS[name]
-    option = typer.Option(metavar=metavar, help=text, envvar=f"DDPIPE_{name.upper()}")
+    """A value stays text here, since `Site` knows how to read it."""
+    field = Site.model_fields[name]
+    kind = bool if bool in (field.annotation, *get_args(field.annotation)) else str
+    metavar = None if kind is bool else "VALUE"
+    option = typer.Option(metavar=metavar, help=field.description, envvar=f"DDPIPE_{name.upper()}")
     return _parameter(name, Annotated[kind | None, option])
 
 
@@ -68,7 +60,6 @@ def command(*flags: str, name: str | None = None) -> Callable[[Callable[..., Non
         @functools.wraps(function)
         def run(**values: Any) -> None:
             from ddpipe.cli.output import fail, start_logging
-            from ddpipe.recipe import Site, load_recipe
 
             start_logging()
             try:
@@ -80,6 +71,8 @@ def command(*flags: str, name: str | None = None) -> Callable[[Callable[..., Non
                 function(**values)
             except (UserError, OSError) as error:
                 fail(str(error))
+            except (Stopped, RankError) as error:
+                fail(str(error), STOPPED if isinstance(error, Stopped) else 1)
 
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -1,18 +1,20 @@
-"""`init` and `prepare`."""
+"""Commands on a corpus and its store: `init`, `prepare`, `plan`, `trace`, `verify` and `gc`."""
 
-from typing import TYPE_CHECKING, Annotated
+import logging
+from typing import Annotated
 
 import typer
 
-from ddpipe.cli.app import DASK, Json, command
+from ddpipe.cli.app import DASK, TRAINER, Json, command
+from ddpipe.cli.output import emit, fail, progress, shown
+from ddpipe.recipe import Recipe, Site
 
-if TYPE_CHECKING:
-    from ddpipe.recipe import Recipe, Site
+log = logging.getLogger(__name__)
 
 
 @command()
 def init(
-    site: "Site",
+    site: Site,
     path: Annotated[str, typer.Argument(metavar="PATH", help="A file, folder, glob or s3:// address.")],
     tokenizer: Annotated[str | None, typer.Option(help="A hub name, a tokenizer.json or builtin-4k.")] = None,
     text_field: Annotated[str | None, typer.Option(help="The field with the text. Default: guessed.")] = None,
@@ -21,18 +23,16 @@ def init(
     """Print a commented recipe that suits the corpus at PATH and this machine."""
     import yaml
 
-    from ddpipe.cli.output import emit
-    from ddpipe.recipes.suggest import suggest_recipe
+    from ddpipe.jobs.init import suggest_recipe
 
     text = suggest_recipe(path, site, tokenizer, text_field)
     emit(True, yaml.safe_load(text)) if as_json else print(text, end="")
 
 
 @command(*DASK)
-def prepare(recipe: "Recipe", site: "Site", as_json: Json = False) -> None:
+def prepare(recipe: Recipe, site: Site, as_json: Json = False) -> None:
     """Tokenize, decompose and count the corpus, with no server."""
-    from ddpipe import pipeline
-    from ddpipe.cli.output import emit, progress, shown
+    from ddpipe.jobs import pipeline
     from ddpipe.report import dataset_report
 
     with progress() as update:
@@ -55,3 +55,87 @@ def prepare(recipe: "Recipe", site: "Site", as_json: Json = False) -> None:
     emit(
         as_json, result, *summary, f"Work units: {tokenized.built} built, {tokenized.reused} reused", f"Report: {path}"
     )
+
+
+@command(*DASK, *TRAINER)
+def plan(
+    recipe: Recipe,
+    site: Site,
+    calibrate: Annotated[bool, typer.Option("--calibrate", help="Time steps here, to give hours.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show what would be trained, and at what cost."""
+    from ddpipe.jobs.pipeline import plan_recipe
+    from ddpipe.report.plan import plan_report, plan_summary
+
+    with progress() as update:
+        planned, measured = plan_recipe(recipe, site, update), None
+        if calibrate:
+            from ddpipe.train.calibrate import calibrate as measure
+
+            measured = measure(recipe, planned, site, update)
+    report = plan_report(recipe, planned, site, measured)
+    path = report.save(site.workspace / "reports" / f"{recipe.name}-plan.html")
+    emit(as_json, plan_summary(recipe, planned, site, measured) | {"report": path}, *shown(report), f"Report: {path}")
+    for warning in planned.warnings:
+        log.warning(warning)
+
+
+@command(*DASK, "cache_size")
+def trace(
+    recipe: Recipe,
+    site: Site,
+    step: Annotated[int, typer.Option(metavar="N", help="The step, from 0.")],
+    run: Annotated[str | None, typer.Option(metavar="NAME", help="A run's folder name. Default: the latest.")] = None,
+    full: Annotated[bool, typer.Option("--full", help="Print whole texts, not just their starts.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show the source file, record and text of each row of a step."""
+    from ddpipe.jobs.pipeline import trained_plan
+    from ddpipe.schedule.rows import trace_step
+
+    with progress() as update:
+        planned = trained_plan(recipe, site, run, update)
+    spans = trace_step(planned, site, step)
+    length = int(planned.lengths[step])
+    lines = (
+        f"row {span.row}  {span.source}  {span.file!r} record {span.record}, "
+        f"tokens {span.offset} to {span.offset + span.tokens}\n    {span.text if full else span.text[:200]!r}"
+        for span in spans
+    )
+    result = {"plan": planned.id, "step": step, "length": length, "rows": [span._asdict() for span in spans]}
+    emit(as_json, result, f"Step {step}: length {length}", *lines)
+
+
+@command()
+def verify(site: Site, as_json: Json = False) -> None:
+    """Check stored files against their hashes, and set damaged ones aside."""
+    from ddpipe.jobs.upkeep import verify as check
+
+    with progress() as update:
+        found = check(site, update)
+    lines = [f"damaged: {key}" for key in found.damaged] + [f"missing: {key}" for key in found.missing]
+    emit(
+        as_json, found._asdict(), *lines, f"Checked {found.checked:,} files: {len(lines) or 'none'} damaged or missing."
+    )
+    if lines:
+        fail(
+            "the store is not whole. Prepare again to rebuild its data, of which the damaged files now lie under "
+            "damaged/. A damaged checkpoint stays where it is, and training passes over it.",
+            1,
+        )
+
+
+@command()
+def gc(
+    site: Site,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the files and remove nothing.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Remove stored files that no run and no corpus's latest preparation needs."""
+    from ddpipe.jobs.upkeep import collect_garbage
+
+    files = collect_garbage(site, dry_run)
+    size = sum(files.values())
+    summary = f"{'Would remove' if dry_run else 'Removed'} {len(files):,} files, {size / 1e6:,.1f} MB."
+    emit(as_json, {"dry_run": dry_run, "files": list(files), "bytes": size}, *(files if dry_run else ()), summary)

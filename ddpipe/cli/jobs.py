@@ -1,21 +1,30 @@
-"""The main job, followed from the terminal."""
+"""`demo`, `run` and `compare`: flows, followed from the terminal."""
 
+import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from ddpipe.cli.app import DASK, TRAINER, Fresh, Json, command
+from ddpipe.cli.output import emit, fail, progress, shown
+from ddpipe.errors import UserError
+from ddpipe.recipe import Recipe, Site
+from ddpipe.runs.metrics import METRICS
+from ddpipe.runs.run import Comparison, Run
+from ddpipe.store.files import Store
 
 if TYPE_CHECKING:
-    from ddpipe.recipe import Recipe, Site
+    from prefect.client.schemas.objects import FlowRun
+
     from ddpipe.services.session import Services
 
 
 @contextmanager
-def flow_services(site: "Site") -> Iterator["Services"]:
+def flow_services(site: Site) -> Iterator["Services"]:
     """Servers, workers and deployments for a command that follows a flow run."""
-    from ddpipe.cli.output import fail
     from ddpipe.services.session import services
 
     try:
@@ -33,23 +42,24 @@ def flow_services(site: "Site") -> Iterator["Services"]:
 
 
 @command(*DASK, *TRAINER)
-def demo(site: "Site", as_json: Json = False) -> None:
+def demo(site: Site, as_json: Json = False) -> None:
     """Run the main job on a built-in recipe and corpus, offline."""
-    from ddpipe.recipes import demo_recipe
+    from ddpipe.jobs.demo import demo_recipe
 
     _main_job(demo_recipe(site), site, False, as_json)
 
 
 @command(*DASK, *TRAINER)
-def run(recipe: "Recipe", site: "Site", fresh: Fresh = False, as_json: Json = False) -> None:
+def run(recipe: Recipe, site: Site, fresh: Fresh = False, as_json: Json = False) -> None:
     """The main job: prepare, train and evaluate, under Prefect and MLflow."""
     _main_job(recipe, site, fresh, as_json)
 
 
-def _main_job(recipe: "Recipe", site: "Site", fresh: bool, as_json: bool) -> None:
-    from ddpipe.cli.output import emit, progress
-    from ddpipe.cli.summary import summarize
+def _main_job(recipe: Recipe, site: Site, fresh: bool, as_json: bool) -> None:
 
+    from ddpipe.eval.tasks import named_tasks
+
+    named_tasks(recipe.eval.tasks)  # a slip need not wait for the servers
     started = time.monotonic()
     with flow_services(site) as found:
         from ddpipe.flows.deployments import MAIN_JOB, main_job_parameters
@@ -61,3 +71,82 @@ def _main_job(recipe: "Recipe", site: "Site", fresh: bool, as_json: bool) -> Non
             flow_run = run_and_follow(MAIN_JOB, parameters, recipe.name, found.queue, update)
         result, text = summarize(flow_run, site, found, time.monotonic() - started)
         emit(as_json, result, text)
+
+
+def summarize(flow_run: "FlowRun", site: Site, found: "Services", seconds: float) -> tuple[dict[str, Any], str]:
+    """The result as JSON, and for a person."""
+    from ddpipe.runs.run import REPORT, Outcome
+    from ddpipe.services import flow_runs
+
+    store = Store.of(site)
+    run = Run.load(store, str(flow_run.labels[flow_runs.RUN]))
+    if not (outcome := Outcome.find(store, run)):
+        raise UserError(f"{store.path(run.key)} lacks the outcome of {flow_runs.link(flow_run.id)}. Run again.")
+    folder = run.folder(site)
+    if store.remote:  # the trainer may have been on another machine
+        store.download(f"{run.key}/{REPORT}", folder / REPORT)
+        if not (folder / METRICS).exists():
+            store.download(f"{run.key}/{METRICS}", folder / METRICS)
+    checkpoint = folder / outcome.checkpoint
+    idle = flow_run.state_name != "Completed"
+    result = {
+        "run": run.name,
+        "run_dir": folder,
+        "steps": outcome.steps,
+        "checkpoint": checkpoint if checkpoint.exists() else store.path(f"{run.key}/{outcome.checkpoint}"),
+        "mlflow_run_id": outcome.mlflow_run_id,
+        "report": folder / REPORT,
+        "flow_run_id": flow_run.id,
+        "nothing_to_do": idle,
+        "held_out_loss": outcome.held_out_loss,
+        "scores": outcome.scores,
+        "model_version": outcome.model_version,
+    }
+    scores = (
+        outcome.scores if outcome.held_out_loss is None else {"Held-out loss": outcome.held_out_loss} | outcome.scores
+    )
+    rows = {name: f"{score:.4f}" for name, score in scores.items()} | {
+        "Checkpoint": result["checkpoint"],
+        "Model": f"{run.recipe.name}, version {outcome.model_version}, in MLflow's registry",
+        "Report": result["report"],
+        "Prefect": flow_runs.link(flow_run.id),
+        "MLflow": outcome.mlflow_link or outcome.mlflow_run_id,
+    }
+    width = max(map(len, rows))
+    done = f"Trained {run.name}: {outcome.steps:,} steps. This command took {seconds:.0f} s."
+    lines = ["", str(flow_run.state.message) if idle and flow_run.state else done]
+    lines += [f"  {name:{width}}  {value}" for name, value in rows.items()]
+    if found.temporary:
+        lines.append(f"To open both UIs: ddpipe up --workspace {shlex.quote(str(site.workspace))}")
+    return result, "\n".join(lines)
+
+
+@command(*DASK, *TRAINER)
+def compare(
+    recipe: Recipe,
+    site: Site,
+    arms: Annotated[str, typer.Option(metavar="A,B", help="Default: the recipe's, or the five built-in arms.")] = "",
+    seeds: Annotated[int | None, typer.Option(metavar="N", min=1, max=100, help="Default: 3.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Train decomposition and its baselines on equal tokens, and give a verdict."""
+    from ddpipe.jobs.comparison import arm_recipes
+    from ddpipe.report.comparison import arm_summaries, comparison_report, load_arms
+    from ddpipe.store.files import Store
+
+    names = list(arm_recipes(recipe, [name.strip() for name in arms.split(",") if name.strip()], seeds))
+    with flow_services(site) as found, progress() as update:
+        from ddpipe.flows.compare import DEPLOYMENT, LABEL
+        from ddpipe.flows.follow import run_and_follow
+        from ddpipe.flows.site import SiteFlags
+
+        flags = SiteFlags.of(site, found.mlflow_for_flows).model_dump(mode="json", exclude_none=True)
+        parameters = {"recipe": recipe.model_dump(mode="json"), "site": flags, "arms": names, "seeds": seeds}
+        flow_run = run_and_follow(DEPLOYMENT, parameters, f"compare {recipe.name}", found.queue, update)
+
+    comparison = Comparison.load(Store.of(site), str(flow_run.labels[LABEL]))
+    results = load_arms(comparison, site)
+    report = comparison_report(comparison, results)
+    path = report.save(site.workspace / "reports" / f"{recipe.name}-comparison-{comparison.id}.html")
+    result = {"report": path, "arms": arm_summaries(results), "verdict": report.sections[0].text}
+    emit(as_json, result, *shown(report, "Verdict", "Results"), f"Report: {path}")

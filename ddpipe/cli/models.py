@@ -1,23 +1,26 @@
-"""Commands on a trained model: `eval` and `export`."""
+"""Commands on trained models: `eval`, `export` and `dashboard`."""
 
 import os.path
 import re
+from collections.abc import Iterator
 from datetime import datetime
 from enum import StrEnum
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+import typer
+from rich.console import RenderableType
 from typer import Argument, Option
 
+from ddpipe.cli import output
 from ddpipe.cli.app import Json, command
+from ddpipe.cli.output import emit, shown
 from ddpipe.errors import UserError
+from ddpipe.recipe import Site, load_recipe
+from ddpipe.recipe.recipe import EvalSettings
 
 if TYPE_CHECKING:
-    import torch
-
-    from ddpipe.eval.evaluate import Evaluation
-    from ddpipe.recipe import Site
+    pass
 
 
 class Precision(StrEnum):
@@ -27,7 +30,7 @@ class Precision(StrEnum):
 
 @command("nproc", "micro_batch", name="eval")
 def evaluate(
-    site: "Site",
+    site: Site,
     model: Annotated[str, Argument(metavar="MODEL", help="A checkpoint, a model's folder or a hub name.")],
     tasks: Annotated[
         list[str] | None,
@@ -46,46 +49,24 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a checkpoint or a Hugging Face model."""
-    from ddpipe.cli import output
-    from ddpipe.cli.scores import tables
-    from ddpipe.eval.tasks import check_tasks
-    from ddpipe.recipe.evaluation import EvalSettings
+    from ddpipe.jobs.evaluation import score_model
 
     names = [name.strip() for item in tasks or ["held_out"] for name in _split(item) if name.strip()]
     if not names:
         raise UserError("--tasks is empty; give tasks, such as --tasks copa,piqa")
-    ready = check_tasks(EvalSettings(tasks=names, data=data, shots=shots, limit=limit), site)
-
-    from ddpipe.eval.evaluate import Evaluation
-    from ddpipe.eval.ranks import on_ranks
-    from ddpipe.eval.run_text import RunText
-
-    needs_text = any(one.task.kind in ("held-out", "passkey") for one in ready)
-    text = RunText.find(model, run, site) if needs_text else None
-    if not text and any(one.task.kind == "held-out" for one in ready):
-        raise UserError(f"{model} lies in no run, so it has no held-out text. Give --tasks, or --run NAME.")
     label = re.sub(r"[^\w.-]+", "_", Path(model).name)[:80]
     out = out or site.workspace / "evals" / f"{datetime.now():%Y%m%d-%H%M%S-%f}-{label}"
-    if out.exists() and not out.is_dir():
-        raise UserError(f"{out} is a file; give --out a folder")
-    precision = dtype.value if dtype else None
-    evaluation = Evaluation(model, ready, out, text, precision, max_length, rope_base, site.micro_batch)
-    if scores := on_ranks(partial(_evaluate, evaluation), site.nproc):
+    settings = EvalSettings(tasks=names, data=data, shots=shots, limit=limit)
+    options = {"dtype": dtype and dtype.value, "max_length": max_length, "rope_base": rope_base}
+    with output.progress() as progress:
+        scores = score_model(model, settings, site, out, run, progress, **options)
+    if scores:
         output.emit(as_json, scores | {"out": out.resolve()}, *tables(scores), f"Saved in {out}")
 
 
 def _split(item: str) -> list[str]:
     """A file's name may hold a comma."""
     return [item] if os.path.isfile(item) else item.split(",")  # noqa: PTH113 (never raises for a long list)
-
-
-def _evaluate(evaluation: "Evaluation", device: "torch.device") -> dict[str, Any]:
-    from ddpipe.cli import output
-    from ddpipe.eval.evaluate import evaluate
-
-    output.start_logging()  # a rank may be a new process
-    with output.progress() as progress:
-        return evaluate(evaluation, device, progress)
 
 
 @command()
@@ -96,9 +77,78 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a Hugging Face model folder."""
-    from ddpipe.cli import output
-    from ddpipe.model.export import export
+    from ddpipe.jobs.evaluation import export_model
 
     path = folder.resolve()
-    architecture = export(checkpoint, path, dtype.value)["architectures"][0]
+    architecture = export_model(checkpoint, path, dtype.value)["architectures"][0]
     output.emit(as_json, {"path": path, "architecture": architecture}, f"Wrote {path} ({architecture})")
+
+
+def tables(scores: dict[str, Any]) -> Iterator[RenderableType]:
+    def figures(result: dict[str, Any]) -> list[Any]:
+        counts = [result.get(key, "") for key in ("examples", "shots", "truncated")]
+        return [f"{100 * result['score']:.1f}", f"{100 * result['stderr']:.1f}", *counts]
+
+    rows = []
+    for name, result in scores["tasks"].items():
+        rows.append([name, *figures(result)])
+        for part in result.get("parts", []):
+            if "gold_position" in part:
+                rows.append([f"  gold at {part['gold_position']}", *figures(part)])
+    rows += [[f"{name} (mean)", *figures(result)] for name, result in scores["means"].items()]
+    if rows:
+        yield output.table(["Task", "Score %", "Error", "Examples", "Shots", "Truncated"], rows)
+
+    if probes := scores["tasks"].get("passkey", {}).get("parts"):
+        grid: dict[int, dict[str, str]] = {}
+        for part in probes:
+            grid.setdefault(part["length"], {})[f"{part['depth']:.0%}"] = f"{100 * part['score']:.0f}"
+        rows = [[length, *cells.values()] for length, cells in grid.items()]
+        yield output.table(["Length", *grid[probes[0]["length"]]], rows, "Passkey % by depth")
+
+    if held_out := scores.get("held_out"):
+        rows = [
+            [name, f"{sums['loss']:.4f}", f"{sums['bits_per_byte']:.4f}", sums["tokens"]]
+            for name, sums in [*held_out["by_source"].items(), ("(all)", held_out)]
+        ]
+        yield output.table(["Source", "Loss", "Bits per byte", "Tokens"], rows, "Held-out documents")
+        rows = [
+            [f"{span['start']} to {span['end']}", f"{span['loss']:.4f}", span["tokens"]]
+            for span in held_out["by_position"]
+        ]
+        yield output.table(["Position", "Loss", "Tokens"], rows)
+
+
+@command()
+def dashboard(
+    site: Site,
+    experiment: Annotated[str | None, typer.Argument(help="A recipe, or its name. Default: the latest run's.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write an HTML report across an experiment's runs, and one for each run."""
+    from ddpipe.recipe.files import packaged_recipes
+    from ddpipe.report import experiment_report, run_report
+    from ddpipe.runs.run import all_runs
+    from ddpipe.store.files import Store
+
+    every = all_runs(Store.of(site))
+    if not every:
+        raise UserError(f"{Store.of(site).address} has no runs. Give the --workspace that you trained in.")
+    name = experiment or every[-1].recipe.name
+    if experiment and (Path(experiment).is_file() or experiment in packaged_recipes()):
+        name = load_recipe(experiment).name
+    runs = [run for run in every if run.recipe.name == name]
+    if not runs:
+        raise UserError(
+            f"no run is named {name!r}. There are: {', '.join(sorted({run.recipe.name for run in every}))}."
+        )
+    report = experiment_report(name, runs, site)
+    path = report.save(site.workspace / "reports" / f"{name}-dashboard.html")
+    pages = {run.name: run_report(run, site).save(run.folder(site) / "report.html") for run in runs}
+    emit(
+        as_json,
+        {"report": path, "runs": pages},
+        *shown(report, "Runs"),
+        f"Report: {path}",
+        "Each run's own is report.html in its folder.",
+    )

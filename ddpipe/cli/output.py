@@ -14,7 +14,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ddpipe.progress import Progress
+from ddpipe.data.progress import Progress
 
 if TYPE_CHECKING:
     from ddpipe.report import Report

@@ -1,18 +1,16 @@
-"""The commands that keep servers and workers running."""
+"""The commands that keep servers and workers running, and that schedule the main job on them."""
 
 import signal
 from contextlib import suppress
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from ddpipe.cli.app import DASK, TRAINER, Json, command
+from ddpipe.cli.output import emit, table
 from ddpipe.errors import UserError
-
-if TYPE_CHECKING:
-    from ddpipe.recipe import Site
-
+from ddpipe.recipe import Recipe, Site
 
 Host = Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen. Beyond loopback needs credentials.")]
 Port = Annotated[int | None, typer.Option(metavar="N", help="Default: the workspace's last, or a free one.")]
@@ -20,11 +18,10 @@ Port = Annotated[int | None, typer.Option(metavar="N", help="Default: the worksp
 
 @command(*DASK, *TRAINER)
 def up(
-    site: "Site", host: Host = "127.0.0.1", prefect_port: Port = None, mlflow_port: Port = None, as_json: Json = False
+    site: Site, host: Host = "127.0.0.1", prefect_port: Port = None, mlflow_port: Port = None, as_json: Json = False
 ) -> None:
     """Prefect, MLflow and both workers in the foreground, until Ctrl-C."""
-    from ddpipe.cli.output import emit
-    from ddpipe.services.redact import without_login
+    from ddpipe.services.environment import without_login
     from ddpipe.services.session import services
 
     ports = {"prefect": prefect_port, "mlflow": mlflow_port}
@@ -50,7 +47,7 @@ class Pool(StrEnum):
 @command(*DASK, *TRAINER)
 def worker(
     pool: Annotated[Pool, typer.Argument(metavar="POOL", help="cpu prepares; gpu trains and evaluates.")],
-    site: "Site",
+    site: Site,
     queue: Annotated[str | None, typer.Option(hidden=True)] = None,
     register: Annotated[bool, typer.Option(hidden=True)] = True,
     as_json: Json = False,
@@ -59,7 +56,6 @@ def worker(
     import asyncio
     import os
 
-    from ddpipe.cli.output import emit
     from ddpipe.services.environment import configure, site_variables
     from ddpipe.services.probe import wait_for
 
@@ -86,7 +82,7 @@ class Server(StrEnum):
 @command()
 def serve(
     server: Annotated[Server, typer.Argument(metavar="SERVER", help="prefect or mlflow.")],
-    site: "Site",
+    site: Site,
     host: Host = "127.0.0.1",
     port: Annotated[int | None, typer.Option(metavar="N", help="Default: 4200 for Prefect, 5000 for MLflow.")] = None,
     descriptor: Annotated[int | None, typer.Option("--socket", hidden=True)] = None,
@@ -95,7 +91,6 @@ def serve(
     """One server alone, for a container or a service manager, until Ctrl-C."""
     import socket
 
-    from ddpipe.cli.output import emit
     from ddpipe.services import servers
 
     name: Any = server.value
@@ -107,3 +102,55 @@ def serve(
     emit(as_json, {"host": host, "port": port}, f"Starting {name} on {host}, port {port}.")
     with suppress(KeyboardInterrupt):
         servers.serve(name, site, listener)
+
+
+@command(*DASK, *TRAINER)
+def deploy(
+    recipe: Recipe,
+    site: Site,
+    cron: Annotated[str | None, typer.Option(metavar="EXPR", help="When to run. Default: only from the UI.")] = None,
+    timezone: Annotated[str, typer.Option(metavar="ZONE", help="Of --cron, such as Europe/Paris.")] = "UTC",
+    name: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the recipe's.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Schedule the main job."""
+    import os
+
+    from ddpipe.services.session import services
+
+    with services(site, "manage") as found:
+        from ddpipe.flows import deployments
+        from ddpipe.flows.site import SiteFlags
+
+        url = os.environ.get("MLFLOW_TRACKING_URI", "")
+        flags = SiteFlags.of(site, url if url and "@" not in url else None)
+        made = deployments.deploy(name or recipe.name, recipe, flags, cron, timezone)
+        when = f"next at {made['next']}" if made["next"] else "paused" if cron else "to be started from the UI"
+        hint = " Runs start while `ddpipe up` is running." if found.temporary or found.queue else ""
+        emit(as_json, made, f"Deployed {made['name']}, {when}.{hint}")
+
+
+@command()
+def deployments(site: Site, as_json: Json = False) -> None:
+    """List what `deploy` has scheduled."""
+    from ddpipe.services.session import services
+
+    with services(site, "manage"):
+        from ddpipe.flows.deployments import deployed
+
+        rows = deployed()
+        keys = ["name", "cron", "timezone", "next", "paused"]
+        shown = table(keys, ([str(row[key] or "") for key in keys] for row in rows))
+        emit(as_json, {"deployments": rows}, shown if rows else "Nothing is deployed.")
+
+
+@command()
+def undeploy(name: Annotated[str, typer.Argument(metavar="NAME")], site: Site, as_json: Json = False) -> None:
+    """Remove a deployment and its schedule. Its runs stay."""
+    from ddpipe.services.session import services
+
+    with services(site, "manage"):
+        from ddpipe.flows import deployments
+
+        deployments.undeploy(name)
+        emit(as_json, {"removed": name}, f"Removed {name}.")

@@ -1,7 +1,6 @@
-"""From corpus files to layouts. No torch.
+"""From corpus files to the token store. No torch.
 
-    files -> work units -> shards -> snapshot -> indexes -> layout
+    files -> work units -> shards -> snapshot
 
-Text is tokenized once, into immutable shards. A layout only says which spans of them form each
-sequence, so other lengths or a baseline cost an index and never a copy.
+Text is tokenized once, into immutable shards.
 """

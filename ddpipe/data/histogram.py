@@ -5,12 +5,12 @@ import functools
 import numpy as np
 from pydantic import BaseModel
 
-from ddpipe.data.arrow import Array
+from ddpipe.data.progress import Mapper, Progress
 from ddpipe.data.shard import Shard, read_documents
 from ddpipe.data.snapshot import Snapshot
-from ddpipe.progress import Mapper, Progress
 from ddpipe.recipe import Site
-from ddpipe.storage import Store
+from ddpipe.store.arrow import Array
+from ddpipe.store.files import Store
 
 BINS = 32
 

@@ -10,14 +10,13 @@ from pathlib import Path, PurePosixPath
 import orjson
 from pyarrow import fs
 
-from ddpipe.data.readers import format_of, naming
+from ddpipe.data.readers import format_of, naming, suffix_of
 from ddpipe.data.readers.records import File, Part
-from ddpipe.data.readers.sniff import suffix_of
 from ddpipe.data.readers.streams import open_raw
 from ddpipe.data.readers.tokens import LLMC_TYPES, NUMPY_MAGIC
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source
-from ddpipe.storage import locate
+from ddpipe.store.files import locate
 
 _LITTER = re.compile(
     r"(^|/)(\.|~\$|__MACOSX/|__pycache__/)|(^|/)(_SUCCESS|_(common_)?metadata|Thumbs\.db|desktop\.ini)$"
@@ -117,6 +116,7 @@ def _find_remote(address: str) -> Iterator[File]:
     if not wild and system.get_file_info(path).is_file:
         return iter([stat_file(address, PurePosixPath(path).name)])
     root = _root(path) if wild else path
+    # fsspec's `glob_translate` refuses `**.jsonl`, which recipes in use may have.
     pieces = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
     pattern = "".join(pieces.get(piece) or re.escape(piece) for piece in re.split(r"(\*\*/?|\*|\?)", path))
     found = system.get_file_info(fs.FileSelector(root, allow_not_found=True, recursive=True))

@@ -6,26 +6,27 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import xxhash
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from ddpipe.data.arrow import Array, column, deserialize, list_column, serialize, text_column, view
 from ddpipe.data.tokenizer import Ids, TokenizerSpec
-from ddpipe.ids import content_id
-from ddpipe.storage import DamagedError, Store
+from ddpipe.recipe.ids import content_id
+from ddpipe.store.arrow import Array, column, deserialize, list_column, serialize, text_column, view
+from ddpipe.store.files import DamagedError, Store
 
 SHARD_BYTES = 2**26
 SHARD_DOCUMENTS = 2**20
 _COLUMNS = ["tokens", "length", "hash", "text_bytes", "file", "place"]
+"""`place` is a document's record number: its line or row in its file."""
 
 
-class Shard(BaseModel):
+class Shard(BaseModel, validate_by_name=True, serialize_by_alias=True):
     id: str
     size: int
     documents: int
     tokens: int
     tokens_at: int
     """The byte at which the ids start, so that a row can be read without parsing the file."""
-    place_base: int = 0
+    records_before: int = Field(0, alias="place_base")
     """The lines or rows before this shard's work unit, in a file that was shared among several."""
 
     @property
@@ -47,19 +48,19 @@ class ShardWriter:
         self._files: dict[str, int] = {}
         self._rows = array("Q")
 
-    def add(self, ids: Ids, text_bytes: int, file: str, place: int) -> None:
+    def add(self, ids: Ids, text_bytes: int, file: str, record_number: int) -> None:
         """Add a document. Its end-of-text id is added here."""
         data = ids.astype(self.spec.dtype).tobytes() + self._eos
         self._tokens += data
         file_number = self._files.setdefault(file, len(self._files))
-        self._rows.extend((len(ids) + 1, xxhash.xxh3_64_intdigest(data), text_bytes, file_number, place))
+        self._rows.extend((len(ids) + 1, xxhash.xxh3_64_intdigest(data), text_bytes, file_number, record_number))
         if len(self._tokens) >= SHARD_BYTES or len(self._rows) >= 5 * SHARD_DOCUMENTS:
             self.flush()
 
     def flush(self) -> None:
         if not self._rows:
             return
-        lengths, hashes, text_bytes, files, places = np.frombuffer(self._rows, np.uint64).reshape(-1, 5).T
+        lengths, hashes, text_bytes, files, record_numbers = np.frombuffer(self._rows, np.uint64).reshape(-1, 5).T
         tokens = np.frombuffer(self._tokens, self.spec.dtype)
         columns = [
             list_column(tokens, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])),
@@ -67,7 +68,7 @@ class ShardWriter:
             column(hashes),
             column(text_bytes.astype(np.uint32)),
             pa.DictionaryArray.from_arrays(column(files.astype(np.int32)), text_column(list(self._files))),
-            column(places.astype(np.int64)),
+            column(record_numbers.astype(np.int64)),
         ]
         data = serialize(dict(zip(_COLUMNS, columns, strict=True)))
         tokens_at = deserialize(data, "a new shard")["tokens"].values.buffers()[1].address - data.address

@@ -1,13 +1,18 @@
-"""Snapshots: the shards that make up a corpus at one moment."""
+"""Snapshots: the shards that make up a corpus at one moment, and what is new in one since another."""
 
+import functools
 from typing import Self
 
+import numpy as np
 from pydantic import BaseModel
 
-from ddpipe.data.shard import Shard
+from ddpipe.data.progress import Mapper, Progress
+from ddpipe.data.shard import Shard, ShardWriter, read_columns, read_documents
 from ddpipe.data.tokenizer import TokenizerSpec
-from ddpipe.ids import make_id
-from ddpipe.storage import Store
+from ddpipe.recipe import Site
+from ddpipe.recipe.ids import make_id
+from ddpipe.store.arrow import Array, view
+from ddpipe.store.files import Store
 
 
 class Snapshot(BaseModel):
@@ -19,7 +24,7 @@ class Snapshot(BaseModel):
     @classmethod
     def of(cls, tokenizer: TokenizerSpec, sources: dict[str, list[Shard]]) -> Self:
         sources = dict(sorted(sources.items()))
-        shards = {name: [(shard.id, shard.place_base) for shard in held] for name, held in sources.items()}
+        shards = {name: [(shard.id, shard.records_before) for shard in held] for name, held in sources.items()}
         return cls(id=make_id(tokenizer.model_dump(), shards), tokenizer=tokenizer, sources=sources)
 
     @classmethod
@@ -51,3 +56,45 @@ class Head(BaseModel):
     """A corpus's latest snapshot, which `gc` keeps even if no run uses it."""
 
     snapshot: str
+
+
+def new_documents(site: Site, snapshot: Snapshot, since: str, cluster: Mapper, progress: Progress) -> Snapshot:
+    """A new shard may hold old documents: those of a file that grew, moved or was grouped anew.
+
+    Their old shards are then gone from the snapshot, so only those shards' hashes are compared.
+    """
+    store = Store.of(site)
+    before = {shard.id: shard for shard in Snapshot.load(store, since).shards}
+    now = {shard.id for shard in snapshot.shards}
+    gone = [read_documents(store, shard).hashes for id, shard in before.items() if id not in now]
+    seen = np.concatenate([np.empty(0, np.uint64), *gone])
+    added = [pair for pair in zip(snapshot.shard_sources, snapshot.shards, strict=True) if pair[1].id not in before]
+    kept = {number: [shard] for number, (_, shard) in enumerate(added)}
+    if len(seen):
+        work = functools.partial(_without, seen=seen, store=store, spec=snapshot.tokenizer)
+        for done, (number, shards) in enumerate(cluster.map(work, [shard for _, shard in added], len(added) / 20), 1):
+            kept[number] = shards
+            progress("new documents", done, len(added))
+    sources: dict[str, list[Shard]] = {}
+    for number, (source, _) in enumerate(added):
+        if kept[number]:
+            sources.setdefault(source, []).extend(kept[number])
+    fresh = Snapshot.of(snapshot.tokenizer, sources)
+    fresh.save(store)
+    return fresh
+
+
+def _without(shard: Shard, seen: Array, store: Store, spec: TokenizerSpec) -> list[Shard]:
+    starts, lengths, hashes = read_documents(store, shard)
+    new = np.flatnonzero(~np.isin(hashes, seen))
+    if len(new) == shard.documents:
+        return [shard]
+    writer = ShardWriter(store, spec)
+    batch = read_columns(store, shard, "tokens", "text_bytes", "file", "place")
+    tokens, files = view(batch["tokens"].values), batch["file"].to_pylist()
+    sizes, record_numbers = view(batch["text_bytes"]).tolist(), view(batch["place"]).tolist()
+    for row in new.tolist():
+        ids = tokens[starts[row] : starts[row] + lengths[row] - 1]
+        writer.add(ids, sizes[row], files[row], shard.records_before + record_numbers[row])
+    writer.flush()
+    return writer.shards

@@ -1,28 +1,92 @@
-"""From a recipe's sources to a snapshot, doing only the work that no receipt covers."""
+"""From a recipe's sources to a snapshot, doing only the work that no receipt covers, and saying what was left out."""
 
+import csv
 import functools
+import io
 import logging
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from pydantic import BaseModel
 
 from ddpipe.data.listing import list_source, real_address
-from ddpipe.data.receipt import Receipt, build_unit, receipt_key
-from ddpipe.data.rejects import Reject, Rejects
+from ddpipe.data.progress import Mapper, Progress
+from ddpipe.data.readers.records import Rejected
 from ddpipe.data.shard import Shard
 from ddpipe.data.snapshot import Head, Snapshot
-from ddpipe.data.tokenizer import TokenizerSpec
-from ddpipe.data.units import Unit, make_units
-from ddpipe.data.vocabulary import resolve_tokenizer
+from ddpipe.data.tokenizer import TokenizerSpec, resolve_tokenizer
+from ddpipe.data.units import Receipt, Unit, build_unit, make_units, receipt_key
 from ddpipe.errors import UserError
-from ddpipe.ids import make_id
-from ddpipe.progress import Mapper, Progress
 from ddpipe.recipe import Recipe, Site
-from ddpipe.storage import Store, replacing
+from ddpipe.recipe.ids import make_id
+from ddpipe.store.files import Store, replacing
 
 log = logging.getLogger(__name__)
+
+
+class Reject(NamedTuple):
+    source: str
+    file: str
+    reason: str
+    record_numbers: list[int]
+
+
+class Rejects(BaseModel):
+    records: list[Reject] = []
+    files: list[str] = []
+    """Files that are not data."""
+
+    @classmethod
+    def load(cls, store: Store, snapshot: str) -> Self:
+        return store.find(f"rejects/{snapshot}.json", cls) or cls()
+
+    def save(self, store: Store, snapshot: str) -> None:
+        store.save(f"rejects/{snapshot}.json", self)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        counts: Counter[str] = Counter()
+        for reject in self.records:
+            counts[reject.reason] += len(reject.record_numbers)
+        return dict(counts.most_common())
+
+    def examples(self, most: int, bad_only: bool = False) -> list[str]:
+        """Unreadable records first."""
+        records = sorted(self.records, key=lambda reject: reject.reason == Rejected.empty.name)
+        return [
+            f"{reject.source}/{reject.file}:{record_number} {reject.reason}"
+            for reject in records[:most]
+            if not (bad_only and reject.reason == Rejected.empty.name)
+            for record_number in reject.record_numbers[:most]
+        ][:most]
+
+    def as_csv(self) -> str:
+        text = io.StringIO()
+        rows = (
+            (source, file, record_number, reason)
+            for source, file, reason, record_numbers in self.records
+            for record_number in record_numbers
+        )
+        csv.writer(text).writerows([("source", "file", "line", "reason"), *rows])
+        return text.getvalue()
+
+    def check(self, documents: int, max_bad_fraction: float, listing: str) -> None:
+        counts = self.counts
+        total = documents + sum(counts.values())
+        counts.pop(Rejected.empty.name, None)
+        if sum(counts.values()) > max_bad_fraction * total:
+            reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
+            raise UserError(
+                f"{sum(counts.values()):,} of {total:,} records are unreadable ({reasons}), more than "
+                f"data.max_bad_fraction ({max_bad_fraction}) allows. Nothing was committed.\n  "
+                + "\n  ".join(self.examples(10, bad_only=True))
+                + f"\nAll are listed in {listing}. Mend them"
+                + (" (save text as UTF-8)" if Rejected.invalid_utf8.name in counts else "")
+                + ", or raise data.max_bad_fraction."
+            )
+
 
 _BYTES_PER_SECOND = 10**7  # of compressed text, on one core
 
@@ -43,27 +107,35 @@ class Fingerprints(BaseModel):
     known: dict[str, str] = {}
 
 
-def tokenize(recipe: Recipe, site: Site, cluster: Mapper, progress: Progress) -> Tokenized:
-    store, data = Store.of(site), recipe.data
-    units: list[Unit] = []
-    rejects, addresses = Rejects(), Counter[str]()
-    for source in sorted(data.sources, key=lambda source: source.name):
-        parts, left_out = list_source(source, store.own_folders(site))
+class Corpus(NamedTuple):
+    units: list[Unit]
+    left_out: list[str]
+
+
+def list_corpus(recipe: Recipe, site: Site) -> Corpus:
+    corpus, addresses = Corpus([], []), Counter[str]()
+    for source in sorted(recipe.data.sources, key=lambda source: source.name):
+        parts, left_out = list_source(source, Store.of(site).own_folders(site))
         addresses.update(real_address(part.file.address) for part in parts)
-        units += make_units(source, parts)
-        rejects.files += [f"{source.name}/{name}" for name in left_out]
+        corpus.units.extend(make_units(source, parts))
+        corpus.left_out.extend(f"{source.name}/{name}" for name in left_out)
     if twice := [address for address, count in addresses.items() if count > 1]:
         log.warning(f"{len(twice):,} files are read more than once, through links or by two sources: first {twice[0]}")
+    return corpus
+
+
+def tokenize(recipe: Recipe, site: Site, corpus: Corpus, cluster: Mapper, progress: Progress) -> Tokenized:
+    store, data, units, rejects = Store.of(site), recipe.data, corpus.units, Rejects(files=corpus.left_out)
     spec = resolve_tokenizer(data, store)
     receipts, built = _receipts(units, store, spec, cluster, progress)
 
     shards: dict[str, list[Shard]] = {source.name: [] for source in data.sources}
-    places_before: Counter[tuple[str, str]] = Counter()
+    records_before: Counter[tuple[str, str]] = Counter()
     for unit, receipt in zip(units, receipts, strict=True):
         name = unit.source.name
-        base = places_before[name, unit.parts[0].file.name]
-        places_before[name, unit.parts[0].file.name] += receipt.places
-        shards[name] += [shard.model_copy(update={"place_base": base}) for shard in receipt.shards]
+        base = records_before[name, unit.parts[0].file.name]
+        records_before[name, unit.parts[0].file.name] += receipt.last_record
+        shards[name] += [shard.model_copy(update={"records_before": base}) for shard in receipt.shards]
         for file, reasons in receipt.rejected.items():
             rejects.records += [
                 Reject(name, file, why, [base + at for at in sorted(ats)]) for why, ats in reasons.items()
@@ -81,8 +153,8 @@ def tokenize(recipe: Recipe, site: Site, cluster: Mapper, progress: Progress) ->
             raise UserError(f"source {source.name!r}: {source.path} holds no text. Check its path and text_field.")
     rejects.save(store, snapshot.id)
     snapshot.save(store)
-    corpus = make_id(sorted(source.model_dump_json(exclude={"weight"}) for source in data.sources), data.tokenizer)
-    store.save(f"heads/{corpus}.json", Head(snapshot=snapshot.id))
+    head = make_id(sorted(source.model_dump_json(exclude={"weight"}) for source in data.sources), data.tokenizer)
+    store.save(f"heads/{head}.json", Head(snapshot=snapshot.id))
     _tell(rejects, listing)
     return Tokenized(snapshot, rejects, built, len(units) - built, listing if rejects.records else None)
 

@@ -1,16 +1,25 @@
-"""Cutting a source into work units, in a way that depends on nothing but its files."""
+"""Work units: cutting a source into them, in a way that depends on nothing but its files; tokenizing one; and the
+receipt that lets a rerun skip it.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import xxhash
+from pydantic import BaseModel, Field
 
-from ddpipe.data.readers import format_of, naming
-from ddpipe.data.readers.records import MAX_RECORD_BYTES, File, Part
+from ddpipe.data.listing import stat_file
+from ddpipe.data.readers import format_of, naming, read
+from ddpipe.data.readers.records import MAX_RECORD_BYTES, File, Part, Rejected
 from ddpipe.data.readers.streams import HEAD, chunks, is_plain, open_raw
 from ddpipe.data.readers.tables import split_parquet
-from ddpipe.ids import make_id, make_key
+from ddpipe.data.shard import Shard, ShardWriter
+from ddpipe.data.tokenizer import LIBRARY_VERSION, TokenizerSpec, load_tokenizer
+from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source
+from ddpipe.recipe.ids import make_id, make_key
+from ddpipe.store.files import FORMAT, Store
 
 UNIT_BYTES = 2**26
 TINY_BYTES = 2**20
@@ -95,3 +104,83 @@ def _hash(file: File, part: Part) -> str:
                 if not line or line.endswith(b"\n"):
                     break
     return digest.hexdigest()
+
+
+_BATCH_CHARACTERS = 2**19
+
+
+class Receipt(BaseModel, validate_by_name=True, serialize_by_alias=True):
+    shards: list[Shard] = []
+    rejected: dict[str, dict[str, list[int]]] = {}
+    """Record numbers, by file and reason."""
+    last_record: int = Field(0, alias="places")
+    """The last line or row read."""
+
+    def reject(self, part: Part, record_number: int, reason: Rejected) -> None:
+        self.rejected.setdefault(part.file.name, {}).setdefault(reason.name, []).append(record_number)
+
+
+def receipt_key(fingerprint: str, spec: TokenizerSpec) -> str:
+    return f"receipts/{make_id(fingerprint, spec.model_dump(), LIBRARY_VERSION, FORMAT)}.json"
+
+
+def build_unit(unit: Unit, store: Store, spec: TokenizerSpec) -> tuple[str, Receipt, bool]:
+    """The unit's fingerprint and receipt, and whether it had to be tokenized."""
+    fingerprint = unit.fingerprint()
+    key = receipt_key(fingerprint, spec)
+    receipt = store.find(key, Receipt)
+    built = not (receipt and all(store.size(shard.key) == shard.size for shard in receipt.shards))
+    if built or not receipt:
+        receipt = _tokenize(unit, store, spec)
+    for file in (file for part in unit.parts for file in (part.file, *part.sidecars)):
+        # Times differ between machines that mount one disk, so the content has the last word.
+        with naming(file):
+            now = stat_file(file.address, file.name)
+        if now != file and (now.size != file.size or unit.fingerprint() != fingerprint):
+            raise UserError(f"{file.address} changed while it was read. Run again once it is written.")
+    if built:
+        store.save(key, receipt)
+    return fingerprint, receipt, built
+
+
+def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec) -> Receipt:
+    receipt, writer = Receipt(), ShardWriter(store, spec)
+    batch: list[tuple[Part, int, str]] = []
+
+    def encode() -> None:
+        tokenizer = load_tokenizer(store, spec)
+        spelling = tokenizer.token_of(spec.eos) or ""
+        encoded = tokenizer.encode([text for _, _, text in batch])
+        suspect = (np.concatenate(encoded) == spec.eos).any()
+        for (part, record_number, text), ids in zip(batch, encoded, strict=True):
+            if suspect and spelling in text:
+                ids = tokenizer.encode_without(spec.eos, text)
+            if len(ids):
+                writer.add(ids, len(text) if text.isascii() else len(text.encode()), part.file.name, record_number)
+            else:
+                receipt.reject(part, record_number, Rejected.empty)
+        batch.clear()
+
+    characters = 0
+    for part in unit.parts:
+        for record_number, record in read(part, unit.source, spec):
+            receipt.last_record = record_number
+            if isinstance(record, Rejected):
+                receipt.reject(part, record_number, record)
+            elif record is None:
+                continue
+            elif not len(record) or (isinstance(record, str) and record.isspace()):
+                receipt.reject(part, record_number, Rejected.empty)
+            elif isinstance(record, str):
+                batch.append((part, record_number, record))
+                characters += len(record) + 64
+                if characters >= _BATCH_CHARACTERS:
+                    encode()
+                    characters = 0
+            else:
+                writer.add(record, 0, part.file.name, record_number)
+    if batch:
+        encode()
+    writer.flush()
+    receipt.shards = writer.shards
+    return receipt

@@ -1,6 +1,6 @@
 """Scores: held-out loss, the paper's few-shot and long-context tasks, and a passkey probe.
 
-    catalog, files, records -> examples -> scoring, generation -> results
+    catalog -> tasks -> examples -> scoring, generation -> evaluate
 
 A task becomes a list of examples, which are text alone. A `LanguageModel` hides whether ddpipe or
 transformers runs the model. Everything up to the examples needs no torch, so that a recipe's tasks

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from ddpipe.eval.batching import Size, batches
 from ddpipe.eval.examples import Example, holds_answer
 from ddpipe.eval.language_model import Ids, LanguageModel
-from ddpipe.eval.scoring import finite
+from ddpipe.eval.scoring import Size, batches, finite
 
 NEW_TOKENS = 100
 SPREAD = 32
@@ -17,17 +16,17 @@ SPREAD = 32
 def answer(
     model: LanguageModel, examples: Sequence[Example], batch_tokens: int
 ) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each example's place and result, in no particular order."""
+    """Each example's index and result, in no particular order."""
     new_tokens = min(NEW_TOKENS, model.max_length // 2)
     whole = [model.prompt(ids) for ids in model.encode([example.candidates[0][0] for example in examples])]
     prompts = [model.shortened(prompt, len(prompt) + new_tokens - 1 - model.max_length) for prompt in whole]
     sizes = [Size(len(prompt), 1, len(prompt) + new_tokens) for prompt in prompts]
     for batch in batches(sizes, batch_tokens, SPREAD):
-        lines = first_lines(model, [prompts[place] for place in batch], new_tokens)
-        for place, line in zip(batch, lines, strict=True):
-            answers = list(examples[place].answers)
+        lines = first_lines(model, [prompts[index] for index in batch], new_tokens)
+        for index, line in zip(batch, lines, strict=True):
+            answers = list(examples[index].answers)
             result = {"correct": holds_answer(line, answers), "output": line, "answers": answers}
-            yield place, result | {"truncated": len(prompts[place]) < len(whole[place])}
+            yield index, result | {"truncated": len(prompts[index]) < len(whole[index])}
 
 
 @torch.no_grad()
@@ -47,12 +46,12 @@ def first_lines(model: LanguageModel, prompts: Sequence[Ids], new_tokens: int) -
         at[:, -1] = True
         likeliest = finite(model.read(tokens, at, cache)).argmax(-1).tolist()
         following = {}
-        for row, (place, token) in enumerate(zip(active, likeliest, strict=True)):
-            if position < len(prompts[place]):
-                following[row] = int(prompts[place][position])
+        for row, (index, token) in enumerate(zip(active, likeliest, strict=True)):
+            if position < len(prompts[index]):
+                following[row] = int(prompts[index][position])
             elif token not in model.ends:
-                written[place].append(token)
-                if len(written[place]) < new_tokens and "\n" not in model.decode(written[place]).lstrip():
+                written[index].append(token)
+                if len(written[index]) < new_tokens and "\n" not in model.decode(written[index]).lstrip():
                     following[row] = token
         if not following:
             return [model.decode(ids).lstrip().split("\n")[0].rstrip() for ids in written]

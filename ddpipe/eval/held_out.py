@@ -1,18 +1,26 @@
-"""Loss on held-out documents, by source and by position. Each is scored alone, from its start, so
-that the figures of all layouts compare."""
+"""Loss on a run's held-out documents, by source and by position, for any model.
+
+Each document is scored alone, from its start, so that the figures of all layouts compare.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
+from torch.nn.functional import cross_entropy
 
-from ddpipe.eval.ranks import rank_and_count
+from ddpipe.data.tokenizer import load_tokenizer
+from ddpipe.eval.language_model import LanguageModel
+from ddpipe.eval.scoring import finite
+from ddpipe.layout.holdout import HeldOut, held_out_documents
 from ddpipe.model.loss import PADDING
-
-if TYPE_CHECKING:
-    from ddpipe.data.holdout import HeldOut
+from ddpipe.ranks.world import ALONE, World
+from ddpipe.runs.run import StoredRun
+from ddpipe.schedule.plan import Plan
 
 FIRST_SPAN = 16
 
@@ -20,13 +28,14 @@ FIRST_SPAN = 16
 @torch.no_grad()
 def score_held_out(
     token_losses: Callable[[Tensor, Tensor], Tensor],
-    documents: Sequence["HeldOut"],
+    documents: Sequence[HeldOut],
     *,
     start: int,
     decode: Callable[[list[int]], str],
     max_length: int,
     batch_tokens: int,
     device: torch.device,
+    world: World = ALONE,
 ) -> dict[str, Any] | None:
     """Score the first `max_length` tokens of each document. None if there is no document.
 
@@ -41,7 +50,7 @@ def score_held_out(
     by_source = torch.zeros(3, len(sources), dtype=torch.float64)
     by_position = torch.zeros(2, max_length, dtype=torch.float64)
 
-    rank, ranks = rank_and_count()
+    rank, ranks = world.rank, world.size
     batches = list(_batches(documents, max_length, batch_tokens))
     batches += [(batches[-1][0], [])] * (-len(batches) % ranks)
     for length, group in batches[rank::ranks]:
@@ -59,7 +68,7 @@ def score_held_out(
             sums = [losses[row].sum(), real[row].sum(), len(text.encode())]
             by_source[:, sources.index(document.source)] += torch.tensor(sums, dtype=torch.float64)
 
-    by_source, by_position = (_over_ranks(sums, device) for sums in (by_source, by_position))
+    by_source, by_position = (torch.stack(world.gather(sums)).sum(0) for sums in (by_source, by_position))
     return _figures(by_source.sum(1)) | {
         "by_source": {name: _figures(sums) for name, sums in zip(sources, by_source.T, strict=True)},
         "by_position": list(_spans(by_position)),
@@ -67,8 +76,8 @@ def score_held_out(
 
 
 def _batches(
-    documents: Sequence["HeldOut"], max_length: int, batch_tokens: int
-) -> Iterator[tuple[int, Sequence["HeldOut"]]]:
+    documents: Sequence[HeldOut], max_length: int, batch_tokens: int
+) -> Iterator[tuple[int, Sequence[HeldOut]]]:
     """The longest documents first, so that shorter ones fill the spare rows of a length."""
     ordered = sorted(documents, key=lambda document: -len(document.tokens))
     done = 0
@@ -77,13 +86,6 @@ def _batches(
         rows = max(1, batch_tokens // length)
         yield length, ordered[done : done + rows]
         done += rows
-
-
-def _over_ranks(sums: Tensor, device: torch.device) -> Tensor:
-    if rank_and_count()[1] > 1:
-        sums = sums.to(device)
-        distributed.all_reduce(sums)
-    return sums.cpu()
 
 
 def _figures(sums: Tensor) -> dict[str, Any]:
@@ -99,3 +101,45 @@ def _spans(by_position: Tensor) -> Iterator[dict[str, Any]]:
         nats, tokens = by_position[:, start:end].sum(1).tolist()
         yield {"start": start, "end": end, "loss": nats / tokens, "tokens": int(tokens)}
         start = end
+
+
+# A batch's logits are all needed, so it is kept small, and a long document is read in pieces.
+PIECE = 2048
+
+
+def documents_for(model: LanguageModel, source: StoredRun) -> list[HeldOut]:
+    """The run's held-out documents, in the tokens of the model that is scored on them."""
+    store, run = source
+    spec = Plan.load(store, run.plan).tokenizer
+    found = held_out_documents(store, run.corpus, run.recipe.data.holdout, run.recipe.eval.held_out_tokens)
+    if model.tokenizer_id == spec.id or not found:
+        return found
+    decode = load_tokenizer(store, spec).decode
+    encoded = model.encode([decode(document.tokens[:-1].tolist()) for document in found])
+    return [HeldOut(own.source, np.append(ids, model.ends[0])) for own, ids in zip(found, encoded, strict=True)]
+
+
+def held_out_loss(model: LanguageModel, documents: list[HeldOut], world: World = ALONE) -> dict[str, Any] | None:
+    return score_held_out(
+        partial(_token_losses, model),
+        documents,
+        start=(model.start or model.ends)[0],
+        decode=model.decode,
+        max_length=model.max_length,
+        batch_tokens=PIECE,
+        device=torch.device("cpu"),
+        world=world,
+    )
+
+
+def _token_losses(model: LanguageModel, inputs: Tensor, targets: Tensor) -> Tensor:
+    inputs, targets = inputs.to(model.device), targets.to(model.device)
+    losses = torch.zeros(inputs.shape, device=model.device)
+    length = int((targets != PADDING).sum(1).max())
+    cache = model.new_cache(inputs[:, :PIECE], length - PIECE) if length > PIECE else None
+    for start in range(0, length, PIECE):
+        piece = slice(start, min(length, start + PIECE))
+        at = targets[:, piece] != PADDING
+        logits = finite(model.read(inputs[:, piece], at, cache))
+        losses[:, piece][at] = cross_entropy(logits, targets[:, piece][at], reduction="none")
+    return losses

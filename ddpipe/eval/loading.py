@@ -12,18 +12,18 @@ from ddpipe.data.tokenizer import Tokenizer
 from ddpipe.errors import UserError
 from ddpipe.eval.language_model import LanguageModel
 from ddpipe.model import hub
-from ddpipe.model.cache import Cache
+from ddpipe.model.attention import Cache
 from ddpipe.model.config import ModelConfig
-from ddpipe.model.pretrained import pretrained_weights
-from ddpipe.model.saved import load_model
 from ddpipe.model.transformer import Transformer
+from ddpipe.runs.checkpoints import is_checkpoint
+from ddpipe.runs.weights import load_model, pretrained_weights
 
 
 def load(
     name: str, device: torch.device, dtype: torch.dtype = torch.float32, rope_base: float | None = None
 ) -> LanguageModel:
     """Without transformers, or with a new RoPE base, a Llama or an export runs on our own transformer."""
-    if hub.is_checkpoint(name):
+    if is_checkpoint(name):
         model, spec, tokenizer_json = load_model(Path(name))
         tokenizer = Tokenizer(tokenizer_json, {spec.start, spec.eos})
         network = _network(model.config, model.state_dict(), device, dtype, rope_base)
@@ -32,12 +32,12 @@ def load(
     settings = hub.read_json(hub.need_file(name, "config.json"))
     if find_spec("transformers") and not rope_base:
         try:
-            from ddpipe.eval.outside import load_outside
+            from ddpipe.eval.transformers_model import load_transformers_model
         except ImportError as error:
             raise UserError(f"transformers is installed, but does not import: {error}") from None
-        return load_outside(name, device, dtype)
+        return load_transformers_model(name, device, dtype)
     try:
-        config = hub.pretrained_config(name)
+        config = hub.hub_config(name)
     except UserError as error:
         remedy = "leave out --rope-base" if rope_base else "install transformers"
         raise UserError(f"{error} To score it, {remedy}.") from None

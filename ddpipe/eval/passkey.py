@@ -6,7 +6,7 @@ import numpy as np
 
 from ddpipe.eval.language_model import Ids, LanguageModel
 from ddpipe.eval.scoring import Encoded, fitted
-from ddpipe.ids import make_key
+from ddpipe.recipe.ids import make_key
 
 DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
 SHORTEST = 128

@@ -1,21 +1,47 @@
 """The three scoring rules, which all come from the loss of a continuation after a context.
 
-What an example's candidates have in common, such as its shots or a long text, is read once. The cache
-is then copied for each candidate.
+Prompts of nearly one length share a batch. What an example's candidates have in common, such as its shots or a
+long text, is read once. The cache is then copied for each candidate.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
 
 from ddpipe.errors import UserError
-from ddpipe.eval.batching import Size, batches
 from ddpipe.eval.examples import Example
 from ddpipe.eval.language_model import Ids, LanguageModel
+
+
+class Size(NamedTuple):
+    shared: int
+    """The tokens that can be read once, into the cache, before anything is scored or written."""
+    rows: int
+    length: int
+
+
+def batches(sizes: Sequence[Size], tokens: int, spread: int) -> Iterator[list[int]]:
+    """The indexes of the items in each batch, the longest first, so that a lack of memory shows at once.
+
+    A batch holds at most `tokens`, padding included, unless it is a single item. Its cache is filled
+    only as far as its shortest item allows, so their shared parts differ by at most `spread`.
+    """
+    batch: list[int] = []
+    rows = length = 0
+    for index in sorted(range(len(sizes)), key=lambda index: (-sizes[index].shared, -sizes[index].length)):
+        size = sizes[index]
+        rows, length = rows + size.rows, max(length, size.length)
+        if batch and (rows * length > tokens or sizes[batch[0]].shared - size.shared > spread):
+            yield batch
+            batch, rows, length = [], size.rows, size.length
+        batch.append(index)
+    if batch:
+        yield batch
+
 
 SPREAD = 16
 
@@ -61,13 +87,13 @@ def fitted(model: LanguageModel, pairs: list[tuple[Ids, Ids]], gold: int = 0) ->
 
 
 def score(model: LanguageModel, examples: Sequence[Encoded], batch_tokens: int) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each example's place and result, in no particular order."""
+    """Each example's index and result, in no particular order."""
     sizes = [example.size for example in examples]
     for batch in batches(sizes, batch_tokens, SPREAD):
-        shared = min(sizes[place].shared for place in batch)
-        scores = iter(_score_batch(model, [examples[place] for place in batch], shared))
-        for place in batch:
-            example = examples[place]
+        shared = min(sizes[index].shared for index in batch)
+        scores = iter(_score_batch(model, [examples[index] for index in batch], shared))
+        for index in batch:
+            example = examples[index]
             losses, greedy = zip(*(next(scores) for _ in example.pairs), strict=True)
             if len(losses) == 1:
                 result = {"correct": greedy[0], "loss": losses[0]}
@@ -75,7 +101,7 @@ def score(model: LanguageModel, examples: Sequence[Encoded], batch_tokens: int) 
                 chosen = losses.index(min(losses))
                 result = {"correct": chosen == example.gold, "chosen": chosen, "gold": example.gold}
                 result["losses"] = list(losses)
-            yield place, result | {"truncated": example.truncated}
+            yield index, result | {"truncated": example.truncated}
 
 
 @torch.no_grad()

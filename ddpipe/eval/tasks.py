@@ -1,18 +1,27 @@
-"""From the names that a user gives to tasks whose files are at hand."""
+"""From the names that a user gives to tasks whose files are at hand: in the user's folder, in the workspace's
+cache, or downloaded.
+"""
 
 import difflib
+import hashlib
 import logging
+import os
 import re
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+
+import httpx
 
 from ddpipe.errors import UserError
-from ddpipe.eval import examples, files
+from ddpipe.eval import examples
 from ddpipe.eval.catalog import MEANS, TASKS, Pinned, Task, weights
-from ddpipe.eval.examples import Example
+from ddpipe.eval.examples import Example, content_of
 from ddpipe.recipe import Site
-from ddpipe.recipe.evaluation import EvalSettings
+from ddpipe.recipe.recipe import EvalSettings
+from ddpipe.runs.run import StoredRun
+from ddpipe.store.files import replacing
 
 log = logging.getLogger(__name__)
 
@@ -83,15 +92,98 @@ def _ready(task: Task, settings: EvalSettings, site: Site) -> ReadyTask:
         if isinstance(file, Path):
             paths.append(file)
         elif settings.data:
-            paths.append(files.in_folder(file, Path(settings.data).expanduser()))
-            checks.append(files.is_pinned(file, paths[-1]))
+            paths.append(in_folder(file, Path(settings.data).expanduser()))
+            checks.append(is_pinned(file, paths[-1]))
             if not checks[-1]:
                 log.warning("%s is not the pinned file, so its score may not compare with others", paths[-1])
         else:
-            paths.append(files.cached(file, site))
+            paths.append(cached(file, site))
             checks.append(True)
     shots = task.shots if settings.shots is None or task.kind != "few-shot" else settings.shots
     ready = ReadyTask(task, paths, shots, settings.limit, all(checks) if checks else None)
     if not ready.verified or shots != task.shots:
         ready.examples()
     return ready
+
+
+GITHUB = "https://raw.githubusercontent.com"
+ATTEMPTS = 3
+_SUFFIXES = (".jsonl", ".jsonl.zst", ".jsonl.gz", ".jsonl.bz2", ".jsonl.xz")
+
+
+def blob_id(data: bytes) -> str:
+    """The id that git gives a file."""
+    return hashlib.sha1(b"blob %d\0" % len(data) + data, usedforsecurity=False).hexdigest()
+
+
+def in_folder(file: Pinned, folder: Path) -> Path:
+    """The file at any depth of the folder, so that a clone of its repository will do."""
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder; give the one that holds the task files")
+    stems = [PurePosixPath(file.path).name.split(".")[0], *filter(None, [file.alias])]
+    for pattern in ("{}.jsonl*", "**/{}.jsonl*"):
+        found = [path for stem in stems for path in sorted(folder.glob(pattern.format(stem)))]
+        if found := [path for path in found if path.name.endswith(_SUFFIXES) and path.is_file()]:
+            return found[0]
+    raise UserError(
+        f"{folder} has no {stems[0]}.jsonl, compressed or not. Put {GITHUB}/{file.path} there, "
+        "or leave the folder out to download it."
+    )
+
+
+def is_pinned(file: Pinned, path: Path) -> bool:
+    return blob_id(path.read_bytes()) == file.blob or blob_id(content_of(path)) in (file.blob, file.content)
+
+
+def cached(file: Pinned, site: Site) -> Path:
+    """The workspace's copy, downloaded if it is missing or damaged."""
+    path = site.workspace / "tasks" / file.blob / PurePosixPath(file.path).name
+    if not (path.is_file() and blob_id(path.read_bytes()) == file.blob):
+        log.info("Downloading %s", path.name)
+        data = _download(file)
+        with replacing(path) as scratch:
+            scratch.write_bytes(data)
+    return path
+
+
+def _download(file: Pinned) -> bytes:
+    mirror = os.environ.get("DDPIPE_TASK_MIRROR")
+    try:
+        url = httpx.URL(f"{(mirror or GITHUB).rstrip('/')}/{file.path}")
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    if url.scheme not in ("http", "https"):
+        raise UserError("DDPIPE_TASK_MIRROR must be an address that starts with http:// or https://")
+    for attempt in range(ATTEMPTS):
+        time.sleep(attempt)
+        try:
+            response = httpx.get(url, follow_redirects=True, timeout=30)
+        except httpx.HTTPError as error:
+            problem = str(error) or type(error).__name__
+            continue
+        if not response.is_success:
+            problem = f"the server answered {response.status_code}"
+            if response.is_server_error or response.status_code == 429:
+                continue
+        elif (found := blob_id(response.content)) != file.blob:
+            problem = f"what came has the id {found}, not {file.blob}"
+        else:
+            return response.content
+        break
+    raise UserError(
+        f"cannot download {url.copy_with(userinfo=b'')}: {problem}. Without access to it, give a folder "
+        "of task files (--data, or eval.data in a recipe), or set DDPIPE_TASK_MIRROR."
+    )
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    model: str
+    tasks: list[ReadyTask]
+    out: Path
+    text: StoredRun | None = None
+    """The run whose held-out documents are the text to score, or to hide a passkey in."""
+    dtype: str | None = None
+    max_length: int | None = None
+    rope_base: float | None = None
+    batch_tokens: int | None = None

@@ -21,16 +21,18 @@ import torch
 import torch.distributed as dist
 
 from ddpipe.errors import UserError
+from ddpipe.jobs.pipeline import plan_recipe
 from ddpipe.model import backends
 from ddpipe.model.attention import Backend, Segments, attend
 from ddpipe.model.backends import clock
 from ddpipe.model.config import PRESETS, ModelConfig
 from ddpipe.model.transformer import first_weights
-from ddpipe.pipeline import plan_recipe
+from ddpipe.ranks import parallel
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Site, parse_recipe
 from ddpipe.recipe.schedule import PAPER_MIXTURES
-from ddpipe.train import fitting, journal, parallel
+from ddpipe.runs import metrics
+from ddpipe.train import fitting
 from ddpipe.train.calibrate import mixture_edges
 from ddpipe.train.fitting import fit, made_up_batch
 from ddpipe.train.loader import Batch, Loader
@@ -221,7 +223,7 @@ class Checker:
             " ".join(random.choice(words, size)) for size in random.integers(1, 2 * self.longest, 100 + 4 * world.size)
         )
         with tempfile.TemporaryDirectory() as folder:
-            corpus, metrics = Path(folder, "text.jsonl"), Path(folder, journal.METRICS)
+            corpus, path = Path(folder, "text.jsonl"), Path(folder, metrics.METRICS)
             corpus.write_bytes(b"".join(orjson.dumps({"text": text}) + b"\n" for text in texts))
             schedule = {"tokens_per_step": self.tokens * world.size, "steps": steps, "max_repeats": 1000}
             recipe = {
@@ -231,13 +233,13 @@ class Checker:
             }
             site = Site(workspace=Path(folder, "workspace"))
             with Loader(plan_recipe(parse_recipe(recipe), site, spawn=False), site, world.rank, world.size) as loader:
-                meter, asked = Meter(metrics, stepper.model.config, world), time.perf_counter()
+                meter, asked = Meter(path, stepper.model.config, world), time.perf_counter()
                 for batch in loader.iterate(pin=self.cuda):
                     waited = time.perf_counter() - asked
                     meter.record(batch, stepper.step(batch, 1e-4), 1e-4, waited)
                     asked = time.perf_counter()
                 meter.flush()
-            first, *rest = world.first(partial(journal.read, metrics))
+            first, *rest = world.first(partial(metrics.read, path))
         losses = first["loss"], rest[-1]["loss"]
         self.judge(losses[1] < losses[0], f"{name}: in {steps} steps the loss goes from %.2f to %.2f" % losses)
         wait = sum(line["data_wait"] for line in rest) / sum(line["seconds"] for line in rest)

@@ -1,4 +1,5 @@
-"""Causal attention behind one function. It is the only part of the model that sees a row's length.
+"""Causal attention behind one function, and with a cache for generating. It is the only part of the model that
+sees a row's length.
 
 Queries, keys and values are [tokens, heads, head size], with the rows laid end to end.
 """
@@ -17,6 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
+
 
 FLEX_BLOCK = 128
 
@@ -135,3 +137,51 @@ def _by_document(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
 
 SDPA = Backend("sdpa", sdpa, _by_document)
 """Works on every device, in every precision, and at no cost for a new shape."""
+
+
+class Cache:
+    """The first call takes prompts padded on the right; each later one appends to every row's own end.
+
+    `lengths` are the prompts' true lengths, and `room` is how many more tokens a row may get.
+    """
+
+    def __init__(self, lengths: Tensor, room: int) -> None:
+        self.lengths, self.room = lengths, room
+        self.layers: list[tuple[Tensor, Tensor]] = []
+        self._used = 0
+
+    def advance(self, inputs: Tensor) -> Tensor:
+        """Make room for these tokens, and give their positions."""
+        rows, length = inputs.shape
+        self._positions = torch.arange(length, device=inputs.device).expand(rows, -1)
+        if self.layers:
+            if length > self.room:
+                raise ValueError(f"the cache has room for {self.room} more tokens, not {length}")
+            self._positions = self._positions + self.lengths[:, None]
+            self.lengths, self.room = self.lengths + length, self.room - length
+        self.lengths = self.lengths.to(inputs.device)
+        self._used += length
+        return self._positions
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = (part.unflatten(0, self._positions.shape) for part in (q, k, v))
+        if layer == len(self.layers):
+            keys, values = (F.pad(part.transpose(1, 2), (0, 0, 0, self.room)) for part in (k, v))
+            self.layers.append((keys, values))
+            return sdpa(q, k, v).flatten(0, 1)
+        keys, values = (part[:, :, : self._used] for part in self.layers[layer])
+        rows = torch.arange(len(q), device=q.device)[:, None]
+        keys[rows, :, self._positions], values[rows, :, self._positions] = k, v
+        seen = torch.arange(self._used, device=q.device) <= self._positions[:, None, :, None]
+        # Of the kernels that take a mask, none but cuDNN and the unfused one takes grouped queries. So the
+        # heads of a group stand in line, as more queries of their one key head.
+        groups = q.unflatten(2, (k.size(2), -1)).permute(0, 2, 3, 1, 4)
+        seen = seen.repeat(1, 1, groups.size(2), 1)
+        with without_cudnn():
+            result = F.scaled_dot_product_attention(groups.flatten(2, 3), keys, values, seen)
+        return result.reshape(groups.shape).permute(0, 3, 1, 2, 4).flatten(2, 3).flatten(0, 1)
+
+    def select(self, rows: Tensor) -> None:
+        """Keep these rows, by index or mask. A repeated index lets several endings share a prompt."""
+        self.lengths = self.lengths[rows]
+        self.layers = [(keys[rows], values[rows]) for keys, values in self.layers]

@@ -1,4 +1,4 @@
-"""Writing a checkpoint as a folder that stock transformers loads.
+"""Writing a model as a folder that stock transformers loads.
 
 transformers has no model with the paper's gain-only LayerNorms, but they need none. A LayerNorm ignores
 its input's mean, so that mean can be taken out of every weight that feeds one. What then reaches the norm
@@ -20,18 +20,15 @@ from torch import Tensor
 from ddpipe.data.tokenizer import Tokenizer, TokenizerSpec
 from ddpipe.errors import UserError
 from ddpipe.model.huggingface import to_transformers, weight_names
-from ddpipe.model.saved import load_model
 from ddpipe.model.transformer import Transformer
-from ddpipe.storage import FORMAT, PARTIAL
+from ddpipe.store.files import FORMAT, PARTIAL
 
 FILES = {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
 _MARK = "ddpipe_format"
 
 
-def export(checkpoint: Path, folder: Path, dtype: str = "float32") -> dict[str, Any]:
+def export(model: Transformer, spec: TokenizerSpec, tokenizer_json: bytes, folder: Path, dtype: str) -> dict[str, Any]:
     """Write the folder and give its config.json. No file shows until all are written."""
-    _check_replaceable(folder)
-    model, spec, tokenizer_json = load_model(checkpoint)
     markers = {"bos_token_id": spec.start, "eos_token_id": spec.eos}
     # A padding id in the model's own configuration would freeze that token's embedding.
     config = to_transformers(model.config) | markers | {"pad_token_id": None, _MARK: FORMAT}
@@ -64,7 +61,7 @@ def export(checkpoint: Path, folder: Path, dtype: str = "float32") -> dict[str, 
     return config
 
 
-def _check_replaceable(folder: Path) -> None:
+def check_replaceable(folder: Path) -> None:
     if not folder.exists():
         return
     if folder.is_dir():

@@ -6,15 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ddpipe.errors import UserError
-from ddpipe.ids import make_id
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.huggingface import from_transformers
-from ddpipe.model.manifest import MANIFEST, file_id, read_manifest
-
-
-def is_checkpoint(name: str) -> bool:
-    """One whose manifest was never written counts too, so that it is refused as what it is."""
-    return (Path(name) / MANIFEST).is_file() or any(Path(name).glob("weights-*.safetensors"))
 
 
 def find_file(name: str, file: str) -> Path | None:
@@ -57,19 +50,9 @@ def read_json(path: Path | None) -> dict[str, Any]:
     return values
 
 
-def pretrained_config(name: str) -> ModelConfig:
-    if is_checkpoint(name):
-        return read_manifest(Path(name)).config
+def hub_config(name: str) -> ModelConfig:
     config = from_transformers(read_json(need_file(name, "config.json")), name)
     return config.model_copy(update={"chat_template": _chat_template(name)})
-
-
-def pretrained_id(name: str) -> str:
-    """Changes with a folder's model, so that another model in the same place starts another run."""
-    if not Path(name).is_dir():
-        return name
-    files = [Path(name) / MANIFEST] if is_checkpoint(name) else [need_file(name, "config.json"), *weight_files(name)]
-    return make_id([file_id(file) for file in files])
 
 
 def _chat_template(name: str) -> str | None:

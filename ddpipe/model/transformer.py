@@ -12,12 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ddpipe.ids import make_key
 from ddpipe.model import loss
-from ddpipe.model.attention import SDPA, Segments, attend
-from ddpipe.model.cache import Cache
+from ddpipe.model.attention import SDPA, Cache, Segments, attend
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.rope import Rope, rotate
+from ddpipe.recipe.ids import make_key
 
 
 class Norm(nn.Module):

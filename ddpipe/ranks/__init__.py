@@ -1,7 +1,7 @@
 """Work on several devices at once, with one process for each.
 
-launch      starts the ranks of a `Job` and hears from them; no torch
+launch      starts the ranks of a `Job` and hears from them, and how they are stopped; no torch
 __main__    the other end: one rank's process
 world       what a rank knows of the others, and how they talk
-stopping    how a rank learns that it should save and stop
+parallel    precision, sharding and recomputation, applied to a model from outside
 """

@@ -12,8 +12,7 @@ from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
 
 from ddpipe.errors import UserError
-from ddpipe.ranks.launch import MISTAKE, STOPPED, Returned, Told
-from ddpipe.ranks.stopping import GRACE, Stopped
+from ddpipe.ranks.launch import GRACE, MISTAKE, STOPPED, RankError, Returned, Stopped, Told
 
 
 class Launcher:
@@ -52,7 +51,7 @@ def main() -> None:
         status, failure = MISTAKE, UserError(str(error))
     except Exception as error:
         cause = f"{type(error).__name__}: {error}\n{traceback.format_exc().strip()}"
-        status, failure = 1, RuntimeError(f"rank {os.environ['RANK']} failed with {cause}")
+        status, failure = 1, RankError(f"rank {os.environ['RANK']} failed with {cause}")
     launcher.put_nowait(failure)
     os._exit(status)  # a tidy exit would wait for ranks that are inside a collective
 

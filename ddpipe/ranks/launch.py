@@ -1,4 +1,4 @@
-"""Starting ranks on this machine, hearing from them, and ending them. Needs no torch.
+"""Starting ranks on this machine, hearing from them, and how they are stopped. Needs no torch.
 
 torch's own launcher lacks three things. Its workers outlive it without a word, where these save and stop when
 their caller dies. It kills them all 30 seconds after one is signalled, which is too soon to save a large model.
@@ -23,13 +23,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ddpipe.errors import UserError
-from ddpipe.ranks.stopping import GRACE, Stopped
 
 log = logging.getLogger(__name__)
 
 RENDEZVOUS = "DDPIPE_RENDEZVOUS"
 MISTAKE, STOPPED = 2, 128 + signal.SIGTERM
 _SIGNALLED = STOPPED, -signal.SIGTERM, -signal.SIGINT
+
+
+class RankError(RuntimeError):
+    """A rank crashed or was killed."""
 
 
 class Job(NamedTuple):
@@ -40,12 +43,17 @@ class Job(NamedTuple):
     arguments: tuple[Any, ...]
     label: tuple[str, ...] = ()
     """Words for the ranks' command lines, to know them by in `ps`."""
+    alone: bool = False
+    """It needs only a process of its own, and takes just its arguments."""
 
     def run_here(self, tell: Callable[..., None]) -> Any:
         """As the rank that this process was started as, or else alone. Only rank 0 tells and informs."""
+        function = pkgutil.resolve_name(self.function)
+        if self.alone:
+            return function(*self.arguments)
+
         from ddpipe.ranks.world import join
 
-        function = pkgutil.resolve_name(self.function)
         with join() as world:
             if world.rank:
                 logging.getLogger("ddpipe").setLevel(logging.ERROR)
@@ -91,7 +99,7 @@ def count_ranks(wanted: int | None, gpus: int) -> int:
 
 def on_ranks(job: Job, count: int, tell: Callable[..., None], apart: bool = False) -> Any:
     """Rank 0's result. Raises UserError when a retry cannot help, `Stopped` after a signal, and otherwise
-    RuntimeError with the rank's own cause.
+    `RankError` with the rank's own cause.
 
     The ranks stay in the caller's process group unless they are started `apart`, which lets them finish a long
     save when the whole group is killed, as Prefect does 30 seconds after cancelling.
@@ -175,8 +183,8 @@ class _Rank:
         if status in _SIGNALLED:
             return Stopped("the work was stopped by a signal. The same command resumes it.")
         if status == -signal.SIGKILL:
-            return RuntimeError(f"rank {self.rank} was killed (SIGKILL), as happens when memory runs out")
-        return RuntimeError(f"rank {self.rank} failed with status {status}: {self.printed.strip()}")
+            return RankError(f"rank {self.rank} was killed (SIGKILL), as happens when memory runs out")
+        return RankError(f"rank {self.rank} failed with status {status}: {self.printed.strip()}")
 
 
 @contextmanager
@@ -222,3 +230,29 @@ def _end(ranks: list[_Rank], seconds: float) -> None:
         rank.process.kill()
         rank.process.wait()
         rank.relay()
+
+
+GRACE = 600
+"""Seconds that a rank has to save once its launcher is gone."""
+
+
+class Stopped(RuntimeError):
+    """A signal ended the training. The same command resumes it."""
+
+
+@contextmanager
+def stop_requests(on_request: Callable[[], None]) -> Iterator[Callable[[], bool]]:
+    """Within this, signals to stop only ask. Before it there is nothing to save, so they just kill."""
+    requests = []
+
+    def handle(number: int, _: object) -> None:
+        requests.append(number)
+        on_request()
+
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup still holds
+    earlier = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT, *hang_up)}
+    try:
+        yield lambda: bool(requests)
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

@@ -1,4 +1,4 @@
-"""The ranks of a run, as `ddpipe train`, torchrun or Slurm started them."""
+"""The ranks of a job, as `launch`, torchrun or Slurm started them."""
 
 import os
 import socket
@@ -71,6 +71,9 @@ class World:
     def first(self, work: Callable[[], T]) -> T:
         """Rank 0 works while the others wait, and all get its result."""
         return self.each(lambda: work() if self.rank == 0 else cast(T, None))[0]
+
+
+ALONE = World(torch.device("cpu"))
 
 
 def host_group() -> Any:

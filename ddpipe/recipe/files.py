@@ -14,7 +14,7 @@ from ddpipe.errors import UserError
 from ddpipe.recipe.recipe import Recipe
 from ddpipe.recipe.values import absolute, explain
 
-PACKAGED = Path(__file__).parent.parent / "recipes"
+PACKAGED = Path(__file__).with_name("packaged")
 MAX_RECIPE_BYTES = 2**20
 MAX_ALIASES = 32  # nested ones multiply a recipe's size
 # Setting one of a pair clears the other, so that `--set schedule.steps=9` beats the file's `tokens`.
@@ -80,7 +80,7 @@ def load_recipe(path: str | Path, overrides: Iterable[str] = ()) -> Recipe:
 
 def packaged_recipes() -> dict[str, Path]:
     files = sorted(file for file in PACKAGED.rglob("*.yaml") if not file.name.startswith("_"))
-    return {file.relative_to(PACKAGED).as_posix().removesuffix(".yaml"): file for file in files if file.stem != "demo"}
+    return {file.relative_to(PACKAGED).as_posix().removesuffix(".yaml"): file for file in files}
 
 
 def _find(name: str | Path, base: Path) -> Path:

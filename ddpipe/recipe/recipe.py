@@ -1,18 +1,77 @@
-"""The whole experiment."""
+"""The whole experiment, and its sections that are no part of a run's id."""
 
-from typing import Any, Self
+import re
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from ddpipe.ids import make_id
-from ddpipe.recipe.comparison import CompareSettings
 from ddpipe.recipe.data import Data
-from ddpipe.recipe.evaluation import EvalSettings
-from ddpipe.recipe.layout import LayoutSettings
-from ddpipe.recipe.operations import Operations
-from ddpipe.recipe.schedule import Schedule
+from ddpipe.recipe.ids import make_id
+from ddpipe.recipe.schedule import LayoutSettings, Schedule
 from ddpipe.recipe.training import DEFAULT_PRESET, ModelSettings, TrainSettings
-from ddpipe.recipe.values import Name, Settings
+from ddpipe.recipe.values import Count, Name, Settings
+
+
+class EvalSettings(Settings):
+    """Scoring. None of it is part of the run's id."""
+
+    tasks: list[str] = Field([])
+    """Tasks to score after training, beyond held-out loss: names, groups or JSON lines files."""
+    data: str | None = None
+    """A folder to read task files from, instead of downloading them."""
+    shots: int | None = Field(None, ge=0)
+    """Solved examples before each question of a few-shot task. Default: the paper's count, or 0."""
+    limit: Count | None = None
+    """Score only this many examples of each task. Default: all."""
+    every: Count | None = None
+    """Steps between held-out scores. Default: a tenth of the run."""
+    held_out_tokens: Count = 2**20
+    """The most held-out tokens to score."""
+
+
+class Operations(Settings):
+    """What the main job does when it runs again. None of it is part of the run's id."""
+
+    on_new_data: Literal["retrain", "continue"] = "retrain"
+    """Train a new model on the whole corpus, or continue the last one on just the new documents."""
+    min_new_tokens: Count | None = None
+    """With fewer new tokens than this since the last model, there is nothing to do. Default: any change."""
+    retries: int = Field(2, ge=0, le=100)
+    """How often a crashed training is started again from its checkpoint, within one flow run."""
+
+
+_PACKED = {"layout.transform": None}
+BUILT_IN_ARMS: dict[str, dict[str, Any]] = {
+    "decompose": {"layout.kind": "decompose", "layout.mask": None},
+    "concat": {"layout.kind": "concat", "layout.mask": False, **_PACKED},
+    "concat-masked": {"layout.kind": "concat", "layout.mask": True, **_PACKED},
+    "best-fit": {"layout.kind": "best-fit", "layout.mask": True, **_PACKED},
+    "skyladder": {"layout.kind": "skyladder", "layout.mask": True, **_PACKED},
+}
+_MAY_DIFFER = r"(layout|schedule|model|train)\.\w.*|data\.sources\.\d+\.weight"
+
+
+class CompareSettings(Settings):
+    """Only `ddpipe compare` reads this. None of it is part of a run's id."""
+
+    arms: dict[Name, dict[str, Any] | None] = Field({})
+    """Named sets of `key.path: value` overrides; a built-in arm needs none. Default: the five built-in arms."""
+    baseline: str | None = None
+    """The arm that the others are held against. Default: `concat` if it takes part, else the first."""
+    seeds: int = Field(3, ge=1, le=100)
+    """How many seeds each arm is trained with."""
+
+    @field_validator("arms")
+    @classmethod
+    def _comparable(cls, arms: dict[str, dict[str, Any] | None]) -> dict[str, dict[str, Any] | None]:
+        for name, changes in arms.items():
+            for key in changes or ():
+                if not re.fullmatch(_MAY_DIFFER, key):
+                    raise ValueError(
+                        f"{name} sets {key!r}. An arm may set keys of layout, schedule, model and train, written like "
+                        "schedule.curriculum, and sources' weights. All arms share the rest, so that losses compare"
+                    )
+        return arms
 
 
 class Recipe(Settings):

@@ -2,9 +2,9 @@
 
 import os
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, ValidationError, create_model, field_validator
 
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import without_credentials
@@ -12,10 +12,11 @@ from ddpipe.recipe.values import Bytes, Count, Settings, absolute, explain
 
 
 class Site(Settings):
-    """Where and with what a recipe runs. Each setting is a flag and a `DDPIPE_*` variable."""
+    """Where and with what a recipe runs. Each setting is a flag, a `DDPIPE_*` variable and a field of a flow's
+    form, all made from what stands here."""
 
     workspace: Path = Field(Path("ddpipe-workspace"), validate_default=True)
-    """The folder for tokens, plans, runs and the servers' databases."""
+    """The folder for tokens, plans, runs and the servers' databases. Default: ./ddpipe-workspace."""
     store: str | None = None
     """An s3:// address or a folder for tokens, plans and checkpoints. Default: the workspace."""
     cache_size: Bytes = 50 * 10**9
@@ -25,7 +26,7 @@ class Site(Settings):
     dask_address: str | None = None
     """An existing Dask scheduler to use instead."""
     nproc: Count | None = None
-    """Training ranks to start. Default: as many GPUs as divide a step."""
+    """Ranks to start. Default: one for each GPU, or to train as many as divide a step."""
     micro_batch: Count | None = None
     """Tokens in one forward pass of one rank. Default: the most that fit."""
     attention: str = "auto"
@@ -49,10 +50,22 @@ class Site(Settings):
 
     @classmethod
     def load(cls, **flags: Any) -> Self:
-        """Flags beat `DDPIPE_*` variables, which beat the defaults."""
+        """Flags beat `DDPIPE_*` variables, which beat the defaults. With pydantic-settings every `Site(...)` would
+        read the variables, also one that is to hold only what was chosen."""
         values = {name: os.environ.get(f"DDPIPE_{name.upper()}") or None for name in cls.model_fields}
         values |= {name: value for name, value in flags.items() if value is not None}
         try:
             return cls.model_validate({name: value for name, value in values.items() if value is not None})
         except ValidationError as error:
             raise UserError(explain(error)) from None
+
+
+Unset: Any = create_model(
+    "Unset",
+    __base__=Settings,
+    **{  # type: ignore[call-overload]
+        name: (Annotated[(field.annotation, *field.metadata, None)] | None, Field(None, description=field.description))
+        for name, field in Site.model_fields.items()
+    },
+)
+"""The site's settings, each of which may be left empty."""

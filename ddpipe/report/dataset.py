@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from ddpipe.data.histogram import Histogram
-from ddpipe.data.layout import Layout
-from ddpipe.data.rejects import Rejects
 from ddpipe.data.snapshot import Snapshot
+from ddpipe.data.tokenize import Rejects
+from ddpipe.layout.layout import Layout
 from ddpipe.recipe import Site
-from ddpipe.report.figures import binary, legend, stacked_bars
-from ddpipe.report.page import Report, Section, percent
-from ddpipe.storage import Store
+from ddpipe.report.page import Report, Section, binary, legend, percent, stacked_bars
+from ddpipe.store.files import Store
 
 _LISTED = 50
 
@@ -32,7 +31,7 @@ def dataset_report(site: Site, snapshot: Snapshot, layout: Layout, histogram: Hi
         _sources(snapshot, layout, names),
     ]
     if not layout.packed and len(names) > 1:
-        tokens = dict(zip(layout.pools, (layout.supply() * layout.lengths).tolist(), strict=True))
+        tokens = dict(zip(layout.source_sets, (layout.supply() * layout.lengths).tolist(), strict=True))
         rows = [[name, *tokens[name]] for name in names]
         sections.append(Section("Tokens by source and bucket", header=["Source", *map(str, layout.lengths)], rows=rows))
     return Report("Dataset", facts, sections + _rejected(rejects))
@@ -41,7 +40,7 @@ def dataset_report(site: Site, snapshot: Snapshot, layout: Layout, histogram: Hi
 def _buckets(layout: Layout, names: list[str]) -> Section:
     buckets = layout.buckets()
     total = sum(bucket["tokens"] for bucket in buckets.values())
-    tokens = dict(zip(layout.pools, layout.supply() * layout.lengths, strict=True))
+    tokens = dict(zip(layout.source_sets, layout.supply() * layout.lengths, strict=True))
 
     def draw(figure: Any) -> None:
         axes = figure.subplots()
@@ -83,7 +82,10 @@ def _rejected(rejects: Rejects) -> list[Section]:
     sections = []
     if rejects.records:
         counts = ", ".join(f"{count:,} {reason}" for reason, count in rejects.counts.items())
-        rows = [[f"{r.source}/{r.file}", r.reason, len(r.places), _some(r.places)] for r in rejects.records[:_LISTED]]
+        rows = [
+            [f"{r.source}/{r.file}", r.reason, len(r.record_numbers), _some(r.record_numbers)]
+            for r in rejects.records[:_LISTED]
+        ]
         header = ["File", "Reason", "Records", "Lines"]
         sections.append(Section("Rejected records", [f"In all: {counts}."], header=header, rows=rows))
     if rejects.files:

@@ -1,21 +1,61 @@
-"""The plan report: what would be trained, in what order, and at what cost."""
+"""The plan report: what would be trained, in what order, and at what cost beside concat-and-chunk."""
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ddpipe.data.histogram import Histogram
 from ddpipe.model.config import ModelConfig
-from ddpipe.model.from_recipe import model_config
 from ddpipe.recipe import Recipe, Site
-from ddpipe.report.cost import Cost, costs
-from ddpipe.report.figures import legend, lengths_by_step, short, stacked_bars
-from ddpipe.report.page import Report, Section, duration, percent
+from ddpipe.report.page import Report, Section, duration, legend, lengths_by_step, percent, short, stacked_bars
+from ddpipe.runs.models import model_config
 from ddpipe.schedule.advice import corpus_mix, mix_by_bucket, mix_through_cycle, trained_mix
 from ddpipe.schedule.plan import Ledger, Plan
-from ddpipe.storage import Store
+from ddpipe.store.files import Store
+
+
+class Cost(NamedTuple):
+    context: float
+    flops: float
+    hours: float | None
+
+
+def masked_context(histogram: Histogram, length: int) -> float:
+    """The average context when documents are joined, cut at `length` and masked.
+
+    A document's token `i` sees `min(i, u)` others, for a uniform `u` below `length`. Each bin of the
+    histogram stands in with its mean length, so this is an estimate.
+    """
+    documents, tokens = (np.sum(list(counts.values()), 0) for counts in (histogram.documents, histogram.tokens))
+    size = tokens / np.maximum(documents, 1)
+    head = np.minimum(size, length)
+    seen = head**2 / 2 - head**3 / (6 * length) + (size - head) * length / 2
+    return float(documents @ seen / tokens.sum())
+
+
+def costs(plan: Plan, model: ModelConfig, histogram: Histogram, measured: Mapping[str, Any] | None) -> dict[str, Cost]:
+    longest, tokens = plan.max_length, plan.steps * plan.tokens_per_step
+    contexts = {
+        "plan": plan.average_context_length,
+        "concat": (longest - 1) / 2,
+        "concat-masked": masked_context(histogram, longest),
+    }
+    hours = {}
+    if measured:
+        seconds = measured["seconds"]
+        own = sum(steps * seconds[length] for length, steps in plan.bucket_steps.items())
+        hours = {
+            "plan": (plan.steps * measured["masked"] if plan.segmented else own) / 3600,
+            "concat": plan.steps * seconds[longest] / 3600,
+            "concat-masked": plan.steps * measured["masked"] / 3600,
+        }
+    return {
+        name: Cost(context, tokens * model.flops_per_token(context), hours.get(name))
+        for name, context in contexts.items()
+    }
+
 
 Measured = Mapping[str, Any] | None
 
@@ -32,8 +72,8 @@ def plan_summary(recipe: Recipe, plan: Plan, site: Site, measured: Measured = No
     """The report's figures, for programs."""
     model, cost = _model_and_costs(recipe, plan, site, measured)
 
-    def by_pool(sequences: list[int], length: int) -> dict[str, int]:
-        return {pool: count * length for pool, count in zip(plan.pools, sequences, strict=True)}
+    def by_source_set(sequences: list[int], length: int) -> dict[str, int]:
+        return {source_set: count * length for source_set, count in zip(plan.source_sets, sequences, strict=True)}
 
     return {
         "plan": plan.id,
@@ -45,7 +85,11 @@ def plan_summary(recipe: Recipe, plan: Plan, site: Site, measured: Measured = No
         "average_sequence_length": plan.average_sequence_length,
         "average_context_length": plan.average_context_length,
         "buckets": {
-            b.length: {"steps": b.steps, "supply": by_pool(b.supply, b.length), "budget": by_pool(b.quotas, b.length)}
+            b.length: {
+                "steps": b.steps,
+                "supply": by_source_set(b.supply, b.length),
+                "budget": by_source_set(b.quotas, b.length),
+            }
             for b in plan.buckets
         },
         "ledger": plan.ledger.model_dump(),

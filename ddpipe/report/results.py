@@ -6,12 +6,12 @@ from typing import Any, Self
 import numpy as np
 import orjson
 
-from ddpipe.data.arrow import Array
 from ddpipe.recipe import Site
-from ddpipe.runs import Run
+from ddpipe.runs import metrics
+from ddpipe.runs.run import Run
 from ddpipe.schedule.plan import Plan
-from ddpipe.storage import Store
-from ddpipe.train import journal
+from ddpipe.store.arrow import Array
+from ddpipe.store.files import Store
 
 _PER_STEP = ("step", "length", "loss", "seconds", "tokens_per_s", "data_wait")
 
@@ -33,14 +33,14 @@ class Results:
             key, local = f"{run.key}/{name}", run.folder(site) / name
             return local.read_bytes() if local.exists() else store.read(key) if store.exists(key) else b""
 
-        metrics = journal.parse(read(journal.METRICS))
-        table = np.array([[line.get(name) for name in _PER_STEP] for line in metrics], float)
+        lines = metrics.parse(read(metrics.METRICS))
+        table = np.array([[line.get(name) for name in _PER_STEP] for line in lines], float)
         return cls(
             run,
             Plan.load(store, run.plan),
             dict(zip(_PER_STEP, table.reshape(-1, len(_PER_STEP)).T, strict=True)),
-            journal.parse(read(journal.HELD_OUT)),
-            orjson.loads(read(journal.TRAINER) or b"{}"),
+            metrics.parse(read(metrics.HELD_OUT)),
+            orjson.loads(read(metrics.TRAINER) or b"{}"),
             orjson.loads(read("eval/scores.json") or b"{}"),
         )
 

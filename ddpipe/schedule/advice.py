@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ddpipe.data.arrow import Array
 from ddpipe.recipe import Recipe
 from ddpipe.schedule.curriculum import split_into_cycles
 from ddpipe.schedule.plan import Plan
+from ddpipe.store.arrow import Array
 
 _SHIFT = 0.05
 _DRIFT = 0.15

@@ -9,11 +9,11 @@ out first, so with odds that favour short ones, lengths grow through a cycle. Fo
 
 import numpy as np
 
-from ddpipe.data.arrow import Array
-from ddpipe.data.chance import uniform
 from ddpipe.errors import UserError
-from ddpipe.ids import make_key
+from ddpipe.layout.shuffling import uniform
+from ddpipe.recipe.ids import make_key
 from ddpipe.recipe.schedule import CurriculumName
+from ddpipe.store.arrow import Array
 
 
 def odds_of(curriculum: CurriculumName | dict[int, float], lengths: list[int]) -> Array:

@@ -1,18 +1,26 @@
-"""The saved plan. A step's global batch is a pure function of it and the step's number."""
+"""The saved plan, and the pins on plans that were served to people's own trainers.
+
+A step's global batch is a pure function of the plan and the step's number.
+"""
 
 import base64
 import functools
+import logging
 import zlib
+from datetime import datetime
 from typing import Self
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from ddpipe.data.arrow import Array
 from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.errors import UserError
-from ddpipe.ids import make_key
-from ddpipe.storage import Store
+from ddpipe.recipe import Recipe
+from ddpipe.recipe.ids import make_key
+from ddpipe.store.arrow import Array
+from ddpipe.store.files import Store
+
+log = logging.getLogger(__name__)
 
 FIRST_WINDOW = 32
 FULL_WINDOW_AT = 0.64
@@ -37,11 +45,11 @@ class Bucket(BaseModel):
     """The layout's bucket that it is served from: another only under a transform."""
     steps: int
     supply: list[int]
-    """Sequences by pool, like the next."""
+    """Sequences by source set, like the next."""
     quotas: list[int]
 
 
-class Plan(BaseModel):
+class Plan(BaseModel, validate_by_name=True, serialize_by_alias=True):
     id: str
     layout: str
     snapshot: str
@@ -51,7 +59,7 @@ class Plan(BaseModel):
     masked: bool
     tokens_per_step: int
     cycles: int
-    pools: list[str]
+    source_sets: list[str] = Field(alias="pools")
     buckets: list[Bucket]
     order: str
     """Each step's bucket, a byte a step, deflated and in base64."""
@@ -138,6 +146,37 @@ def skyladder_window(step: int, steps: int, length: int) -> int:
     return min(length, FIRST_WINDOW + int(max(0, length - FIRST_WINDOW) * step / (FULL_WINDOW_AT * steps)))
 
 
-def shuffle_key(seed: int, pool: str, length: int, repeat: int) -> int:
-    """Each pass over each pool's part of each bucket has its own order."""
-    return make_key("shuffle", seed, pool, length, repeat)
+def shuffle_key(seed: int, source_set: str, length: int, repeat: int) -> int:
+    """Each pass over each source set's part of each bucket has its own order."""
+    return make_key("shuffle", seed, source_set, length, repeat)
+
+
+class Pin(BaseModel):
+    """A plan that was served to someone's own trainer. `gc` keeps its data, as it does a run's."""
+
+    recipe: str
+    plan: str
+    snapshot: str
+    served: datetime | None
+    """When its batches were last read. Only looking at a dataset does not count."""
+
+
+def pin(store: Store, recipe: Recipe, plan: Plan, served: datetime | None) -> None:
+    key = f"pins/{plan.id}-{recipe.data_key}.json"
+    if served or not store.find(key, Pin):
+        store.save(key, Pin(recipe=recipe.data_key, plan=plan.id, snapshot=plan.snapshot, served=served))
+
+
+def pinned_plan(store: Store, recipe: Recipe) -> str | None:
+    """The plan that the recipe was last served from."""
+    pins = [store.load(key, Pin) for key in store.sizes("pins") if key.endswith(f"-{recipe.data_key}.json")]
+    served = sorted((pin.served, pin.plan) for pin in pins if pin.served)
+    if not served:
+        return None
+    when, plan = served[-1]
+    if len(served) > 1:
+        log.warning(
+            f"This recipe has been served from {len(served)} states of its corpus. Taking the last, "
+            f"plan {plan[:12]} of {when:%Y-%m-%d %H:%M} UTC."
+        )
+    return plan

@@ -1,18 +1,22 @@
-"""Making a plan from a layout's table of counts."""
+"""Making a plan from a layout's table of counts, with its ledger for each source and its average lengths."""
+
+from dataclasses import dataclass
 
 import numpy as np
 
-from ddpipe.data.layout import Layout
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.errors import UserError
-from ddpipe.ids import make_id
+from ddpipe.layout.index import read_index
+from ddpipe.layout.layout import Layout
+from ddpipe.layout.shuffling import permute
 from ddpipe.recipe import Recipe, Site
+from ddpipe.recipe.ids import make_id
 from ddpipe.schedule.advice import warnings_for
-from ddpipe.schedule.budget import Supply, fit_budget
 from ddpipe.schedule.curriculum import odds_of, order_steps
-from ddpipe.schedule.plan import Bucket, Plan
-from ddpipe.schedule.usage import decomposed_usage, packed_usage
-from ddpipe.storage import FORMAT, Store
+from ddpipe.schedule.mixture import Supply, fit_budget
+from ddpipe.schedule.plan import Bucket, Ledger, Plan, shuffle_key, skyladder_window
+from ddpipe.store.arrow import Array
+from ddpipe.store.files import FORMAT, Store
 
 DEFAULT_CYCLES = 8
 MOST_STEPS = 10**8
@@ -31,8 +35,12 @@ def supply_of(recipe: Recipe, layout: Layout) -> Supply:
     if not layout.packed and (absent := sorted(set(recipe.schedule.shares or ()) - set(served))):
         raise UserError(f"schedule.mixture asks for length {absent[0]}, which layout.transform turns into another.")
     sequences = np.stack([pieces[:, layout.lengths.index(own)] * own // length for length, own in served.items()], 1)
-    weights = np.array([recipe.data.weights[pool] for pool in layout.pools]) if recipe.data.weights else None
-    return Supply(layout.pools, list(served), sequences, None if weights is None else weights / weights.sum())
+    weights = (
+        np.array([recipe.data.weights[source_set] for source_set in layout.source_sets])
+        if recipe.data.weights
+        else None
+    )
+    return Supply(layout.source_sets, list(served), sequences, None if weights is None else weights / weights.sum())
 
 
 def make_plan(recipe: Recipe, site: Site, layout: Layout) -> Plan:
@@ -86,7 +94,7 @@ def make_plan(recipe: Recipe, site: Site, layout: Layout) -> Plan:
         masked=settings.masked,
         tokens_per_step=schedule.tokens_per_step,
         cycles=int(cycles),
-        pools=layout.pools,
+        source_sets=layout.source_sets,
         buckets=buckets,
         order=Plan.encode_order(used[order]),
         sources=usage.ledgers(layout),
@@ -96,3 +104,85 @@ def make_plan(recipe: Recipe, site: Site, layout: Layout) -> Plan:
     plan.warnings = list(warnings_for(plan, recipe))
     plan.save(store)
     return plan
+
+
+@dataclass
+class Usage:
+    """Tokens by source."""
+
+    distinct: Array
+    targets: Array
+    padding: Array
+    sequence_length: float
+    context_length: float
+
+    def ledgers(self, layout: Layout) -> dict[str, Ledger]:
+        ledgers = {}
+        for number, (name, tally) in enumerate(layout.sources.items()):
+            too_short = 0 if layout.packed else tally.read - tally.held_out - tally.placed
+            trained = int(self.distinct[number])
+            ledgers[name] = Ledger(
+                read=tally.read,
+                trained=trained,
+                held_out=tally.held_out,
+                too_short=too_short,
+                unused=tally.read - tally.held_out - too_short - trained,
+                repeated=int(self.targets[number]) - trained,
+                padding=int(self.padding[number]),
+            )
+        return ledgers
+
+
+def decomposed_usage(buckets: list[Bucket]) -> Usage:
+    lengths = np.array([bucket.length for bucket in buckets])
+    quotas, supply = np.array([b.quotas for b in buckets]).T, np.array([b.supply for b in buckets]).T
+    sequences = quotas.sum(0).astype(float)
+    tokens = sequences @ lengths
+    context = sequences @ (lengths * (lengths - 1)) / (2 * tokens)
+    distinct = np.minimum(quotas, supply) @ lengths
+    return Usage(distinct, quotas @ lengths, np.zeros(len(quotas)), tokens / sequences.sum(), context)
+
+
+def packed_usage(recipe: Recipe, store: Store, snapshot: Snapshot, layout: Layout, bucket: Bucket) -> Usage:
+    """Packed rows differ in their sources and padding, so this reads the indexes, one at a time."""
+    names = list(layout.sources)
+    source_of = np.array([names.index(name) for name in snapshot.shard_sources])
+    totals = np.zeros((3, len(names)))
+    spans_by_length = np.zeros(bucket.length + 1)
+    rows_before = [0] * len(layout.source_sets)
+    for group in layout.groups:
+        source_set, rows = group.source_set, group.index.sequences[0]
+        if not rows:
+            continue
+        index = read_index(store.read(group.index.key), store.path(group.index.key))
+        passes, rest = divmod(bucket.quotas[source_set], bucket.supply[source_set])
+        key = shuffle_key(recipe.seed, layout.source_sets[source_set], bucket.length, passes)
+        turn = permute(rows_before[source_set] + np.arange(rows), bucket.supply[source_set], key, inverse=True)
+        rows_before[source_set] += rows
+        row_uses = passes + (turn < rest)
+        uses = np.repeat(row_uses, np.diff(index["row"]))
+        source, length = source_of[group.shards][index["shard"]], index["length"].astype(np.int64)
+        padding = (bucket.length - np.add.reduceat(length, index["row"][:-1])) * row_uses
+        totals[0] += np.bincount(source, length * (uses > 0), len(names))
+        totals[1] += np.bincount(source, length * uses, len(names))
+        totals[2] += np.bincount(source[index["row"][:-1]], padding, len(names))
+        spans_by_length += np.bincount(length, uses, bucket.length + 1)
+    if not recipe.layout.masked:
+        spans_by_length = (np.arange(bucket.length + 1) == bucket.length).astype(float)
+    windows = [bucket.length]
+    if recipe.layout.kind == "skyladder":
+        steps = np.linspace(0, bucket.steps - 1, min(bucket.steps, 200)).astype(int)
+        windows = [skyladder_window(step, bucket.steps, bucket.length) for step in steps.tolist()]
+    return Usage(totals[0], totals[1], totals[2], *_averages(spans_by_length, windows))
+
+
+def _averages(spans_by_length: Array, windows: list[int]) -> tuple[float, float]:
+    """Of spans cut at a window. Under both a mask and a window it is an estimate: windows start with the row."""
+    lengths = np.flatnonzero(spans_by_length)
+    counts, segments, pairs = spans_by_length[lengths], 0.0, 0.0
+    for window in windows:
+        whole, rest = np.divmod(lengths, window)
+        segments += counts @ (whole + (rest > 0))
+        pairs += counts @ (whole * window * (window - 1) + rest * (rest - 1)) / 2
+    tokens = len(windows) * counts @ lengths
+    return float(tokens / segments), float(pairs / tokens)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ddpipe.data.arrow import Array
+from ddpipe.store.arrow import Array
 
 
 class Bottleneck(NamedTuple):

@@ -1,17 +1,23 @@
-"""Which spans of which shards a step trains on."""
+"""Which spans of which shards a step trains on, and the way from those back to their documents."""
 
 import functools
+from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
 
-from ddpipe.data.access import Access
-from ddpipe.data.arrow import Array
-from ddpipe.data.layout import Layout
+from ddpipe.data.shard import read_columns, read_documents
+from ddpipe.data.snapshot import Snapshot
+from ddpipe.data.tokenizer import load_tokenizer
 from ddpipe.errors import UserError
-from ddpipe.schedule.permutation import permute
+from ddpipe.layout.access import Access
+from ddpipe.layout.layout import Layout
+from ddpipe.layout.shuffling import permute
+from ddpipe.recipe import Site
 from ddpipe.schedule.plan import Bucket, Plan, shuffle_key
 from ddpipe.schedule.quotas import taken_before
+from ddpipe.store.arrow import Array
+from ddpipe.store.files import Store
 
 _key = functools.lru_cache(2**14)(shuffle_key)
 
@@ -31,11 +37,11 @@ class Rows:
     def __init__(self, plan: Plan, layout: Layout, access: Access) -> None:
         self.plan, self.layout, self.access = plan, layout, access
         counts = layout.counts()
-        # Groups lie in order of pool, so a pool's sequences are one run of each bucket's numbering.
+        # Groups lie in order of source set, so a source set's sequences are one run of each bucket's numbering.
         self._group_ends = np.ascontiguousarray(np.cumsum(counts, 0).T)
         self._to_index = np.cumsum(counts, 1) - self._group_ends.T
         self._pieces = layout.supply()
-        self._pool_starts = np.cumsum(self._pieces, 0) - self._pieces
+        self._source_set_starts = np.cumsum(self._pieces, 0) - self._pieces
         self._first_shard = np.array([group.shards[0] for group in layout.groups])
 
     def spans(self, step: int, rank: int = 0, world_size: int = 1) -> Spans:
@@ -43,42 +49,42 @@ class Rows:
             raise UserError(f"there is no step {step}: the plan's steps run from 0 to {self.plan.steps - 1}")
         bucket = self.plan.buckets[self.plan.step_buckets[step]]
         rows = self.plan.tokens_per_step // bucket.length
-        pool, turn = _draws(bucket, int(self.plan.step_turns[step]) * rows, rows)
+        source_set, turn = _draws(bucket, int(self.plan.step_turns[step]) * rows, rows)
         own = slice(rank * rows // world_size, (rank + 1) * rows // world_size)
-        pool, turn = pool[own], turn[own]
-        repeat, turn = np.divmod(turn, np.array(bucket.supply)[pool])
+        source_set, turn = source_set[own], turn[own]
+        repeat, turn = np.divmod(turn, np.array(bucket.supply)[source_set])
 
         # Under a transform, a row joins several pieces, or a piece is cut into several rows.
         joined = max(1, bucket.length // bucket.piece_length)
         cut = max(1, bucket.piece_length // bucket.length)
         if joined > 1:
             turn = (turn[:, None] * joined + np.arange(joined)).ravel()
-            pool, repeat = np.repeat(pool, joined), np.repeat(repeat, joined)
+            source_set, repeat = np.repeat(source_set, joined), np.repeat(repeat, joined)
         column = self.layout.lengths.index(bucket.piece_length)
-        drawn = permute(turn, self._pieces[pool, column] * cut, self._keys(bucket, pool, repeat))
+        drawn = permute(turn, self._pieces[source_set, column] * cut, self._keys(bucket, source_set, repeat))
         piece, part = np.divmod(drawn, cut)
 
-        number = self._pool_starts[pool, column] + piece
+        number = self._source_set_starts[source_set, column] + piece
         group = np.searchsorted(self._group_ends[column], number, "right")
         entry = number + self._to_index[group, column]
         if self.layout.packed:
             return self._packed(group, entry)
         index, entries = self.access.index, zip(group.tolist(), entry.tolist(), strict=True)
-        place = np.array([index(which)["place"].item(at) for which, at in entries])
+        start_and_flag = np.array([index(which)["place"].item(at) for which, at in entries])
         length = bucket.length // joined
         return Spans(
-            row=np.arange(len(place)) // joined,
+            row=np.arange(len(start_and_flag)) // joined,
             shard=self._first_shard[group],
-            start=(place >> 1) + part * length,
-            length=np.full(len(place), length),
-            first=(place & 1 == 1) & (part == 0),
+            start=(start_and_flag >> 1) + part * length,
+            length=np.full(len(start_and_flag), length),
+            first=(start_and_flag & 1 == 1) & (part == 0),
         )
 
-    def _keys(self, bucket: Bucket, pool: Array, repeat: Array) -> Array:
-        first, pools = int(repeat.min()), self.plan.pools
+    def _keys(self, bucket: Bucket, source_set: Array, repeat: Array) -> Array:
+        first, source_sets = int(repeat.min()), self.plan.source_sets
         passes = range(first, int(repeat.max()) + 1)
-        keys = [[_key(self.plan.seed, name, bucket.length, time) for name in pools] for time in passes]
-        return np.asarray(np.array(keys, np.uint64)[repeat - first, pool])
+        keys = [[_key(self.plan.seed, name, bucket.length, time) for name in source_sets] for time in passes]
+        return np.asarray(np.array(keys, np.uint64)[repeat - first, source_set])
 
     def _packed(self, groups: Array, entries: Array) -> Spans:
         parts = []
@@ -87,16 +93,55 @@ class Rows:
             own = slice(*index["row"][entry : entry + 2])
             shards = np.array(self.layout.groups[group].shards)[index["shard"][own]]
             parts.append((shards, index["place"][own], index["length"][own]))
-        shard, place, length = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+        shard, start_and_flag, length = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
         row = np.repeat(np.arange(len(parts)), [len(part[0]) for part in parts])
-        return Spans(row, shard, place >> 1, length.astype(np.int64), place & 1 == 1)
+        return Spans(row, shard, start_and_flag >> 1, length.astype(np.int64), start_and_flag & 1 == 1)
 
 
 def _draws(bucket: Bucket, position: int, rows: int) -> tuple[Array, Array]:
-    """For `rows` sequences from a position in the bucket's order: each one's pool, and its turn in that pool."""
+    """For `rows` sequences from a position in the bucket's order: each one's source set, and its turn in that."""
     before = np.array(taken_before(position, bucket.quotas))
     counts = taken_before(position + rows, bucket.quotas) - before
-    pool = np.repeat(np.arange(len(counts)), counts)
-    within = np.arange(rows) - (np.cumsum(counts) - counts)[pool]
-    interleaved = np.argsort((within + 0.5) / counts[pool], kind="stable")  # so that every rank sees the mix
-    return pool[interleaved], (before[pool] + within)[interleaved]
+    source_set = np.repeat(np.arange(len(counts)), counts)
+    within = np.arange(rows) - (np.cumsum(counts) - counts)[source_set]
+    interleaved = np.argsort((within + 0.5) / counts[source_set], kind="stable")  # so that every rank sees the mix
+    return source_set[interleaved], (before[source_set] + within)[interleaved]
+
+
+class Origin(NamedTuple):
+    """One span of a row. A packed row has several."""
+
+    row: int
+    source: str
+    file: str
+    record: int
+    """Its line in JSON lines and CSV; otherwise its number, from 1."""
+    offset: int
+    """Of the span's first token in its document."""
+    tokens: int
+    text: str
+
+
+def trace_step(plan: Plan, site: Site, step: int) -> list[Origin]:
+    store = Store.of(site)
+    snapshot, layout = Snapshot.load(store, plan.snapshot), Layout.load(store, plan.layout)
+    shards, sources, tokenizer = snapshot.shards, snapshot.shard_sources, load_tokenizer(store, plan.tokenizer)
+    with closing(Access(site, snapshot, layout)) as access:
+        spans = Rows(plan, layout, access).spans(step)
+        texts = [tokenizer.decode(ids[1:]) for ids in access.spans(spans.shard, spans.start, spans.length)]
+    origins = {}
+    for number in set(spans.shard.tolist()):
+        shard = shards[number]
+        starts, columns = read_documents(store, shard).starts, read_columns(store, shard, "file", "place")
+        for at in np.flatnonzero(spans.shard == number).tolist():
+            document = int(np.searchsorted(starts, spans.start[at], "right")) - 1
+            origins[at] = Origin(
+                row=int(spans.row[at]),
+                source=sources[number],
+                file=columns["file"][document].as_py(),
+                record=shard.records_before + columns["place"][document].as_py(),
+                offset=int(spans.start[at] - starts[document]),
+                tokens=int(spans.length[at]),
+                text=texts[at],
+            )
+    return [origins[at] for at in sorted(origins)]

@@ -1,6 +1,9 @@
-"""Variables for Prefect and MLflow, which read them once, on import."""
+"""The variables that Prefect and MLflow read once, on import, and keeping the secrets among them out of everything
+that is logged or shown.
+"""
 
 import os
+import re
 from pathlib import Path
 
 from ddpipe.errors import UserError
@@ -57,3 +60,22 @@ def need_credentials(server: str, host: str) -> None:
             "mlflow": "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD",
         }
         raise UserError(f"--host {host} lets other machines in, so it needs credentials: set {wanted[server]}")
+
+
+_SECRET_NAME = re.compile(r"SECRET|PASSWORD|AUTH_STRING|WEBHOOK|(_TOKEN|_KEY|_KEY_ID)$")
+_IN_ADDRESS = re.compile(r"(?<=://)[^/\s]+@")
+_SHORTEST = 6  # hiding `1` or `true` would garble every message
+
+
+def without_login(text: str) -> str:
+    """Addresses without their `user:password@`."""
+    return _IN_ADDRESS.sub("", text)
+
+
+def redact(text: str) -> str:
+    secrets = {value for name, value in os.environ.items() if _SECRET_NAME.search(name)}
+    secrets |= {value.partition(":")[2] for name, value in os.environ.items() if "AUTH_STRING" in name}
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST:
+            text = text.replace(secret, "***")
+    return without_login(text)

@@ -18,7 +18,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
 from prefect.states import Cancelled, Cancelling
 
-from ddpipe.services.redact import without_login
+from ddpipe.services.environment import without_login
 from ddpipe.services.supervisor import alive
 
 TAG = "ddpipe"

@@ -6,8 +6,7 @@ import time
 import httpx
 
 from ddpipe.errors import UserError
-from ddpipe.services.environment import credentials
-from ddpipe.services.redact import redact, without_login
+from ddpipe.services.environment import credentials, redact, without_login
 from ddpipe.services.supervisor import Child
 
 START_SECONDS = 600

@@ -1,17 +1,115 @@
-"""Prefect's and MLflow's servers, one process each, behind the guard."""
+"""Prefect's and MLflow's servers, behind one guard: whoever can start a flow run can run code on a worker."""
 
+import asyncio
+import base64
+import hmac
+import ipaddress
 import os
+import random
 import socket
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+from urllib.parse import urlsplit
 
-from starlette.types import ASGIApp
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ddpipe.errors import UserError
 from ddpipe.recipe import Site
 from ddpipe.services.environment import configure, credentials, folder, need_credentials
-from ddpipe.services.guard import Guard, is_loopback
-from ddpipe.services.retry import RetryBusy
+from ddpipe.services.tether import end_with
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Refuses requests that another site's page makes through the user's browser."""
+
+    app: ASGIApp
+    any_host: bool
+    """Answer to any host name. Without credentials that would let a page in by DNS rebinding."""
+    password: str | None = None
+    """`user:password` to ask for, where the server cannot do that itself."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self.app(scope, receive, send)
+        elif not (refusal := self._refusal(Headers(scope=scope), scope["path"])):
+            # The servers' own checks know only loopback origins, and would refuse their own UI elsewhere.
+            headers = [header for header in scope["headers"] if header[0] != b"origin"]
+            await self.app({**scope, "headers": headers}, receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close", "code": 1008})
+        else:
+            await refusal(scope, receive, send)
+
+    def _refusal(self, headers: Headers, path: str) -> Response | None:
+        host = headers.get("host", "")
+        try:
+            known = self.any_host or is_loopback(urlsplit(f"//{host}").hostname or "")
+            same_origin = "origin" not in headers or urlsplit(headers["origin"]).netloc == host
+        except ValueError:
+            known = same_origin = False
+        if not (known and same_origin):
+            return PlainTextResponse("Requests from other origins are refused.", 403)
+        if self.password and path != "/health":
+            expected = b"Basic " + base64.b64encode(self.password.encode())
+            if not hmac.compare_digest(headers.get("authorization", "").encode("latin-1"), expected):
+                return PlainTextResponse("Unauthorized", 401, {"WWW-Authenticate": 'Basic realm="ddpipe"'})
+        return None
+
+
+ATTEMPTS = 20
+
+
+@dataclass(frozen=True)
+class RetryBusy:
+    """Prefect on SQLite answers 503 when two writes collide, and leaves it to the client to ask again. Its UI does
+    not, so a button would now and then do nothing; its Python client waits for seconds."""
+
+    app: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self.app(scope, receive, send)
+            return
+        try:
+            body = await Request(scope, receive).body()
+        except ClientDisconnect:
+            return
+        for attempt in range(1, ATTEMPTS + 1):
+            if await self._answered(dict(scope), body, receive, send, last=attempt == ATTEMPTS):
+                return
+            await asyncio.sleep(random.uniform(0, 0.05 * attempt))
+
+    async def _answered(self, scope: Scope, body: bytes, receive: Receive, send: Send, last: bool) -> bool:
+        unread, busy = [{"type": "http.request", "body": body}], False
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        async def pass_on(message: Message) -> None:
+            nonlocal busy
+            busy = busy or (message.get("status") == 503 and not last)
+            if not busy:
+                await send(message)
+
+        try:
+            await self.app(scope, replay, pass_on)
+        except Exception:  # Starlette answers, and then raises the cause
+            if not busy:
+                raise
+        return not busy
+
 
 Server = Literal["prefect", "mlflow"]
 
@@ -43,22 +141,23 @@ def serve(server: Server, site: Site, listener: socket.socket) -> None:
     configure(site)
     home = folder(site) / server
     home.mkdir(exist_ok=True)
-    password = credentials(server)
-    if server == "prefect":
-        app = Guard(_prefect_app(home, password), any_host=bool(password))
-    else:
-        from ddpipe.tracking.server import create_app
+    if server == "mlflow":
+        from ddpipe.tracking.server import run_server
 
-        app = Guard(create_app(home), any_host=bool(password), password=password)
-    config = uvicorn.Config(
-        app,
-        log_level="warning",
-        timeout_keep_alive=60,
-        timeout_graceful_shutdown=2,
-        # MLflow's start-up hook serves only its chat assistant, and calls Docker.
-        lifespan="on" if server == "prefect" else "off",
-    )
+        return run_server(home, listener)
+    password = credentials(server)
+    app = Guard(_prefect_app(home, password), any_host=bool(password))
+    config = uvicorn.Config(app, log_level="warning", timeout_keep_alive=60, timeout_graceful_shutdown=2, lifespan="on")
     uvicorn.Server(config).run([listener])
+
+
+def mlflow_app() -> ASGIApp:
+    """The plugin that `mlflow server` loads, in a child of the `serve` process."""
+    from ddpipe.tracking.server import create_app
+
+    end_with(os.getppid())
+    password = credentials("mlflow")
+    return Guard(create_app(), any_host=bool(password), password=password)
 
 
 def _prefect_app(home: Path, password: str | None) -> ASGIApp:

@@ -1,26 +1,84 @@
-"""Finding or starting the servers and workers that a command needs."""
+"""Finding or starting the servers and workers that a command needs.
 
+One command at a time owns a workspace's services, and lists them in `services/services.json`. Others share them,
+and the owner does not stop them until those are done.
+"""
+
+import fcntl
 import logging
 import os
 import signal
 import socket
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import IO, Literal
+
+import psutil
+from pydantic import BaseModel
 
 from ddpipe.errors import UserError
-from ddpipe.ids import make_id, make_key
 from ddpipe.recipe import Site
-from ddpipe.services.environment import configure, folder, site_variables
-from ddpipe.services.guard import is_loopback
+from ddpipe.recipe.ids import make_id, make_key
+from ddpipe.services.environment import configure, folder, site_variables, without_login
 from ddpipe.services.probe import wait_for
-from ddpipe.services.redact import without_login
-from ddpipe.services.servers import DATABASE_VARIABLES, Server, listen
-from ddpipe.services.sharing import LISTING, Listing, Purpose, outlast_others, own_or_share
+from ddpipe.services.servers import DATABASE_VARIABLES, Server, is_loopback, listen
 from ddpipe.services.supervisor import Child, Supervisor
-from ddpipe.storage import Store
+from ddpipe.store.files import Store
 
 log = logging.getLogger(__name__)
+
+LISTING = "services.json"
+
+Purpose = Literal["manage", "run", "up"]
+"""`manage` needs only Prefect. `run` needs everything, for its own flow runs. `up` serves everyone."""
+
+
+class Listing(BaseModel):
+    ports: dict[str, int] = {}
+    """Used again at the next start, so that links between the two UIs stay good."""
+    owner: int | None = None
+    """The process whose services are ready."""
+    urls: dict[str, str] = {}
+    queue: str | None = None
+
+
+def _try_lock(file: IO[str]) -> bool:
+    with suppress(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def own_or_share(stack: ExitStack, site: Site, users: IO[str], purpose: Purpose) -> Listing | None:
+    """Become the owner of the workspace's services, or return those of the owner."""
+    owner = stack.enter_context((folder(site) / "owner.lock").open("a"))
+    waiting = False
+    while not _try_lock(owner):
+        fcntl.flock(users, fcntl.LOCK_SH)
+        listing = Store(str(folder(site))).find(LISTING, Listing)
+        if listing and listing.owner and psutil.pid_exists(listing.owner):
+            if purpose != "up":
+                return listing
+            if not listing.queue:
+                raise UserError(
+                    f"{site.workspace} is already up (process {listing.owner}): Prefect at "
+                    f"{listing.urls['prefect'].removesuffix('/api')}, MLflow at {listing.urls['mlflow']}"
+                )
+        fcntl.flock(users, fcntl.LOCK_UN)
+        if not waiting:
+            log.info("Waiting for another ddpipe command that holds this workspace's servers.")
+            waiting = True
+        time.sleep(0.5)
+    return None
+
+
+def outlast_others(users: IO[str], shared: Listing | None) -> None:
+    if not shared and not _try_lock(users):
+        log.info("Keeping the servers up until the other commands that use them are done.")
+        fcntl.flock(users, fcntl.LOCK_EX)
+
 
 _VARIABLES: dict[Server, str] = {"prefect": "PREFECT_API_URL", "mlflow": "MLFLOW_TRACKING_URI"}
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from ddpipe.services.redact import redact
+from ddpipe.services.environment import redact
 from ddpipe.services.tether import GRACE, tethered
 
 log = logging.getLogger(__name__)
@@ -104,6 +104,7 @@ def stop_trees(pids: Iterable[int], grace: float = GRACE) -> None:
                 family += [root, *root.children(recursive=True)]
                 root.terminate()
         deadline = time.monotonic() + grace
+        # `psutil.wait_procs` would sit out the grace on a zombie, which in a container nobody may reap.
         while any(map(alive, family)) and time.monotonic() < deadline:
             time.sleep(0.05)
     finally:

@@ -17,7 +17,7 @@ from prefect.client.schemas.objects import FlowRun
 from prefect.states import Cancelled, Crashed
 
 from ddpipe.services import flow_runs
-from ddpipe.services.redact import redact
+from ddpipe.services.environment import redact
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ import psutil
 from prefect.client.orchestration.routes import ServerRoutes
 from prefect.workers.process import ProcessWorker
 
+from ddpipe.services.environment import redact
 from ddpipe.services.pools import TEMPORARY, create_pools, create_queue
-from ddpipe.services.redact import redact
 from ddpipe.services.supervisor import stop_trees
 from ddpipe.services.tether import WORKER_VARIABLE
 from ddpipe.services.watchdog import Watchdog

@@ -1,9 +1,15 @@
-"""The names of metrics in MLflow, whose UI makes a section of each part before a slash."""
+"""The metrics that MLflow gets, under their names there. Its UI makes a section of each part before a slash."""
 
 import math
 import re
+import shutil
+import subprocess
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
+import psutil
 
 Record = Mapping[str, Any]
 
@@ -50,3 +56,36 @@ def plain(name: str) -> str:
 
 def _numbers(values: Record) -> dict[str, float]:
     return {name: float(value) for name, value in values.items() if value is not None and math.isfinite(value)}
+
+
+_GPU = {
+    "utilization.gpu": "utilization_percentage",
+    "memory.used": "memory_usage_megabytes",
+    "power.draw": "power_usage_watts",
+}
+
+
+def of_machine(folder: Path) -> dict[str, float]:
+    """For the "System metrics" tab. MLflow's own monitor ends for good at the first call that fails."""
+    memory = psutil.virtual_memory()
+    values = {
+        "cpu_utilization_percentage": psutil.cpu_percent(),
+        "system_memory_usage_megabytes": memory.used / 1e6,
+        "system_memory_usage_percentage": memory.percent,
+    }
+    with suppress(OSError):
+        values["disk_available_megabytes"] = shutil.disk_usage(folder).free / 1e6
+    return {f"system/{name}": value for name, value in (values | _gpus()).items()}
+
+
+def _gpus() -> dict[str, float]:
+    """From nvidia-smi, which comes with the driver; MLflow's own monitor needs another package."""
+    command = ["nvidia-smi", f"--query-gpu={','.join(_GPU)}", "--format=csv,noheader,nounits"]
+    values = {}
+    with suppress(OSError, subprocess.SubprocessError):
+        output = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout
+        for number, line in enumerate(output.splitlines()):
+            for name, value in zip(_GPU.values(), line.split(","), strict=False):
+                with suppress(ValueError):  # "[N/A]"
+                    values[f"gpu_{number}_{name}"] = float(value)
+    return values

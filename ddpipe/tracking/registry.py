@@ -1,46 +1,54 @@
 """An exported folder as a logged and registered MLflow model."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
+import mlflow
 from mlflow.entities import LoggedModelOutput, Metric
 from mlflow.entities.model_registry import ModelVersion
-from mlflow.exceptions import MlflowException
-from mlflow.models import Model
 
 from ddpipe.tracking.runs import TrackedRun
 
 ALIAS = "newest"  # MLflow keeps "latest" for itself
 
 
-def registered(tracked: TrackedRun) -> ModelVersion | None:
-    """The version that this run became. A run has one, however often it is evaluated."""
-    return next(iter(tracked.client.search_model_versions(f"run_id = '{tracked.id}'")), None)
+def _versions(tracked: TrackedRun, name: str) -> list[ModelVersion]:
+    """Oldest first. A copy that was promoted under another name is not among them."""
+    found = tracked.client.search_model_versions(f"run_id = '{tracked.id}'")
+    return sorted((version for version in found if version.name == name), key=lambda version: int(version.version))
 
 
-def register(tracked: TrackedRun, name: str, folder: Path, step: int, params: Mapping[str, str]) -> ModelVersion:
+def registered(tracked: TrackedRun, name: str) -> ModelVersion | None:
+    return next(iter(_versions(tracked, name)), None)
+
+
+def register(
+    tracked: TrackedRun, name: str, export: Callable[[], Path], step: int, params: Mapping[str, str]
+) -> ModelVersion:
+    """The run's one version. Each step looks for what is there, so this can be cut off anywhere and called again."""
     client = tracked.client
-    model = client.create_logged_model(
-        tracked.experiment, "model", tracked.id, {"mlflow.model.isExternal": "true"}, dict(params), "causal-lm"
-    )
-    client.log_model_artifacts(model.model_id, str(folder))
-    with TemporaryDirectory() as scratch:  # a model with no flavor: transformers loads it, not MLflow
-        described = Model(model.artifact_location, tracked.id, model_id=model.model_id)
-        described.save(str(Path(scratch, "MLmodel")))
-        client.log_model_artifacts(model.model_id, scratch)
-    client.finalize_logged_model(model.model_id, "READY")
-    client.log_outputs(tracked.id, [LoggedModelOutput(model.model_id, step)])
-    try:
-        client.create_registered_model(name, description="Hugging Face folders, trained by ddpipe.")
-    except MlflowException as error:
-        if error.error_code != "RESOURCE_ALREADY_EXISTS":
-            raise
-    source = f"models:/{model.model_id}"
-    version = client.create_model_version(name, source, tracked.id, dict(params), model_id=model.model_id)
-    client.set_registered_model_alias(name, ALIAS, version.version)
-    listed = f'[{{"name": "{name}", "version": "{version.version}"}}]'
-    client.set_logged_model_tags(model.model_id, {"mlflow.modelVersions": listed})
+    if not registered(tracked, name):
+        folder = export()
+        # These two functions take no client.
+        mlflow.set_tracking_uri(client.tracking_uri)
+        mlflow.set_registry_uri(client.tracking_uri)
+        logged = client.search_logged_models([tracked.experiment], f"source_run_id = '{tracked.id}'")
+        model = next((model for model in logged if model.status == "READY"), None) or mlflow.create_external_model(
+            "model", tracked.id, params=dict(params), model_type="causal-lm", experiment_id=tracked.experiment
+        )
+        client.log_model_artifacts(model.model_id, str(folder))
+        outputs = client.get_run(tracked.id).outputs
+        if not (outputs and outputs.model_outputs):
+            client.log_outputs(tracked.id, [LoggedModelOutput(model.model_id, step)])
+        mlflow.register_model(model.model_uri, name, tags=dict(params))
+    version, *repeats = _versions(tracked, name)
+    for repeat in repeats:  # MLflow's client sends a request again when its answer is lost
+        client.delete_model_version(name, repeat.version)
+    known = client.get_registered_model(name)
+    if not known.description:
+        client.update_registered_model(name, "Hugging Face folders, trained by ddpipe.")
+    if int(known.aliases.get(ALIAS, 0)) < int(version.version):
+        client.set_registered_model_alias(name, ALIAS, version.version)
     return version
 
 

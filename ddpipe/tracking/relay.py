@@ -9,10 +9,9 @@ from pathlib import Path
 
 from mlflow.entities import Metric
 
-from ddpipe.tracking import metrics, system
+from ddpipe.runs.metrics import HELD_OUT, METRICS, Tail
+from ddpipe.tracking import metrics
 from ddpipe.tracking.runs import TrackedRun
-from ddpipe.tracking.tail import Tail
-from ddpipe.train.journal import HELD_OUT, METRICS
 
 log = logging.getLogger(__name__)
 
@@ -75,13 +74,13 @@ class Relay:
             self._queue[-1].append(Metric(name, value, int(when * 1000), step))
 
     def _sample(self) -> None:
-        values, marker = system.sample(self._folder), "system/cpu_utilization_percentage"
+        values, marker = metrics.of_machine(self._folder), "system/cpu_utilization_percentage"
         with self._lock:
             self._sent[marker] = self._sent.get(marker, -1) + 1
             self._enqueue(values, self._sent[marker], time.time())
 
     def _follow(self) -> None:
-        system.sample(self._folder)  # CPU load is measured between two calls
+        metrics.of_machine(self._folder)  # CPU load is measured between two calls
         failing, sampled = False, time.monotonic() - SYSTEM_SECONDS + ROUND_SECONDS / 2
         while not self._stopping.is_set():
             if self._tracked and time.monotonic() - sampled > SYSTEM_SECONDS:

@@ -45,7 +45,7 @@ class TrackedRun:
 
     def latest(self) -> dict[str, Metric]:
         """Each metric at its highest step."""
-        return {metric.key: metric for metric in self.client.get_run(self.id).data._metric_objs}
+        return {own.key: Metric.from_proto(own) for own in self.client.get_run(self.id).data.to_proto().metrics}
 
     def describe(self, params: Mapping[str, Any] = {}, tags: Mapping[str, Any] = {}) -> None:
         """Parameters keep their first value, as MLflow demands. What may change belongs in tags."""

@@ -1,6 +1,9 @@
-"""MLflow's server as one ASGI app, without the 16 processes that `mlflow server` starts."""
+"""MLflow's server, by its own command, with one worker where it would start 16 processes."""
 
 import os
+import runpy
+import socket
+import sys
 from importlib.resources import files
 from pathlib import Path
 from typing import cast
@@ -16,25 +19,27 @@ localStorage["mlflow.assistant.fab.autoOpenedOnFirstLoad_v1"] ??= "true";
 </script>"""
 
 
-def create_app(home: Path) -> ASGIApp:
-    database = os.environ.get("MLFLOW_BACKEND_STORE_URI") or f"sqlite:///{home / 'mlflow.db'}"
-    artifacts = os.environ.get("MLFLOW_ARTIFACTS_DESTINATION") or (home / "artifacts").as_uri()
-    # What `mlflow server` hands to its own workers, which read it on import.
+def run_server(home: Path, listener: socket.socket) -> None:
+    """The command starts uvicorn on the app that pyproject.toml names as ddpipe's plugin."""
     os.environ |= {
-        "_MLFLOW_SERVER_FILE_STORE": database,
-        "_MLFLOW_SERVER_REGISTRY_STORE": database,
-        "_MLFLOW_SERVER_ARTIFACT_ROOT": "mlflow-artifacts:/",
-        "_MLFLOW_SERVER_ARTIFACT_DESTINATION": artifacts,
-        "_MLFLOW_SERVER_SERVE_ARTIFACTS": "true",
-        "_MLFLOW_SGI_NAME": "uvicorn",
+        "MLFLOW_BACKEND_STORE_URI": os.environ.get("MLFLOW_BACKEND_STORE_URI") or f"sqlite:///{home / 'mlflow.db'}",
+        "MLFLOW_ARTIFACTS_DESTINATION": os.environ.get("MLFLOW_ARTIFACTS_DESTINATION") or (home / "artifacts").as_uri(),
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
         "MLFLOW_ENABLE_AI_GATEWAY": "false",
         "MLFLOW_SERVER_ALLOWED_HOSTS": "*",  # ddpipe's guard checks hosts
     }
-    from mlflow.server.fastapi_app import app
-    from mlflow.server.handlers import initialize_backend_stores
+    os.environ.pop("MLFLOW_REGISTRY_STORE_URI", None)  # it may be meant for another server
+    os.chdir(home)  # uvicorn imports from its working folder
+    os.dup2(listener.fileno(), 0)  # no other descriptor reaches it
+    # The start-up hook serves only MLflow's chat assistant, and calls Docker.
+    uvicorn = "--fd 0 --lifespan off --log-level warning --timeout-keep-alive 60 --timeout-graceful-shutdown 2"
+    sys.argv = ["mlflow", "server", "--app-name", "ddpipe", "--workers", "1", "--uvicorn-opts", uvicorn]
+    runpy.run_module("mlflow", run_name="__main__")
 
-    initialize_backend_stores(database, database, "mlflow-artifacts:/")
+
+def create_app() -> ASGIApp:
+    from mlflow.server.fastapi_app import app
+
     index = files("mlflow.server") / "js/build/index.html"
     if index.is_file():
         page = index.read_text().replace("<head>", f"<head>{_FIRST_VISIT}", 1)

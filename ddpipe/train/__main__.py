@@ -6,13 +6,12 @@ import signal
 import sys
 import traceback
 
+from ddpipe.data.progress import silent
 from ddpipe.errors import UserError
-from ddpipe.progress import silent
-from ddpipe.ranks.launch import MISTAKE, STOPPED
-from ddpipe.ranks.stopping import Stopped
+from ddpipe.ranks.launch import MISTAKE, STOPPED, Stopped
 from ddpipe.recipe import Site
-from ddpipe.runs import Run
-from ddpipe.storage import Store
+from ddpipe.runs.run import Run
+from ddpipe.store.files import Store
 from ddpipe.train.launch import training
 
 
@@ -20,10 +19,7 @@ def _train(arguments: list[str]) -> None:
     if len(arguments) != 1 or arguments[0].startswith("-"):
         raise UserError("usage: python -m ddpipe.train RUN_NAME, with DDPIPE_WORKSPACE set")
     site = Site.load()
-    store = Store.of(site)
-    if not store.exists(f"runs/{arguments[0]}/run.json"):
-        raise UserError(f"there is no run {arguments[0]} in {store.address}; `ddpipe train RECIPE` starts one")
-    training(Run.load(store, arguments[0]), site).run_here(silent)
+    training(Run.named(Store.of(site), arguments[0], "`ddpipe train RECIPE` starts one."), site).run_here(silent)
 
 
 def main() -> None:

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ddpipe.data.progress import Progress
 from ddpipe.model.backends import clock
-from ddpipe.model.from_recipe import model_config
 from ddpipe.model.transformer import first_weights
-from ddpipe.progress import Progress
+from ddpipe.ranks.parallel import fill
 from ddpipe.ranks.world import World, local_device
 from ddpipe.recipe import Recipe, Site
+from ddpipe.runs.models import model_config
 from ddpipe.schedule.plan import Plan
 from ddpipe.train.fitting import fit, made_up_batch
 from ddpipe.train.loader import Batch
-from ddpipe.train.parallel import fill
 from ddpipe.train.stepper import Stepper
 
 ROUNDS = 3

@@ -15,9 +15,9 @@ from ddpipe.model import backends
 from ddpipe.model.attention import Segments
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.loss import chunk_size
+from ddpipe.ranks.parallel import FP8_MULTIPLE
 from ddpipe.recipe import Site
 from ddpipe.train.loader import Batch
-from ddpipe.train.parallel import FP8_MULTIPLE
 from ddpipe.train.stepper import Stepper
 
 LARGEST_MICRO_BATCH = 2**15

@@ -4,15 +4,14 @@ import logging
 from pathlib import Path
 from typing import NamedTuple
 
-from ddpipe.progress import Progress, silent
-from ddpipe.ranks.launch import Job, count_ranks, gpu_memory, on_ranks
-from ddpipe.ranks.stopping import Stopped
+from ddpipe.data.progress import Progress, silent
+from ddpipe.ranks.launch import Job, Stopped, count_ranks, gpu_memory, on_ranks
 from ddpipe.recipe import Site
-from ddpipe.runs import Run
+from ddpipe.runs import metrics
+from ddpipe.runs.checkpoints import Checkpoints
+from ddpipe.runs.run import Run
 from ddpipe.schedule.plan import Plan
-from ddpipe.storage import Store
-from ddpipe.train import journal
-from ddpipe.train.checkpoints import Checkpoints
+from ddpipe.store.files import Store
 
 __all__ = ["Stopped", "TrainResult", "launch"]
 
@@ -33,7 +32,7 @@ def finished_result(run: Run, site: Site) -> TrainResult | None:
     steps = Plan.load(checkpoints.store, run.plan).steps
     if not (folder := checkpoints.model(steps)):
         return None
-    checkpoints.fetch_journals()
+    checkpoints.fetch_metrics()
     return TrainResult(checkpoints.run_dir, steps, folder)
 
 
@@ -48,7 +47,7 @@ def launch(run: Run, site: Site, progress: Progress = silent, apart: bool = Fals
     else:
         plan = Plan.load(Store.of(site), run.plan)
         count = ranks_for(plan, site.nproc, len(gpu_memory()))
-        progress("train", journal.last_step(run.folder(site) / journal.METRICS) + 1, plan.steps)
+        progress("train", metrics.last_step(run.folder(site) / metrics.METRICS) + 1, plan.steps)
         result = on_ranks(training(run, site), count, progress, apart)
     run.finished = True
     return result

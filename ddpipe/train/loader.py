@@ -9,15 +9,15 @@ from typing import Self
 import numpy as np
 import torch
 
-from ddpipe.data.access import Access
-from ddpipe.data.arrow import Array
-from ddpipe.data.layout import Layout
 from ddpipe.data.snapshot import Snapshot
+from ddpipe.layout.access import Access
+from ddpipe.layout.layout import Layout
 from ddpipe.model.loss import PADDING
 from ddpipe.recipe import Site
 from ddpipe.schedule.plan import Plan
 from ddpipe.schedule.rows import Rows, Spans
-from ddpipe.storage import Store
+from ddpipe.store.arrow import Array
+from ddpipe.store.files import Store
 
 PREFETCH = 4
 

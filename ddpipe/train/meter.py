@@ -13,7 +13,7 @@ from torch import Tensor
 from ddpipe.errors import UserError
 from ddpipe.model.config import ModelConfig
 from ddpipe.ranks.world import World
-from ddpipe.train import journal
+from ddpipe.runs import metrics
 from ddpipe.train.loader import Batch
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that a device's contains counts.
@@ -77,7 +77,7 @@ class Meter:
                 )
             if self.world.rank == 0:
                 line = {"step": batch.step, "length": batch.inputs.size(1), "loss": loss, "grad_norm": norm}
-                journal.append(self.path, line | known | self._costs(batch, seconds))
+                metrics.append(self.path, line | known | self._costs(batch, seconds))
 
     def _costs(self, batch: Batch, seconds: float) -> dict[str, Any]:
         flops = batch.inputs.numel() * self.config.flops_per_token(context_of(batch))

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from ddpipe.model.config import PRESETS
+from ddpipe.ranks.parallel import local
 from ddpipe.recipe import Recipe
 from ddpipe.recipe.training import DEFAULT_PRESET
-from ddpipe.train.parallel import local
 
 FINAL_LR = 3e-5
 PRETRAINED_LR, PRETRAINED_DECAY = 3e-5, 0.1

@@ -11,9 +11,10 @@ from torch import Tensor
 from ddpipe.errors import UserError
 from ddpipe.model.attention import SDPA, Segments, to_device
 from ddpipe.model.config import ModelConfig
+from ddpipe.ranks import parallel
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Recipe, Site
-from ddpipe.train import compiling, parallel
+from ddpipe.train import compiling
 from ddpipe.train.loader import Batch
 from ddpipe.train.optimizer import AdamW, weight_decay
 

@@ -1,6 +1,6 @@
 import pytest
 
-from ddpipe.pipeline import prepare
+from ddpipe.jobs.pipeline import prepare
 from tests.helpers import recipe_for, stored_documents
 
 

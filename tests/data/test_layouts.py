@@ -3,12 +3,12 @@ import random
 import numpy as np
 import pytest
 
-from ddpipe.data.access import Access
-from ddpipe.data.decompose import decompose, spread
-from ddpipe.data.holdout import held_out_documents
-from ddpipe.data.pack import best_fit, concat_and_chunk
-from ddpipe.pipeline import prepare
-from ddpipe.storage import Store
+from ddpipe.jobs.pipeline import prepare
+from ddpipe.layout.access import Access
+from ddpipe.layout.decompose import decompose, spread
+from ddpipe.layout.holdout import held_out_documents
+from ddpipe.layout.pack import best_fit, concat_and_chunk
+from ddpipe.store.files import Store
 from tests.helpers import counting_corpus, counting_tokenizer, jsonl, recipe_for, write
 
 LENGTHS = [256, 512, 1024, 2048, 4096, 8192]

@@ -12,7 +12,7 @@ import pytest
 from pyarrow import parquet
 
 from ddpipe.errors import UserError
-from ddpipe.pipeline import prepare
+from ddpipe.jobs.pipeline import prepare
 from tests.helpers import encoded, jsonl, recipe_for, write
 
 TEXTS = ["Plain words.", 'Two lines,\nwith "quotes"; and\ta tab.', "Ünï 中文 😀 \u2028 end", "  padded  ", "007"]
@@ -57,7 +57,7 @@ SAVED = {
     "joined-by-cat.jsonl": jsonl(TEXTS[:2])[:-1] + b"\xef\xbb\xbf" + jsonl(TEXTS[2:]),
     "nan.jsonl": CLEAN.replace(b"{", b'{"score": NaN, "junk": "\\ud800", '),
     "utf-16.jsonl": RAW.encode("utf-16"),
-    "utf-16-no-bom.jsonl": RAW.encode("utf-16-be"),
+    "utf-32.jsonl": RAW.encode("utf-32"),
     "lines.txt": CLEAN,
     "no-suffix": CLEAN,
     "not-compressed.jsonl.zst": CLEAN,
@@ -90,6 +90,13 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 def test_a_file_gives_the_same_tokens_however_it_was_saved(name, tmp_path, documents):
     assert documents(write(tmp_path / name, SAVED[name])) == encoded(TEXTS)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.md", "a.txt"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+def test_a_wide_encoding_with_no_mark_is_named_and_not_guessed(name, encoding, tmp_path, documents):
+    with pytest.raises(UserError, match="UTF-16 or UTF-32 with no byte-order mark"):
+        documents(write(tmp_path / name, RAW.encode(encoding)))
 
 
 def test_a_long_array_is_read_across_buffer_edges(tmp_path, documents):
@@ -205,7 +212,7 @@ def test_bad_rows_of_tables_cost_only_themselves(tmp_path, site):
     )
     tokenized = prepare(recipe_for(tmp_path / "t", data__max_bad_fraction=1), site).tokenized
     assert tokenized.snapshot.documents == 3
-    assert {(reject.file, reject.reason): reject.places for reject in tokenized.rejects.records} == {
+    assert {(reject.file, reject.reason): reject.record_numbers for reject in tokenized.rejects.records} == {
         ("a.csv", "invalid_utf8"): [3],
         ("a.csv", "wrong_columns"): [4, 5],
         ("b.parquet", "invalid_utf8"): [1],
@@ -250,7 +257,7 @@ def test_a_record_past_the_limit_is_refused_in_bounded_memory(name, start, tmp_p
     path = write(tmp_path / name, COMPRESS["zstd"](start) + member * 400)  # 10 GB on one line
     script = f"""
 import resource
-from ddpipe.pipeline import prepare
+from ddpipe.jobs.pipeline import prepare
 from ddpipe.recipe import Site
 from tests.helpers import recipe_for
 try:

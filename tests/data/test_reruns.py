@@ -12,15 +12,15 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from ddpipe.cluster import Cluster
 from ddpipe.data import shard, units
-from ddpipe.data.vocabulary import BUILTIN
+from ddpipe.data.progress import silent
+from ddpipe.data.tokenizer import BUILTIN
 from ddpipe.errors import UserError
-from ddpipe.pipeline import choose_run, new_documents, prepare, tokenize
-from ddpipe.progress import silent
+from ddpipe.jobs.cluster import Cluster
+from ddpipe.jobs.pipeline import Pipeline, choose_run, new_documents, plainly, prepare
 from ddpipe.recipe import Site, load_recipe
 from ddpipe.schedule.plan import Plan
-from ddpipe.storage import Store
+from ddpipe.store.files import Store
 from ddpipe.train.loader import Loader
 from tests.helpers import ddpipe_json, encoded, jsonl, recipe_for, stored_documents, wait_for, write
 
@@ -84,7 +84,7 @@ def test_a_large_file_is_shared_out_without_losing_or_doubling_a_line(unit_bytes
     write(path, path.read_bytes() + jsonl(["", "appended"]))
     tokenized = prepare(recipe_for(path), site).tokenized
     assert tokenized.built <= 3
-    assert [place for reject in tokenized.rejects.records for place in reject.places] == [2, 62]
+    assert [record_number for reject in tokenized.rejects.records for record_number in reject.record_numbers] == [2, 62]
 
 
 def test_a_large_parquet_file_is_shared_out_by_row_groups(tmp_path, site, monkeypatch):
@@ -97,7 +97,7 @@ def test_a_large_parquet_file_is_shared_out_by_row_groups(tmp_path, site, monkey
         tokenized = prepare(recipe_for(tmp_path / "a.parquet", data__max_bad_fraction=0.1), site).tokenized
         assert len(tokenized.snapshot.shards) > tokenized.built > 3
         assert stored_documents(site, tokenized.snapshot) == encoded(filter(None, texts))
-        assert tokenized.rejects.records[0].places == [151]
+        assert tokenized.rejects.records[0].record_numbers == [151]
 
 
 def test_5000_tiny_files_make_few_units_and_dask_gives_the_snapshot_of_one_process(tmp_path, site):
@@ -111,10 +111,10 @@ def test_5000_tiny_files_make_few_units_and_dask_gives_the_snapshot_of_one_proce
 
     other = Site(workspace=tmp_path / "dask", workers=2)
     with Cluster(other, always=True) as cluster:
-        assert tokenize(recipe, other, cluster, silent).snapshot.id == alone.snapshot.id
+        assert Pipeline(other, cluster, silent, plainly).tokenize(recipe).snapshot.id == alone.snapshot.id
         write(tmp_path / "bad.jsonl", jsonl(["x"], "body"))
         with pytest.raises(UserError, match="Its fields are: 'body'"):
-            tokenize(recipe_for(tmp_path / "bad.jsonl"), other, cluster, silent)
+            Pipeline(other, cluster, silent, plainly).tokenize(recipe_for(tmp_path / "bad.jsonl"))
     write(tmp_path / "c" / "2500a.txt", "One more.")
     assert work(recipe, site)[0] <= 2
 

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from ddpipe.data.vocabulary import BUILTIN
+from ddpipe.data.tokenizer import BUILTIN
 from ddpipe.errors import UserError
 from tests.helpers import counting_tokenizer, encoded, jsonl, write
 

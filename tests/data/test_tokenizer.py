@@ -7,10 +7,10 @@ from pydoc_data.topics import topics
 import pytest
 
 from ddpipe.data import tokenizer as adapter
-from ddpipe.data.vocabulary import BUILTIN
+from ddpipe.data.tokenizer import BUILTIN
 from ddpipe.errors import UserError
-from ddpipe.ids import content_id
-from ddpipe.pipeline import prepare
+from ddpipe.jobs.pipeline import prepare
+from ddpipe.recipe.ids import content_id
 from tests.helpers import ddpipe, ddpipe_json, encoded, jsonl, recipe_for, stored_documents, word_tokenizer, write
 
 PROSE = "\n".join(topics.values())
@@ -120,7 +120,8 @@ def test_tokenizers_023_gives_the_same_snapshot_and_says_that_it_is_slow(recipe_
 def test_preparing_loads_neither_torch_nor_dask_for_a_small_corpus(recipe_file, site):
     script = f"""
 import sys
-from ddpipe import pipeline, recipe
+from ddpipe import recipe
+from ddpipe.jobs import pipeline
 pipeline.plan_recipe(recipe.load_recipe({str(recipe_file)!r}), recipe.Site(workspace={str(site.workspace)!r}))
 print(sorted({{"torch", "distributed", "pandas"}} & set(sys.modules)))
 """

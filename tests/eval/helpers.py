@@ -3,14 +3,13 @@ from pydoc_data.topics import topics
 
 import torch
 
-from ddpipe.data.tokenizer import Tokenizer, TokenizerSpec
-from ddpipe.data.vocabulary import BUILTIN
-from ddpipe.ids import content_id
+from ddpipe.data.tokenizer import BUILTIN, Tokenizer, TokenizerSpec
 from ddpipe.model.config import ModelConfig
-from ddpipe.model.manifest import MANIFEST, Manifest, file_id
-from ddpipe.model.saved import load_model, write_part
 from ddpipe.model.transformer import Transformer
-from ddpipe.storage import Store
+from ddpipe.recipe.ids import content_id
+from ddpipe.runs.checkpoints import MANIFEST, Manifest, file_id
+from ddpipe.runs.weights import load_model, write_part
+from ddpipe.store.files import Store
 from tests.helpers import write
 
 TOKENIZER = Tokenizer(BUILTIN.read_bytes())

@@ -7,14 +7,16 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
+from ddpipe.data.progress import silent
 from ddpipe.errors import UserError
-from ddpipe.eval.evaluate import Evaluation, evaluate
-from ddpipe.eval.run_text import RunText
-from ddpipe.eval.tasks import check_tasks
-from ddpipe.model.export import export
-from ddpipe.recipe.evaluation import EvalSettings
+from ddpipe.eval.evaluate import evaluate
+from ddpipe.eval.tasks import Evaluation, check_tasks
+from ddpipe.jobs.evaluation import score_model
+from ddpipe.ranks.world import ALONE
+from ddpipe.recipe.recipe import EvalSettings
+from ddpipe.runs.run import find_run
+from ddpipe.runs.weights import export_checkpoint as export
 from tests.eval.helpers import mdqa_records, task_file
 from tests.helpers import ddpipe, ddpipe_json, write
 
@@ -25,7 +27,7 @@ def lines(path):
 
 def scored(model, site, *tasks, out="out", data=None, limit=None, **options):
     ready = check_tasks(EvalSettings(tasks=list(map(str, tasks)), data=data, limit=limit), site)
-    return evaluate(Evaluation(str(model), ready, site.workspace / out, **options), torch.device("cpu"))
+    return evaluate(Evaluation(str(model), ready, site.workspace / out, **options), ALONE)
 
 
 @pytest.fixture
@@ -95,7 +97,7 @@ def test_mistakes_are_named(checkpoint, quiz, site, tmp_path):
     with pytest.raises(UserError, match=r"gpt2.*install transformers"):
         scored(tmp_path / "other", site, quiz)
     with pytest.raises(UserError, match="has no run 'x'"):
-        RunText.find(str(checkpoint), "x", site)
+        find_run(str(checkpoint), "x", site)
 
 
 def test_a_checkpoint_finds_its_runs_held_out_text(recipe_file, site, tmp_path):
@@ -105,7 +107,7 @@ def test_a_checkpoint_finds_its_runs_held_out_text(recipe_file, site, tmp_path):
     found = ddpipe_json("eval", checkpoint, "--tasks", "held_out,passkey", "--workspace", tmp_path / "other")
     assert found["tasks"]["passkey"]["run"] == run.name and found["tasks"]["passkey"]["examples"] == 100
     export(checkpoint, tmp_path / "export")
-    outside = scored(tmp_path / "export", site, "held_out", text=RunText.find("", run.name, site))
+    outside = scored(tmp_path / "export", site, "held_out", text=find_run("", run.name, site))
     for key in ("loss", "bits_per_byte", "tokens"):
         assert [found["held_out"][key], outside["held_out"][key]] == pytest.approx([last[key]] * 2)
 
@@ -128,3 +130,10 @@ def test_under_torchrun_one_rank_prints_the_held_out_loss_of_all(recipe_file, si
     assert done.returncode == 0, done.stderr
     found, last = json.loads(done.stdout)["held_out"], lines(Path(trained["run_dir"]) / "held_out.jsonl")[-1]
     assert found["by_position"] == [pytest.approx(span) for span in last["by_position"]]
+
+
+def test_an_error_on_a_rank_arrives_whole_whatever_it_says(quiz, site, tmp_path):
+    model = write(tmp_path / "Error: lost/config.json", "[]").parent
+    with pytest.raises(UserError) as raised:
+        score_model(str(model), EvalSettings(tasks=[str(quiz)]), site, tmp_path / "out", None, silent)
+    assert str(raised.value).startswith(f"{model}/config.json is damaged")

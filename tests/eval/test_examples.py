@@ -5,7 +5,7 @@ import pytest
 
 from ddpipe.errors import UserError
 from ddpipe.eval import examples
-from ddpipe.eval.records import parse_question, read_records
+from ddpipe.eval.examples import parse_question, read_records
 from tests.eval.helpers import task_file
 from tests.helpers import write
 

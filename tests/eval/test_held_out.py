@@ -5,10 +5,10 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from ddpipe.data.holdout import HeldOut
-from ddpipe.eval import run_text
+from ddpipe.eval import held_out
 from ddpipe.eval.held_out import score_held_out
-from ddpipe.model.saved import load_model
+from ddpipe.layout.holdout import HeldOut
+from ddpipe.runs.weights import load_model
 from tests.eval.helpers import END, SENTENCES, TOKENIZER, encode, plain_logits
 
 TEXTS = [("a", "é"), ("a", " ".join(SENTENCES[:40])), *(("b", " ".join(SENTENCES[n : 2 * n])) for n in range(1, 9))]
@@ -44,8 +44,8 @@ def test_the_figures_are_those_of_each_document_alone(batch_tokens, checkpoint):
 
 
 def test_reading_long_documents_in_pieces_changes_nothing(model, checkpoint, monkeypatch):
-    monkeypatch.setattr(run_text, "PIECE", 100)
-    found, whole = run_text.held_out_loss(model, DOCUMENTS), scored(load_model(checkpoint)[0].token_losses, DOCUMENTS)
+    monkeypatch.setattr(held_out, "PIECE", 100)
+    found, whole = held_out.held_out_loss(model, DOCUMENTS), scored(load_model(checkpoint)[0].token_losses, DOCUMENTS)
     assert found["by_position"] == [pytest.approx(span) for span in whole["by_position"]]
 
 

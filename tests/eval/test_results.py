@@ -5,7 +5,7 @@ import statistics
 import pytest
 
 from ddpipe.eval.catalog import MEANS
-from ddpipe.eval.results import means, summary
+from ddpipe.eval.evaluate import means, summary
 
 
 def results(outcomes, **part):

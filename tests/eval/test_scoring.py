@@ -6,9 +6,9 @@ import torch
 from benchmarks.scoring import differences, slow_result
 from ddpipe.errors import UserError
 from ddpipe.eval import generation, loading, passkey
-from ddpipe.eval.batching import Size, batches
 from ddpipe.eval.evaluate import score_examples, score_passkey
 from ddpipe.eval.examples import Example, few_shot
+from ddpipe.eval.scoring import Size, batches
 from tests.eval.helpers import END, SENTENCES, TOKENIZER, AttentionCalls, encode, plain_logits, slow_line, task_file
 
 

@@ -11,7 +11,7 @@ import pytest
 from ddpipe.errors import UserError
 from ddpipe.eval.catalog import MEANS, TASKS
 from ddpipe.eval.tasks import check_tasks, named_tasks
-from ddpipe.recipe.evaluation import EvalSettings
+from ddpipe.recipe.recipe import EvalSettings
 from tests.helpers import write
 
 COPA = b'{"query": "q", "choices": ["a", "b"], "gold": 0}\n'

@@ -1,11 +1,17 @@
 """Things that go wrong over a weekend, done for real to one `ddpipe up`."""
 
+import select
 import signal
+import socket
+import socketserver
 import sys
+import threading
+from contextlib import suppress
 
 import httpx
 import pytest
 
+from tests.conftest import free_ports
 from tests.flows.stack import Background, eventually, logged_steps, write_recipe
 from tests.helpers import ddpipe, write
 
@@ -29,7 +35,7 @@ def process_of(up, flow, name):
 
 
 def wait_until_only_services_are_left(up):
-    eventually(lambda: len(up.command.living()) == 5, 120)  # `up`, two servers and two workers
+    eventually(lambda: len(up.command.living()) == 6, 120)  # `up`, two workers, Prefect, and MLflow's two
 
 
 def check_every_step_arrived_once(up, name, result, total=STEPS):
@@ -111,14 +117,15 @@ def test_training_goes_on_while_mlflow_hangs_and_both_servers_restart(up, tmp_pa
     with up.run(write_recipe(tmp_path, name, corpus, STEPS)) as command:
         train_past(up, name, 5)
         (mlflow,), (prefect,) = up.command.living("serve", "mlflow"), up.command.living("serve", "prefect")
-        mlflow.suspend()
+        (answering,) = mlflow.children()
+        answering.suspend()
         prefect.kill()
         try:
             # To its very end, with nobody taking its metrics.
             eventually(lambda: steps_done(up, name) == STEPS)
             assert command.process.poll() is None
         finally:
-            mlflow.kill()
+            answering.kill()
         check_every_step_arrived_once(up, name, command.result())
     assert up.states("prepare", name) == up.states("train", name) == ["Completed"]
     wait_until_only_services_are_left(up)
@@ -145,6 +152,37 @@ def test_a_run_that_falls_silent_is_marked_crashed(up):
         assert command.wait() == 0
         assert command.out.read_text().split() == ["Running"] * 8 + ["Crashed"]
     assert up.prefect(f"flow_runs/{foreign}", "GET")["state_name"] == "Running"
+
+
+def test_the_terminal_and_a_flow_outlast_a_long_absence_of_prefect(up):
+    """Nothing listens at their address until the terminal has twice run out of patience."""
+    flow = up.prefect("flows/", name="absent")["id"]
+    done = up.prefect("flow_runs/", flow_id=flow, state={"type": "COMPLETED"})["id"]
+    waiting = (
+        "import sys, threading; from prefect import get_client; from ddpipe.flows import follow, supervision\n"
+        "follow.OUTAGE_SECONDS, client = 0.5, get_client(sync_client=True)\n"
+        "flow = threading.Thread(target=lambda: print(supervision.patiently(client.hello).status_code))\n"
+        "flow.start(); print(follow.follow(client, sys.argv[1], print).state_name); flow.join()\n"
+    )
+
+    class Forward(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", httpx.URL(up.prefect_url).port)) as server, suppress(OSError):
+                ends = {self.request: server, server: self.request}
+                while data := (ready := select.select(ends, [], [])[0][0]).recv(2**16):
+                    ends[ready].sendall(data)
+
+    [port] = free_ports(1)
+    env = {"PREFECT_API_URL": f"http://127.0.0.1:{port}/api", "PREFECT_HOME": str(up.workspace / "services/prefect")}
+    with Background(
+        "-c", waiting, done, env=env | {"PREFECT_CLIENT_MAX_RETRIES": "0"}, program=[sys.executable]
+    ) as command:
+        eventually(lambda: command.err.read_text().count("Still waiting") >= 2 or command.process.poll() is not None)
+        with socketserver.ThreadingTCPServer(("127.0.0.1", port), Forward) as proxy:
+            threading.Thread(target=proxy.serve_forever, daemon=True).start()
+            status = command.wait()
+            proxy.shutdown()
+        assert (status, sorted(command.out.read_text().split())) == (0, ["200", "Completed"])
 
 
 def test_a_failed_evaluation_keeps_the_checkpoint_and_is_taken_up_again(up, tmp_path, corpus):

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from benchmarks.huggingface import difference, imported
-from ddpipe.data.vocabulary import BUILTIN
-from ddpipe.model.export import export
+from ddpipe.data.tokenizer import BUILTIN
 from ddpipe.model.rope import Rope
-from ddpipe.model.saved import load_model
+from ddpipe.runs.weights import export_checkpoint as export
+from ddpipe.runs.weights import load_model
 from tests.eval.helpers import checkpoint_in
 
 ORIGINAL = {"original_max_position_embeddings": 64}

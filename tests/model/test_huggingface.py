@@ -9,13 +9,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ddpipe.errors import UserError
-from ddpipe.model.export import export
-from ddpipe.model.from_recipe import model_config
-from ddpipe.model.pretrained import check_tokenizer, pretrained_weights
-from ddpipe.model.saved import load_model, load_weights
 from ddpipe.model.transformer import Transformer
 from ddpipe.recipe import load_recipe
 from ddpipe.recipe.training import ModelSettings
+from ddpipe.runs.models import model_config
+from ddpipe.runs.weights import check_tokenizer, load_model, load_weights, pretrained_weights
+from ddpipe.runs.weights import export_checkpoint as export
 from tests.eval.helpers import END, TOKENIZER, checkpoint_in, encode, plain_logits, slow_line
 from tests.helpers import ddpipe, ddpipe_json, write
 

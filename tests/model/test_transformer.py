@@ -4,8 +4,7 @@ import torch
 from torch.nn import functional as F
 
 from ddpipe.model import loss
-from ddpipe.model.attention import Segments
-from ddpipe.model.cache import Cache
+from ddpipe.model.attention import Cache, Segments
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.rope import Rope, rotate
 from ddpipe.model.transformer import Transformer

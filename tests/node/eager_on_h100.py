@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from ddpipe.model import backends
-from ddpipe.model.cache import Cache
+from ddpipe.model.attention import Cache
 from ddpipe.model.transformer import Transformer
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Site

@@ -3,9 +3,9 @@ import json
 import numpy as np
 import pytest
 
-from ddpipe.pipeline import plan_recipe
+from ddpipe.jobs.init import choose, suggest_recipe
+from ddpipe.jobs.pipeline import plan_recipe
 from ddpipe.recipe import load_recipe
-from ddpipe.recipes.suggest import choose, suggest_recipe
 from tests.helpers import jsonl, write
 
 

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from ddpipe.data.index import Index
-from ddpipe.data.layout import Group, Layout, Tally
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.tokenizer import TokenizerSpec
-from ddpipe.ids import make_id
+from ddpipe.layout.index import Index
+from ddpipe.layout.layout import Group, Layout, Tally
+from ddpipe.recipe.ids import make_id
 from ddpipe.schedule.planner import make_plan
-from ddpipe.storage import Store
+from ddpipe.store.files import Store
 from tests.helpers import recipe_for
 
 
@@ -20,11 +20,11 @@ def plan_of(site):
         snapshot = Snapshot.of(TokenizerSpec(id="none", eos=0, bos=None, vocab_size=9), {})
         snapshot.save(Store.of(site))
         groups, tallies = [], {}
-        for pool, (name, tokens) in enumerate(supply.items()):
+        for source_set, (name, tokens) in enumerate(supply.items()):
             sequences = [int(tokens[length]) // length for length in lengths]
             total = int(np.dot(sequences, lengths))
             index = Index(id="none", size=0, sequences=sequences, held_out=[0], placed=[total])
-            groups.append(Group(pool=pool, shards=[pool], index=index))
+            groups.append(Group(source_set=source_set, shards=[source_set], index=index))
             tallies[name] = Tally(read=total, placed=total)
         id = make_id([group.model_dump() for group in groups], lengths)
         layout = Layout(
@@ -32,7 +32,7 @@ def plan_of(site):
             snapshot=snapshot.id,
             packed=False,
             lengths=lengths,
-            pools=list(supply),
+            source_sets=list(supply),
             groups=groups,
             sources=tallies,
         )

@@ -4,8 +4,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ddpipe.ids import make_key
-from ddpipe.schedule.permutation import permute
+from ddpipe.layout.shuffling import permute
+from ddpipe.recipe.ids import make_key
 
 
 @pytest.mark.parametrize("size", [*range(1, 70), 255, 256, 257, 10_007, 100_000])

@@ -6,8 +6,7 @@ from starlette.testclient import TestClient
 from starlette.websockets import WebSocketDisconnect
 
 from ddpipe.errors import UserError
-from ddpipe.services.guard import Guard
-from ddpipe.services.servers import listen
+from ddpipe.services.servers import Guard, listen
 from tests.helpers import ddpipe
 
 

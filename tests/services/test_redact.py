@@ -1,4 +1,4 @@
-from ddpipe.services.redact import redact
+from ddpipe.services.environment import redact
 
 
 def test_secrets_from_the_environment_and_logins_in_addresses_are_hidden(monkeypatch):

@@ -1,4 +1,4 @@
-from ddpipe.tracking.tail import Tail
+from ddpipe.runs.metrics import Tail
 
 
 def lines(*steps, mark="a"):

@@ -10,14 +10,14 @@ import psutil
 import pytest
 import torch
 
-from ddpipe.model.saved import load_weights
-from ddpipe.pipeline import choose_run
-from ddpipe.ranks.stopping import Stopped
-from ddpipe.ranks.world import World
+from ddpipe.jobs.pipeline import choose_run
+from ddpipe.ranks.launch import Stopped
+from ddpipe.ranks.world import ALONE
+from ddpipe.runs.weights import load_weights
 from ddpipe.train import loop
 from tests.helpers import recipe_for
 
-CPU = World(torch.device("cpu"))
+CPU = ALONE
 
 
 def small_recipe(corpus, **changes):

@@ -4,9 +4,9 @@ import torch
 
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.transformer import first_weights
+from ddpipe.ranks import parallel
 from ddpipe.ranks.world import World, join
 from ddpipe.recipe import Site
-from ddpipe.train import parallel
 from ddpipe.train.fitting import fit, made_up_batch
 from ddpipe.train.loader import Batch
 from ddpipe.train.stepper import Stepper

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from ddpipe.data import layout, shard
-from ddpipe.data.holdout import held_out_documents
+from ddpipe.data import shard
 from ddpipe.errors import UserError
-from ddpipe.pipeline import choose_run, plan_recipe
-from ddpipe.schedule.trace import trace_step
-from ddpipe.storage import Store
+from ddpipe.jobs.pipeline import choose_run, plan_recipe
+from ddpipe.layout import layout
+from ddpipe.layout.holdout import held_out_documents
+from ddpipe.schedule.rows import trace_step
+from ddpipe.store.files import Store
 from ddpipe.train.loader import Loader
 from tests.helpers import counting_corpus, counting_tokenizer, recipe_for
 
@@ -70,14 +71,17 @@ def test_every_target_follows_its_own_input_once_and_the_ledger_adds_up(name, se
     assert set(pairs.values()) == {1}
     assert len(pairs) == ledger.trained == sum(batch.step_targets for batch in batches)
     assert sum(max(given % START, target) >= 500_000 for given, target in pairs) == plan.sources["long"].trained
-    assert (
-        ledger.read == sum(map(len, documents)) == ledger.trained + ledger.held_out + ledger.too_short + ledger.unused
-    )
-    assert min(ledger.held_out, ledger.trained) > 0 <= ledger.unused
+    assert ledger.read == sum(map(len, documents)) and min(ledger.held_out, ledger.trained) > 0
 
     held = held_out_documents(Store.of(site), plan.snapshot, 0.1, 10**9)
     assert sum(len(document.tokens) for document in held) == ledger.held_out
     assert not {int(document.tokens[0]) for document in held} & {target for _, target in pairs}
+    # Every target but an end-of-text occurs once in the corpus, and so tells what became of it.
+    kept_back = {int(token) for document in held for token in document.tokens}
+    seen = kept_back | {target for _, target in pairs}
+    ends_seen = len(held) + sum(target == 0 for _, target in pairs)
+    missed = sum(token not in seen for ids in documents for token in ids[:-1]) + len(documents) - ends_seen
+    assert (ledger.too_short + ledger.unused, min(ledger.too_short, ledger.unused) >= 0) == (missed, True)
     if name in ("decompose", "spread"):
         assert ledger.too_short == sum(len(ids) % 8 for ids in documents) - sum(len(d.tokens) % 8 for d in held)
     if seed == 2:

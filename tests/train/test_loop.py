@@ -5,23 +5,24 @@ import math
 import shutil
 import sys
 import threading
+import time
 
 import pytest
 import torch
 from torch.nn import functional as F
 
 from ddpipe.errors import UserError
+from ddpipe.jobs.pipeline import choose_run
 from ddpipe.model.config import ModelConfig
-from ddpipe.model.saved import load_model, load_weights
 from ddpipe.model.transformer import Transformer
-from ddpipe.pipeline import choose_run
 from ddpipe.recipe import Site, override
-from ddpipe.runs import Run
+from ddpipe.runs.checkpoints import damaged_files
+from ddpipe.runs.run import Run
+from ddpipe.runs.weights import load_model, load_weights
 from ddpipe.schedule.plan import Plan
-from ddpipe.storage import Store
-from ddpipe.train import loop, saving, scoring
+from ddpipe.store.files import Store
+from ddpipe.train import checkpointing, loop
 from ddpipe.train.calibrate import calibrate, mixture_edges
-from ddpipe.train.checkpoints import damaged_files
 from ddpipe.train.launch import launch, ranks_for
 from ddpipe.train.loader import Loader
 from ddpipe.train.optimizer import learning_rate
@@ -68,7 +69,6 @@ def test_a_run_matches_a_plain_pytorch_loop(recipe, unbroken, site):
 
 def test_a_run_reports_its_costs_its_setup_and_a_falling_held_out_loss(unbroken):
     for line in lines(unbroken.run_dir):
-        assert line["tokens_per_s"] == pytest.approx(512 / line["seconds"])
         assert 0 < line["data_wait"] < line["seconds"]
         assert line["memory"] > 10**7 and line["mfu"] is None
     scores = lines(unbroken.run_dir, "held_out.jsonl")
@@ -77,6 +77,19 @@ def test_a_run_reports_its_costs_its_setup_and_a_falling_held_out_loss(unbroken)
     setup = json.loads((unbroken.run_dir / "trainer.json").read_text())
     assert setup.items() >= {"device": "cpu", "ranks": 1, "attention": "sdpa", "micro_batch": 512}.items()
     assert saved_steps(unbroken.run_dir) == [8, 12]
+
+
+def test_a_steps_time_and_speed_are_those_that_an_onlooker_sees(corpus, site):
+    """The onlooker holds one step up, which must show in that step alone."""
+
+    def watch(stage, done, total):
+        time.sleep(2 * (done == 2))
+        ends.append(time.perf_counter())
+
+    ends = []
+    steps = lines(loop.train(choose_run(small_recipe(corpus, schedule__steps=4), site), site, CPU, watch).run_dir)
+    assert steps[2]["seconds"] > 2 and steps[2]["tokens_per_s"] < 256
+    assert sum(512 / line["tokens_per_s"] for line in steps[1:]) == pytest.approx(ends[-1] - ends[0], rel=0.2)
 
 
 def test_the_learning_rate_rises_and_then_follows_one_cosine():
@@ -140,7 +153,7 @@ def test_a_damaged_checkpoint_is_not_loaded_as_a_model(unbroken, tmp_path):
 
 
 def test_training_goes_on_while_a_checkpoint_is_written(recipe, unbroken, site, monkeypatch):
-    release, write, seen = threading.Event(), saving.write_part, []
+    release, write, seen = threading.Event(), checkpointing.write_part, []
 
     def slow_disk(*arguments):
         assert release.wait(120)
@@ -151,7 +164,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(recipe, unbroken, site, 
             seen.append(saved_steps(run.folder(site)))
             release.set()
 
-    monkeypatch.setattr(saving, "write_part", slow_disk)
+    monkeypatch.setattr(checkpointing, "write_part", slow_disk)
     run = choose_run(recipe.model_copy(update={"train": recipe.train.model_copy(update={"keep_checkpoints": 3})}), site)
     result = loop.train(run, site, CPU, watch)
     assert seen == [[]]
@@ -189,7 +202,7 @@ def test_a_failed_scoring_costs_nothing(recipe, unbroken, site, monkeypatch, cap
         token_losses(*torch.zeros(2, 1, 16, dtype=torch.int64))
         raise torch.OutOfMemoryError("no room")
 
-    monkeypatch.setattr(scoring, "score_held_out", out_of_memory)
+    monkeypatch.setattr(loop, "score_held_out", out_of_memory)
     result = train(recipe, site)
     assert "scoring failed after step 12" in caplog.text
     torch.testing.assert_close(load_weights(result.checkpoint), load_weights(unbroken.checkpoint))

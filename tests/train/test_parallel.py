@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 from ddpipe.errors import UserError
 from ddpipe.model.config import ModelConfig
+from ddpipe.ranks.parallel import build_model, local
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Site
-from ddpipe.train.parallel import build_model, local
 from ddpipe.train.stepper import Stepper
 
 LARGEST = ModelConfig.preset("7b", 50_277, 8192)

@@ -11,12 +11,14 @@ import psutil
 import pytest
 import torch
 
+from ddpipe.data.progress import silent
 from ddpipe.errors import UserError
-from ddpipe.model.saved import load_weights, read_parts
-from ddpipe.pipeline import choose_run
-from ddpipe.recipe import Site
+from ddpipe.jobs.pipeline import choose_run
+from ddpipe.ranks.launch import Job, RankError, on_ranks
+from ddpipe.recipe import Site, override
+from ddpipe.runs.weights import load_weights, read_parts
 from ddpipe.train.launch import TrainResult, launch
-from tests.conftest import free_ports
+from tests.conftest import ROOT, free_ports
 from tests.helpers import ddpipe, ddpipe_json, wait_for
 from tests.train.runs import (
     assert_identical,
@@ -257,3 +259,16 @@ def test_the_command_runs_as_a_rank_on_each_of_two_nodes(starter, recipe, unbrok
     assert "tokenize" in err and "tokenize" not in other_err and not other_out
     assert json.loads(out) == ddpipe_json(*command[2:-1])
     assert_close(finish(recipe, site), unbroken)
+
+
+@pytest.mark.slow
+def test_a_scoring_failure_on_one_of_two_ranks_strands_neither(recipe, site, monkeypatch, caplog):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), *sys.path]))
+    recipe = override(recipe, {"schedule.steps": 6, "eval.every": 2, "train.checkpoint_every": 2})
+    run = choose_run(recipe, site)
+    with pytest.raises(RankError, match="no room on this rank"):
+        on_ranks(Job("tests.train.faulty:train", ("model", run, site)), 2, silent)
+    assert saved_steps(run.folder(site)) == [2]
+    result = on_ranks(Job("tests.train.faulty:train", ("reading", run, site)), 2, silent)
+    assert result.steps == 6 and not lines(result.run_dir, "held_out.jsonl")
+    assert "scoring failed after step 6" in caplog.text and "no room on this rank" in caplog.text

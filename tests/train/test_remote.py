@@ -6,12 +6,12 @@ import threading
 import pytest
 
 from ddpipe.errors import UserError
-from ddpipe.pipeline import choose_run
+from ddpipe.jobs.pipeline import choose_run
 from ddpipe.recipe import Site
-from ddpipe.storage import Store
-from ddpipe.train import claim
-from ddpipe.train.checkpoints import damaged_files
-from ddpipe.train.claim import Claim
+from ddpipe.runs.checkpoints import damaged_files
+from ddpipe.runs.lease import RunLease
+from ddpipe.store import locks
+from ddpipe.store.files import Store
 from ddpipe.train.launch import launch
 from tests.train.runs import assert_identical, course, saved_steps, small_recipe, train, train_until
 
@@ -66,15 +66,15 @@ def test_two_ranks_fetch_one_ranks_checkpoint(recipe, machine, site):
 
 
 def test_a_lease_keeps_other_machines_out_until_its_holder_is_dead(recipe, machine, monkeypatch):
-    monkeypatch.setattr(claim, "RENEWAL", 0.5)
-    first = Claim(choose_run(recipe, machine("a")), machine("a"))
+    monkeypatch.setattr(locks, "RENEWAL", 0.5)
+    first = RunLease(choose_run(recipe, machine("a")), machine("a"))
     first.take()
     try:
         with pytest.raises(UserError, match="another trainer is already running"):
             train(recipe, machine("b"))
-        first._released.set()  # renews no more, like a machine that has lost its network
-        first._renewer.join()
-        second = Claim(choose_run(recipe, machine("b")), machine("b"))
+        first._holding._stopped.set()  # renews no more, like a machine that has lost its network
+        first._holding._renewer.join()
+        second = RunLease(choose_run(recipe, machine("b")), machine("b"))
         second.take()
         with pytest.raises(UserError, match="another trainer"):
             first.check()
@@ -86,11 +86,11 @@ def test_a_lease_keeps_other_machines_out_until_its_holder_is_dead(recipe, machi
 
 
 def test_a_trainer_waits_for_one_that_is_saving_to_stop(recipe, machine, monkeypatch):
-    monkeypatch.setattr(claim, "RENEWAL", 0.5)
-    first, second = (Claim(choose_run(recipe, machine(name)), machine(name)) for name in "ab")
+    monkeypatch.setattr(locks, "RENEWAL", 0.5)
+    first, second = (RunLease(choose_run(recipe, machine(name)), machine(name)) for name in "ab")
     first.take()
     first.announce_leaving()
-    stopping = threading.Timer(10 * claim.RENEWAL, first.release)  # later than a dead lease would last
+    stopping = threading.Timer(10 * locks.RENEWAL, first.release)  # later than a dead lease would last
     stopping.start()
     try:
         second.take()

@@ -8,10 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ddpipe.errors import UserError
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.transformer import Transformer, first_weights
+from ddpipe.ranks.parallel import fill
 from ddpipe.recipe import Site
 from ddpipe.train.fitting import fit, largest_micro_batch, made_up_batch, token_bytes
 from ddpipe.train.meter import context_of, peak_flops
-from ddpipe.train.parallel import fill
 from ddpipe.train.stepper import Stepper
 from tests.train.runs import CPU
 

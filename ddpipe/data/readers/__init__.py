@@ -1,22 +1,99 @@
-"""Readers: a part of a file in, its records out, each a text, ids, or the reason it is neither."""
+"""Readers: a part of a file in, its records out, each a text, ids, or the reason it is neither.
 
+A file's format is told from its content. The suffix only settles what content leaves open.
+"""
+
+import json
 import lzma
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import PurePosixPath
 
 import pyarrow as pa
 
-from ddpipe.data.readers.csv import read_csv
+from ddpipe.data.readers.csv import is_table, read_csv
 from ddpipe.data.readers.json import read_lines, read_values
 from ddpipe.data.readers.records import File, Part, Records
-from ddpipe.data.readers.sniff import TOKEN_FORMATS, sniff_binary, sniff_text
 from ddpipe.data.readers.streams import HEAD, Stream, as_utf8, open_bytes
 from ddpipe.data.readers.tables import read_arrow, read_parquet
 from ddpipe.data.readers.text import read_text, read_wet
-from ddpipe.data.readers.tokens import read_tokens
+from ddpipe.data.readers.tokens import LLMC_TYPES, NUMPY_MAGIC, read_tokens
 from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source
+
+TOKEN_FORMATS = ("megatron", "datatrove", "dolma", "llmc", "nanogpt")
+_BY_SIDECAR = {".idx": "megatron", ".ds.index": "datatrove", ".csv.gz": "dolma", ".csv": "dolma"}
+_BARE_IDS = {"bin": "nanogpt", "npy": "dolma", "ds": "datatrove"}
+_PROSE = {"md", "markdown", "rst"}
+_FOREIGN = {
+    rb"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as text or CSV",
+    rb"(?s).{257}ustar(\x0000|  \x00)": "a tar archive. Unpack it",
+    rb"%PDF-": "a PDF. Extract its text",
+    rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+}
+
+
+def suffix_of(name: str) -> str:
+    name = re.sub(r"(\.(gz|gzip|zst|zstd|bz2|xz))+$", "", name.lower())
+    return PurePosixPath(name).suffix[1:]
+
+
+def sniff_binary(head: bytes, part: Part) -> str | None:
+    if head.startswith(b"PAR1"):
+        return "parquet"
+    if head.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+        return "arrow"
+    if head[:4] in LLMC_TYPES:
+        return "llmc"
+    if head.startswith(NUMPY_MAGIC):
+        return "nanogpt"
+    for ending, kind in _BY_SIDECAR.items():
+        if part.sidecars and part.sidecars[0].name.endswith(ending):
+            return kind
+    for magic, what in _FOREIGN.items():
+        if re.match(magic, head):
+            raise UserError(f"{part.file.address} is {what}, or move it out of the source.")
+    return _BARE_IDS.get(suffix_of(part.file.name)) if _is_binary(head) else None
+
+
+def _is_binary(head: bytes) -> bool:
+    sample = head[:4096]
+    return len(re.findall(rb"[\x00-\x08\x0e-\x19]", sample)) > 1 + len(sample) // 50
+
+
+def sniff_text(head: bytes, part: Part, field: str) -> str:
+    """`head` is the start of the file as UTF-8."""
+    suffix, start = suffix_of(part.file.name), head.lstrip()
+    if not part.file.size and re.search(r"\.(gz|zst|bz2|xz|parquet|arrow|bin|npy)$", part.file.name):
+        raise UserError(f"{part.file.address} has no bytes, so it was cut short. Fetch it again, or remove it.")
+    if not start:
+        return "text"  # and so is counted as one empty record
+    if start.startswith(b"WARC/1."):
+        return "wet"
+    if suffix in _PROSE:
+        return "text"
+    if re.match(rb'\[\s*(\{\s*["}]|\]\s*$)|\{\s*\n\s*"', start) or (suffix == "json" and start[:1] == b"["):
+        return "json"
+    lines = [line.strip() for line in start.split(b"\n", 50)[:50] if line.strip()]
+    objects = sum(bool(re.match(rb'\{\s*"', line)) for line in lines)
+    if suffix in ("json", "jsonl", "ndjson") or 2 * objects > len(lines) or _is_record(lines[0], field):
+        return "jsonl"
+    if _is_binary(head) or suffix in ("parquet", "arrow"):
+        raise UserError(
+            f"{part.file.address} is damaged, or in no format that ddpipe reads. Move it out of the source, "
+            "narrow the source with a glob, or set its `format`."
+        )
+    return "csv" if suffix in ("csv", "tsv") or is_table(start, field) else "text"
+
+
+def _is_record(line: bytes, field: str) -> bool:
+    try:
+        return line.startswith(b"{") and field.split(".")[0] in json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+
 
 _BINARY = ("parquet", "arrow", *TOKEN_FORMATS)
 
@@ -36,7 +113,7 @@ def _open(part: Part, source: Source) -> Iterator[tuple[str, Stream]]:
     with naming(part.file), open_bytes(part.file.address) as stream:
         kind = sniff_binary(stream.peek(HEAD), part) if source.format == "auto" else source.format
         if kind not in _BINARY:
-            stream = as_utf8(stream)
+            stream = as_utf8(stream, part.file.address)
         yield kind or sniff_text(stream.peek(HEAD)[:HEAD], part, source.text_field), stream
 
 

@@ -65,7 +65,7 @@ def _fields(record: Any, depth: int = 3) -> Iterator[str]:
 
 
 def read_lines(stream: Stream, part: Part, text_field: str) -> Records:
-    """Places count from the part's first line."""
+    """Record numbers count from the part's first line."""
     field = _Field(text_field, part)
     start, end = part.bytes or (0, float("inf"))
     if start:

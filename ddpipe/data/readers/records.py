@@ -49,12 +49,12 @@ class Rejected(enum.Enum):
 
 
 Records = Generator[tuple[int, str | Ids | Rejected | None], None, None]
-"""Each record with its place: its line, or its number from 1. None is a line that holds no record."""
+"""Each record with its number, which is its line or counts from 1. None is a line that holds no record."""
 
 
-def too_large(file: File, place: int | str) -> UserError:
+def too_large(file: File, record_number: int | str) -> UserError:
     return UserError(
-        f"{file.address}, record {place}, is over the limit of {MAX_RECORD_BYTES >> 20} MiB. "
+        f"{file.address}, record {record_number}, is over the limit of {MAX_RECORD_BYTES >> 20} MiB. "
         "Split it into several documents, or remove it."
     )
 

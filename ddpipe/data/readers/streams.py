@@ -1,7 +1,8 @@
-"""A file's bytes, decompressed and in UTF-8, whatever it is called and however it was saved."""
+"""A file's bytes, decompressed and in UTF-8, whatever it is called."""
 
 import codecs
 import io
+import json
 import lzma
 import re
 import shutil
@@ -13,7 +14,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from ddpipe.storage import locate
+from ddpipe.errors import UserError
+from ddpipe.store.files import locate
 
 HEAD = 2**18
 
@@ -25,20 +27,10 @@ _COMPRESSIONS = {
     "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
     "xz": rb"\xfd7zXZ\x00",
 }
-_WIDE_ENCODINGS = {
-    "utf-32": rb"\xff\xfe\x00\x00|\x00\x00\xfe\xff",
-    "utf-16": rb"\xff\xfe|\xfe\xff",
-    "utf-16-le": rb"(?:[\t-~]\x00){8}",
-    "utf-16-be": rb"(?:\x00[\t-~]){8}",
-}
-
-
-def _match(patterns: dict[str, bytes], head: bytes) -> str | None:
-    return next((name for name, pattern in patterns.items() if re.match(pattern, head)), None)
 
 
 def compression_of(head: bytes) -> str | None:
-    return _match(_COMPRESSIONS, head)
+    return next((name for name, magic in _COMPRESSIONS.items() if re.match(magic, head)), None)
 
 
 def open_raw(address: str) -> Stream:
@@ -50,7 +42,7 @@ def open_raw(address: str) -> Stream:
 
 def is_plain(head: bytes) -> bool:
     """Whether a file that starts so can be entered at any line feed."""
-    return not (_match(_COMPRESSIONS | _WIDE_ENCODINGS, head) or _only_carriage_returns(head))
+    return not (compression_of(head) or _only_carriage_returns(head)) and json.detect_encoding(head).startswith("utf-8")
 
 
 def _only_carriage_returns(head: bytes) -> bool:
@@ -98,13 +90,18 @@ def seekable(address: str) -> Iterator[Any]:
         yield spool
 
 
-def as_utf8(stream: Stream) -> Stream:
-    """Text with no byte-order mark, whose lines end in a line feed."""
-    head = stream.peek(HEAD)
-    if encoding := _match(_WIDE_ENCODINGS, head):
+def as_utf8(stream: Stream, address: str) -> Stream:
+    """Text with no byte-order mark, whose lines end in a line feed. Only such a mark names another encoding."""
+    encoding = json.detect_encoding(stream.peek(4))
+    if encoding.endswith(("-le", "-be")):  # a guess, from zero bytes
+        raise UserError(
+            f"{address} starts with zero bytes, so it is damaged, in no format that ddpipe reads, or UTF-16 or "
+            "UTF-32 with no byte-order mark. Save it as UTF-8, or move it out of the source."
+        )
+    if encoding in ("utf-16", "utf-32"):
         texts = codecs.iterdecode(chunks(stream), encoding, "surrogatepass")
         stream = _stream_of(text.encode(errors="surrogatepass") for text in texts)
-    elif head.startswith(codecs.BOM_UTF8):
+    elif encoding == "utf-8-sig":
         stream.read(3)
     if _only_carriage_returns(stream.peek(HEAD)):
         lines = io.TextIOWrapper(stream, "latin-1")  # universal newlines, with each byte as it is

@@ -22,15 +22,15 @@ def read_parquet(part: Part, field: str) -> Records:
     with seekable(part.file.address) as file:
         table = _open_parquet(file)
         path = _find(table.schema_arrow, part, field)
-        place = 0
+        record_number = 0
         for number in range(*part.row_groups or (table.num_row_groups,)):
             group = table.metadata.row_group(number)
             if group.total_byte_size > MAX_RECORD_BYTES * max(1, group.num_rows):
-                raise too_large(part.file, place + 1)
+                raise too_large(part.file, record_number + 1)
             rows = min(1024, max(1, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
             batches = table.iter_batches(rows, [number], [field], use_threads=False)
-            yield from _texts(batches, path, part, place)
-            place += group.num_rows
+            yield from _texts(batches, path, part, record_number)
+            record_number += group.num_rows
 
 
 def split_parquet(part: Part, size: int) -> Iterator[Part]:
@@ -51,11 +51,11 @@ def split_parquet(part: Part, size: int) -> Iterator[Part]:
 
 def read_arrow(stream: Stream, part: Part, field: str) -> Records:
     if not stream.peek(6).startswith(b"ARROW1"):
-        place = 0
+        record_number = 0
         while stream.peek(1):  # streams may be joined by `cat`
             reader = pa.ipc.open_stream(stream)
-            for record in _texts(reader, _find(reader.schema, part, field), part, place):
-                place = record[0]
+            for record in _texts(reader, _find(reader.schema, part, field), part, record_number):
+                record_number = record[0]
                 yield record
         return
     with seekable(part.file.address) as file:
@@ -82,7 +82,7 @@ def _find(schema: Any, part: Part, field: str) -> list[str]:
     return path
 
 
-def _texts(batches: Iterable[Any], path: list[str], part: Part, place: int = 0) -> Records:
+def _texts(batches: Iterable[Any], path: list[str], part: Part, record_number: int = 0) -> Records:
     for batch in batches:
         column = batch.column(path[0])
         for name in path[1:]:
@@ -90,7 +90,7 @@ def _texts(batches: Iterable[Any], path: list[str], part: Part, place: int = 0) 
         for start in range(0, len(column), 1024):
             # As bytes, so that invalid UTF-8 costs one record and not the batch.
             for value in column.slice(start, 1024).cast(pa.large_binary()).to_pylist():
-                place += 1
+                record_number += 1
                 if value and len(value) > MAX_RECORD_BYTES:
-                    raise too_large(part.file, place)
-                yield place, as_text(value)
+                    raise too_large(part.file, record_number)
+                yield record_number, as_text(value)

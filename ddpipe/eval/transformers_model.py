@@ -1,0 +1,110 @@
+"""Any causal model of transformers, as a `LanguageModel`. No code of the model's own is run."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import Tensor
+
+from ddpipe.errors import UserError
+from ddpipe.eval.language_model import Ids, LanguageModel
+from ddpipe.model.attention import without_cudnn
+
+UNSTATED_LENGTH = 2048
+_LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length")
+
+
+@dataclass
+class _Past:
+    """The model's own cache or, where it has none that can be copied, the tokens to read again."""
+
+    state: Any = None
+
+
+def load_transformers_model(name: str, device: torch.device, dtype: torch.dtype) -> LanguageModel:
+    transformers.logging.disable_progress_bar()
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        network, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        )
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise UserError(f"transformers cannot load {name} as a causal language model: {cause}") from None
+    if missing := sorted(loading["missing_keys"]):
+        raise UserError(f"{name} lacks the weight {missing[0]}, so its scores would be those of random ones")
+    return language_model(network.to(device).eval(), tokenizer, name)
+
+
+def language_model(network: Any, tokenizer: Any, name: str) -> LanguageModel:
+    def encode(texts: list[str]) -> list[Ids]:
+        encoded = tokenizer(texts, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        return [np.array(ids, dtype=np.int32) for ids in encoded["input_ids"]]
+
+    if not len(encode(["a"])[0]):
+        raise UserError(f"{name} has no tokenizer; put its tokenizer.json beside the weights")
+    marked = tokenizer("a")["input_ids"]
+    config = network.config.get_text_config()
+    stated = getattr(network.generation_config, "eos_token_id", None)
+    ends = [tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
+    keyword = _cache_keyword(network, name)
+
+    def read(tokens: Tensor, at: Tensor, past: _Past | None) -> Tensor:
+        if past and keyword:
+            logits, output = _logits_at(network, tokens, at, use_cache=True, **{keyword: past.state})
+            past.state = output[keyword]
+            return logits
+        if past:
+            past.state = tokens = tokens if past.state is None else torch.cat([past.state, tokens], dim=1)
+            at = torch.nn.functional.pad(at, (tokens.shape[1] - at.shape[1], 0))
+        return _logits_at(network, tokens, at, use_cache=False)[0]
+
+    def select(past: _Past, rows: Tensor) -> None:
+        if keyword:
+            past.state.reorder_cache(rows)
+        else:
+            past.state = past.state[rows]
+
+    return LanguageModel(
+        read=read,
+        new_cache=lambda first, room: _Past(),
+        select=select,
+        encode=encode,
+        decode=lambda ids: str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)),
+        start=marked[: marked.index(encode(["a"])[0][0])],
+        ends=[end for end in ends if end is not None],
+        max_length=next(filter(None, (getattr(config, key, None) for key in _LENGTH_KEYS)), UNSTATED_LENGTH),
+        device=network.device,
+    )
+
+
+@torch.no_grad()
+def _cache_keyword(network: Any, name: str) -> str | None:
+    """The name of the model's cache, if that holds only keys and values. Recurrent states are left alone,
+    since many such models can append to them only one token at a time."""
+    output = network(torch.tensor([[1, 2], [1, 3]], device=network.device), use_cache=True)
+    first, second = output.logits[:, 0].float()
+    if not torch.allclose(first, second, rtol=0.02, atol=0.02):
+        raise UserError(f"{name} looks at later tokens, so it is not a causal language model")
+    parameters = inspect.signature(network.forward).parameters
+    keyword = "cache" if "cache" in parameters else "past_key_values"
+    kinds = {type(layer).__name__ for layer in getattr(output.get(keyword), "layers", [None])}
+    return keyword if kinds <= {"DynamicLayer", "DynamicSlidingWindowLayer"} else None
+
+
+def _logits_at(network: Any, tokens: Tensor, at: Tensor, **options: Any) -> tuple[Tensor, Any]:
+    """The head sees only the places asked for. What a model does to its logits afterwards still happens."""
+    narrowed = []
+
+    def narrow(head: Any, inputs: tuple[Tensor]) -> Tensor:
+        narrowed.append(True)
+        return inputs[0][at][None]
+
+    head = network.get_output_embeddings() or torch.nn.Identity()
+    with head.register_forward_pre_hook(narrow), without_cudnn():
+        output = network(tokens, **options)
+    return output.logits[0] if narrowed else output.logits[at], output

@@ -1,0 +1,139 @@
+"""Looking after a store: finding damaged files, and removing those that nothing needs."""
+
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from ddpipe.data.progress import Progress
+from ddpipe.data.snapshot import Snapshot
+from ddpipe.data.units import Receipt
+from ddpipe.errors import UserError
+from ddpipe.layout.layout import Layout
+from ddpipe.recipe import Site
+from ddpipe.runs.checkpoints import damaged_files
+from ddpipe.runs.run import all_runs, run_records
+from ddpipe.schedule.plan import Plan
+from ddpipe.store.files import PARTIAL, DamagedError, Store
+from ddpipe.store.locks import collecting, preparing
+
+_OWN_NAME = re.compile(r"(damaged/)?\w+/\.?[0-9a-f]{32}(-[0-9a-f]{32})?\.(arrow|json|partial)")
+_NAMED_BY_CONTENT = ("shards", "indexes", "tokenizers")
+_OF_A_SNAPSHOT = ("snapshots", "histograms", "rejects")
+_REBUILT = (*_NAMED_BY_CONTENT, *_OF_A_SNAPSHOT, "receipts", "counts", "layouts", "plans", "fingerprints", "heads")
+
+
+class Findings(NamedTuple):
+    checked: int
+    damaged: list[str]
+    missing: list[str]
+
+
+def _files(store: Store, *folders: str) -> dict[str, int]:
+    """Only files with names that ddpipe gives: the user may keep a `shards/` of their own in the same place."""
+    found = {key: size for folder in folders for key, size in sorted(store.sizes(folder).items())}
+    return {key: size for key, size in found.items() if _OWN_NAME.fullmatch(key)}
+
+
+def _roots(store: Store) -> list[str]:
+    """Runs, plans served to other trainers, and each corpus's latest preparation."""
+    return _records(store, "pins") + _records(store, "heads") + run_records(store)
+
+
+def _check_exists(store: Store) -> None:
+    if not _files(store, "tokenizers", "snapshots", "receipts"):
+        raise UserError(
+            f"{store.address} holds no prepared data. Give the --workspace or --store that you prepared in."
+        )
+
+
+def verify(site: Site, progress: Progress) -> Findings:
+    """A damaged file that can be rebuilt is moved to damaged/, so that the next preparation misses it."""
+    store = Store.of(site)
+    _check_exists(store)
+    with preparing(site), ThreadPoolExecutor(8) as pool:
+        roots, files = _roots(store), [key for key in _files(store, *_REBUILT) if not key.endswith(PARTIAL)]
+        keys, damaged = list(dict.fromkeys(files + roots)), []
+        checks = pool.map(lambda key: _is_whole(store, key), keys)
+        for done, (key, whole) in enumerate(zip(keys, checks, strict=True), 1):
+            progress("verify", done, len(keys))
+            if not whole:
+                damaged.append(key)
+        missing = sorted(set(_references(store, [store.body(key) for key in roots if key not in damaged])) - set(keys))
+        for key in damaged:
+            if key.startswith(_REBUILT):
+                store.write(f"damaged/{key}", store.read(key))
+                store.delete(key)
+    # A damaged checkpoint stays where it is: the trainer passes over it, to the last whole one.
+    saved = [damaged_files(store, run) for run in all_runs(store)]
+    damaged += [key for _, found in saved for key in found]
+    return Findings(len(keys) + sum(checked for checked, _ in saved), damaged, missing)
+
+
+def _is_whole(store: Store, key: str) -> bool:
+    if key.startswith(_NAMED_BY_CONTENT):
+        return store.id_of(key) == PurePosixPath(key).stem
+    try:
+        return store.body(key) is not None
+    except DamagedError:
+        return False
+
+
+def _references(store: Store, roots: list[dict[str, str]]) -> Iterator[str]:
+    """The files that these records need, as far as they can be followed."""
+    for root in roots:
+        yield f"snapshots/{root['snapshot']}.json"
+        if snapshot := store.find(f"snapshots/{root['snapshot']}.json", Snapshot):
+            yield from (snapshot.tokenizer.key, *(shard.key for shard in snapshot.shards))
+        if "plan" in root:
+            yield f"plans/{root['plan']}.json"
+            if plan := store.find(f"plans/{root['plan']}.json", Plan):
+                yield f"layouts/{plan.layout}.json"
+                layout = store.find(f"layouts/{plan.layout}.json", Layout)
+                yield from (group.index.key for group in (layout.groups if layout else ()))
+
+
+def collect_garbage(site: Site, dry_run: bool) -> dict[str, int]:
+    """The files removed, with their sizes. Runs' own files are never among them."""
+    store = Store.of(site)
+    _check_exists(store)
+    with collecting(site):
+        needed = _needed(store)
+        # Records go before the files that they vouch for, in case this is interrupted.
+        folders = ("plans", "layouts", "receipts", *_OF_A_SNAPSHOT, *_NAMED_BY_CONTENT, "damaged")
+        garbage = {key: size for key, size in _files(store, *folders).items() if key not in needed}
+        for key in () if dry_run else garbage:
+            store.delete(key)
+    return garbage
+
+
+def _root(store: Store, key: str) -> dict[str, str]:
+    try:
+        return dict(store.body(key))
+    except DamagedError:
+        raise UserError(
+            f"{store.path(key)} is damaged, so the data that it needs is unknown. "
+            "Run its recipe again, or delete that file to let the data go."
+        ) from None
+
+
+def _needed(store: Store) -> set[str]:
+    roots = [_root(store, key) for key in _roots(store)]
+    live = {root[name] for root in roots for name in ("snapshot", "corpus") if name in root}
+    needed = set(_references(store, roots))
+    for snapshot in (Snapshot.load(store, id) for id in live):
+        needed |= {snapshot.tokenizer.key, *(shard.key for shard in snapshot.shards)}
+        needed |= {f"{folder}/{snapshot.id}.json" for folder in _OF_A_SNAPSHOT}
+    for key in _records(store, "layouts"):
+        if (layout := store.load(key, Layout)).snapshot in live:
+            needed |= {key, *(group.index.key for group in layout.groups)}
+    needed |= {key for key in _records(store, "plans") if store.body(key)["snapshot"] in live}
+    for key in _records(store, "receipts"):
+        if (receipt := store.find(key, Receipt)) and all(shard.key in needed for shard in receipt.shards):
+            needed.add(key)
+    return needed
+
+
+def _records(store: Store, folder: str) -> list[str]:
+    return [key for key in _files(store, folder) if key.endswith(".json")]

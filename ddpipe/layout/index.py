@@ -1,0 +1,96 @@
+"""Indexes: which spans of a group of shards form each sequence. Made without reading tokens.
+
+An index is an Arrow file of named arrays. `place` has an entry for each span: twice its first token's
+offset in its shard, plus one if it starts a document. A decomposed index has only that, bucket after
+bucket. A packed one adds each span's `length` and `shard`, and each `row`'s first span.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from ddpipe.data.shard import Shard, read_documents
+from ddpipe.layout.decompose import decompose, spread
+from ddpipe.layout.holdout import is_held_out
+from ddpipe.layout.pack import best_fit, concat_and_chunk
+from ddpipe.layout.shuffling import mix
+from ddpipe.recipe.ids import content_id, make_key
+from ddpipe.store.arrow import Array, deserialize, list_column, serialize, view
+from ddpipe.store.files import Store
+
+
+@dataclass(frozen=True)
+class Cutting:
+    """All that decides an index, besides its shards."""
+
+    method: str
+    lengths: list[int]
+    holdout: float
+    seed: int | None
+
+
+class Index(BaseModel):
+    """An index's file, and the counts that let the planner do without it."""
+
+    id: str
+    size: int
+    sequences: list[int]
+    """By bucket."""
+    held_out: list[int]
+    """Tokens, by shard, like the next."""
+    placed: list[int]
+    """The tokens that lie in a sequence."""
+
+    @property
+    def key(self) -> str:
+        return f"indexes/{self.id}.arrow"
+
+
+def build_index(shards: list[Shard], store: Store, cutting: Cutting) -> Index:
+    documents = [read_documents(store, shard) for shard in shards]
+    starts, sizes, hashes = (np.concatenate(arrays) for arrays in zip(*documents, strict=True))
+    shard = np.repeat(np.arange(len(shards)), [shard.documents for shard in shards])
+    held = is_held_out(hashes, cutting.holdout)
+    held_out = _by_shard(shard[held], sizes[held], len(shards))
+    starts, sizes, hashes, shard = starts[~held], sizes[~held], hashes[~held], shard[~held]
+    key = np.uint64(make_key("layout", cutting.seed))
+
+    if cutting.method in ("longest", "spread"):
+        lengths = cutting.lengths
+        # With documents' starts in the high bits, each piece's offset in its document stays in the low ones.
+        apart, even = starts << 32, cutting.method == "spread"
+        pieces = spread(apart, sizes, lengths, mix(hashes ^ key)) if even else decompose(apart, sizes, lengths)
+        both = np.concatenate([pieces[length] for length in lengths])
+        offset = both & 0xFFFFFFFF
+        arrays = {"place": 2 * ((both >> 32) + offset) + (offset == 0)}
+        sequences = [len(pieces[length]) for length in lengths]
+        placed = [int(np.dot(sequences, lengths))]
+    else:
+        # The position goes into the key too, or exact duplicates would always be neighbours.
+        order = np.argsort(mix(mix(np.arange(len(sizes), dtype=np.uint64) ^ key) + hashes), kind="stable")
+        pack = best_fit if cutting.method == "best-fit" else concat_and_chunk
+        row, document, offset, length = pack(sizes[order], cutting.lengths[0])
+        document, sequences = order[document], [int(row.max(initial=-1)) + 1]
+        arrays = {
+            "place": 2 * (starts[document] + offset) + (offset == 0),
+            "length": length.astype(np.int32),
+            "shard": shard[document].astype(np.int32),
+            "row": np.searchsorted(row, np.arange(sequences[0] + 1)),
+        }
+        placed = _by_shard(shard[document], length, len(shards))
+
+    data = serialize({name: list_column(values, np.array([0, len(values)])) for name, values in arrays.items()})
+    index = Index(id=content_id(data), size=data.size, sequences=sequences, held_out=held_out, placed=placed)
+    store.write(index.key, data)
+    return index
+
+
+def _by_shard(shard: Array, tokens: Array, count: int) -> list[int]:
+    return [int(total) for total in np.bincount(shard, tokens, count)]
+
+
+def read_index(data: Any, where: str) -> dict[str, Array]:
+    batch = deserialize(data, where)
+    return {name: view(batch[name].values) for name in batch.schema.names}

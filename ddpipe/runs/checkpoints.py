@@ -1,0 +1,174 @@
+"""A run's checkpoints: what one holds, and finding, checking, fetching and removing them. Needs no torch.
+
+model.json                   the manifest. Written last, it marks the folder as whole
+tokenizer.json               the original file
+weights-RANK.safetensors     each rank's rows of every weight; joined in order, they are the model
+optimizer-RANK.safetensors   the same for AdamW's moments, in a checkpoint that training can resume
+
+With a remote store, the store holds the truth and the run's folder holds copies.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
+
+from ddpipe.data.tokenizer import TokenizerSpec
+from ddpipe.errors import UserError
+from ddpipe.model.config import ModelConfig
+from ddpipe.recipe import Site
+from ddpipe.runs.metrics import HELD_OUT, METRICS, TRAINER
+from ddpipe.store.files import DamagedError, Store
+
+if TYPE_CHECKING:
+    from ddpipe.runs.run import Run
+
+MANIFEST = "model.json"
+TOKENIZER = "tokenizer.json"
+
+
+class Manifest(BaseModel):
+    config: ModelConfig
+    tokenizer: TokenizerSpec
+    files: dict[str, str]
+    """The content id of each other file, by name."""
+
+    def named(self, prefix: str) -> list[str]:
+        return sorted(name for name in self.files if name.startswith(prefix) and Path(name).name == name)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        return Store(str(folder.resolve())).load(MANIFEST, Manifest)
+    except DamagedError:
+        raise UserError(
+            f"{folder} is not a whole ddpipe checkpoint: its {MANIFEST} is missing or damaged. "
+            "Give a folder under a run's checkpoints/."
+        ) from None
+
+
+def is_checkpoint(name: str) -> bool:
+    """One whose manifest was never written counts too, so that it is refused as what it is."""
+    return (Path(name) / MANIFEST).is_file() or any(Path(name).glob("weights-*.safetensors"))
+
+
+def file_id(path: Path) -> str | None:
+    return Store(str(path.parent.resolve())).id_of(path.name)
+
+
+def _name(step: int) -> str:
+    return f"checkpoints/step-{step:08d}"
+
+
+def damaged_files(store: Store, run: "Run") -> tuple[int, list[str]]:
+    """How many files the run's marked checkpoints have, and the keys of those missing or damaged."""
+    count, damaged = 0, []
+    for marker in sorted(key for key in store.sizes(f"{run.key}/checkpoints") if key.endswith(f"/{MANIFEST}")):
+        manifest, folder = store.find(marker, Manifest), marker.removesuffix(MANIFEST)
+        files = manifest.files if manifest else {}
+        wrong = [folder + name for name, content in files.items() if store.id_of(folder + name) != content]
+        if store.exists(marker):  # or a trainer has just removed the checkpoint
+            count += 1 + len(files)
+            damaged += wrong if manifest else [marker]
+    return count, damaged
+
+
+class Checkpoints:
+    """A checkpoint is named by the number of steps done."""
+
+    def __init__(self, run: "Run", site: Site) -> None:
+        self.store, self.run_key, self.run_dir = Store.of(site), run.key, run.folder(site)
+
+    def folder(self, step: int) -> Path:
+        return self.run_dir / _name(step)
+
+    def key(self, step: int, name: str) -> str:
+        return f"{self.run_key}/{_name(step)}/{name}"
+
+    def steps(self, marked: bool = False) -> list[int]:
+        """Newest first. Without `marked`, those whose writing was cut short are among them."""
+        pattern = re.compile(r"/checkpoints/step-(\d+)/" + (re.escape(MANIFEST) if marked else "[^/]+") + "$")
+        found = map(pattern.search, self.store.sizes(f"{self.run_key}/checkpoints"))
+        return sorted({int(match[1]) for match in found if match}, reverse=True)
+
+    def manifest(self, step: int) -> Manifest | None:
+        return self.store.find(self.key(step, MANIFEST), Manifest)
+
+    def fetch(self, step: int, manifest: Manifest, names: Iterable[str]) -> list[str]:
+        """Have these files in the checkpoint's folder. Gives those that are missing or damaged."""
+
+        def intact(name: str) -> bool:
+            path = self.folder(step) / name
+            if file_id(path) == manifest.files[name]:
+                return True
+            if not (self.store.remote and self.store.exists(self.key(step, name))):
+                return False
+            self.store.download(self.key(step, name), path)
+            return file_id(path) == manifest.files[name]
+
+        damaged = [name for name in names if not intact(name)]
+        if not damaged:
+            self._mark_copy(step, manifest)
+        return damaged
+
+    def mark(self, step: int, manifest: Manifest) -> None:
+        """Declare the checkpoint whole. No rename is needed: a file appears whole or not at all."""
+        self.secure_metrics()
+        self.store.save(self.key(step, MANIFEST), manifest)
+        self._mark_copy(step, manifest)
+
+    def _mark_copy(self, step: int, manifest: Manifest) -> None:
+        if self.store.remote:
+            Store(str(self.folder(step))).save(MANIFEST, manifest)
+
+    def model(self, step: int) -> Path | None:
+        """The checkpoint's folder, with all that loading the model needs, or None if that is not whole."""
+        manifest = self.manifest(step)
+        if not manifest or self.fetch(step, manifest, [TOKENIZER, *manifest.named("weights")]):
+            return None
+        return self.folder(step)
+
+    def discard(self, step: int) -> None:
+        self.store.delete(self.key(step, MANIFEST))  # first, so that no part passes for the whole
+        for key in self.store.sizes(f"{self.run_key}/{_name(step)}"):
+            self.store.delete(key)
+        shutil.rmtree(self.folder(step), ignore_errors=True)
+
+    def set_aside(self, step: int) -> None:
+        """Most of a damaged checkpoint may be intact, so what this machine has of it is kept."""
+        kept = self.run_dir / "damaged" / self.folder(step).name
+        if self.folder(step).is_dir():
+            shutil.rmtree(kept, ignore_errors=True)
+            kept.parent.mkdir(exist_ok=True)
+            self.folder(step).rename(kept)
+        self.discard(step)
+
+    def prune(self, keep: int) -> None:
+        kept = self.steps(marked=True)[:keep]
+        for step in self.steps():
+            if step not in kept:
+                self.discard(step)
+
+    def prune_copies(self, step: int) -> None:
+        """Of a remote store's checkpoints, a machine keeps only the newest."""
+        for folder in self.folder(step).parent.glob("step-*") if self.store.remote else ():
+            if folder < self.folder(step):  # another rank may already be writing a later one
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def secure_metrics(self) -> None:
+        """Make the metrics last as long as a checkpoint would."""
+        for name in (METRICS, HELD_OUT, TRAINER):
+            with (self.run_dir / name).open("rb") as file:
+                if self.store.remote:
+                    self.store.write(f"{self.run_key}/{name}", file.read())
+                else:
+                    os.fsync(file.fileno())
+
+    def fetch_metrics(self) -> None:
+        for name in (METRICS, HELD_OUT, TRAINER) if self.store.remote else ():
+            if self.store.exists(key := f"{self.run_key}/{name}"):
+                self.store.download(key, self.run_dir / name)

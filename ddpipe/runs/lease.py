@@ -1,0 +1,69 @@
+"""One trainer writes a run at a time: a file lock on a disk, and a lease in a remote store."""
+
+import logging
+import socket
+import time
+from contextlib import suppress
+
+from filelock import FileLock, Timeout
+
+from ddpipe.errors import UserError
+from ddpipe.recipe import Site
+from ddpipe.recipe.ids import make_id
+from ddpipe.runs.run import Run
+from ddpipe.store.files import Store
+from ddpipe.store.locks import Holding, Lease, living
+
+log = logging.getLogger(__name__)
+
+PATIENCE = 6
+"""Renewals that a trainer may miss. One that was only cut off finds out at its next checkpoint."""
+
+
+class RunLease:
+    def __init__(self, run: Run, site: Site) -> None:
+        self.name, self.store, self.folder = run.name, Store.of(site), run.folder(site)
+        self._lock = FileLock(self.folder / "trainer.lock", thread_local=False)
+        self._leaving = self.folder / "trainer.leaving"
+        self._holding = Holding(self.store, f"{run.key}/lease.json", make_id(socket.gethostname(), str(self.folder)))
+
+    def take(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        while not self._lock.is_locked:
+            try:
+                self._lock.acquire(timeout=3)
+            except Timeout:
+                if not self._leaving.exists():
+                    raise self._taken(f"see {self.folder}") from None
+                log.info("Waiting for the trainer before this one to save and stop.")
+        self._leaving.unlink(missing_ok=True)
+        if self.store.remote:
+            key = self._holding.key
+            other = self.store.find(key, Lease)
+            # This folder's own lease is dead, or the lock would not have been free.
+            while other and other.folder != self._holding.lease.folder:
+                if (other := living(self.store, [key], PATIENCE)) and not other.leaving:
+                    raise self._taken(f"on {other.host}")
+            self._holding.start()
+            time.sleep(1)  # of two that start together, the later write wins
+            self.check()
+
+    def announce_leaving(self) -> None:
+        """Have a trainer that starts now wait for this one, instead of giving up."""
+        self._holding.lease.leaving = True
+        if self._lock.is_locked:
+            with suppress(OSError):
+                self._leaving.touch()
+
+    def check(self) -> None:
+        if self.store.remote and (rival := self._holding.rival()):
+            raise self._taken(f"on {rival.host}")
+
+    def release(self) -> None:
+        self._holding.stop()
+        if self._lock.is_locked:
+            self._leaving.unlink(missing_ok=True)
+            self._lock.release()
+
+    def _taken(self, where: str) -> UserError:
+        return UserError(f"another trainer is already running {self.name} ({where}). Wait for it to end, or stop it.")

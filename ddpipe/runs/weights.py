@@ -1,0 +1,117 @@
+"""Weights on disk, in safetensors only: a checkpoint's, or those of a model to continue."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ddpipe.data.tokenizer import TokenizerSpec
+from ddpipe.errors import UserError
+from ddpipe.model import hub
+from ddpipe.model.export import check_replaceable, export
+from ddpipe.model.huggingface import weight_names
+from ddpipe.model.transformer import Transformer
+from ddpipe.runs.checkpoints import TOKENIZER, file_id, is_checkpoint, read_manifest
+from ddpipe.store.files import FORMAT, replacing
+
+
+def write_part(path: Path, tensors: dict[str, Tensor]) -> None:
+    with replacing(path) as scratch:
+        scratch.touch()
+        mode = scratch.stat().st_mode  # safetensors would make the file private to its owner
+        try:
+            save_file(tensors, scratch, {"ddpipe_format": str(FORMAT)})
+        except Exception as error:  # it reports a full disk as an error of its own
+            raise OSError(str(error)) from error
+        scratch.chmod(mode)
+
+
+def read_parts(paths: Sequence[Path]) -> Iterator[tuple[str, Tensor]]:
+    """Whole tensors, one at a time, from the ranks' rows of them."""
+    with ExitStack() as stack:
+        files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
+        for name in files[0].keys():  # noqa: SIM118 (not a dict)
+            yield name, torch.cat([file.get_tensor(name) for file in files])
+
+
+def _checked(folder: Path, prefix: str) -> list[Path]:
+    manifest = read_manifest(folder)
+    for name in manifest.named(prefix):
+        if file_id(folder / name) != manifest.files[name]:
+            raise UserError(f"{folder / name} is missing or damaged. Use another checkpoint.")
+    return [folder / name for name in manifest.named(prefix)]
+
+
+def load_weights(folder: Path) -> dict[str, Tensor]:
+    return dict(read_parts(_checked(folder, "weights")))
+
+
+def load_model(folder: Path) -> tuple[Transformer, TokenizerSpec, bytes]:
+    """A checkpoint's model, on the CPU in fp32, with its tokenizer's markers and original file."""
+    manifest = read_manifest(folder)
+    with torch.device("meta"):
+        model = Transformer(manifest.config)
+    model.load_state_dict(load_weights(folder), assign=True)
+    return model.eval(), manifest.tokenizer, _checked(folder, TOKENIZER)[0].read_bytes()
+
+
+# Older Llamas saved their rotary frequencies, and a router with one expert has nothing to choose.
+_WITHOUT_EFFECT = ("rotary_emb.inv_freq", "mlp.gate.weight")
+
+
+def pretrained_weights(name: str) -> dict[str, Tensor]:
+    """A hub model's, a folder's or a checkpoint's weights under our names, in the precision stored."""
+    if is_checkpoint(name):
+        return load_weights(Path(name))
+    config = hub.hub_config(name)
+    stored: dict[str, Tensor] = {}
+    for path in hub.weight_files(name):
+        try:
+            stored |= load_file(path)
+        except SafetensorError as error:
+            raise UserError(f"{path} is damaged ({error}); copy or download it again") from None
+    if config.tied and "lm_head.weight" in stored:
+        head = stored.pop("lm_head.weight")
+        if not torch.equal(head, stored.setdefault("model.embed_tokens.weight", head)):
+            raise UserError(f"{name} has a head of its own; set tie_word_embeddings to false in its config.json")
+
+    def take(part: str, shape: tuple[int, ...]) -> Tensor:
+        if part not in stored or stored[part].shape != shape:
+            raise UserError(f"{name} has no weight {part} of the shape {shape}, as its config.json needs")
+        return stored.pop(part)
+
+    weights = {
+        ours: torch.cat([take(part, shape) for part, shape in parts.items()])
+        for ours, parts in weight_names(config).items()
+    }
+    if unused := [part for part in stored if not part.endswith(_WITHOUT_EFFECT)]:
+        raise UserError(f"{name} has the weight {unused[0]}, which its config.json has no place for")
+    return weights
+
+
+def check_tokenizer(name: str, tokenizer_json: bytes) -> None:
+    """With other ids than it learnt, a model would train on without an error, as if from nothing."""
+    own = _vocabulary(hub.read_json(hub.need_file(name, "tokenizer.json")))
+    if not own.items() <= _vocabulary(json.loads(tokenizer_json)).items():
+        raise UserError(
+            f"the corpus was tokenized with another vocabulary than that of {name}. "
+            "Remove data.tokenizer, so that the model's own is used."
+        )
+
+
+def _vocabulary(tokenizer: dict[str, Any]) -> dict[str, int]:
+    pieces = tokenizer["model"]["vocab"]
+    if isinstance(pieces, list):  # a unigram model lists its pieces with their scores
+        pieces = {piece: number for number, (piece, _) in enumerate(pieces)}
+    return dict(pieces) | {token["content"]: token["id"] for token in tokenizer.get("added_tokens", [])}
+
+
+def export_checkpoint(checkpoint: Path, folder: Path, dtype: str = "float32") -> dict[str, Any]:
+    check_replaceable(folder)
+    return export(*load_model(checkpoint), folder, dtype)

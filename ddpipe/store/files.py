@@ -1,0 +1,216 @@
+"""The store: files under keys, in a folder or on S3. A file appears whole or not at all."""
+
+import functools
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import orjson
+import xxhash
+from pyarrow import fs
+from pydantic import BaseModel
+
+from ddpipe.errors import UserError
+from ddpipe.recipe import Site
+from ddpipe.recipe.ids import content_id
+
+FORMAT = 1
+PARTIAL = ".partial"
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Record = TypeVar("Record", bound=BaseModel)
+
+
+class DamagedError(UserError):
+    """A stored file is missing, or is not what was written."""
+
+    def __init__(self, where: object, problem: str = "damaged") -> None:
+        super().__init__(where, problem)
+
+    def __str__(self) -> str:
+        where, problem = self.args
+        return f"{where} is {problem}. Run `ddpipe verify`, then prepare again to rebuild it."
+
+
+def check_format(version: int, where: object) -> None:
+    if version > FORMAT:
+        raise UserError(f"{where} has format version {version}, and this ddpipe reads up to {FORMAT}. Upgrade ddpipe.")
+
+
+def locate(address: str) -> tuple[fs.FileSystem, str]:
+    """The file system and the path there of a local path or an s3:// address."""
+    if address.startswith("s3://"):
+        path = address.removeprefix("s3://").rstrip("/")
+        return _s3(path.split("/")[0], os.getpid()), path
+    if "://" in address:
+        raise UserError(f"{address}: ddpipe reads local paths and s3:// addresses")
+    return fs.LocalFileSystem(), address
+
+
+@functools.cache
+def _s3(bucket: str, _process: int) -> fs.FileSystem:
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+    return fs.S3FileSystem(
+        endpoint_override=endpoint,
+        region=region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket)),
+        retry_strategy=fs.AwsDefaultS3RetryStrategy(max_attempts=10),
+        connect_timeout=10,
+        request_timeout=60,
+        allow_delayed_open=True,
+    )
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path, which takes the place of `path` once it is safely on disk."""
+    scratch = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield scratch
+        with scratch.open("rb") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror or error}. Mend that and run again.") from error
+    finally:
+        with suppress(OSError):
+            scratch.unlink()
+
+
+@dataclass(frozen=True)
+class Store:
+    """Small enough to send to a worker. S3 credentials come from each process's environment."""
+
+    address: str
+
+    @classmethod
+    def of(cls, site: Site) -> "Store":
+        return cls((site.store or str(site.workspace)).rstrip("/"))
+
+    @property
+    def remote(self) -> bool:
+        return "://" in self.address
+
+    def own_folders(self, site: Site) -> tuple[str, ...]:
+        """Where ddpipe writes. What lies there is no part of a corpus that happens to surround it."""
+        return f"{site.workspace}/", f"{self.address}/"
+
+    def path(self, key: str) -> str:
+        return f"{self.address}/{key}"
+
+    def open(self, key: str) -> Any:
+        """A pyarrow file, for random access."""
+        system, path = locate(self.path(key))
+        try:
+            return system.open_input_file(path)
+        except FileNotFoundError:
+            raise DamagedError(self.path(key), "missing") from None
+
+    def read(self, key: str) -> bytes:
+        with self.open(key) as file:
+            return bytes(file.read())
+
+    def write(self, key: str, data: Any) -> None:
+        if self.remote:  # an object appears only when its upload completes
+            system, path = locate(self.path(key))
+            with system.open_output_stream(path, compression=None) as stream:
+                stream.write(data)
+        else:
+            with replacing(Path(self.path(key))) as scratch:
+                scratch.write_bytes(data)
+
+    def upload(self, key: str, file: Path) -> None:
+        if self.remote:
+            system, path = locate(self.path(key))
+            fs.copy_files(str(file), path, fs.LocalFileSystem(), system, chunk_size=2**23)
+        elif Path(self.path(key)) != file:
+            with replacing(Path(self.path(key))) as scratch:
+                shutil.copyfile(file, scratch)
+
+    def download(self, key: str, file: Path) -> None:
+        with self.open(key) as source, replacing(file) as scratch, scratch.open("wb") as target:
+            shutil.copyfileobj(source, target, 2**24)
+
+    def size(self, key: str) -> int | None:
+        system, path = locate(self.path(key))
+        info = system.get_file_info(path)
+        return int(info.size) if info.is_file else None
+
+    def id_of(self, key: str) -> str | None:
+        """The id of a file's content, or None if it is missing."""
+        digest = xxhash.xxh3_128()
+        try:
+            with self.open(key) as file:
+                while block := file.read(2**24):
+                    digest.update(block)
+        except DamagedError:
+            return None
+        return digest.hexdigest()
+
+    def exists(self, key: str) -> bool:
+        return self.size(key) is not None
+
+    def each(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """Map over small requests, many at a time if each one waits for the network."""
+        if not self.remote:
+            return list(map(work, items))
+        with ThreadPoolExecutor(32) as pool:
+            return list(pool.map(work, items))
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """The size of every file under a folder, by key."""
+        system, root = locate(self.address)
+        found = system.get_file_info(fs.FileSelector(f"{root}/{folder}", allow_not_found=True, recursive=True))
+        return {info.path[len(root) + 1 :]: info.size for info in found if info.is_file}
+
+    def delete(self, key: str) -> None:
+        system, path = locate(self.path(key))
+        with suppress(FileNotFoundError):
+            system.delete_file(path)
+
+    def save(self, key: str, record: BaseModel) -> None:
+        """Write a record as JSON, with its format version and a checksum."""
+        body = record.model_dump(mode="json")
+        self.write(key, orjson.dumps({"format": FORMAT, "checksum": _checksum(body), "record": body}))
+
+    def body(self, key: str) -> Any:
+        """A saved record's JSON, once its version and checksum have been checked.
+
+        On S3, opening asks for the size and reading for that many bytes. A record that is replaced or deleted
+        in between, as leases are, comes cut short or not at all, and is read again.
+        """
+        for tries_left in reversed(range(3 if self.remote else 1)):
+            with self.open(key) as file:
+                try:
+                    stored = orjson.loads(file.read())
+                    check_format(stored["format"], self.path(key))
+                    if stored["format"] >= 1 and stored["checksum"] == _checksum(stored["record"]):
+                        return stored["record"]
+                except (orjson.JSONDecodeError, KeyError, TypeError):
+                    pass
+                except OSError:
+                    if not tries_left:
+                        raise
+        raise DamagedError(self.path(key))
+
+    def load(self, key: str, kind: type[Record]) -> Record:
+        return kind.model_validate(self.body(key))
+
+    def find(self, key: str, kind: type[Record]) -> Record | None:
+        """The record, or None if it is missing or damaged and so has to be made again."""
+        try:
+            return self.load(key, kind)
+        except DamagedError:
+            return None
+
+
+def _checksum(body: Any) -> str:
+    return content_id(orjson.dumps(body))

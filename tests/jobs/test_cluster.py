@@ -1,0 +1,41 @@
+"""An existing cluster, whose scheduler and workers are processes of their own."""
+
+import subprocess
+import sys
+import time
+
+import pytest
+
+from ddpipe.errors import UserError
+from ddpipe.jobs import cluster
+from ddpipe.jobs.pipeline import prepare
+from ddpipe.recipe import Site
+from tests.conftest import free_ports
+from tests.helpers import recipe_for
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def dask(tmp_path):
+    address = f"tcp://127.0.0.1:{free_ports(1)[0]}"
+    local = ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    commands = [["scheduler", "--host", address], ["worker", address, "--host", "127.0.0.1", "--no-nanny"]]
+    processes = [subprocess.Popen([sys.executable, "-m", "dask", *own, *local], cwd=tmp_path) for own in commands]
+    yield Site(workspace=tmp_path / "w", dask_address=address), *processes
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
+@pytest.mark.parametrize("victim, cause", [(1, "does not answer|went away"), (2, "has had no workers")])
+def test_work_runs_there_and_fails_in_time_when_the_cluster_goes(victim, cause, dask, corpus, site, monkeypatch):
+    recipe = recipe_for(corpus)
+    assert prepare(recipe, dask[0]).layout == prepare(recipe, site).layout
+    with cluster.Cluster(dask[0]) as remote:
+        results = remote.map(time.sleep, [0, *[600] * 8], 0)
+        assert next(results) == (0, None)
+        monkeypatch.setattr(cluster, "PATIENCE", 4)
+        dask[victim].kill()
+        with pytest.raises(UserError, match=cause):
+            list(results)

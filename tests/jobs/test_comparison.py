@@ -1,0 +1,144 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from ddpipe.errors import UserError
+from ddpipe.jobs.comparison import arm_recipes, plan_comparison
+from ddpipe.jobs.pipeline import pipeline, plan_recipe
+from ddpipe.recipe import Site, load_recipe
+from ddpipe.recipe.files import packaged_recipes
+from ddpipe.report.comparison import Arm, arm_summaries, comparison_report, difference, load_arms, verdict
+from ddpipe.runs.models import model_config
+from ddpipe.runs.run import Run
+from ddpipe.schedule.plan import Plan
+from ddpipe.store.files import Store
+from ddpipe.train import loop
+from tests.helpers import recipe_for, write
+from tests.train.runs import CPU, lines, small_recipe
+
+PAPER = [name for name in packaged_recipes() if name.startswith("paper/")]
+
+
+def comparison_of(recipe, site, *choice):
+    with pipeline(site, spawn=False) as stages:
+        return plan_comparison(recipe, arm_recipes(recipe, *choice), stages)
+
+
+def plans_of(recipe, site, *choice):
+    store, arms = Store.of(site), comparison_of(recipe, site, *choice).arms
+    return {arm: [Plan.load(store, Run.load(store, run).plan) for run in runs] for arm, runs in arms.items()}
+
+
+def test_all_arms_get_the_largest_budget_that_fits_each_and_the_same_holdout(corpus, site):
+    recipe = recipe_for(corpus, data__holdout=0.1)
+    plans = plans_of(recipe, site, (), 2)
+    every = [plan for own in plans.values() for plan in own]
+    assert list(plans) == ["decompose", "concat", "concat-masked", "best-fit", "skyladder"]
+    assert {plan.steps for plan in every} == {plan_recipe(recipe, site).steps}
+    assert len({plan.id for plan in every}) == 10
+    assert (
+        len({plan.ledger.held_out for plan in every})
+        == len({tuple(p.seed for p in own) for own in plans.values()})
+        == 1
+    )
+
+
+def test_an_arm_that_cannot_be_planned_is_named_before_any_run_exists(corpus, site):
+    arms = {"decompose": None, "greedy": {"schedule.steps": 10**6}}
+    with pytest.raises(UserError, match="arm greedy: a budget of 1,000,000 steps"):
+        plans_of(recipe_for(corpus, data__holdout=0.1, compare__arms=arms), site)
+    assert not (site.workspace / "runs").exists()
+    with pytest.raises(UserError, match="there is no arm 'typo'"):
+        arm_recipes(recipe_for(corpus), ["concat", "typo"])
+    with pytest.raises(UserError, match="so that losses compare"):
+        recipe_for(corpus, compare__arms={"other": {"data.tokenizer": "gpt2"}})
+
+
+@pytest.fixture(scope="module")
+def web(tmp_path_factory):
+    """25 million tokens in documents as long as web pages, and a workspace for them."""
+    folder, rng = tmp_path_factory.mktemp("web"), np.random.default_rng(0)
+    sizes = 2 + rng.lognormal(6.2, 1.4, 20_000).astype(int)
+    write(folder / "web.ds.index", np.cumsum(sizes).astype("<u8").tobytes())
+    return write(folder / "web.ds", rng.integers(1, 4096, sizes.sum(), "<u2").tobytes()), Site(workspace=folder / "w")
+
+
+@pytest.mark.parametrize("name", PAPER)
+def test_each_of_the_papers_experiments_plans_at_the_small_size_and_loads_at_the_full_one(name, web):
+    corpus = f"data.sources.0.path={web[0]}"
+    small = load_recipe(name, [corpus, "size=cpu"])
+    plans = plans_of(small, web[1])
+    assert all(plan.steps <= 400 and not plan.ledger.repeated for [plan] in plans.values())
+    for size, fits in ((small, lambda count: count < 2e6), (load_recipe(name, [corpus]), lambda count: count > 1e8)):
+        recipes = [recipe for [recipe] in arm_recipes(size).values()]
+        assert len({recipe.key for recipe in recipes}) == len(recipes) > 1
+        assert all(
+            fits(model_config(recipe.model, 50_277 if size is not small else 4096, 8192).parameters)
+            for recipe in recipes
+        )
+
+
+def test_the_interval_is_that_of_a_paired_t_test():
+    ours, theirs = np.array([3.0, 3.2, 3.1]), np.array([3.05, 3.22, 3.19])
+    gap = difference(ours, theirs)
+    assert (gap.mean - gap.margin, gap.mean + gap.margin) == pytest.approx(
+        stats.ttest_rel(ours, theirs).confidence_interval()
+    )
+    assert difference(ours[:1], theirs[:1]).margin is None
+
+
+def test_the_time_to_reach_a_loss_is_interpolated():
+    arm = Arm([], np.array([100, 200, 300]), np.array([[1.0, 2, 4]]), np.array([[5.0, 4, 3]]))
+    assert [arm.to_reach(loss) for loss in (6, 3.5, 3, 2.9)] == [(100, 1), (250, 3), (300, 4), None]
+
+
+def test_the_verdict_tells_a_difference_from_noise_and_finds_the_strongest_rival():
+    def arm(kind, seconds, *losses):
+        runs = [SimpleNamespace(plan=SimpleNamespace(kind=kind))]
+        return Arm(runs, np.array([100]), seconds + np.arange(-1, 2)[:, None], np.array(losses)[:, None])
+
+    # Seeds differ by far more than arms do, so only pairing them shows anything.
+    arms = {
+        "decompose": arm("decompose", 6, 2.90, 3.91, 4.89),
+        "concat": arm("concat", 12, 3, 4, 5),
+        "best-fit": arm("best-fit", 8, 2.85, 3.95, 4.90),
+        "concat-masked": arm("concat", 7, 3.10, 4.11, 5.09),
+    }
+    assert [line.split(" in held-out")[0] for line in verdict(arms, "concat")] == [
+        "decompose is better than concat",
+        "best-fit is within noise of concat",
+        "concat-masked is worse than concat",
+        "decompose is better than concat-masked",
+        "decompose is within noise of best-fit",
+    ]
+    first = next(verdict(arms, "concat"))
+    assert first.endswith("(-0.1000 ± 0.0248). It took 0.50 times as long to train (0.45 to 0.54 by seed).")
+
+
+def test_arms_of_different_lengths_are_reported_on_the_positions_that_all_reach(corpus, site):
+    arms = {"concat": None, "short": {"layout.max_length": 64}}
+    recipe = small_recipe(corpus, data__holdout=0.1, eval__held_out_tokens=2048, eval__every=6, compare__arms=arms)
+    comparison, store, expected = comparison_of(recipe, site, (), 2), Store.of(site), {"concat": [], "short": []}
+    for arm, name in comparison.in_order():
+        run_dir = loop.train(Run.load(store, name), site, CPU).run_dir
+        spans = [span for span in lines(run_dir, "held_out.jsonl")[-1]["by_position"] if span["end"] <= 64]
+        expected[arm].append(np.average([s["loss"] for s in spans], weights=[s["tokens"] for s in spans]))
+
+    results = load_arms(comparison, site)
+    for arm, summary in arm_summaries(results).items():
+        assert summary["held_out_loss_by_seed"] == pytest.approx(expected[arm])
+        assert len(set(summary["held_out_loss_by_seed"])) == 2
+    page = comparison_report(comparison, results).html
+    assert {summary["attention"] for summary in arm_summaries(results).values()} == {"sdpa"}
+    assert page.count(">sdpa<") == len(results)
+    assert "over the first 64 tokens" in page
+    assert f"{np.mean(expected['short']) - np.mean(expected['concat']):+.4f} ± " in page
+
+
+def test_a_slip_in_a_packaged_recipes_name_is_met_with_the_right_one():
+    with pytest.raises(UserError, match=r"did you mean paper/curricula\?"):
+        load_recipe("paper/curriculum")
+    with pytest.raises(UserError, match="cannot read the recipe"):
+        load_recipe("paper/curricula.yaml")
