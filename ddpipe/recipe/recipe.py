@@ -30,7 +30,7 @@ class EvalSettings(Settings):
 
 
 class Operations(Settings):
-    """What the main job does when it runs again. None of it is part of the run's id."""
+    """What `run` and `train` do when they run again. None of it is part of the run's id."""
 
     on_new_data: Literal["retrain", "continue"] = "retrain"
     """Train a new model on the whole corpus, or continue the last one on just the new documents."""

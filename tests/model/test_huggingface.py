@@ -163,7 +163,7 @@ def test_an_export_replaces_only_an_earlier_export(tmp_path):
 @pytest.mark.parametrize("start", ["llama", pytest.param("checkpoint", marks=pytest.mark.slow)])
 def test_the_context_extension_recipe_continues_a_model(start, llama, corpus, tmp_path):
     name = llama if start == "llama" else checkpoint_in(tmp_path / "checkpoint", 256)
-    recipe = ROOT / "ddpipe/recipes/context-extension.yaml"
+    recipe = ROOT / "ddpipe/recipe/packaged/context-extension.yaml"
     changes = [f"model.from_pretrained={name}", f"data.sources.0.path={corpus}", "schedule.steps=4"]
     changes += ["layout.min_length=256", "layout.max_length=512", "schedule.tokens_per_step=512"]
     assert load_recipe(recipe, changes).data.tokenizer == str(name)
