@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 NODE := .venv/node
+PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: install demo test test-slow test-node lint bundle
 
@@ -22,10 +23,10 @@ demo: install
 	$(BIN)/ddpipe demo
 
 test: install .venv/peers/installed
-	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow'
+	$(BIN)/pytest $(PARALLEL) -m 'not slow'
 
 test-slow: install .venv/peers/installed
-	$(BIN)/pytest -n 2 --dist loadfile -m slow
+	$(BIN)/pytest $(PARALLEL) -m slow
 
 # For a GPU node with no network. pip matches platform tags exactly, so it gets each one that the wheels have.
 bundle: install
@@ -46,7 +47,7 @@ $(NODE)/installed: infra/bundle/node.txt
 test-node: bundle $(NODE)/installed
 	rm -rf $(NODE)/bundled
 	$(NODE)/bin/python -m pip install --quiet --no-deps --no-compile --target $(NODE)/bundled dist/bundle/wheels/*.whl
-	PYTHONPATH=$(CURDIR)/$(NODE)/bundled $(NODE)/bin/python -m pytest -n 2 --dist loadfile -m 'not slow' \
+	PYTHONPATH=$(CURDIR)/$(NODE)/bundled $(NODE)/bin/python -m pytest $(PARALLEL) -m 'not slow' \
 		tests/node/rehearsal.py tests/train tests/model/test_attention.py tests/model/test_transformer.py
 
 lint: install

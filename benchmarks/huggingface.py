@@ -20,8 +20,8 @@ import torch
 import transformers
 
 from ddpipe.data.tokenizer import Tokenizer
-from ddpipe.model.hub import pretrained_config
 from ddpipe.model.transformer import Transformer
+from ddpipe.runs.models import pretrained_config
 from ddpipe.runs.weights import load_model, pretrained_weights
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -149,3 +149,9 @@ def plain_logging():
     """A command that ran in this process has taken over ddpipe's log, which hides it from `caplog`."""
     logger = logging.getLogger("ddpipe")
     logger.handlers, logger.propagate = [], True
+
+
+def pytest_collection_modifyitems(items):
+    """The files that take longest start first, so that no worker is left alone with one at the end."""
+    longest = ["test_faults.py", "test_main_job.py", "rehearsal.py", "test_processes.py", "test_docs.py"]
+    items.sort(key=lambda item: longest.index(item.path.name) if item.path.name in longest else len(longest))

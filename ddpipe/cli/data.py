@@ -1,20 +1,22 @@
 """Commands on a corpus and its store: `init`, `prepare`, `plan`, `trace`, `verify` and `gc`."""
 
 import logging
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ddpipe.cli.app import DASK, TRAINER, Json, command
 from ddpipe.cli.output import emit, fail, progress, shown
-from ddpipe.recipe import Recipe, Site
+
+if TYPE_CHECKING:
+    from ddpipe.recipe import Recipe, Site
 
 log = logging.getLogger(__name__)
 
 
 @command()
 def init(
-    site: Site,
+    site: "Site",
     path: Annotated[str, typer.Argument(metavar="PATH", help="A file, folder, glob or s3:// address.")],
     tokenizer: Annotated[str | None, typer.Option(help="A hub name, a tokenizer.json or builtin-4k.")] = None,
     text_field: Annotated[str | None, typer.Option(help="The field with the text. Default: guessed.")] = None,
@@ -30,7 +32,7 @@ def init(
 
 
 @command(*DASK)
-def prepare(recipe: Recipe, site: Site, as_json: Json = False) -> None:
+def prepare(recipe: "Recipe", site: "Site", as_json: Json = False) -> None:
     """Tokenize, decompose and count the corpus, with no server."""
     from ddpipe.jobs import pipeline
     from ddpipe.report import dataset_report
@@ -59,8 +61,8 @@ def prepare(recipe: Recipe, site: Site, as_json: Json = False) -> None:
 
 @command(*DASK, *TRAINER)
 def plan(
-    recipe: Recipe,
-    site: Site,
+    recipe: "Recipe",
+    site: "Site",
     calibrate: Annotated[bool, typer.Option("--calibrate", help="Time steps here, to give hours.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -83,8 +85,8 @@ def plan(
 
 @command(*DASK, "cache_size")
 def trace(
-    recipe: Recipe,
-    site: Site,
+    recipe: "Recipe",
+    site: "Site",
     step: Annotated[int, typer.Option(metavar="N", help="The step, from 0.")],
     run: Annotated[str | None, typer.Option(metavar="NAME", help="A run's folder name. Default: the latest.")] = None,
     full: Annotated[bool, typer.Option("--full", help="Print whole texts, not just their starts.")] = False,
@@ -108,7 +110,7 @@ def trace(
 
 
 @command()
-def verify(site: Site, as_json: Json = False) -> None:
+def verify(site: "Site", as_json: Json = False) -> None:
     """Check stored files against their hashes, and set damaged ones aside."""
     from ddpipe.jobs.upkeep import verify as check
 
@@ -128,7 +130,7 @@ def verify(site: Site, as_json: Json = False) -> None:
 
 @command()
 def gc(
-    site: Site,
+    site: "Site",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the files and remove nothing.")] = False,
     as_json: Json = False,
 ) -> None:

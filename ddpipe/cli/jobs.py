@@ -11,19 +11,16 @@ import typer
 from ddpipe.cli.app import DASK, TRAINER, Fresh, Json, command
 from ddpipe.cli.output import emit, fail, progress, shown
 from ddpipe.errors import UserError
-from ddpipe.recipe import Recipe, Site
-from ddpipe.runs.metrics import METRICS
-from ddpipe.runs.run import Comparison, Run
-from ddpipe.store.files import Store
 
 if TYPE_CHECKING:
     from prefect.client.schemas.objects import FlowRun
 
+    from ddpipe.recipe import Recipe, Site
     from ddpipe.services.session import Services
 
 
 @contextmanager
-def flow_services(site: Site) -> Iterator["Services"]:
+def flow_services(site: "Site") -> Iterator["Services"]:
     """Servers, workers and deployments for a command that follows a flow run."""
     from ddpipe.services.session import services
 
@@ -42,7 +39,7 @@ def flow_services(site: Site) -> Iterator["Services"]:
 
 
 @command(*DASK, *TRAINER)
-def demo(site: Site, as_json: Json = False) -> None:
+def demo(site: "Site", as_json: Json = False) -> None:
     """Run the main job on a built-in recipe and corpus, offline."""
     from ddpipe.jobs.demo import demo_recipe
 
@@ -50,13 +47,12 @@ def demo(site: Site, as_json: Json = False) -> None:
 
 
 @command(*DASK, *TRAINER)
-def run(recipe: Recipe, site: Site, fresh: Fresh = False, as_json: Json = False) -> None:
+def run(recipe: "Recipe", site: "Site", fresh: Fresh = False, as_json: Json = False) -> None:
     """The main job: prepare, train and evaluate, under Prefect and MLflow."""
     _main_job(recipe, site, fresh, as_json)
 
 
-def _main_job(recipe: Recipe, site: Site, fresh: bool, as_json: bool) -> None:
-
+def _main_job(recipe: "Recipe", site: "Site", fresh: bool, as_json: bool) -> None:
     from ddpipe.eval.tasks import named_tasks
 
     named_tasks(recipe.eval.tasks)  # a slip need not wait for the servers
@@ -73,10 +69,12 @@ def _main_job(recipe: Recipe, site: Site, fresh: bool, as_json: bool) -> None:
         emit(as_json, result, text)
 
 
-def summarize(flow_run: "FlowRun", site: Site, found: "Services", seconds: float) -> tuple[dict[str, Any], str]:
+def summarize(flow_run: "FlowRun", site: "Site", found: "Services", seconds: float) -> tuple[dict[str, Any], str]:
     """The result as JSON, and for a person."""
-    from ddpipe.runs.run import REPORT, Outcome
+    from ddpipe.runs.metrics import METRICS
+    from ddpipe.runs.run import REPORT, Outcome, Run
     from ddpipe.services import flow_runs
+    from ddpipe.store.files import Store
 
     store = Store.of(site)
     run = Run.load(store, str(flow_run.labels[flow_runs.RUN]))
@@ -123,8 +121,8 @@ def summarize(flow_run: "FlowRun", site: Site, found: "Services", seconds: float
 
 @command(*DASK, *TRAINER)
 def compare(
-    recipe: Recipe,
-    site: Site,
+    recipe: "Recipe",
+    site: "Site",
     arms: Annotated[str, typer.Option(metavar="A,B", help="Default: the recipe's, or the five built-in arms.")] = "",
     seeds: Annotated[int | None, typer.Option(metavar="N", min=1, max=100, help="Default: 3.")] = None,
     as_json: Json = False,
@@ -132,6 +130,7 @@ def compare(
     """Train decomposition and its baselines on equal tokens, and give a verdict."""
     from ddpipe.jobs.comparison import arm_recipes
     from ddpipe.report.comparison import arm_summaries, comparison_report, load_arms
+    from ddpipe.runs.run import Comparison
     from ddpipe.store.files import Store
 
     names = list(arm_recipes(recipe, [name.strip() for name in arms.split(",") if name.strip()], seeds))

@@ -16,11 +16,9 @@ from ddpipe.cli import output
 from ddpipe.cli.app import Json, command
 from ddpipe.cli.output import emit, shown
 from ddpipe.errors import UserError
-from ddpipe.recipe import Site, load_recipe
-from ddpipe.recipe.recipe import EvalSettings
 
 if TYPE_CHECKING:
-    pass
+    from ddpipe.recipe import Site
 
 
 class Precision(StrEnum):
@@ -30,7 +28,7 @@ class Precision(StrEnum):
 
 @command("nproc", "micro_batch", name="eval")
 def evaluate(
-    site: Site,
+    site: "Site",
     model: Annotated[str, Argument(metavar="MODEL", help="A checkpoint, a model's folder or a hub name.")],
     tasks: Annotated[
         list[str] | None,
@@ -50,6 +48,7 @@ def evaluate(
 ) -> None:
     """Score a checkpoint or a Hugging Face model."""
     from ddpipe.jobs.evaluation import score_model
+    from ddpipe.recipe.recipe import EvalSettings
 
     names = [name.strip() for item in tasks or ["held_out"] for name in _split(item) if name.strip()]
     if not names:
@@ -121,12 +120,12 @@ def tables(scores: dict[str, Any]) -> Iterator[RenderableType]:
 
 @command()
 def dashboard(
-    site: Site,
+    site: "Site",
     experiment: Annotated[str | None, typer.Argument(help="A recipe, or its name. Default: the latest run's.")] = None,
     as_json: Json = False,
 ) -> None:
     """Write an HTML report across an experiment's runs, and one for each run."""
-    from ddpipe.recipe.files import packaged_recipes
+    from ddpipe.recipe.files import load_recipe, packaged_recipes
     from ddpipe.report import experiment_report, run_report
     from ddpipe.runs.run import all_runs
     from ddpipe.store.files import Store

@@ -3,14 +3,16 @@
 import signal
 from contextlib import suppress
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ddpipe.cli.app import DASK, TRAINER, Json, command
 from ddpipe.cli.output import emit, table
 from ddpipe.errors import UserError
-from ddpipe.recipe import Recipe, Site
+
+if TYPE_CHECKING:
+    from ddpipe.recipe import Recipe, Site
 
 Host = Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen. Beyond loopback needs credentials.")]
 Port = Annotated[int | None, typer.Option(metavar="N", help="Default: the workspace's last, or a free one.")]
@@ -18,7 +20,7 @@ Port = Annotated[int | None, typer.Option(metavar="N", help="Default: the worksp
 
 @command(*DASK, *TRAINER)
 def up(
-    site: Site, host: Host = "127.0.0.1", prefect_port: Port = None, mlflow_port: Port = None, as_json: Json = False
+    site: "Site", host: Host = "127.0.0.1", prefect_port: Port = None, mlflow_port: Port = None, as_json: Json = False
 ) -> None:
     """Prefect, MLflow and both workers in the foreground, until Ctrl-C."""
     from ddpipe.services.environment import without_login
@@ -47,7 +49,7 @@ class Pool(StrEnum):
 @command(*DASK, *TRAINER)
 def worker(
     pool: Annotated[Pool, typer.Argument(metavar="POOL", help="cpu prepares; gpu trains and evaluates.")],
-    site: Site,
+    site: "Site",
     queue: Annotated[str | None, typer.Option(hidden=True)] = None,
     register: Annotated[bool, typer.Option(hidden=True)] = True,
     as_json: Json = False,
@@ -82,7 +84,7 @@ class Server(StrEnum):
 @command()
 def serve(
     server: Annotated[Server, typer.Argument(metavar="SERVER", help="prefect or mlflow.")],
-    site: Site,
+    site: "Site",
     host: Host = "127.0.0.1",
     port: Annotated[int | None, typer.Option(metavar="N", help="Default: 4200 for Prefect, 5000 for MLflow.")] = None,
     descriptor: Annotated[int | None, typer.Option("--socket", hidden=True)] = None,
@@ -106,8 +108,8 @@ def serve(
 
 @command(*DASK, *TRAINER)
 def deploy(
-    recipe: Recipe,
-    site: Site,
+    recipe: "Recipe",
+    site: "Site",
     cron: Annotated[str | None, typer.Option(metavar="EXPR", help="When to run. Default: only from the UI.")] = None,
     timezone: Annotated[str, typer.Option(metavar="ZONE", help="Of --cron, such as Europe/Paris.")] = "UTC",
     name: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the recipe's.")] = None,
@@ -131,7 +133,7 @@ def deploy(
 
 
 @command()
-def deployments(site: Site, as_json: Json = False) -> None:
+def deployments(site: "Site", as_json: Json = False) -> None:
     """List what `deploy` has scheduled."""
     from ddpipe.services.session import services
 
@@ -145,7 +147,7 @@ def deployments(site: Site, as_json: Json = False) -> None:
 
 
 @command()
-def undeploy(name: Annotated[str, typer.Argument(metavar="NAME")], site: Site, as_json: Json = False) -> None:
+def undeploy(name: Annotated[str, typer.Argument(metavar="NAME")], site: "Site", as_json: Json = False) -> None:
     """Remove a deployment and its schedule. Its runs stay."""
     from ddpipe.services.session import services
 

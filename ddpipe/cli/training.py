@@ -9,19 +9,19 @@ from ddpipe.cli import output
 from ddpipe.cli.app import DASK, TRAINER, Fresh, Json, command
 from ddpipe.cli.output import emit, progress, table
 from ddpipe.errors import UserError
-from ddpipe.ranks.launch import Job, given_rank
-from ddpipe.recipe import Recipe, Site
 
 if TYPE_CHECKING:
     from ddpipe.data.progress import Progress
     from ddpipe.ranks.world import World
+    from ddpipe.recipe import Recipe, Site
     from ddpipe.train.launch import TrainResult
 
 
 @command(*DASK, *TRAINER)
-def train(recipe: Recipe, site: Site, fresh: Fresh = False, as_json: Json = False) -> None:
+def train(recipe: "Recipe", site: "Site", fresh: Fresh = False, as_json: Json = False) -> None:
     """Train with no server. Prepares first if needed, and resumes if it can."""
     from ddpipe.jobs.pipeline import choose_run
+    from ddpipe.ranks.launch import Job, given_rank
     from ddpipe.train.launch import launch
 
     with progress() as update:
@@ -33,7 +33,7 @@ def train(recipe: Recipe, site: Site, fresh: Fresh = False, as_json: Json = Fals
         _show(result, as_json)
 
 
-def _train_as_rank(recipe: Recipe, site: Site, fresh: bool, world: "World", progress: "Progress") -> "TrainResult":
+def _train_as_rank(recipe: "Recipe", site: "Site", fresh: bool, world: "World", progress: "Progress") -> "TrainResult":
     from ddpipe.jobs.pipeline import choose_run
     from ddpipe.train import loop
 
@@ -66,7 +66,7 @@ class Matmuls(StrEnum):
 
 @command("nproc", "micro_batch", "attention", "recompute", "compile")
 def check(
-    site: Site,
+    site: "Site",
     presets: Annotated[str, Option(metavar="A,B", help="What to time. Default: 160m,1b, or tiny on a CPU.")] = "",
     precision: Annotated[Matmuls, Option(help="As train.precision.")] = Matmuls.bf16,
     profile: Annotated[bool, Option("--profile", help="Print each preset's costliest kernels.")] = False,
@@ -75,6 +75,7 @@ def check(
     """Check this machine's kernels, and time the trainer. Needs no data."""
     from ddpipe.jobs.evaluation import on_all_ranks
     from ddpipe.model.config import PRESETS
+    from ddpipe.ranks.launch import Job
 
     names = list(dict.fromkeys(name.strip() for name in presets.split(",") if name.strip()))
     if unknown := [name for name in names if name not in PRESETS]:

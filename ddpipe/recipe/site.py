@@ -1,4 +1,4 @@
-"""Settings of the machine. None of them changes a run's id."""
+"""Settings of the machine. None of them changes a run's id. Flags, variables and forms are all made from these."""
 
 import os
 from pathlib import Path
@@ -12,8 +12,7 @@ from ddpipe.recipe.values import Bytes, Count, Settings, absolute, explain
 
 
 class Site(Settings):
-    """Where and with what a recipe runs. Each setting is a flag, a `DDPIPE_*` variable and a field of a flow's
-    form, all made from what stands here."""
+    """Where and how a recipe runs. Each setting is a flag, a `DDPIPE_*` variable and a field of a flow's form."""
 
     workspace: Path = Field(Path("ddpipe-workspace"), validate_default=True)
     """The folder for tokens, plans, runs and the servers' databases. Default: ./ddpipe-workspace."""

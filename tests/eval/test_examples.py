@@ -24,7 +24,7 @@ CLEAN = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECO
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         CLEAN.replace("\n", "\n \n").strip().encode(),
         CLEAN.replace("\n", "\n\ufeff").encode(),
-        gzip.compress(CLEAN.encode()),
+        gzip.compress(CLEAN.encode(), mtime=0),
         CLEAN.replace('"gold": 1', '"gold": "1"'),
         CLEAN.replace('"gold": 1', '"gold": 1.0, "id": 7').replace('"context":', '"query": null, "context":'),
     ],
@@ -59,7 +59,9 @@ def test_a_bad_record_is_named_by_file_and_line(line, cause, tmp_path):
         read_records(write(tmp_path / "task.jsonl", CLEAN.encode() + line), parse_question)
 
 
-@pytest.mark.parametrize(("data", "cause"), [(b"\n", "no records"), (gzip.compress(b"{}" * 99)[:-9], "cut short")])
+@pytest.mark.parametrize(
+    ("data", "cause"), [(b"\n", "no records"), (gzip.compress(b"{}" * 99, mtime=0)[:-9], "cut short")]
+)
 def test_an_empty_or_cut_file_is_refused(data, cause, tmp_path):
     with pytest.raises(UserError, match=cause):
         read_records(write(tmp_path / "task.jsonl", data), parse_question)

@@ -82,7 +82,7 @@ def test_a_wrong_download_is_refused_and_not_kept(answer, cause, mirror, site):
     ("name", "data"),
     [
         ("copa.jsonl", COPA),
-        ("copa.jsonl.gz", gzip.compress(COPA)),
+        ("copa.jsonl.gz", gzip.compress(COPA, mtime=0)),
         ("clone/local_data/copa.jsonl.zst", pa.compress(COPA, "zstd", asbytes=True)),
     ],
 )
