@@ -21,11 +21,12 @@ import numpy as np
 from common import describe_machine, measure
 
 from ddpipe.data.progress import silent
-from ddpipe.data.shard import Shard, ShardWriter, read_documents, read_ids
+from ddpipe.data.shard import Shard, ShardWriter, read_documents, read_whole
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.tokenize import list_corpus, tokenize
 from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.jobs.cluster import Cluster
+from ddpipe.layout import access
 from ddpipe.layout.index import Index
 from ddpipe.layout.layout import Group, Layout, Tally, build_layout
 from ddpipe.recipe import Site, override, parse_recipe
@@ -84,13 +85,15 @@ def warm(folder: Path) -> None:
         path.read_bytes()
 
 
+def ids_of(store: Store, shard: Shard, spec: TokenizerSpec) -> np.ndarray:
+    return np.frombuffer(read_whole(store, shard), spec.dtype, shard.tokens, shard.tokens_at)
+
+
 def multiplied(snapshot: Snapshot, store: Store, shards: int, shard_tokens: int) -> Snapshot:
     """A larger corpus, in which each shard is a random draw of the documents."""
     documents = []
     for shard in snapshot.shards:
-        with store.open(shard.key) as file:
-            ids = read_ids(file, shard, snapshot.tokenizer, 0, shard.tokens)
-        documents += np.split(ids, read_documents(store, shard).starts[1:])
+        documents += np.split(ids_of(store, shard, snapshot.tokenizer), read_documents(store, shard).starts[1:])
     writer, rng = ShardWriter(store, snapshot.tokenizer), np.random.default_rng(0)
     for _ in range(shards):
         for number in rng.choice(len(documents), shard_tokens * len(documents) // snapshot.tokens).tolist():
@@ -112,13 +115,13 @@ def beside_olmo(corpus: Path, tokenizer: Path, shards: int, shard_tokens: int, o
     )
     (scratch / "olmo").mkdir()
     for number, shard in enumerate(snapshot.shards):
-        with store.open(shard.key) as file:
-            read_ids(file, shard, snapshot.tokenizer, 0, shard.tokens).tofile(scratch / "olmo" / f"{number}.npy")
+        ids_of(store, shard, snapshot.tokenizer).tofile(scratch / "olmo" / f"{number}.npy")
     print(f"{snapshot.documents:,} documents, {snapshot.tokens:,} tokens, {len(snapshot.shards)} shards")
 
     usage = measure(olmo_python, "-c", OLMO, snapshot.tokenizer.eos, snapshot.tokenizer.vocab_size, cwd=scratch)
     olmo = json.loads(usage.output.splitlines()[-1])
     warm(site.workspace / "shards")
+    warm(site.workspace / "sums")
     layout, seconds = timed(lambda: build_layout(recipe, site, snapshot, alone, silent))
     counts = {str(length): bucket["sequences"] for length, bucket in layout.buckets().items()}
     if counts != olmo["counts"]:
@@ -132,16 +135,34 @@ def beside_olmo(corpus: Path, tokenizer: Path, shards: int, shard_tokens: int, o
             tokens, seconds = timed(lambda: sum(batch.targets.numel() for batch in loader.iterate()))
         ours = tokens / seconds
         print(f"Loading at {length}, tokens/CPU s: ddpipe {ours:,.0f}, OLMo-core {theirs:,.0f}: {ours / theirs:.1f}x")
+        plan = make_plan(override(recipe, changes), site, layout)
+        print(f"  Adding up the checks takes {share_of_checks(plan, site):.1%} of that")
+    plan = make_plan(override(recipe, {"schedule.mixture": {256: 1}, "schedule.steps": 50}), site, layout)
+    seconds = {}
+    for access.MAPPINGS in (shards, shards // 3) * 5:
+        with Loader(plan, site) as loader:
+            seconds.setdefault(access.MAPPINGS, []).append(timed(lambda: sum(1 for _ in loader.iterate()))[1])
+    print(f"With a third of the files mapped, at 256: {min(seconds[shards // 3]) / min(seconds[shards]):.2f}x the time")
+
+
+def share_of_checks(plan: Plan, site: Site) -> float:
+    """Each step with and without them, in turn."""
+    from ddpipe.train.loader import Loader
+
+    seconds = np.zeros((2, plan.steps))
+    for turn in range(2):
+        with Loader(plan, site) as loader:
+            for step in range(plan.steps):
+                loader.access.checked = bool((step + turn) % 2)
+                seconds[(step + turn) % 2, step] = timed(functools.partial(loader.batch, step))[1]
+    return float(1 - np.median(seconds[0] / seconds[1]))
 
 
 class SyntheticIndexes:
     """Stands for 20,000 index files that do not exist, so seeking is timed up to the reading of tokens."""
 
-    def __init__(self) -> None:
-        self.arrays = {"place": np.zeros(10**6, np.int64)}
-
-    def index(self, group: int) -> dict[str, np.ndarray]:
-        return self.arrays
+    def places(self, groups: np.ndarray, entries: np.ndarray) -> np.ndarray:
+        return np.zeros(len(entries), np.int64)
 
 
 def at_scale(scratch: Path) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,10 @@ from filelock import FileLock
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ddpipe.errors import UserError
-from ddpipe.jobs.pipeline import plan_recipe
+from ddpipe.jobs.pipeline import Pipeline, pipeline
 from ddpipe.recipe import Recipe, Site, load_recipe
 from ddpipe.schedule.plan import Plan, pin, pinned_plan
 from ddpipe.store.files import FORMAT, Store, check_format
-from ddpipe.store.locks import preparing
 from ddpipe.train.loader import Batch, Loader
 
 log = logging.getLogger(__name__)
@@ -103,7 +103,7 @@ class Dataset(IterableDataset[Batch]):
             raise UserError(
                 "the state was saved with other data, layout, schedule or seed settings, so it is of another run"
             )
-        self.plan = Plan.load(Store.of(self.site), state["plan"])
+        self.plan = _stored_plan(self.recipe, self.site, state["plan"])
         self._seek(min(state["step"], self.plan.steps))
         self._resumed_in_worker = get_worker_info() is not None  # as torchdata's StatefulDataLoader does it
 
@@ -111,11 +111,24 @@ class Dataset(IterableDataset[Batch]):
 def _plan(recipe: Recipe, site: Site, resuming: bool) -> Plan:
     store = Store.of(site)
     if resuming and (pinned := pinned_plan(store, recipe)):
-        return Plan.load(store, pinned)
+        return _stored_plan(recipe, site, pinned)
     if resuming:
         log.warning("This workspace has not served these settings before, so start_step counts in a new plan.")
-    # One rank prepares while the others wait. It starts no process, which would run the caller's script again.
-    with preparing(site), FileLock(site.workspace / ".batches.lock"):
-        plan = plan_recipe(recipe, site, spawn=False)
+    with _one_at_a_time(site) as stages:
+        plan: Plan = stages.plan(recipe, stages.tokenize(recipe).snapshot)
         pin(store, recipe, plan, None)
     return plan
+
+
+def _stored_plan(recipe: Recipe, site: Site, id: str) -> Plan:
+    plan = Plan.load(Store.of(site), id)
+    with _one_at_a_time(site) as stages:
+        stages.add_checks(recipe, plan)
+    return plan
+
+
+@contextmanager
+def _one_at_a_time(site: Site) -> Iterator[Pipeline]:
+    """One rank prepares while the others wait. It starts no process, which would run the caller's script again."""
+    with pipeline(site, spawn=False) as stages, FileLock(site.workspace / ".batches.lock"):
+        yield stages

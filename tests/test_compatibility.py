@@ -8,25 +8,29 @@ from pathlib import Path
 import pytest
 
 from ddpipe.data.progress import silent
-from ddpipe.jobs.pipeline import choose_run, plan_recipe
+from ddpipe.jobs.pipeline import choose_run, plan_recipe, prepare
 from ddpipe.jobs.upkeep import verify
+from ddpipe.layout.layout import Layout
 from ddpipe.recipe import Site, override, parse_recipe
+from ddpipe.runs.run import Run
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import Store
 from ddpipe.train.launch import launch
 from tests.fixtures.make_workspace import RECIPE, VARIANTS, batches_id
 
+FIXTURES = Path(__file__).parent / "fixtures"
 
-@pytest.fixture(params=["format-1"])
+
+@pytest.fixture(params=["format-1", "format-2"])
 def stored(request, tmp_path, monkeypatch):
-    folder = shutil.copytree(Path(__file__).parent / "fixtures" / request.param, tmp_path / "old")
+    folder = shutil.copytree(FIXTURES / request.param, tmp_path / "old")
     monkeypatch.chdir(folder)
     return Site(workspace=folder / "workspace"), json.loads((folder / "expected.json").read_text())
 
 
 def test_stored_plans_give_their_batches_and_their_recipes_still_lead_to_them(stored):
     site, expected = stored
-    assert verify(site, silent)[1:] == ([], [])
+    assert verify(site, silent)[1:] == ([], [], {})
     assert {id: batches_id(Plan.load(Store.of(site), id), site) for id in expected["batches"]} == expected["batches"]
     assert [plan_recipe(override(parse_recipe(RECIPE), own), site).id for own in VARIANTS] == list(expected["batches"])
 
@@ -41,12 +45,29 @@ def test_the_stored_run_resumes_to_the_losses_that_it_once_had(stored):
     assert losses == pytest.approx(expected["losses"], abs=1e-4)
 
 
-def test_stored_deployments_find_their_flows_and_their_parameters_keep_their_meaning(stored):
-    def given(value):
-        if isinstance(value, dict):
-            return {key: given(own) for key, own in value.items() if own is not None and key != "precision"}
-        return list(map(given, value)) if isinstance(value, list) else value
+def test_stored_deployments_find_their_flows_and_their_parameters_keep_their_meaning():
+    def given(value, stored):
+        """Settings that were added since are left out."""
+        if isinstance(stored, dict):
+            return {key: given(value.get(key), own) for key, own in stored.items()}
+        return [given(*pair) for pair in zip(value, stored, strict=True)] if isinstance(stored, list) else value
 
-    for entrypoint, parameters in json.loads(Path("deployments.json").read_text()).items():
+    for entrypoint, parameters in json.loads((FIXTURES / "format-1" / "deployments.json").read_text()).items():
         flow = pkgutil.resolve_name(entrypoint)
-        assert given(flow.serialize_parameters(flow.validate_parameters(parameters))) == given(parameters)
+        assert given(flow.serialize_parameters(flow.validate_parameters(parameters)), parameters) == parameters
+
+
+@pytest.mark.parametrize("stored", ["format-1"], indirect=True)
+def test_nothing_stored_is_tokenized_again_and_its_indexes_gain_checks_without_the_corpus(stored):
+    site, expected = stored
+    store, recipe = Store.of(site), parse_recipe(RECIPE)
+    run = Run.load(store, expected["run"])
+    plan = Plan.load(store, run.plan)
+    assert not Layout.load(store, plan.layout).checked
+    Path("a.jsonl").rename("away")
+    assert choose_run(recipe, site).name == run.name
+    assert Layout.load(store, plan.layout).checked
+    assert batches_id(plan, site) == expected["batches"][plan.id]
+    Path("away").rename("a.jsonl")
+    tokenized = prepare(recipe, site).tokenized
+    assert (tokenized.built, tokenized.snapshot.id, len(store.sizes("heads"))) == (0, run.snapshot, 1)

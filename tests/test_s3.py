@@ -6,6 +6,7 @@ import time
 import pytest
 
 from ddpipe.data.progress import silent
+from ddpipe.data.sums import BLOCK
 from ddpipe.errors import UserError
 from ddpipe.jobs.pipeline import plan_recipe, prepare
 from ddpipe.jobs.upkeep import verify
@@ -47,13 +48,15 @@ def test_batches_are_the_local_ones_whether_or_not_the_store_fits_the_cache(
             a.inputs.equal(b.inputs) and a.targets.equal(b.targets)
             for a, b in zip(local.iterate(), loader.iterate(), strict=True)
         )
-        cache = loader.access.cache
+        cache, read = loader.access.cache, list(map(local.rows.spans, range(40)))
         wait_for(lambda: all(map(cache.find, cache.chosen)))
     cached = sum(file.stat().st_size for file in (remote.workspace / "cache").iterdir())
     stored = sum((Store(s3).sizes("shards") | Store(s3).sizes("indexes")).values())
     assert 0 < cached <= cache_size
     assert (cached == stored) == (cache_size >= stored)
-    assert loader.access.fetched <= cached + 2.1 * 40 * 1024
+    # A span is fetched in whole blocks.
+    spans = sum(len(own.row) for own in read)
+    assert loader.access.fetched <= cached + 2 * 40 * 1024 + 1.2 * BLOCK * spans
 
 
 def test_a_damaged_object_is_never_cached_and_is_repaired(corpus, s3, tmp_path):
@@ -65,7 +68,7 @@ def test_a_damaged_object_is_never_cached_and_is_repaired(corpus, s3, tmp_path):
         loader.batch(0)
     assert verify(site, silent).damaged == [key]
     plan_recipe(recipe, site)
-    assert verify(site, silent)[1:] == ([], [])
+    assert verify(site, silent)[1:] == ([], [], {})
 
 
 def test_another_runs_files_make_room_in_the_cache(s3, tmp_path):

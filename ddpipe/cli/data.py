@@ -49,6 +49,7 @@ def prepare(recipe: "Recipe", site: "Site", as_json: Json = False) -> None:
         "rejected": tokenized.rejects.counts,
         "rejected_list": tokenized.rejects_file,
         "left_out": tokenized.rejects.files,
+        "warnings": tokenized.rejects.warnings,
         "units": {"built": tokenized.built, "reused": tokenized.reused},
         "buckets": prepared.layout.buckets(),
         "report": path,
@@ -116,14 +117,20 @@ def verify(site: "Site", as_json: Json = False) -> None:
 
     with progress() as update:
         found = check(site, update)
-    lines = [f"damaged: {key}" for key in found.damaged] + [f"missing: {key}" for key in found.missing]
+    lines = [
+        f"{problem}: {key}" + (f", used by {', '.join(found.runs[key])}" if key in found.runs else "")
+        for problem, keys in (("damaged", found.damaged), ("missing", found.missing))
+        for key in keys
+    ]
     emit(
         as_json, found._asdict(), *lines, f"Checked {found.checked:,} files: {len(lines) or 'none'} damaged or missing."
     )
     if lines:
         fail(
             "the store is not whole. Prepare again to rebuild its data, of which the damaged files now lie under "
-            "damaged/. A damaged checkpoint stays where it is, and training passes over it.",
+            "damaged/. A damaged checkpoint stays where it is, and training passes over it."
+            + " The runs named stop before a step that reads the damage. One that was trained before steps were "
+            "checked may have learned it: delete its folder to train it again." * bool(found.runs),
             1,
         )
 

@@ -29,7 +29,7 @@ class Precision(StrEnum):
 @command("nproc", "micro_batch", name="eval")
 def evaluate(
     site: "Site",
-    model: Annotated[str, Argument(metavar="MODEL", help="A checkpoint, a model's folder or a hub name.")],
+    model: Annotated[str, Argument(metavar="MODEL", help="A run, a checkpoint, a model's folder or a hub name.")],
     tasks: Annotated[
         list[str] | None,
         Option(metavar="A,B", help="Tasks, groups such as `regular`, or JSON lines files. Default: held_out."),
@@ -70,16 +70,18 @@ def _split(item: str) -> list[str]:
 
 @command()
 def export(
-    checkpoint: Annotated[Path, Argument(metavar="CHECKPOINT", help="A folder under a run's checkpoints/.")],
+    site: "Site",
+    checkpoint: Annotated[str, Argument(metavar="CHECKPOINT", help="A run, or a folder under its checkpoints/.")],
     folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder, or an earlier export.")],
     dtype: Annotated[Precision, Option(help="The precision of the weights.")] = Precision.float32,
     as_json: Json = False,
 ) -> None:
     """Write a Hugging Face model folder."""
     from ddpipe.jobs.evaluation import export_model
+    from ddpipe.runs.models import model_folder
 
     path = folder.resolve()
-    architecture = export_model(checkpoint, path, dtype.value)["architectures"][0]
+    architecture = export_model(Path(model_folder(checkpoint, site)), path, dtype.value)["architectures"][0]
     output.emit(as_json, {"path": path, "architecture": architecture}, f"Wrote {path} ({architecture})")
 
 

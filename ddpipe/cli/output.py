@@ -15,12 +15,20 @@ from rich.table import Table
 from rich.text import Text
 
 from ddpipe.data.progress import Progress
+from ddpipe.errors import printable
 
 if TYPE_CHECKING:
     from ddpipe.report import Report
 
-out = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 160)
-err = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
+
+class _Console(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        """Every string comes through here, tables' cells too."""
+        return super().render_str(printable(text), **options)
+
+
+out = _Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 160)
+err = _Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
 
 
 class _Handler(logging.Handler):

@@ -1,5 +1,6 @@
-"""Which files a source holds, and which of them are not data."""
+"""Which files a source holds."""
 
+import fnmatch
 import glob
 import os
 import re
@@ -7,27 +8,16 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
-import orjson
 from pyarrow import fs
 
-from ddpipe.data.readers import format_of, naming, suffix_of
 from ddpipe.data.readers.records import File, Part
 from ddpipe.data.readers.streams import open_raw
 from ddpipe.data.readers.tokens import LLMC_TYPES, NUMPY_MAGIC
+from ddpipe.data.strays import LITTER, without_notes, without_working_files
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source
 from ddpipe.store.files import locate
 
-_LITTER = re.compile(
-    r"(^|/)(\.|~\$|__MACOSX/|__pycache__/)|(^|/)(_SUCCESS|_(common_)?metadata|Thumbs\.db|desktop\.ini)$"
-    r"|(~|\.(png|jpe?g|gif|svg|webp|ico|crc|md5|sha\d+|lock|tmp|part|incomplete|ds\.metadata|ds\.loss))$",
-    re.IGNORECASE,
-)
-_DESCRIPTIONS = re.compile(r"(^|/)(dataset_(infos?|dict)|manifest)\.json$")
-_NOTES = re.compile(
-    r"(^|/)(readme|licen[cs]e|copying|notice|changelog|citation|\w*sums)(?![a-z0-9])[^/]*$", re.IGNORECASE
-)
-_PROGRAMS = {"py", "ipynb", "sh", "yaml", "yml", "toml", "cfg", "ini"}
 _INDEXES = {".bin": [".idx"], ".ds": [".ds.index"], ".npy": [".csv.gz", ".csv"]}
 
 
@@ -38,14 +28,8 @@ def list_source(source: Source, own: tuple[str, ...] = ()) -> tuple[list[Part], 
     if not files:
         raise UserError(f"source {source.name!r}: there are no files at {source.path}. Check its path.")
     named_outright = [file.address for file in files.values()] == [source.path]
-    kept = {n: f for n, f in sorted(files.items()) if not (_LITTER.search(n) or _DESCRIPTIONS.search(n))}
-    kept = dict(files) if named_outright else kept
-    _drop_dataset_caches(kept)
-    parts = _with_indexes(kept)
-    data = [part for part in parts if not _is_note(part)]
-    # Among text files a README is one more document. Among shards it is a note about them.
-    if 0 < len(data) < len(parts) and format_of(max(data, key=lambda part: part.file.size), source) != "text":
-        parts = [part for part in parts if not _is_note(part)]
+    kept = files if named_outright else without_working_files(dict(sorted(files.items())))
+    parts = without_notes(_with_indexes(kept), source)
     if not parts:
         raise UserError(f"source {source.name!r}: {source.path} holds no data, only {', '.join(list(files)[:5])}.")
     used = {file.name for part in parts for file in (part.file, *part.sidecars)}
@@ -56,12 +40,6 @@ def real_address(address: str) -> str:
     return address if "://" in address else os.path.realpath(address)
 
 
-def _is_note(part: Part) -> bool:
-    name, suffix = part.file.name, suffix_of(part.file.name)
-    prose = suffix in ("", "md", "markdown", "rst", "txt", "cff", "html")
-    return suffix in _PROGRAMS or (prose and bool(_NOTES.search(name)))
-
-
 def _find(path: str) -> Iterator[File]:
     if "://" in path:
         return _find_remote(path)
@@ -69,20 +47,16 @@ def _find(path: str) -> Iterator[File]:
         return _walk(path, "", frozenset())
     if Path(path).exists():
         return iter([stat_file(path, Path(path).name)])
-    root = _root(path)
-    matches = sorted(glob.glob(path[len(root) + 1 :], root_dir=root or "/", recursive=True))  # noqa: PTH207
+    # A folder that exists is meant as it is written, whatever brackets its name has.
+    root = str(next(folder for folder in Path(path).absolute().parents if folder.is_dir())).rstrip("/")
+    matches = sorted(glob.glob(str(Path(path).absolute())[len(root) + 1 :], root_dir=root or "/", recursive=True))  # noqa: PTH207
     return (file for name in matches for file in _visit(f"{root}/{name.rstrip('/')}", name.rstrip("/")))
-
-
-def _root(pattern: str) -> str:
-    """The folder above the first wildcard."""
-    return re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
 
 
 def _visit(address: str, name: str, above: frozenset[str] = frozenset()) -> Iterator[File]:
     if not Path(address).is_dir():
         yield stat_file(address, name)
-    elif _LITTER.search(f"{name}/"):
+    elif LITTER.search(f"{name}/"):
         yield File(address, f"{name}/", 0, "")
     else:
         yield from _walk(address, f"{name}/", above)
@@ -102,7 +76,7 @@ def stat_file(address: str, name: str) -> File:
         with system.open_input_file(path) as file:
             return File(address, name, file.size(), file.metadata()["ETag"].decode())
     if not Path(address).is_file():
-        if _LITTER.search(name):
+        if LITTER.search(name):
             return File(address, name, 0, "")
         raise UserError(f"{address} is a broken link, or no ordinary file. Mend it or remove it.")
     stat = Path(address).stat()
@@ -112,33 +86,26 @@ def stat_file(address: str, name: str) -> File:
 
 def _find_remote(address: str) -> Iterator[File]:
     system, path = locate(address)
-    wild = bool(re.search(r"[*?]", path))
-    if not wild and system.get_file_info(path).is_file:
+    if not re.search(r"[*?]", path) and system.get_file_info(path).is_file:
         return iter([stat_file(address, PurePosixPath(path).name)])
-    root = _root(path) if wild else path
-    # fsspec's `glob_translate` refuses `**.jsonl`, which recipes in use may have.
-    pieces = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-    pattern = "".join(pieces.get(piece) or re.escape(piece) for piece in re.split(r"(\*\*/?|\*|\?)", path))
-    found = system.get_file_info(fs.FileSelector(root, allow_not_found=True, recursive=True))
-    paths = [info.path for info in found if info.is_file and re.fullmatch(f"{pattern}(/.*)?", info.path)]
+    root, paths = _matches(system, path, r"\*\*/?|\*|\?")
+    if not paths and "[" in path:  # as on a disk, brackets are a pattern only if nothing has them in its name
+        root, paths = _matches(system, path, r"\*\*/?|\*|\?|\[!?[^/][^\]/]*\]")
     with ThreadPoolExecutor(32) as pool:
         return pool.map(lambda path: stat_file(f"s3://{path}", path[len(root) + 1 :]), paths)
 
 
-def _drop_dataset_caches(files: dict[str, File]) -> None:
-    """A `save_to_disk` folder lists its data in state.json. Its other Arrow files are cached copies."""
-    for name in [name for name in files if PurePosixPath(name).name == "state.json"]:
-        folder = name.removesuffix("state.json")
-        with naming(files[name]), open_raw(files[name].address) as stream:
-            state = stream.read(2**26)
-            if b'"_data_files"' not in state:
-                continue
-            listed = {folder + item["filename"] for item in orjson.loads(state)["_data_files"]}
-        if missing := sorted(listed - set(files)):
-            raise UserError(f"{files[name].address} lists {missing[0]}, which is not there. Copy it again.")
-        for other in [other for other in files if other.startswith(folder) and "/" not in other[len(folder) :]]:
-            if other not in listed:
-                del files[other]
+def _matches(system: fs.FileSystem, path: str, wildcard: str) -> tuple[str, list[str]]:
+    """The folder above the first wildcard, and the files that match. fsspec's `glob_translate` refuses `**.jsonl`,
+    which recipes in use may have."""
+    known, pieces = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}, re.split(f"({wildcard})", path)
+    pattern = "".join(
+        known.get(piece) or f"({re.escape(piece)}|{fnmatch.translate(piece)[:-2]})" if at % 2 else re.escape(piece)
+        for at, piece in enumerate(pieces)
+    )
+    root = re.split(r"[*?\[]", path)[0].rpartition("/")[0] if pieces[1:] else path
+    found = system.get_file_info(fs.FileSelector(root, allow_not_found=True, recursive=True))
+    return root, [info.path for info in found if info.is_file and re.fullmatch(f"{pattern}(/.*)?", info.path)]
 
 
 def _with_indexes(files: dict[str, File]) -> list[Part]:

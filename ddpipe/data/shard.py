@@ -8,6 +8,7 @@ import pyarrow as pa
 import xxhash
 from pydantic import BaseModel, Field
 
+from ddpipe.data.sums import load_sums, save_sums
 from ddpipe.data.tokenizer import Ids, TokenizerSpec
 from ddpipe.recipe.ids import content_id
 from ddpipe.store.arrow import Array, column, deserialize, list_column, serialize, text_column, view
@@ -75,6 +76,7 @@ class ShardWriter:
         shard = Shard(
             id=content_id(data), size=data.size, documents=len(lengths), tokens=len(tokens), tokens_at=tokens_at
         )
+        save_sums(self.store, shard.id, data)
         self.store.write(shard.key, data)
         self.shards.append(shard)
         self._clear()
@@ -102,7 +104,23 @@ def read_documents(store: Store, shard: Shard) -> Documents:
     return Documents(np.cumsum(lengths) - lengths, lengths, view(batch["hash"]))
 
 
-def read_ids(file: Any, shard: Shard, spec: TokenizerSpec, start: int, length: int) -> Ids:
-    """Tokens from an open shard, by one read."""
+def read_whole(store: Store, shard: Shard) -> bytes:
+    data = store.read(shard.key)
+    if content_id(data) != shard.id:
+        raise DamagedError(store.path(shard.key))
+    return data
+
+
+def read_sums(store: Store, shard: Shard) -> Array:
+    """A shard that was stored without them is read whole, once."""
+    sums = load_sums(store, shard.id)
+    return save_sums(store, shard.id, read_whole(store, shard)) if sums is None else sums
+
+
+def read_document(store: Store, shard: Shard, spec: TokenizerSpec, start: int, length: int, hash: int) -> Ids:
     width = spec.dtype.itemsize
-    return np.frombuffer(file.read_at(length * width, shard.tokens_at + start * width), spec.dtype)
+    with store.open(shard.key) as file:
+        data = file.read_at(length * width, shard.tokens_at + start * width)
+    if xxhash.xxh3_64_intdigest(data) != hash:
+        raise DamagedError(store.path(shard.key))
+    return np.frombuffer(data, spec.dtype)

@@ -7,11 +7,11 @@ import numpy as np
 from pydantic import BaseModel
 
 from ddpipe.data.progress import Mapper, Progress
-from ddpipe.data.shard import Shard, ShardWriter, read_columns, read_documents
+from ddpipe.data.shard import Shard, ShardWriter, read_documents, read_whole
 from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.recipe import Site
 from ddpipe.recipe.ids import make_id
-from ddpipe.store.arrow import Array, view
+from ddpipe.store.arrow import Array, deserialize, view
 from ddpipe.store.files import Store
 
 
@@ -90,7 +90,7 @@ def _without(shard: Shard, seen: Array, store: Store, spec: TokenizerSpec) -> li
     if len(new) == shard.documents:
         return [shard]
     writer = ShardWriter(store, spec)
-    batch = read_columns(store, shard, "tokens", "text_bytes", "file", "place")
+    batch = deserialize(read_whole(store, shard), store.path(shard.key))  # or damage would get a new, valid id
     tokens, files = view(batch["tokens"].values), batch["file"].to_pylist()
     sizes, record_numbers = view(batch["text_bytes"]).tolist(), view(batch["place"]).tolist()
     for row in new.tolist():

@@ -159,7 +159,12 @@ WELL_KNOWN_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]",
 def resolve_tokenizer(data: Data, store: Store) -> TokenizerSpec:
     """Fetch the recipe's tokenizer and keep it in the store, where workers and later runs find it."""
     json, declared = _fetch(data.tokenizer)
-    spec = _describe(data.tokenizer, json, _first(data.eos, declared["eos"]), _first(data.bos, declared["bos"]))
+    if not isinstance(eos := _first(data.eos, declared["eos"]), int | str | None):
+        raise UserError(
+            f"{data.tokenizer}'s tokenizer_config.json gives eos_token as {eos!r:.100}, which is not one token. "
+            "Set data.eos to the one that ends a text."
+        )
+    spec = _describe(data.tokenizer, json, eos, _first(data.bos, declared["bos"]))
     if not store.exists(spec.key) or store.read(spec.key) != json:
         store.write(spec.key, json)
     _warn_if_slow()
@@ -186,7 +191,7 @@ def _describe(name: str, json: bytes, eos: int | str | None, bos: int | str | No
     def marker(setting: str, token: int | str) -> int:
         found = tokenizer.id_of(token) if isinstance(token, str) else token
         if found is None or not 0 <= found < tokenizer.vocab_size:
-            raise UserError(f"data.{setting}: {name} has no token {token!r}. Give one of its tokens or ids.")
+            raise UserError(f"data.{setting}: {name} has no token {token!r:.80}. Give one of its tokens or ids.")
         return found
 
     if eos is None:
@@ -219,10 +224,11 @@ def _fetch(name: str) -> tuple[bytes, dict[str, Any]]:
     declared = {"eos": None, "bos": None}
     if file.name == "tokenizer.json":
         end = _config(file.with_name("tokenizer_config.json")).get("eos_token")
+        end = end[0] if isinstance(end, list) and len(end) == 1 else end
         declared["eos"] = end.get("content") if isinstance(end, dict) else end
-        declared |= (
-            _config(file.with_name("model.json")).get("record", {}).get("tokenizer", {})
-        )  # a ddpipe checkpoint's
+        match _config(file.with_name("model.json")):
+            case {"record": {"tokenizer": dict(markers)}}:  # a ddpipe checkpoint's
+                declared |= markers
     return file.read_bytes(), declared
 
 

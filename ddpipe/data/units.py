@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 from pydantic import BaseModel, Field
 
+from ddpipe.data.doubts import has_64_bit_ids, inspect
 from ddpipe.data.listing import stat_file
 from ddpipe.data.readers import format_of, naming, read
 from ddpipe.data.readers.records import MAX_RECORD_BYTES, File, Part, Rejected
@@ -41,7 +42,7 @@ class Unit:
     @property
     def stamp(self) -> str:
         """Stays the same while the files are untouched, and costs no reading."""
-        return make_id(self.source.text_field, self.source.format, repr(self.parts))
+        return make_id(*self.source.reading, repr(self.parts))
 
     def fingerprint(self) -> str:
         """A hash of the content and of how it is read, wherever the files lie and whenever they were written."""
@@ -50,7 +51,7 @@ class Unit:
             + [_hash(file, Part(file)) for file in part.sidecars]
             for part in self.parts
         ]
-        return make_id(self.source.text_field, self.source.format, parts)
+        return make_id(*self.source.reading, parts)
 
 
 def make_units(source: Source, parts: list[Part]) -> Iterator[Unit]:
@@ -76,7 +77,7 @@ def _split(part: Part, source: Source) -> list[Part]:
         kind = format_of(part, source) if is_plain(stream.peek(HEAD)[:HEAD]) else None
         if kind == "parquet":
             return list(split_parquet(part, UNIT_BYTES))
-    if kind == "jsonl" and size > UNIT_BYTES:
+    if kind in ("jsonl", "lines") and size > UNIT_BYTES:
         return [Part(part.file, (at, min(at + UNIT_BYTES, size))) for at in range(0, size, UNIT_BYTES)]
     return [part]
 
@@ -107,45 +108,76 @@ def _hash(file: File, part: Part) -> str:
 
 
 _BATCH_CHARACTERS = 2**19
+LISTED = 10_000
+"""Rejected records are listed up to this many for each unit, file and reason. The rest are only counted."""
+_LARGEST_CORPUS = 10**9  # records
 
 
 class Receipt(BaseModel, validate_by_name=True, serialize_by_alias=True):
     shards: list[Shard] = []
     rejected: dict[str, dict[str, list[int]]] = {}
     """Record numbers, by file and reason."""
+    unlisted: dict[str, dict[str, int]] = {}
+    """How many more there are."""
     last_record: int = Field(0, alias="places")
     """The last line or row read."""
+    doubts: dict[str, str] | None = None
+    """What `inspect` said of each file. None in a receipt from before there was such a look."""
 
-    def reject(self, part: Part, record_number: int, reason: Rejected) -> None:
-        self.rejected.setdefault(part.file.name, {}).setdefault(reason.name, []).append(record_number)
+    def reject(self, file: str, reason: str, *record_numbers: int) -> None:
+        listed = self.rejected.setdefault(file, {}).setdefault(reason, [])
+        room = LISTED - len(listed)
+        listed += record_numbers[:room]
+        if len(record_numbers) > room:
+            counts = self.unlisted.setdefault(file, {})
+            counts[reason] = counts.get(reason, 0) + len(record_numbers) - room
 
 
 def receipt_key(fingerprint: str, spec: TokenizerSpec) -> str:
     return f"receipts/{make_id(fingerprint, spec.model_dump(), LIBRARY_VERSION, FORMAT)}.json"
 
 
-def build_unit(unit: Unit, store: Store, spec: TokenizerSpec) -> tuple[str, Receipt, bool]:
+def build_unit(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: float) -> tuple[str, Receipt, bool]:
     """The unit's fingerprint and receipt, and whether it had to be tokenized."""
     fingerprint = unit.fingerprint()
     key = receipt_key(fingerprint, spec)
     receipt = store.find(key, Receipt)
-    built = not (receipt and all(store.size(shard.key) == shard.size for shard in receipt.shards))
-    if built or not receipt:
-        receipt = _tokenize(unit, store, spec)
+    if receipt and not all(store.size(shard.key) == shard.size for shard in receipt.shards):
+        receipt = None
+    if receipt and receipt.doubts is None:
+        receipt = _brought_up_to_date(receipt, unit, spec)
+    built, looked = not receipt, not receipt or receipt.doubts is None
+    if looked:
+        doubts = {part.file.name: doubt for part in unit.parts if (doubt := inspect(part, unit.source, spec))}
+        receipt = receipt or _tokenize(unit, store, spec, max_bad_fraction)
+        receipt.doubts = doubts
+    assert receipt
     for file in (file for part in unit.parts for file in (part.file, *part.sidecars)):
         # Times differ between machines that mount one disk, so the content has the last word.
         with naming(file):
             now = stat_file(file.address, file.name)
         if now != file and (now.size != file.size or unit.fingerprint() != fingerprint):
             raise UserError(f"{file.address} changed while it was read. Run again once it is written.")
-    if built:
+    if looked:
         store.save(key, receipt)
     return fingerprint, receipt, built
 
 
-def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec) -> Receipt:
+def _brought_up_to_date(old: Receipt, unit: Unit, spec: TokenizerSpec) -> Receipt | None:
+    """An old receipt may list any number of records, and is wrong about 64-bit ids, which were read as 32-bit."""
+    if any(has_64_bit_ids(part, unit.source, spec) for part in unit.parts):
+        return None
+    receipt = Receipt(shards=old.shards, last_record=old.last_record)
+    for file, reasons in old.rejected.items():
+        for reason, record_numbers in reasons.items():
+            receipt.reject(file, reason, *record_numbers)
+    return receipt
+
+
+def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: float) -> Receipt:
     receipt, writer = Receipt(), ShardWriter(store, spec)
     batch: list[tuple[Part, int, str]] = []
+    empty = Rejected.empty.name
 
     def encode() -> None:
         tokenizer = load_tokenizer(store, spec)
@@ -158,19 +190,25 @@ def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec) -> Receipt:
             if len(ids):
                 writer.add(ids, len(text) if text.isascii() else len(text.encode()), part.file.name, record_number)
             else:
-                receipt.reject(part, record_number, Rejected.empty)
+                receipt.reject(part.file.name, empty, record_number)
         batch.clear()
 
-    characters = 0
+    characters, bad, record_number = 0, 0, 0
+    most_bad = max(10**6, max_bad_fraction * _LARGEST_CORPUS)  # no corpus has enough good records to make up for more
     for part in unit.parts:
         for record_number, record in read(part, unit.source, spec):
-            receipt.last_record = record_number
             if isinstance(record, Rejected):
-                receipt.reject(part, record_number, record)
+                receipt.reject(part.file.name, record.name, record_number)
+                if (bad := bad + 1) > most_bad:
+                    raise UserError(
+                        f"{part.file.address} has over {most_bad:,.0f} unreadable records, more than "
+                        f"data.max_bad_fraction allows in any corpus (the last: {record_number:,}, {record.name}). "
+                        "Mend it, or raise data.max_bad_fraction."
+                    )
             elif record is None:
                 continue
             elif not len(record) or (isinstance(record, str) and record.isspace()):
-                receipt.reject(part, record_number, Rejected.empty)
+                receipt.reject(part.file.name, empty, record_number)
             elif isinstance(record, str):
                 batch.append((part, record_number, record))
                 characters += len(record) + 64
@@ -182,5 +220,5 @@ def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec) -> Receipt:
     if batch:
         encode()
     writer.flush()
-    receipt.shards = writer.shards
+    receipt.shards, receipt.last_record = writer.shards, record_number
     return receipt

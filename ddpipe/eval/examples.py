@@ -3,7 +3,6 @@
 One bad line fails a file, since a score on the rest would mislead.
 """
 
-import lzma
 import re
 import string
 from collections import Counter
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import orjson
 
-from ddpipe.data.readers.streams import as_utf8, open_bytes
+from ddpipe.data.readers.streams import DAMAGE, as_utf8, open_bytes
 from ddpipe.errors import UserError
 from ddpipe.recipe.ids import make_key
 
@@ -41,7 +40,7 @@ def content_of(path: Path, as_text: bool = False) -> bytes:
             return (as_utf8(stream, str(path)) if as_text else stream).read()
     except PermissionError:
         raise
-    except (OSError, EOFError, UnicodeError, lzma.LZMAError):
+    except DAMAGE:
         raise UserError(f"{path} is cut short or damaged; copy it again") from None
 
 

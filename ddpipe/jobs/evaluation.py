@@ -11,6 +11,7 @@ from ddpipe.eval.tasks import Evaluation, check_tasks
 from ddpipe.ranks.launch import Job, count_ranks, given_rank, gpu_memory, on_ranks
 from ddpipe.recipe import Site
 from ddpipe.recipe.recipe import EvalSettings
+from ddpipe.runs.models import model_folder
 from ddpipe.runs.run import find_run
 
 
@@ -28,7 +29,7 @@ def score_model(
     """`run` names whose held-out text to use, and `options` are those of `Evaluation`."""
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file; give --out a folder")
-    tasks = check_tasks(settings, site)
+    model, tasks = model_folder(model, site), check_tasks(settings, site)
     kinds = {ready.task.kind for ready in tasks}
     text = find_run(model, run, site) if kinds & {"held-out", "passkey"} else None
     if not text and "held-out" in kinds:

@@ -5,19 +5,22 @@ machine.
 import itertools
 import logging
 import math
+import re
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
 import numpy as np
-import orjson
+import yaml
 from pydantic import ValidationError
 
+from ddpipe.data.doubts import about_names, about_texts, inspect, splits
 from ddpipe.data.listing import list_source
-from ddpipe.data.readers import TOKEN_FORMATS, format_of, read
+from ddpipe.data.readers import TOKEN_FORMATS, format_of, open_part, read
+from ddpipe.data.readers.csv import header_doubt
 from ddpipe.data.readers.records import NoSuchFieldError, Part
 from ddpipe.data.readers.streams import HEAD, is_plain, open_raw
 from ddpipe.errors import UserError
@@ -51,23 +54,55 @@ class Survey:
 
 def survey(path: str, own: tuple[str, ...], text_field: str | None) -> list[Survey]:
     path = path.rstrip("/") if "://" in path else str(absolute(path))
-    surveys, names = [], set()
+    surveys, names, addresses = [], set(), []
     for source in _sources(path, own):
         name = next(n for n in (source.name, *(f"{source.name}-{i}" for i in range(2, 99))) if n not in names)
         names.add(name)
         parts, _ = list_source(source, own)
-        surveys.append(_sample(_with_field(source.model_copy(update={"name": name}), parts, text_field), parts))
+        source = _with_field(source.model_copy(update={"name": name}), parts, text_field)
+        surveys.append(_sample(source, parts))
+        addresses.append([part.file.address for part in parts])
+    for warning in about_names(addresses):
+        log.warning(warning)
     return surveys
 
 
 def _sources(path: str, own: tuple[str, ...]) -> list[Source]:
-    """A source for each subfolder, unless data lies beside them too."""
+    """A source for each subfolder, unless data lies beside them too. Of splits, only the one to train on."""
     whole = Source(path=path)
     files = [part.file for part in list_source(whole, own)[0]]
-    folders = {file.address.removesuffix(file.name) + file.name.split("/")[0] for file in files}
+    folders: dict[str, list[str]] = {}
+    for file in files:
+        folders.setdefault(file.address.removesuffix(file.name) + file.name.split("/")[0], []).append(file.address)
+    tests = {address for group in ([f.address for f in files], *folders.values()) for address in splits(group)[1]}
     if any("/" not in file.name for file in files) or "*" in path or not 1 < len(folders) <= _MOST_SOURCES:
-        return [whole]
-    return [Source(path=folder, name=name_for(folder)) for folder in sorted(folders)]
+        folders = {path: [file.address for file in files]}
+    sources, skipped = [], []
+    for folder, addresses in sorted(folders.items()):
+        wanted = set(addresses) - tests
+        narrowed = folder if len(wanted) == len(addresses) else _pattern(folder, wanted, own) if wanted else None
+        if narrowed or not wanted:
+            skipped += sorted(set(addresses) - wanted)
+        if wanted:
+            sources.append(Source(path=narrowed or folder, name=name_for(folder)))
+    if skipped:
+        more = f" and {len(skipped) - 3:,} more" * (len(skipped) > 3)
+        log.warning(f"Left out, as test or validation data: {', '.join(skipped[:3])}{more}")
+    return sources
+
+
+def _pattern(path: str, wanted: set[str], own: tuple[str, ...]) -> str | None:
+    """One that gives just these files of a train split."""
+    above, _, last = path.rpartition("/")
+    folder, end = (above, last.rpartition("*")[2]) if "*" in last else (path, "")
+    words = ["train", *re.findall("train", min(wanted)[len(folder) :], re.IGNORECASE)]
+    for depth, word in itertools.product(("", "**/"), dict.fromkeys(words)):
+        for name in (f"{word}*", f"*{word}*", f"*[-_.]{word}*"):
+            with suppress(UserError):
+                parts, _ = list_source(Source(path=(pattern := f"{folder}/{depth}{name}{end}")), own)
+                if {part.file.address for part in parts} == wanted:
+                    return pattern
+    return None
 
 
 def _lengths(part: Part, source: Source) -> Generator[int, None, None]:
@@ -84,7 +119,7 @@ def _with_field(source: Source, parts: list[Part], given: str | None) -> Source:
     except NoSuchFieldError as error:
         if given:
             raise
-        return source.model_copy(update={"text_field": _guess(source, largest, error)})
+        return source.model_copy(update={"text_field": _by_number(_guess(source, largest, error), source, largest)})
     return source
 
 
@@ -105,11 +140,29 @@ def _guess(source: Source, part: Part, error: NoSuchFieldError) -> str:
     return max(amounts, key=lambda field: amounts[field])
 
 
+def _by_number(field: str, source: Source, part: Part) -> str:
+    """In a CSV with no header, the field that was guessed is the first document."""
+    with open_part(part, source) as (kind, stream):
+        doubt = header_doubt(stream.peek(HEAD), field) if kind == "csv" else None
+    if not doubt:
+        return field
+    column, sure = doubt
+    if not sure:
+        raise UserError(
+            f"{part.file.address} may have no header: its first row has {field[:60]!r} in the column with the most "
+            f"text. If that is data, give --text-field {column}, the column's number; else give --text-field the name."
+        )
+    log.warning(f"{part.file.address} has no header, so text_field is its column's number, {column}.")
+    return str(column)
+
+
 def _sample(source: Source, parts: list[Part]) -> Survey:
     total = sum(part.file.size for part in parts)
     chosen = parts[:: -(-len(parts) // _SAMPLE_FILES)]
     if format_of(max(parts, key=lambda part: part.file.size), source) in TOKEN_FORMATS:
         return Survey(source, [], 0, total)
+    for warning in about_texts({p.file.address: doubt for p in chosen if (doubt := inspect(p, source, None))}):
+        log.warning(warning)
     lengths: list[int] = []
     stored = 0.0  # the bytes on disk that the sample came from
     for part in chosen:
@@ -159,7 +212,9 @@ def suggest_recipe(path: str, site: Site, tokenizer: str | None, text_field: str
     if not len(lengths):
         raise UserError(f"{path} holds no text. Check the path, or give --text-field.")
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
-    environment.filters["quoted"] = lambda text: orjson.dumps(text).decode()  # JSON is YAML
+    environment.filters["quoted"] = lambda text: yaml.safe_dump(
+        text, default_style='"', allow_unicode=True, width=math.inf
+    ).strip()
     return environment.from_string(Path(__file__).with_name("init.yaml.jinja").read_text()).render(
         name=name_for(path if "://" in path else str(absolute(path))),
         sources=[own.source for own in surveys],

@@ -128,7 +128,15 @@ class Pipeline:
         """What `verify` has set aside is built again, as far as today's corpus still has it."""
         if not _is_whole(self.store, run.plan):
             self.plan(run.recipe, self.tokenize(run.recipe).snapshot)
+        if not run.finished:
+            self.add_checks(run.recipe, Plan.load(self.store, run.plan))
         return run
+
+    def add_checks(self, recipe: Recipe, plan: Plan) -> None:
+        """To a layout that was stored without them. It needs no corpus."""
+        if not Layout.load(self.store, plan.layout).checked:
+            log.info("Adding checks to this plan's indexes, which reads its tokens once.")
+            self.layout(recipe, Snapshot.load(self.store, plan.snapshot))
 
 
 @contextmanager

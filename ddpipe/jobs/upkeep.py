@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ddpipe.data.progress import Progress
 from ddpipe.data.snapshot import Snapshot
+from ddpipe.data.sums import sums_key
 from ddpipe.data.units import Receipt
 from ddpipe.errors import UserError
 from ddpipe.layout.layout import Layout
@@ -28,6 +29,8 @@ class Findings(NamedTuple):
     checked: int
     damaged: list[str]
     missing: list[str]
+    runs: dict[str, list[str]]
+    """For each of those files, the runs whose data it is part of."""
 
 
 def _files(store: Store, *folders: str) -> dict[str, int]:
@@ -61,6 +64,11 @@ def verify(site: Site, progress: Progress) -> Findings:
             if not whole:
                 damaged.append(key)
         missing = sorted(set(_references(store, [store.body(key) for key in roots if key not in damaged])) - set(keys))
+        runs: dict[str, list[str]] = {}
+        for run in all_runs(store) if damaged or missing else ():
+            root = {"snapshot": run.snapshot, "plan": run.plan}
+            for key in sorted({*damaged, *missing}.intersection(_references(store, [root]))):
+                runs.setdefault(key, []).append(run.name)
         for key in damaged:
             if key.startswith(_REBUILT):
                 store.write(f"damaged/{key}", store.read(key))
@@ -68,7 +76,7 @@ def verify(site: Site, progress: Progress) -> Findings:
     # A damaged checkpoint stays where it is: the trainer passes over it, to the last whole one.
     saved = [damaged_files(store, run) for run in all_runs(store)]
     damaged += [key for _, found in saved for key in found]
-    return Findings(len(keys) + sum(checked for checked, _ in saved), damaged, missing)
+    return Findings(len(keys) + sum(checked for checked, _ in saved), damaged, missing, runs)
 
 
 def _is_whole(store: Store, key: str) -> bool:
@@ -101,7 +109,7 @@ def collect_garbage(site: Site, dry_run: bool) -> dict[str, int]:
     with collecting(site):
         needed = _needed(store)
         # Records go before the files that they vouch for, in case this is interrupted.
-        folders = ("plans", "layouts", "receipts", *_OF_A_SNAPSHOT, *_NAMED_BY_CONTENT, "damaged")
+        folders = ("plans", "layouts", "receipts", *_OF_A_SNAPSHOT, *_NAMED_BY_CONTENT, "sums", "damaged")
         garbage = {key: size for key, size in _files(store, *folders).items() if key not in needed}
         for key in () if dry_run else garbage:
             store.delete(key)
@@ -125,6 +133,7 @@ def _needed(store: Store) -> set[str]:
     for snapshot in (Snapshot.load(store, id) for id in live):
         needed |= {snapshot.tokenizer.key, *(shard.key for shard in snapshot.shards)}
         needed |= {f"{folder}/{snapshot.id}.json" for folder in _OF_A_SNAPSHOT}
+        needed |= {sums_key(shard.id) for shard in snapshot.shards}
     for key in _records(store, "layouts"):
         if (layout := store.load(key, Layout)).snapshot in live:
             needed |= {key, *(group.index.key for group in layout.groups)}

@@ -1,16 +1,18 @@
-"""Random access to a layout's indexes and tokens, with a bounded number of mappings and no open files."""
+"""Random access to a layout's indexes and tokens, with a bounded number of mappings and no open files. What is read
+is checked: an index against its id when it is opened, and tokens against the checks in their index."""
 
 import ctypes
-import functools
 import mmap
+import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from ddpipe.data.shard import read_ids
 from ddpipe.data.snapshot import Snapshot
+from ddpipe.data.sums import BLOCK, add_up, blocks
 from ddpipe.errors import UserError
 from ddpipe.layout.index import read_index
 from ddpipe.layout.layout import Layout
@@ -21,7 +23,8 @@ from ddpipe.store.files import DamagedError, Store
 
 _LIBC = ctypes.CDLL(None)
 MAPPINGS = 20_000
-"""Of shards, and again of indexes. Linux allows a process 65,530."""
+"""Of shards, and again of indexes. Linux allows a process 65,530. The first files that are needed stay mapped, and
+the rest are opened for each read: a shuffled run would swap any file out again before its next use."""
 
 
 def _map(path: Path, size: int) -> Any:
@@ -32,16 +35,47 @@ def _map(path: Path, size: int) -> Any:
         raise DamagedError(path, "missing") from None
     if buffer.size != size:
         raise DamagedError(path)
-    # Without this advice the kernel reads far ahead of every row, fifty times the bytes needed.
-    _LIBC.madvise(ctypes.c_void_p(buffer.address), ctypes.c_size_t(size), mmap.MADV_RANDOM)
     return buffer
+
+
+def _for_random_reads(buffer: Any) -> Any:
+    """Without this advice the kernel reads far ahead of every row, fifty times the bytes needed."""
+    _LIBC.madvise(ctypes.c_void_p(buffer.address), ctypes.c_size_t(buffer.size), mmap.MADV_RANDOM)
+    return buffer
+
+
+class _Unmapped(NamedTuple):
+    """A file from a byte on, which is sliced like a mapped one."""
+
+    path: bytes
+    start: int = 0
+
+    def __getitem__(self, span: slice) -> bytes:  # type: ignore[override]
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except FileNotFoundError:
+            raise DamagedError(os.fsdecode(self.path), "missing") from None
+        try:
+            return os.pread(descriptor, span.stop - span.start, self.start + span.start)
+        finally:
+            os.close(descriptor)
+
+
+class _Opened(dict[int, Any]):
+    """Files by number, each opened when it is first needed. A lookup is faster than a cached call."""
+
+    def __init__(self, open_one: Callable[[int], Any]) -> None:
+        self.open_one = open_one
+
+    def __missing__(self, number: int) -> Any:
+        return self.setdefault(number, self.open_one(number))
 
 
 class Access:
     def __init__(self, site: Site, snapshot: Snapshot, layout: Layout) -> None:
         self.store, self.spec = Store.of(site), snapshot.tokenizer
-        self.shards, self.groups = snapshot.shards, layout.groups
-        self._dtype = self.spec.dtype
+        self.shards, self.groups, self.checked = snapshot.shards, layout.groups, layout.checked
+        self._tokens_at = np.array([shard.tokens_at for shard in self.shards])
         self._by_range = 0
         self.cache: Cache | None = None
         if self.store.remote:
@@ -52,15 +86,16 @@ class Access:
                 )
             wanted = indexes | {shard.key: shard.size for shard in self.shards}
             self.cache = Cache(self.store, site.workspace / "cache", site.cache_size, wanted)
-        self.index = functools.lru_cache(MAPPINGS)(self._index)
-        self._mapped = functools.lru_cache(MAPPINGS)(self._map_tokens)
-        self._remote = functools.lru_cache(MAPPINGS)(self.store.open)
+        self.indexes = _Opened(lambda group: self._index(group)[1])
+        """Whole and mapped, for a packed layout, which has few."""
+        self._places, self._local = _Opened(self._open_places), _Opened(self._open_shard)
+        self._remote = _Opened(lambda number: self.store.open(self.shards[number].key))
 
     def close(self) -> None:
         if self.cache:
             self.cache.close()
-        for cached in (self.index, self._mapped, self._remote):
-            cached.cache_clear()
+        for opened in (self.indexes, self._places, self._local, self._remote):
+            opened.clear()
 
     @property
     def fetched(self) -> int:
@@ -70,41 +105,67 @@ class Access:
     def _path(self, key: str) -> Path:
         return self.cache.fetch(key) if self.cache else Path(self.store.path(key))
 
-    def _index(self, group: int) -> dict[str, Array]:
+    def _damaged(self, key: str) -> DamagedError:
+        """A cached copy is dropped, so that the next start fetches the store's own."""
+        if self.cache and (copy := self.cache.find(key)):
+            copy.unlink(missing_ok=True)
+            return DamagedError(f"{copy}, a cached copy of {self.store.path(key)},", "damaged, and has been removed")
+        return DamagedError(self.store.path(key))
+
+    def _index(self, group: int) -> tuple[int, dict[str, Array]]:
+        """Its arrays, and the address that it is mapped at."""
         index = self.groups[group].index
         data = _map(self._path(index.key), index.size)
-        return read_index(data, self.store.path(index.key))
+        try:
+            return data.address, read_index(self.store, index, data)
+        except DamagedError:
+            raise self._damaged(index.key) from None
+        finally:
+            _for_random_reads(data)
 
-    def _map_tokens(self, number: int) -> Array:
-        """Token `i` lies at `i + 1`, so that the first has something before it too."""
+    def _open_places(self, group: int) -> Any:
+        address, arrays = self._index(group)
+        if len(self._places) < MAPPINGS:
+            return memoryview(arrays["place"].view(np.uint8))
+        return _Unmapped(bytes(self._path(self.groups[group].index.key)), arrays["place"].ctypes.data - address)
+
+    def _open_shard(self, number: int) -> Any:
         shard = self.shards[number]
-        data = _map(self._path(shard.key), shard.size)
-        return np.frombuffer(data, self._dtype, shard.tokens + 1, shard.tokens_at - self._dtype.itemsize)
+        if len(self._local) < MAPPINGS:
+            return memoryview(_for_random_reads(_map(self._path(shard.key), shard.size)))
+        return _Unmapped(bytes(self._path(shard.key)))
 
     def _is_local(self, number: int) -> bool:
         key = self.shards[number].key
         return not self.cache or (key in self.cache.chosen and self.cache.find(key) is not None)
 
-    def spans(self, shards: Array, starts: Array, lengths: Array) -> list[Array]:
-        """Each span's tokens, led by the one before them."""
-        spans = zip(shards.tolist(), starts.tolist(), lengths.tolist(), strict=True)
+    def places(self, groups: Array, entries: Array) -> Array:
+        """Entries of decomposed indexes. A step's rows rarely share one, so each is sliced."""
+        places, wanted = self._places, zip(groups.tolist(), (8 * entries).tolist(), strict=True)
+        return np.frombuffer(b"".join([places[group][at : at + 8] for group, at in wanted]), np.int64)
+
+    def read(self, shards: Array, starts: Array, lengths: Array, checks: Array) -> tuple[Array, Array]:
+        """Tokens, and where among them each span lies, led by the token before it."""
+        width, tokens_at = self.spec.dtype.itemsize, self._tokens_at[shards]
+        first, end = (BLOCK * block for block in blocks(tokens_at, width, starts, lengths))
+        spans = zip(shards.tolist(), first.tolist(), end.tolist(), strict=True)
         if not self.cache or all(map(self._is_local, set(shards.tolist()))):
-            mapped = self._mapped
-            return [mapped(shard)[start : start + length + 1] for shard, start, length in spans]
-        found = self.store.each(self._span, spans)
-        self._by_range += sum(tokens.nbytes for tokens, remote in found if remote)
-        return [tokens for tokens, _ in found]
+            local = self._local
+            parts = [local[shard][start:stop] for shard, start, stop in spans]
+        else:
+            found = self.store.each(self._span, spans)
+            self._by_range += sum(len(part) for part, remote in found if remote)
+            parts = [part for part, _ in found]
+        data, sizes = b"".join(parts), end - first
+        before = np.cumsum(sizes) - sizes
+        if len(data) < before[-1] + sizes[-1]:
+            raise self._damaged(self.shards[shards[np.argmax(list(map(len, parts)) < sizes)]].key)
+        if self.checked and (wrong := add_up(data, before) != checks).any():
+            raise self._damaged(self.shards[shards[wrong.argmax()]].key)
+        return np.frombuffer(data, self.spec.dtype), (before + tokens_at - first) // width + starts - 1
 
-    def _span(self, span: tuple[int, int, int]) -> tuple[Array, bool]:
-        number, start, length = span
+    def _span(self, span: tuple[int, int, int]) -> tuple[Any, bool]:
+        number, start, stop = span
         if self._is_local(number):
-            return self._mapped(number)[start : start + length + 1], False
-        shard = self.shards[number]
-        tokens = read_ids(self._remote(shard.key), shard, self.spec, start - 1, length + 1)
-        if len(tokens) != length + 1:
-            raise DamagedError(self.store.path(shard.key))
-        return tokens, True
-
-    def rows(self, shards: Array, starts: Array, length: int) -> Array:
-        """Spans of one length, as the rows of a matrix. A step's rows rarely share a shard, so each is sliced."""
-        return np.concatenate(self.spans(shards, starts, np.full(len(starts), length))).reshape(-1, length + 1)
+            return self._local[number][start:stop], False
+        return self._remote[number].read_at(stop - start, start), True

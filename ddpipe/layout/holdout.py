@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ddpipe.data.shard import Shard, read_documents, read_ids
+from ddpipe.data.shard import Shard, read_document, read_documents
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.tokenizer import Ids
 from ddpipe.store.arrow import Array
@@ -12,6 +12,7 @@ from ddpipe.store.files import Store
 
 # Toward the cap a document counts as at most this long, whatever length the model is scored at.
 _COUNTED_LENGTH = 8192
+_Document = tuple[Shard, int, int, int]  # its start, length and hash
 
 
 class HeldOut(NamedTuple):
@@ -29,26 +30,25 @@ def held_out_documents(store: Store, snapshot_id: str, fraction: float, max_toke
     total, found = snapshot.tokens, []
     for name, shards in snapshot.sources.items() if fraction else ():
         quota = max_tokens * sum(shard.tokens for shard in shards) / total
-        for shard, start, length in _sample(store, shards, fraction, quota):
-            with store.open(shard.key) as file:
-                found.append(HeldOut(name, read_ids(file, shard, snapshot.tokenizer, start, length)))
+        for shard, *document in _sample(store, shards, fraction, quota):
+            found.append(HeldOut(name, read_document(store, shard, snapshot.tokenizer, *document)))
     return found
 
 
-def _sample(store: Store, shards: list[Shard], fraction: float, quota: float) -> list[tuple[Shard, int, int]]:
-    candidates: dict[int, tuple[Shard, int, int]] = {}  # by hash, so that a duplicate is scored once
+def _sample(store: Store, shards: list[Shard], fraction: float, quota: float) -> list[_Document]:
+    candidates: dict[int, _Document] = {}  # by hash, so that a duplicate is scored once
     seen = 0
     for count, shard in enumerate(sorted(shards, key=lambda shard: shard.id), 1):
         documents = read_documents(store, shard)
         held = is_held_out(documents.hashes, fraction)
         starts, lengths, hashes = (array[held].tolist() for array in documents)
         candidates |= {
-            hash: (shard, start, length) for start, length, hash in zip(starts, lengths, hashes, strict=True)
+            hash: (shard, start, length, hash) for start, length, hash in zip(starts, lengths, hashes, strict=True)
         }
         seen += sum(min(length, _COUNTED_LENGTH) for length in lengths)
         if count >= 32 and seen >= quota:
             break
-    chosen: list[tuple[Shard, int, int]] = []
+    chosen: list[_Document] = []
     for _, candidate in sorted(candidates.items()):
         quota -= min(candidate[2], _COUNTED_LENGTH)
         if quota < 0 and chosen:

@@ -1,8 +1,9 @@
 """Indexes: which spans of a group of shards form each sequence. Made without reading tokens.
 
 An index is an Arrow file of named arrays. `place` has an entry for each span: twice its first token's
-offset in its shard, plus one if it starts a document. A decomposed index has only that, bucket after
-bucket. A packed one adds each span's `length` and `shard`, and each `row`'s first span.
+offset in its shard, plus one if it starts a document, with the span's check (see `sums`) in the upper
+32 bits. A decomposed index has only that, bucket after bucket. A packed one adds each span's `length` and
+`shard`, and each `row`'s first span.
 """
 
 from dataclasses import dataclass
@@ -11,14 +12,18 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from ddpipe.data.shard import Shard, read_documents
+from ddpipe.data.shard import Shard, read_documents, read_sums
+from ddpipe.data.sums import blocks
 from ddpipe.layout.decompose import decompose, spread
 from ddpipe.layout.holdout import is_held_out
 from ddpipe.layout.pack import best_fit, concat_and_chunk
 from ddpipe.layout.shuffling import mix
 from ddpipe.recipe.ids import content_id, make_key
 from ddpipe.store.arrow import Array, deserialize, list_column, serialize, view
-from ddpipe.store.files import Store
+from ddpipe.store.files import DamagedError, Store
+
+INDEX_FORMAT = 2
+"""Format 1 has no checks."""
 
 
 @dataclass(frozen=True)
@@ -42,13 +47,15 @@ class Index(BaseModel):
     """Tokens, by shard, like the next."""
     placed: list[int]
     """The tokens that lie in a sequence."""
+    format: int = 1
 
     @property
     def key(self) -> str:
         return f"indexes/{self.id}.arrow"
 
 
-def build_index(shards: list[Shard], store: Store, cutting: Cutting) -> Index:
+def build_index(shards: list[Shard], store: Store, cutting: Cutting, width: int) -> Index:
+    """`width` is the bytes of an id."""
     documents = [read_documents(store, shard) for shard in shards]
     starts, sizes, hashes = (np.concatenate(arrays) for arrays in zip(*documents, strict=True))
     shard = np.repeat(np.arange(len(shards)), [shard.documents for shard in shards])
@@ -64,8 +71,8 @@ def build_index(shards: list[Shard], store: Store, cutting: Cutting) -> Index:
         pieces = spread(apart, sizes, lengths, mix(hashes ^ key)) if even else decompose(apart, sizes, lengths)
         both = np.concatenate([pieces[length] for length in lengths])
         offset = both & 0xFFFFFFFF
-        arrays = {"place": 2 * ((both >> 32) + offset) + (offset == 0)}
-        sequences = [len(pieces[length]) for length in lengths]
+        sequences, at = [len(pieces[length]) for length in lengths], (both >> 32) + offset
+        arrays = {"place": 2 * at + (offset == 0) + _checks(store, shards[0], width, at, np.repeat(lengths, sequences))}
         placed = [int(np.dot(sequences, lengths))]
     else:
         # The position goes into the key too, or exact duplicates would always be neighbours.
@@ -73,16 +80,24 @@ def build_index(shards: list[Shard], store: Store, cutting: Cutting) -> Index:
         pack = best_fit if cutting.method == "best-fit" else concat_and_chunk
         row, document, offset, length = pack(sizes[order], cutting.lengths[0])
         document, sequences = order[document], [int(row.max(initial=-1)) + 1]
+        at, checks = starts[document] + offset, np.zeros(len(document), np.int64)
+        by_shard = np.argsort(shard[document])
+        edges = np.searchsorted(shard[document[by_shard]], np.arange(1, len(shards)))
+        for one, own in zip(shards, np.split(by_shard, edges), strict=True):
+            checks[own] = _checks(store, one, width, at[own], length[own])
         arrays = {
-            "place": 2 * (starts[document] + offset) + (offset == 0),
+            "place": 2 * at + (offset == 0) + checks,
             "length": length.astype(np.int32),
             "shard": shard[document].astype(np.int32),
             "row": np.searchsorted(row, np.arange(sequences[0] + 1)),
         }
         placed = _by_shard(shard[document], length, len(shards))
 
-    data = serialize({name: list_column(values, np.array([0, len(values)])) for name, values in arrays.items()})
-    index = Index(id=content_id(data), size=data.size, sequences=sequences, held_out=held_out, placed=placed)
+    columns = {name: list_column(values, np.array([0, len(values)])) for name, values in arrays.items()}
+    data = serialize(columns, INDEX_FORMAT)
+    index = Index(
+        id=content_id(data), size=data.size, sequences=sequences, held_out=held_out, placed=placed, format=INDEX_FORMAT
+    )
     store.write(index.key, data)
     return index
 
@@ -91,6 +106,20 @@ def _by_shard(shard: Array, tokens: Array, count: int) -> list[int]:
     return [int(total) for total in np.bincount(shard, tokens, count)]
 
 
-def read_index(data: Any, where: str) -> dict[str, Array]:
-    batch = deserialize(data, where)
+def _checks(store: Store, shard: Shard, width: int, starts: Array, lengths: Array) -> Array:
+    sums, (first, end) = read_sums(store, shard), blocks(shard.tokens_at, width, starts, lengths)
+    return np.asarray((sums[end] - sums[first]).astype(np.int64) << 32)
+
+
+def unpack(places: Array) -> tuple[Array, Array, Array]:
+    """Each span's start, whether that starts a document, and its check."""
+    return (places & 0xFFFFFFFF) >> 1, places & 1 == 1, (places >> 32).astype(np.uint32)
+
+
+def read_index(store: Store, index: Index, data: Any = None) -> dict[str, Array]:
+    """From `data`, if the file is at hand."""
+    data, where = store.read(index.key) if data is None else data, store.path(index.key)
+    if content_id(data) != index.id:
+        raise DamagedError(where)
+    batch = deserialize(data, where, newest=INDEX_FORMAT)
     return {name: view(batch[name].values) for name in batch.schema.names}

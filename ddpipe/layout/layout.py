@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from ddpipe.data.progress import Mapper, Progress
 from ddpipe.data.shard import Shard
 from ddpipe.data.snapshot import Snapshot
-from ddpipe.layout.index import Cutting, Index, build_index
+from ddpipe.layout.index import INDEX_FORMAT, Cutting, Index, build_index
 from ddpipe.recipe import Recipe, Site
 from ddpipe.recipe.ids import make_id, make_key
 from ddpipe.store.arrow import Array
@@ -55,6 +55,11 @@ class Layout(BaseModel, validate_by_name=True, serialize_by_alias=True):
     def save(self, store: Store) -> None:
         store.save(f"layouts/{self.id}.json", self)
 
+    @property
+    def checked(self) -> bool:
+        """Whether its indexes have checks. Building it again adds them, and changes no sequence and no id."""
+        return all(group.index.format == INDEX_FORMAT for group in self.groups)
+
     def counts(self) -> Array:
         """Sequences by group and bucket."""
         return np.array([group.index.sequences for group in self.groups], np.int64).reshape(-1, len(self.lengths))
@@ -90,7 +95,7 @@ def build_layout(recipe: Recipe, site: Site, snapshot: Snapshot, cluster: Mapper
         members = [(source_sets.index(source), [number]) for number, source in enumerate(snapshot.shard_sources)]
     inputs = [[shards[number] for number in group] for _, group in members]
 
-    indexes = _indexes(inputs, store, cutting, cluster, progress)
+    indexes = _indexes(inputs, store, cutting, snapshot.tokenizer.dtype.itemsize, cluster, progress)
     groups = [
         Group(source_set=source_set, shards=group, index=indexes[n]) for n, (source_set, group) in enumerate(members)
     ]
@@ -114,9 +119,9 @@ class Counts(BaseModel):
 
 
 def _indexes(
-    inputs: list[list[Shard]], store: Store, cutting: Cutting, cluster: Mapper, progress: Progress
+    inputs: list[list[Shard]], store: Store, cutting: Cutting, width: int, cluster: Mapper, progress: Progress
 ) -> list[Index]:
-    key, stored = f"counts/{make_id(cutting, FORMAT)}.json", store.sizes("indexes")
+    key, stored = f"counts/{make_id(cutting, INDEX_FORMAT)}.json", store.sizes("indexes")
     earlier = store.find(key, Counts) or Counts()
     known = {id: index for id, index in earlier.known.items() if stored.get(index.key) == index.size}
     ids = [make_id([shard.id for shard in shards]) for shards in inputs]
@@ -124,7 +129,7 @@ def _indexes(
     seconds = sum(shard.documents for n in todo for shard in inputs[n]) / _DOCUMENTS_PER_SECOND + len(todo) / 200
     progress("decompose", len(inputs) - len(todo), len(inputs))
     built = cluster.map(
-        functools.partial(build_index, store=store, cutting=cutting), [inputs[n] for n in todo], seconds
+        functools.partial(build_index, store=store, cutting=cutting, width=width), [inputs[n] for n in todo], seconds
     )
     try:
         for done, (at, index) in enumerate(built, len(inputs) - len(todo) + 1):

@@ -1,17 +1,18 @@
 """What to read, and with which tokenizer."""
 
 import re
+from collections import Counter
 from pathlib import PurePosixPath
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ddpipe.recipe.values import Name, Settings
+from ddpipe.recipe.values import Name, Positive, Settings
 
 HUB_TOKENIZER = "EleutherAI/pythia-70m"
 
 Format = Literal[
-    "auto", "jsonl", "json", "parquet", "arrow", "csv", "tsv", "wet", "text",
+    "auto", "jsonl", "json", "parquet", "arrow", "csv", "tsv", "wet", "text", "lines",
     "megatron", "datatrove", "dolma", "llmc", "nanogpt",
 ]  # fmt: skip
 
@@ -31,10 +32,13 @@ class Source(Settings):
     name: Name = ""
     """Its name in reports. Default: from the path."""
     text_field: str = "text"
-    """The field or column that holds the text. `meta.body` reaches into nested records."""
+    """The field or column that holds the text. `meta.body` reaches into nested records, and `2` is the second
+    column of a CSV with no header."""
     format: Format = "auto"
     """The files' format. `auto` tells it from their content."""
-    weight: float | None = Field(None, gt=0)
+    separator: str | None = Field(None, min_length=1, max_length=1000)
+    """For `text`: the string between documents. Default: each file is one document."""
+    weight: Positive | None = None
     """Relative share of trained tokens. Give it on all sources or on none."""
 
     @model_validator(mode="before")
@@ -48,6 +52,17 @@ class Source(Settings):
     @classmethod
     def _no_secret(cls, path: str) -> str:
         return without_credentials(path)
+
+    @model_validator(mode="after")
+    def _separates_text(self) -> Self:
+        if self.separator and self.format not in ("auto", "text"):
+            raise ValueError(f"a separator is for `format: text`, not {self.format}")
+        return self
+
+    @property
+    def reading(self) -> tuple[str, ...]:
+        """The settings that decide what its files give. They go into ids, so later ones count only when set."""
+        return self.text_field, self.format, *filter(None, [self.separator])
 
 
 def without_credentials(address: str) -> str:
@@ -77,8 +92,8 @@ class Data(Settings):
 
     @model_validator(mode="after")
     def _sources_agree(self) -> Self:
-        names = [source.name for source in self.sources]
-        if twice := sorted({name for name in names if names.count(name) > 1}):
+        names = Counter(source.name for source in self.sources)
+        if twice := sorted(name for name, count in names.items() if count > 1):
             raise ValueError(f"two sources are named {twice[0]!r}; give each its own `name`")
         unweighted = [source.name for source in self.sources if source.weight is None]
         if 0 < len(unweighted) < len(names):

@@ -2,7 +2,9 @@
 
 import copy
 import difflib
+import json
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,11 +14,12 @@ from pydantic import ValidationError
 
 from ddpipe.errors import UserError
 from ddpipe.recipe.recipe import Recipe
-from ddpipe.recipe.values import absolute, explain
+from ddpipe.recipe.values import MOST_DIGITS, absolute, explain
 
 PACKAGED = Path(__file__).with_name("packaged")
 MAX_RECIPE_BYTES = 2**20
-MAX_ALIASES = 32  # nested ones multiply a recipe's size
+_DEEPEST = 32
+_ODD_SPACE = re.compile(r"^(?:[ -]*|[^#\"'\n]*:)([^\S \t\r\n]|\u200b)", re.MULTILINE)
 # Setting one of a pair clears the other, so that `--set schedule.steps=9` beats the file's `tokens`.
 _RIVALS = [("schedule", {"steps", "tokens"}), ("model", {"preset", "from_pretrained"})]
 
@@ -33,7 +36,8 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
     def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
-        return int(node.value) if re.fullmatch(r"-?(0|[1-9]\d*)", node.value) else str(node.value)
+        plain = len(node.value) <= MOST_DIGITS and re.fullmatch(r"-?(0|[1-9]\d*)", node.value)
+        return int(node.value) if plain else str(node.value)
 
     def construct_text(self, node: yaml.ScalarNode) -> str:
         return str(node.value)
@@ -43,15 +47,46 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_text)
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 
 
+def _check_size(text: str | bytes, where: str) -> None:
+    """Aliases of aliases multiply a recipe's size, so add it up as if they were written out."""
+    size, anchors, started = 0, dict[str | None, int](), []
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.AliasEvent):
+            size += anchors.get(event.anchor, 0)
+        elif isinstance(event, yaml.ScalarEvent):
+            anchors[event.anchor] = len(event.value) + 1
+            size += anchors[event.anchor]
+        elif isinstance(event, yaml.CollectionStartEvent):
+            started.append((event.anchor, size))
+            anchors[event.anchor], size = MAX_RECIPE_BYTES, size + 1  # should it hold itself
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = started.pop()
+            anchors[anchor] = size - before
+        if len(started) > _DEEPEST:
+            raise UserError(f"{where} is nested over {_DEEPEST} deep, which no recipe is.")
+        if size > MAX_RECIPE_BYTES:
+            raise UserError(f"{where} would be over 1 MiB with its YAML aliases written out, too large for a recipe.")
+
+
+def _check_spaces(text: str | bytes, where: str) -> None:
+    """Text that was pasted from a page may have spaces that YAML takes for letters."""
+    text = text if isinstance(text, str) else text.decode(json.detect_encoding(text), "replace")
+    if odd := _ODD_SPACE.search(text):
+        line, name = text.count("\n", 0, odd.start()) + 1, unicodedata.name(odd[1], "control character").lower()
+        raise UserError(f"{where}, line {line}, has U+{ord(odd[1]):04X} ({name}). Put an ordinary space there.")
+
+
 def _parse_yaml(text: str | bytes, where: str) -> Any:
     try:
-        if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text, _Loader)) > MAX_ALIASES:
-            raise UserError(f"{where} has over {MAX_ALIASES} YAML aliases. Write the values out.")
+        _check_spaces(text, where)
+        _check_size(text, where)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{where}{line} is not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, RecursionError):
+    except (ValueError, OverflowError, KeyError) as error:  # in a value that YAML itself converts
+        raise UserError(f"{where} has a value that YAML cannot read: {str(error)[:200]}") from None
+    except yaml.YAMLError:
         raise UserError(f"{where} is not YAML text; save it as UTF-8") from None
 
 

@@ -1,10 +1,12 @@
 """How documents become sequences, and which of those are trained on, in what order."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from ddpipe.recipe.values import Count, Length, Settings
+from ddpipe.recipe.values import Amount, Count, Length, Positive, Settings
+
+MOST_STEPS = 10**8
 
 
 class Transform(Settings):
@@ -93,9 +95,9 @@ class Schedule(Settings):
     """The budget in steps. Default: all that the mixture allows."""
     tokens: Count | None = None
     """The budget in tokens, rounded down to whole steps. Give this or `steps`."""
-    mixture: MixtureName | dict[Length, Annotated[float, Field(ge=0)]] = "natural"
+    mixture: MixtureName | dict[Length, Amount] = "natural"
     """Relative tokens by length: the corpus's own, equal, a row of the paper's, or `{256: 1, 1024: 3}`."""
-    curriculum: CurriculumName | dict[Length, Annotated[float, Field(gt=0)]] = "grow-p2"
+    curriculum: CurriculumName | dict[Length, Positive] = "grow-p2"
     """The odds of drawing each bucket, by name or by length."""
     cycles: Count | None = None
     """How often the curriculum runs. Default: 8, or fewer when a bucket has fewer steps."""
@@ -114,7 +116,7 @@ class Schedule(Settings):
             parsed = None
         if not parsed or (isinstance(parsed, dict) and not any(parsed.values())):
             raise ValueError(
-                f"{value!r} is neither one of {', '.join(names)}, nor positive numbers by "
+                f"{value!r} is neither one of {', '.join(names)}, nor numbers from 1e-30 to 1e30 by "
                 "power-of-two length, such as {256: 1, 1024: 3}"
             )
         return parsed
@@ -125,6 +127,10 @@ class Schedule(Settings):
             raise ValueError("give `steps` or `tokens`, not both")
         if self.tokens and self.tokens < self.tokens_per_step:
             raise ValueError(f"tokens {self.tokens} is less than one step of {self.tokens_per_step}")
+        if (self.budget or 0) > MOST_STEPS:
+            raise ValueError(f"a plan may have {MOST_STEPS:,} steps, not {self.budget:,}")
+        if (self.budget or 1) * self.tokens_per_step >= 2**62:
+            raise ValueError("steps times tokens_per_step is over the limit of 2^62 tokens")
         return self
 
     @property

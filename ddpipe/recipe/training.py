@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ddpipe.recipe.values import Count, Settings
+from ddpipe.recipe.values import Amount, Count, Positive, Settings
 
 Preset = Literal["tiny", "160m", "410m", "1b", "3b", "7b"]
 DEFAULT_PRESET = "160m"
@@ -17,11 +17,11 @@ class ModelSettings(Settings):
     """The size of the paper's model. Default: `160m`, unless `from_pretrained` is given."""
     from_pretrained: str | None = None
     """Continue this model: a hub name or folder in the Llama architecture, or a ddpipe checkpoint."""
-    width: Count | None = None
+    width: Count | None = Field(None, le=2**20)
     """Another width for the preset: a multiple of the size of its heads."""
-    layers: Count | None = None
+    layers: Count | None = Field(None, le=10_000)
     """Another number of layers for the preset."""
-    rope_base: float | None = Field(None, gt=1)
+    rope_base: float | None = Field(None, gt=1, le=1e30)
     """The base of the rotary positions. Default: 100,000, or the pretrained model's own."""
     rope_scaling: dict[str, Any] | None = None
     """As in a Hugging Face config: linear, llama3 or yarn. Default: none, or the pretrained model's own."""
@@ -38,15 +38,15 @@ class ModelSettings(Settings):
 class TrainSettings(Settings):
     """The optimizer and checkpoints."""
 
-    lr: float | None = Field(None, gt=0)
+    lr: Positive | None = None
     """The peak learning rate. Default: the preset's, or 3e-5 for a pretrained model."""
-    warmup: float = Field(0.05, ge=0)
+    warmup: Amount = 0.05
     """Below 1, a fraction of the run; otherwise a number of steps."""
-    weight_decay: float | None = Field(None, ge=0)
+    weight_decay: Amount | None = None
     """AdamW's weight decay. Default: the preset's, or 0.1 for a pretrained model."""
-    clip: float | None = Field(1.0, gt=0)
+    clip: Positive | None = 1.0
     """The largest gradient norm, or `null` for no clipping."""
-    z_loss: float = Field(1e-4, ge=0)
+    z_loss: Amount = 1e-4
     """The weight of the mean squared log-partition in the loss."""
     precision: Literal["bf16", "fp8"] = "bf16"
     """Of the matmuls on a GPU. `fp8` is for the blocks' only, and needs torchao and an Ada, Hopper or later GPU."""

@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+import reprlib
 import unicodedata
 from decimal import Decimal
 from pathlib import Path
@@ -10,6 +11,9 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+MOST_DIGITS = 100
+_SHORT = reprlib.Repr()
+_SHORT.maxlevel, _SHORT.maxstring = 2, 80
 _POWER = re.compile(r"(?:(\d+)\s*\*\s*)?2\s*(?:\^|\*\*)\s*(\d{1,2})")
 _DECIMAL = re.compile(r"(\d+(?:\.\d+)?(?:e\+?\d{1,2})?)\s*([a-z]*)")
 _COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
@@ -23,6 +27,8 @@ def _parse(value: Any, units: dict[str, int], examples: str) -> Any:
     if not isinstance(value, str):
         return value
     text = value.strip().lower().replace("_", "")
+    if len(text) > MOST_DIGITS:
+        raise ValueError(f"{reprlib.repr(value)} is too long for a number; write it like {examples}")
     if power := _POWER.fullmatch(text):
         return int(power[1] or 1) << int(power[2])
     if (number := _DECIMAL.fullmatch(text)) and number[2] in units:
@@ -54,6 +60,12 @@ def _power_of_two(value: int) -> int:
     return value
 
 
+def _moderate(value: float) -> float:
+    if value and not 1e-30 <= value <= 1e30:
+        raise ValueError(f"{value:g} is out of range; use a number from 1e-30 to 1e30")
+    return value
+
+
 def _plain_name(value: str) -> str:
     value = unicodedata.normalize("NFC", value)  # macOS writes an accent as a character of its own
     if not re.fullmatch(r"\w[\w.+ -]{0,79}(?<! )", value):
@@ -67,6 +79,9 @@ def _plain_name(value: str) -> str:
 Count = Annotated[int, Field(gt=0, lt=2**62), BeforeValidator(parse_count)]
 Bytes = Annotated[int, Field(gt=0), BeforeValidator(_parse_bytes)]
 Length = Annotated[int, Field(gt=0, le=2**20), BeforeValidator(parse_count), AfterValidator(_power_of_two)]
+# Sums, products and ratios of these stay finite, in fp32 too.
+Amount = Annotated[float, Field(ge=0), AfterValidator(_moderate)]
+Positive = Annotated[float, Field(gt=0), AfterValidator(_moderate)]
 Name = Annotated[str, AfterValidator(_plain_name)]
 
 
@@ -93,10 +108,11 @@ class Settings(BaseModel):
 def explain(error: ValidationError) -> str:
     """A line for each mistake, led by the setting's path."""
     lines = []
-    for item in error.errors():
+    for item in error.errors()[:20]:
         where = ".".join(str(part) for part in item["loc"] if "[" not in str(part))
         message = item["msg"].removeprefix("Value error, ")
         if item["type"] not in ("value_error", "missing"):
-            message += f", not {item['input']!r:.80}"
-        lines.append(f"{where}: {message}" if where else message)
+            message += f", not {_SHORT.repr(item['input']):.80}"
+        message = message if len(message) < 600 else f"{message[:200]} ... {message[-300:]}"
+        lines.append(f"{where:.200}: {message}" if where else message)
     return "\n".join(lines)

@@ -34,7 +34,7 @@ def dataset_report(site: Site, snapshot: Snapshot, layout: Layout, histogram: Hi
         tokens = dict(zip(layout.source_sets, (layout.supply() * layout.lengths).tolist(), strict=True))
         rows = [[name, *tokens[name]] for name in names]
         sections.append(Section("Tokens by source and bucket", header=["Source", *map(str, layout.lengths)], rows=rows))
-    return Report("Dataset", facts, sections + _rejected(rejects))
+    return Report("Dataset", facts, sections + _rejected(rejects), rejects.warnings)
 
 
 def _buckets(layout: Layout, names: list[str]) -> Section:
@@ -83,16 +83,17 @@ def _rejected(rejects: Rejects) -> list[Section]:
     if rejects.records:
         counts = ", ".join(f"{count:,} {reason}" for reason, count in rejects.counts.items())
         rows = [
-            [f"{r.source}/{r.file}", r.reason, len(r.record_numbers), _some(r.record_numbers)]
+            [f"{r.source}/{r.file}", r.reason, r.records, _some(r.record_numbers, 5, r.records)]
             for r in rejects.records[:_LISTED]
         ]
         header = ["File", "Reason", "Records", "Lines"]
         sections.append(Section("Rejected records", [f"In all: {counts}."], header=header, rows=rows))
     if rejects.files:
-        text = [f"Not data, so not read: {_some(rejects.files, _LISTED)}"]
+        text = [f"Not data, so not read: {_some(rejects.files, _LISTED, len(rejects.files))}"]
+        text.append("To train on text that lies among shards, give it a source of its own.")
         sections.append(Section("Files left out", text))
     return sections
 
 
-def _some(items: list[Any], most: int = 5) -> str:
-    return ", ".join(map(str, items[:most])) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+def _some(items: list[Any], most: int, of: int) -> str:
+    return ", ".join(map(str, items[:most])) + (f" and {of - most:,} more" if of > most else "")

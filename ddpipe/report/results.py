@@ -1,5 +1,7 @@
 """What a run has written so far."""
 
+import io
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -29,19 +31,22 @@ class Results:
     def load(cls, run: Run, site: Site) -> Self:
         store = Store.of(site)
 
-        def read(name: str) -> bytes:
-            key, local = f"{run.key}/{name}", run.folder(site) / name
-            return local.read_bytes() if local.exists() else store.read(key) if store.exists(key) else b""
+        def lines(name: str) -> Iterator[bytes]:
+            for holder, key in ((Store(str(run.folder(site))), name), (store, f"{run.key}/{name}")):
+                if holder.exists(key):
+                    with io.BufferedReader(holder.open(key), 2**22) as file:
+                        yield from file
+                    return
 
-        lines = metrics.parse(read(metrics.METRICS))
-        table = np.array([[line.get(name) for name in _PER_STEP] for line in lines], float)
+        rows = (tuple(map(line.get, _PER_STEP)) for line in metrics.records(lines(metrics.METRICS)))
+        table = np.fromiter(rows, np.dtype((float, len(_PER_STEP))))
         return cls(
             run,
             Plan.load(store, run.plan),
-            dict(zip(_PER_STEP, table.reshape(-1, len(_PER_STEP)).T, strict=True)),
-            metrics.parse(read(metrics.HELD_OUT)),
-            orjson.loads(read(metrics.TRAINER) or b"{}"),
-            orjson.loads(read("eval/scores.json") or b"{}"),
+            dict(zip(_PER_STEP, table.T, strict=True)),
+            list(metrics.records(lines(metrics.HELD_OUT))),
+            orjson.loads(b"".join(lines(metrics.TRAINER)) or b"{}"),
+            orjson.loads(b"".join(lines("eval/scores.json")) or b"{}"),
         )
 
     @property

@@ -162,10 +162,10 @@ class Checkpoints:
     def secure_metrics(self) -> None:
         """Make the metrics last as long as a checkpoint would."""
         for name in (METRICS, HELD_OUT, TRAINER):
-            with (self.run_dir / name).open("rb") as file:
-                if self.store.remote:
-                    self.store.write(f"{self.run_key}/{name}", file.read())
-                else:
+            if self.store.remote:
+                self.store.upload(f"{self.run_key}/{name}", self.run_dir / name)
+            else:
+                with (self.run_dir / name).open("rb") as file:
                     os.fsync(file.fileno())
 
     def fetch_metrics(self) -> None:

@@ -1,7 +1,10 @@
 """The JSON lines that a run appends to: writing, reading and following them. Needs no torch."""
 
+import itertools
 import os
-import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,29 +19,23 @@ def append(path: Path, record: dict[str, Any]) -> None:
         file.write(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE))
 
 
-def _whole_lines(data: bytes) -> list[tuple[dict[str, Any], int]]:
-    """Each record with its size, up to the first line that a crash cut short."""
-    found = []
-    for line in data.split(b"\n")[:-1]:
-        try:
-            found.append((orjson.loads(line), len(line) + 1))
-        except orjson.JSONDecodeError:
-            break
-    return found
+def records(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    """Up to the first line that a crash cut short. One at a time, since a run may have millions."""
+    with suppress(orjson.JSONDecodeError):
+        yield from map(orjson.loads, itertools.takewhile(lambda line: line.endswith(b"\n"), lines))
 
 
-def parse(data: bytes) -> list[dict[str, Any]]:
-    return [record for record, _ in _whole_lines(data)]
-
-
-def read(path: Path) -> list[dict[str, Any]]:
-    return parse(path.read_bytes()) if path.exists() else []
+def read(path: Path) -> Iterator[dict[str, Any]]:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        yield from records(file)
 
 
 def cut(path: Path, end: int) -> None:
     """Keep the records of steps before `end`."""
     path.touch()
-    os.truncate(path, sum(size for record, size in _whole_lines(path.read_bytes()) if record["step"] < end))
+    with path.open("rb") as file:
+        kept = max((file.tell() for record in records(file) if record["step"] < end), default=0)
+    os.truncate(path, kept)
 
 
 def last_step(path: Path) -> int:
@@ -51,30 +48,28 @@ def last_step(path: Path) -> int:
         return -1
 
 
-def by_length(metrics: list[dict[str, Any]]) -> dict[int, dict[str, Any]]:
+def by_length(metrics: Iterable[dict[str, Any]]) -> dict[int, dict[str, Any]]:
     """Loss and speed by bucket. The loss moves with the length, so only these compare over time."""
-    buckets: dict[int, list[dict[str, Any]]] = {}
+    buckets: dict[int, dict[str, Any]] = {}
+    slowness: defaultdict[int, float] = defaultdict(float)
     for line in metrics:
-        buckets.setdefault(line["length"], []).append(line)
-    return {
-        length: {
-            "steps": len(lines),
-            "first_loss": lines[0]["loss"],
-            "last_loss": lines[-1]["loss"],
-            "tokens_per_s": statistics.harmonic_mean([line["tokens_per_s"] for line in lines]),
-        }
-        for length, lines in sorted(buckets.items())
-    }
+        bucket = buckets.setdefault(line["length"], {"steps": 0, "first_loss": line["loss"]})
+        bucket["steps"], bucket["last_loss"] = bucket["steps"] + 1, line["loss"]
+        slowness[line["length"]] += 1 / line["tokens_per_s"]
+    return {n: buckets[n] | {"tokens_per_s": buckets[n]["steps"] / slowness[n]} for n in sorted(buckets)}
 
 
 @dataclass
 class Tail:
+    MOST = 10_000
+    """Lines at a time."""
+
     path: Path
     _offset: int = 0
     _last: bytes = b""
 
     def read(self) -> list[dict[str, Any]]:
-        """The whole lines since the last call. After a cut, that is all of them again."""
+        """The next whole lines since the last call. After a cut, that is from the first again."""
         try:
             file = self.path.open("rb")
         except FileNotFoundError:
@@ -83,13 +78,13 @@ class Tail:
             file.seek(self._offset - len(self._last))
             if file.read(len(self._last)) != self._last:
                 self._offset, self._last = file.seek(0), b""
-            records = []
-            for line in file:
+            found = []
+            for line in itertools.islice(file, self.MOST):
                 if not line.endswith(b"\n"):
                     break
                 self._offset, self._last = self._offset + len(line), line
                 try:
-                    records.append(orjson.loads(line))
+                    found.append(orjson.loads(line))
                 except orjson.JSONDecodeError:  # torn by a crash; the trainer is about to cut it off
                     continue
-        return records
+        return found

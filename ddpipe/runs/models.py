@@ -1,5 +1,6 @@
 """The model that a run starts from: a preset, a checkpoint, a Hugging Face model, or the run before. Needs no torch."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from ddpipe.runs.checkpoints import Checkpoints, is_checkpoint, read_manifest
 from ddpipe.runs.run import Run, run_id
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import Store
+
+log = logging.getLogger(__name__)
 
 
 def model_config(settings: ModelSettings, vocab_size: int, max_length: int) -> ModelConfig:
@@ -34,6 +37,24 @@ def model_config(settings: ModelSettings, vocab_size: int, max_length: int) -> M
     if settings.rope_scaling is not None:
         changes["rope_scaling"] = checked_scaling(settings.rope_scaling, config.max_length, "model.rope_scaling")
     return config.model_copy(update=changes)
+
+
+def model_folder(model: str, site: Site) -> str:
+    """A run, by its name or its folder, stands for its newest whole checkpoint. Anything else is left as it is."""
+    store, path = Store.of(site), Path(model).absolute()
+    folder = path.parent if path.name == "checkpoints" else path
+    if (folder / "run.json").is_file():
+        site = Site(workspace=folder.resolve().parents[1])
+        model = folder.resolve().name
+    elif folder.parent == site.workspace / "runs" and folder.is_dir():  # a remote store's copy
+        model = folder.name
+    elif path.exists() or "/" in model or not store.exists(f"runs/{model}/run.json"):
+        return model
+    checkpoints = Checkpoints(Run.named(Store.of(site), model), site)
+    if not (newest := next(filter(None, map(checkpoints.model, checkpoints.steps(marked=True))), None)):
+        raise UserError(f"the run {model} has no whole checkpoint. Train it until it has saved one.")
+    log.info(f"Using the checkpoint {newest}.")
+    return str(newest)
 
 
 def pretrained_config(name: str) -> ModelConfig:

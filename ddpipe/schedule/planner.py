@@ -11,6 +11,7 @@ from ddpipe.layout.layout import Layout
 from ddpipe.layout.shuffling import permute
 from ddpipe.recipe import Recipe, Site
 from ddpipe.recipe.ids import make_id
+from ddpipe.recipe.schedule import MOST_STEPS
 from ddpipe.schedule.advice import warnings_for
 from ddpipe.schedule.curriculum import odds_of, order_steps
 from ddpipe.schedule.mixture import Supply, fit_budget
@@ -19,7 +20,6 @@ from ddpipe.store.arrow import Array
 from ddpipe.store.files import FORMAT, Store
 
 DEFAULT_CYCLES = 8
-MOST_STEPS = 10**8
 
 
 def _piece_lengths(recipe: Recipe, layout: Layout) -> dict[int, int]:
@@ -154,7 +154,7 @@ def packed_usage(recipe: Recipe, store: Store, snapshot: Snapshot, layout: Layou
         source_set, rows = group.source_set, group.index.sequences[0]
         if not rows:
             continue
-        index = read_index(store.read(group.index.key), store.path(group.index.key))
+        index = read_index(store, group.index)
         passes, rest = divmod(bucket.quotas[source_set], bucket.supply[source_set])
         key = shuffle_key(recipe.seed, layout.source_sets[source_set], bucket.length, passes)
         turn = permute(rows_before[source_set] + np.arange(rows), bucket.supply[source_set], key, inverse=True)

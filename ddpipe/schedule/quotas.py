@@ -23,9 +23,7 @@ class Bottleneck(NamedTuple):
 def bottleneck(room: Array, weights: Array, shares: Array) -> Bottleneck:
     """By max-flow min-cut, a budget fits if every set of buckets can be filled by sources that each
     give at most their weight of the budget, and at most what they have in those buckets."""
-    used = np.flatnonzero(shares)
-    sets = np.zeros((2 ** len(used) - 1, len(shares)))
-    sets[:, used] = (np.arange(1, 2 ** len(used))[:, None] >> np.arange(len(used))) & 1
+    sets = _tightest_sets(room, weights, shares)
     held, needed = sets @ room.T, sets @ shares
 
     def slack(budget: float) -> Array:
@@ -38,6 +36,28 @@ def bottleneck(room: Array, weights: Array, shares: Array) -> Bottleneck:
     beyond = max(too_much * (1 + 1e-6), 1.0)
     tightest = int(slack(beyond).argmin())
     return Bottleneck(fits, sets[tightest] > 0, held[tightest] < weights * beyond)
+
+
+def _tightest_sets(room: Array, weights: Array, shares: Array) -> Array:
+    """A few sets of buckets, one of which is the minimum cut.
+
+    The largest budget is a linear program, whose solution is only near enough. But its dual gives each bucket a
+    price, and a cut is the buckets from some price up.
+    """
+    from scipy import sparse
+    from scipy.optimize import linprog
+
+    sources, buckets = room.shape
+    given = sparse.hstack([sparse.kron(sparse.eye(sources), np.ones((1, buckets))), -weights[:, None]])
+    filled = sparse.hstack([-sparse.kron(np.ones((1, sources)), sparse.eye(buckets)), shares[:, None]])
+    cells = [(0, cell) for cell in (1e6 * room / max(1, room.max())).ravel()]
+    solved = linprog(
+        [0] * room.size + [-1], sparse.vstack([given, filled]), np.zeros(sources + buckets), bounds=[*cells, (0, None)]
+    )
+    dearest = np.argsort(solved.ineqlin.marginals[sources:], kind="stable")
+    # Each bucket alone too, in case its share is so small that the solver takes it for none.
+    sets = np.concatenate([np.eye(buckets), np.tri(buckets)[:, np.argsort(dearest)]]) * (shares > 0)
+    return np.asarray(sets[sets.any(1)])
 
 
 def fit(room: Array, rows: Array, columns: Array) -> Array:

@@ -11,6 +11,7 @@ from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.tokenizer import load_tokenizer
 from ddpipe.errors import UserError
 from ddpipe.layout.access import Access
+from ddpipe.layout.index import unpack
 from ddpipe.layout.layout import Layout
 from ddpipe.layout.shuffling import permute
 from ddpipe.recipe import Site
@@ -31,6 +32,12 @@ class Spans(NamedTuple):
     length: Array
     first: Array
     """Whether the span starts its document."""
+    check: Array
+    """Of the index's piece that it is part of: itself, unless a transform has cut it."""
+    skipped: Array
+    """That piece's tokens before the span."""
+    whole: Array
+    """That piece's length."""
 
 
 class Rows:
@@ -69,16 +76,23 @@ class Rows:
         entry = number + self._to_index[group, column]
         if self.layout.packed:
             return self._packed(group, entry)
-        index, entries = self.access.index, zip(group.tolist(), entry.tolist(), strict=True)
-        start_and_flag = np.array([index(which)["place"].item(at) for which, at in entries])
+        start, first, check = unpack(self.access.places(group, entry))
         length = bucket.length // joined
         return Spans(
-            row=np.arange(len(start_and_flag)) // joined,
+            row=np.arange(len(start)) // joined,
             shard=self._first_shard[group],
-            start=(start_and_flag >> 1) + part * length,
-            length=np.full(len(start_and_flag), length),
-            first=(start_and_flag & 1 == 1) & (part == 0),
+            start=start + part * length,
+            length=np.full(len(start), length),
+            first=first & (part == 0),
+            check=check,
+            skipped=part * length,
+            whole=np.full(len(start), bucket.piece_length),
         )
+
+    def tokens(self, spans: Spans) -> tuple[Array, Array]:
+        """Tokens, and where among them each span lies, led by the token before it."""
+        tokens, at = self.access.read(spans.shard, spans.start - spans.skipped, spans.whole, spans.check)
+        return tokens, at + spans.skipped
 
     def _keys(self, bucket: Bucket, source_set: Array, repeat: Array) -> Array:
         first, source_sets = int(repeat.min()), self.plan.source_sets
@@ -89,13 +103,14 @@ class Rows:
     def _packed(self, groups: Array, entries: Array) -> Spans:
         parts = []
         for group, entry in zip(groups.tolist(), entries.tolist(), strict=True):
-            index = self.access.index(group)
+            index = self.access.indexes[group]
             own = slice(*index["row"][entry : entry + 2])
             shards = np.array(self.layout.groups[group].shards)[index["shard"][own]]
             parts.append((shards, index["place"][own], index["length"][own]))
-        shard, start_and_flag, length = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+        shard, places, length = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
         row = np.repeat(np.arange(len(parts)), [len(part[0]) for part in parts])
-        return Spans(row, shard, start_and_flag >> 1, length.astype(np.int64), start_and_flag & 1 == 1)
+        (start, first, check), length = unpack(places), length.astype(np.int64)
+        return Spans(row, shard, start, length, first, check, np.zeros_like(start), length)
 
 
 def _draws(bucket: Bucket, position: int, rows: int) -> tuple[Array, Array]:
@@ -127,8 +142,9 @@ def trace_step(plan: Plan, site: Site, step: int) -> list[Origin]:
     snapshot, layout = Snapshot.load(store, plan.snapshot), Layout.load(store, plan.layout)
     shards, sources, tokenizer = snapshot.shards, snapshot.shard_sources, load_tokenizer(store, plan.tokenizer)
     with closing(Access(site, snapshot, layout)) as access:
-        spans = Rows(plan, layout, access).spans(step)
-        texts = [tokenizer.decode(ids[1:]) for ids in access.spans(spans.shard, spans.start, spans.length)]
+        rows = Rows(plan, layout, access)
+        tokens, ats = rows.tokens(spans := rows.spans(step))
+    texts = [tokenizer.decode(tokens[at + 1 : at + 1 + n]) for at, n in zip(ats, spans.length, strict=True)]
     origins = {}
     for number in set(spans.shard.tolist()):
         shard = shards[number]

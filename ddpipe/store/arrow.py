@@ -32,9 +32,9 @@ def view(array: Any) -> Array:
     return np.frombuffer(array.buffers()[1] or b"", dtype, len(array), array.offset * np.dtype(dtype).itemsize)
 
 
-def serialize(columns: Mapping[str, Any]) -> Any:
+def serialize(columns: Mapping[str, Any], version: int = FORMAT) -> Any:
     """An uncompressed IPC file with one batch, so that each column is one run of bytes."""
-    batch = pa.RecordBatch.from_arrays(list(columns.values()), list(columns), metadata={"format": str(FORMAT)})
+    batch = pa.RecordBatch.from_arrays(list(columns.values()), list(columns), metadata={"format": str(version)})
 
     def write(sink: Any) -> Any:
         with pa.ipc.new_file(sink, batch.schema) as writer:
@@ -46,7 +46,7 @@ def serialize(columns: Mapping[str, Any]) -> Any:
     return buffer
 
 
-def deserialize(source: Any, where: str, fields: list[int] | None = None) -> Any:
+def deserialize(source: Any, where: str, fields: list[int] | None = None, newest: int = FORMAT) -> Any:
     """The file's batch, or just some fields of it."""
     try:
         reader = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False))
@@ -54,5 +54,5 @@ def deserialize(source: Any, where: str, fields: list[int] | None = None) -> Any
         version = int(reader.schema.metadata[b"format"])
     except (pa.ArrowException, OSError, KeyError, TypeError, ValueError):
         raise DamagedError(where) from None
-    check_format(version, where)
+    check_format(version, where, newest)
     return batch

@@ -39,9 +39,9 @@ class DamagedError(UserError):
         return f"{where} is {problem}. Run `ddpipe verify`, then prepare again to rebuild it."
 
 
-def check_format(version: int, where: object) -> None:
-    if version > FORMAT:
-        raise UserError(f"{where} has format version {version}, and this ddpipe reads up to {FORMAT}. Upgrade ddpipe.")
+def check_format(version: int, where: object, newest: int = FORMAT) -> None:
+    if version > newest:
+        raise UserError(f"{where} has format version {version}, and this ddpipe reads up to {newest}. Upgrade ddpipe.")
 
 
 def locate(address: str) -> tuple[fs.FileSystem, str]:

@@ -49,20 +49,26 @@ class Relay:
                 tracked = self._connect()
                 self._sent = {name: metric.step for name, metric in tracked.latest().items()}
                 self._tracked = tracked
+            self._flush(self._tracked)
             for name, marker, values_of in _FILES:
-                records = self._tails[name].read()
-                # Lines carry no time of day, but each knows how long it took.
-                when = time.time() - sum(record.get("seconds", 0) for record in records)
-                for record in records:
-                    when += record.get("seconds", 0)
-                    if record["step"] > self._sent.get(marker, -1):
-                        self._sent[marker] = record["step"]
-                        self._enqueue(values_of(record), record["step"], when)
-            while self._queue:
-                # A batch whose answer was lost goes again unchanged, and MLflow drops exact repeats.
-                self._tracked.client.log_batch(self._tracked.id, metrics=self._queue[0], synchronous=True)
-                self._queue.popleft()
+                while records := self._tails[name].read():
+                    # Lines carry no time of day, but each knows how long it took.
+                    when = time.time() - sum(record.get("seconds", 0) for record in records)
+                    for record in records:
+                        when += record.get("seconds", 0)
+                        if record["step"] > self._sent.get(marker, -1):
+                            self._sent[marker] = record["step"]
+                            self._enqueue(values_of(record), record["step"], when)
+                    self._flush(self._tracked)
+                    if len(records) < Tail.MOST:  # or a fast trainer would keep this going
+                        break
             return self._tracked
+
+    def _flush(self, tracked: TrackedRun) -> None:
+        while self._queue:
+            # A batch whose answer was lost goes again unchanged, and MLflow drops exact repeats.
+            tracked.client.log_batch(tracked.id, metrics=self._queue[0], synchronous=True)
+            self._queue.popleft()
 
     def _enqueue(self, values: Mapping[str, float], step: int, when: float) -> None:
         """A step's metrics stay in one batch where they fit, so that they arrive together or not at all."""

@@ -7,7 +7,7 @@ import sys
 import traceback
 
 from ddpipe.data.progress import silent
-from ddpipe.errors import UserError
+from ddpipe.errors import UserError, printable
 from ddpipe.ranks.launch import MISTAKE, STOPPED, Stopped
 from ddpipe.recipe import Site
 from ddpipe.runs.run import Run
@@ -33,7 +33,7 @@ def main() -> None:
     except Stopped as error:
         status, message = STOPPED, str(error)
     except UserError as error:
-        status, message = MISTAKE, f"Error: {error}"
+        status, message = MISTAKE, f"Error: {printable(str(error))}"
     except Exception:
         status, message = 1, traceback.format_exc()
     logger.error("%s", message)

@@ -1,5 +1,6 @@
 """A plan's batches, for one rank."""
 
+import logging
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,6 +9,7 @@ from typing import Self
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.layout.access import Access
@@ -18,6 +20,8 @@ from ddpipe.schedule.plan import Plan
 from ddpipe.schedule.rows import Rows, Spans
 from ddpipe.store.arrow import Array
 from ddpipe.store.files import Store
+
+log = logging.getLogger(__name__)
 
 PREFETCH = 4
 
@@ -47,6 +51,8 @@ class Loader:
         self.plan, self.rank, self.world_size = plan, rank, world_size
         store = Store.of(site)
         layout = Layout.load(store, plan.layout)
+        if not layout.checked and rank == 0:
+            log.warning("This plan's tokens are not checked as they are read. `ddpipe run` and `train` add the checks.")
         self.access = Access(site, Snapshot.load(store, plan.snapshot), layout)
         self.rows = Rows(plan, layout, self.access)
 
@@ -62,7 +68,8 @@ class Loader:
         length = int(plan.lengths[step])
         if plan.kind != "decompose":
             return self._packed(step, spans, length)
-        tokens = self.access.rows(spans.shard, spans.start, int(spans.length[0]))
+        read, at = self.rows.tokens(spans)
+        tokens = sliding_window_view(read, int(spans.length[0]) + 1)[at]
         tokens[spans.first, 0] = plan.tokenizer.start
         return Batch(
             step, _tensor(tokens[:, :-1], length), _tensor(tokens[:, 1:], length), plan.tokens_per_step, length
@@ -74,9 +81,10 @@ class Loader:
         before = np.cumsum(spans.length) - spans.length
         edges = spans.row * length + before - before[np.searchsorted(spans.row, spans.row)]
         inputs, targets = np.full(size, plan.tokenizer.eos, np.int64), np.full(size, PADDING, np.int64)
-        for at, tokens in zip(edges.tolist(), self.access.spans(spans.shard, spans.start, spans.length), strict=True):
-            inputs[at : at + len(tokens) - 1] = tokens[:-1]
-            targets[at : at + len(tokens) - 1] = tokens[1:]
+        tokens, leads = self.rows.tokens(spans)
+        for at, lead, count in zip(edges.tolist(), leads.tolist(), spans.length.tolist(), strict=True):
+            inputs[at : at + count] = tokens[lead : lead + count]
+            targets[at : at + count] = tokens[lead + 1 : lead + 1 + count]
         inputs[edges[spans.first]] = plan.tokenizer.start
         padded = plan.kind == "best-fit"
         count = int(self.rows.spans(step).length.sum()) if padded else plan.tokens_per_step

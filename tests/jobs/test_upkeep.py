@@ -33,7 +33,7 @@ def test_one_flipped_bit_in_any_stored_file_is_found_and_a_rerun_repairs_it(fold
     assert verify(site, silent).damaged == [f"{folder}/{file.name}"]
     plan_recipe(recipe, site)
     assert file.read_bytes() == whole
-    assert verify(site, silent)[1:] == ([], [])
+    assert verify(site, silent)[1:] == ([], [], {})
 
 
 def test_a_lost_shard_fails_verify_and_the_loader_and_resuming_rebuilds_it(corpus, site):
@@ -69,7 +69,7 @@ def test_gc_removes_only_what_no_run_and_no_latest_preparation_needs(tmp_path, s
     ]
     assert all_batches(site, run.plan) == expected
     assert prepare(latest, site).tokenized.built == 0
-    assert verify(site, silent)[1:] == ([], [])
+    assert verify(site, silent)[1:] == ([], [], {})
 
 
 def test_a_users_own_files_in_the_workspace_are_never_touched(site):

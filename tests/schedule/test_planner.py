@@ -1,3 +1,4 @@
+import itertools
 import re
 
 import numpy as np
@@ -5,7 +6,7 @@ import pytest
 from scipy.optimize import linprog
 
 from ddpipe.errors import UserError
-from ddpipe.schedule.quotas import taken_before
+from ddpipe.schedule.quotas import bottleneck, taken_before
 
 TABLE_1 = {
     "paper-natural": (482.18, 1017.83),
@@ -124,3 +125,30 @@ def test_sources_take_turns_evenly_even_beyond_64_bit_products():
     assert taken[-1].tolist() == quotas
     assert abs(taken - np.outer(range(139), quotas) / 138).max() < 1.5
     assert taken_before(10**11, [10**11, 3 * 10**11]) == [25 * 10**9, 75 * 10**9]
+
+
+def largest_by_every_cut(room, weights, shares):
+    """Max-flow min-cut to the letter: each set of buckets against each set of sources."""
+    limits = []
+    for buckets in map(np.array, itertools.product([False, True], repeat=len(shares))):
+        for spent in map(np.array, itertools.product([False, True], repeat=len(weights))):
+            if (lacking := shares[buckets].sum() - weights[~spent].sum()) > 1e-12:
+                limits.append(room[spent][:, buckets].sum() / lacking)
+    return min(limits)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_largest_weighted_budget_is_that_of_the_tightest_cut(seed):
+    rng = np.random.default_rng(seed)
+    room = (10 ** rng.uniform(2, 12, (3, 5)) * (rng.random((3, 5)) < 0.8)).astype(np.int64)
+    weights, shares = rng.integers(1, 5, 3), rng.integers([1, 0, 0, 0, 0], 5)
+    weights, shares = weights / weights.sum(), shares / shares.sum()
+    expected = largest_by_every_cut(room, weights, shares)
+    assert bottleneck(room, weights, shares).tokens == pytest.approx(expected, rel=1e-9, abs=1e-3)
+
+
+def test_many_buckets_need_no_look_at_every_set_of_them():
+    room = np.full((9, 40), 1000)
+    room[:, 7] = 10
+    limit = bottleneck(room, np.ones(9) / 9, np.ones(40) / 40)
+    assert (limit.tokens, np.flatnonzero(limit.buckets).tolist()) == (pytest.approx(90 * 40), [7])

@@ -1,55 +1,23 @@
 """Every id in these corpora is unique, so each batch can be traced token by token."""
 
 import itertools
+import re
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
-from ddpipe.data import shard
 from ddpipe.errors import UserError
 from ddpipe.jobs.pipeline import choose_run, plan_recipe
-from ddpipe.layout import layout
 from ddpipe.layout.holdout import held_out_documents
 from ddpipe.schedule.rows import trace_step
 from ddpipe.store.files import Store
 from ddpipe.train.loader import Loader
 from tests.helpers import counting_corpus, counting_tokenizer, recipe_for
-
-START = 999_999
-LAYOUTS = {
-    "decompose": {},
-    "spread": {"layout__long_documents": "spread"},
-    "concat": {"layout__kind": "concat"},
-    "concat-masked": {"layout__kind": "concat", "layout__mask": True},
-    "best-fit": {"layout__kind": "best-fit"},
-    "skyladder": {"layout__kind": "skyladder"},
-    "cut": {"layout__transform": {"from_length": 64, "to_length": 16}},
-    "join": {"layout__transform": {"from_length": 8, "to_length": 32}},
-}
-
-
-@pytest.fixture
-def counted(tmp_path, monkeypatch):
-    """Two sources in many shards and groups: their documents, and a maker of recipes."""
-    monkeypatch.setattr(shard, "SHARD_BYTES", 20_000)
-    monkeypatch.setattr(layout, "GROUP_SHARDS", 3)
-
-    def make(seed=0):
-        rng = np.random.default_rng(seed)
-        short = counting_corpus(tmp_path / "short", 2 + rng.lognormal(3, 1, 300).astype(int))
-        long = counting_corpus(tmp_path / "long", 2 + rng.lognormal(5, 1, 60).astype(int), start=500_000)
-        settings = {"data__tokenizer": counting_tokenizer(tmp_path), "data__bos": START, "seed": seed}
-        settings |= {"layout__min_length": 8, "layout__max_length": 64, "schedule__tokens_per_step": 256}
-        return short + long, lambda **changes: recipe_for(tmp_path / "short", tmp_path / "long", **settings | changes)
-
-    return make
-
-
-def served(plan, site, **ranks):
-    with Loader(plan, site, **ranks) as loader:
-        return list(loader.iterate())
+from tests.train.batches import LAYOUTS, START, served
 
 
 def pairs_of(batches):
@@ -199,3 +167,34 @@ def test_trace_names_the_record_behind_each_row(name, counted, site):
         traced = [id for s in spans for id in by_source[s.source][s.record - 1][s.offset : s.offset + s.tokens]]
         assert traced == batch.targets.ravel().tolist()
         assert {span.file for span in spans} == {"ids.ds"}
+
+
+@pytest.mark.parametrize("name", ["decompose", "best-fit"])
+def test_shards_beyond_the_limit_on_mappings_give_the_same_batches_and_displace_none(name, counted, site, monkeypatch):
+    plan = plan_recipe(counted()[1](**LAYOUTS[name]), site)
+    expected = pairs_of(served(plan, site))
+    monkeypatch.setattr("ddpipe.layout.access.MAPPINGS", 2)
+    mapped, found, files = set(), Counter(), psutil.Process().num_fds()
+    with Loader(plan, site) as loader:
+        assert len(loader.access.shards) > 4
+        for step in range(plan.steps):
+            found += pairs_of([loader.batch(step)])
+            mapped |= set(re.findall(f"{site.workspace}/shards/.*", Path("/proc/self/maps").read_text()))
+        assert psutil.Process().num_fds() <= files
+    assert (found, len(mapped)) == (expected, 2)
+
+
+@pytest.mark.parametrize("name", ["decompose", "concat", "best-fit"])
+def test_ten_files_of_one_kind_and_then_ten_of_another_are_evenly_mixed_in_every_window(
+    name, tmp_path, site, monkeypatch
+):
+    monkeypatch.setattr("ddpipe.data.units.TINY_BYTES", 0)
+    monkeypatch.setattr("ddpipe.layout.layout.GROUP_SHARDS", 3)
+    for number in range(20):
+        counting_corpus(tmp_path / "c" / f"{number:02}", [16, 32, 48, 64, 112] * 20, start=1 + 10_000 * number)
+    settings = {"data__tokenizer": counting_tokenizer(tmp_path), "layout__max_length": 64, **LAYOUTS[name]}
+    batches = served(plan_recipe(recipe_for(tmp_path / "c", **settings), site), site)
+    later = np.array([(batch.targets > 100_000).sum() / (batch.targets > 0).sum() for batch in batches])
+    # Ten steps have 160 rows or more, so chance alone moves their share by about 0.04.
+    assert len(later) > 100
+    assert np.abs(np.convolve(later, np.ones(10) / 10, "valid") - 0.5).max() < 0.15

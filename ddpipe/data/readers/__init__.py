@@ -4,21 +4,18 @@ A file's format is told from its content. The suffix only settles what content l
 """
 
 import json
-import lzma
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import PurePosixPath
 
-import pyarrow as pa
-
 from ddpipe.data.readers.csv import is_table, read_csv
-from ddpipe.data.readers.json import read_lines, read_values
+from ddpipe.data.readers.json import read_jsonl, read_values
 from ddpipe.data.readers.records import File, Part, Records
-from ddpipe.data.readers.streams import HEAD, Stream, as_utf8, open_bytes
+from ddpipe.data.readers.streams import DAMAGE, HEAD, Stream, as_utf8, open_bytes
 from ddpipe.data.readers.tables import read_arrow, read_parquet
-from ddpipe.data.readers.text import read_text, read_wet
-from ddpipe.data.readers.tokens import LLMC_TYPES, NUMPY_MAGIC, read_tokens
+from ddpipe.data.readers.text import read_lines, read_text, read_wet
+from ddpipe.data.readers.tokens import LLMC_TYPES, NUMPY_MAGIC, is_chunk, read_tokens
 from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source
@@ -26,17 +23,21 @@ from ddpipe.recipe.data import Source
 TOKEN_FORMATS = ("megatron", "datatrove", "dolma", "llmc", "nanogpt")
 _BY_SIDECAR = {".idx": "megatron", ".ds.index": "datatrove", ".csv.gz": "dolma", ".csv": "dolma"}
 _BARE_IDS = {"bin": "nanogpt", "npy": "dolma", "ds": "datatrove"}
-_PROSE = {"md", "markdown", "rst"}
+SHARD_SUFFIXES = {"jsonl", "ndjson", "json", "parquet", "arrow", "csv", "tsv", "wet", "mds", *_BARE_IDS}
+WEB_PAGE = re.compile(rb"\s*(<\?xml[^>]*>\s*)?<(!doctype html|html|head|error)\b", re.IGNORECASE)
+PACKED = r"(\.(gz|gzip|zst|zstd|bz2|xz))+$"
+PROSE = {"md", "markdown", "rst"}
 _FOREIGN = {
     rb"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as text or CSV",
     rb"(?s).{257}ustar(\x0000|  \x00)": "a tar archive. Unpack it",
     rb"%PDF-": "a PDF. Extract its text",
+    rb"LITPKDS": "a packed dataset of lit-gpt's, which ddpipe does not read. Use the text that it was made from",
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
 
 
 def suffix_of(name: str) -> str:
-    name = re.sub(r"(\.(gz|gzip|zst|zstd|bz2|xz))+$", "", name.lower())
+    name = re.sub(PACKED, "", name.lower())
     return PurePosixPath(name).suffix[1:]
 
 
@@ -52,6 +53,11 @@ def sniff_binary(head: bytes, part: Part) -> str | None:
     for ending, kind in _BY_SIDECAR.items():
         if part.sidecars and part.sidecars[0].name.endswith(ending):
             return kind
+    if is_chunk(head) or suffix_of(part.file.name) == "mds":
+        raise UserError(
+            f"{part.file.address} is in litdata's or Mosaic streaming's own format, which ddpipe does not read. "
+            "Use the text that it was made from, or write its samples as JSON lines."
+        )
     for magic, what in _FOREIGN.items():
         if re.match(magic, head):
             raise UserError(f"{part.file.address} is {what}, or move it out of the source.")
@@ -70,9 +76,16 @@ def sniff_text(head: bytes, part: Part, field: str) -> str:
         raise UserError(f"{part.file.address} has no bytes, so it was cut short. Fetch it again, or remove it.")
     if not start:
         return "text"  # and so is counted as one empty record
+    if suffix in SHARD_SUFFIXES and re.fullmatch(rb'(\{("\w+":\{\},?)*\}|"")\s*', start):
+        return "nothing"  # how pandas writes an empty frame
+    if WEB_PAGE.match(start) and (suffix in SHARD_SUFFIXES or (not suffix and re.search(PACKED, part.file.name))):
+        raise UserError(
+            f"{part.file.address} is a web page, with no readable record: probably an error page that was saved "
+            "in place of the data. Fetch it again, or remove it."
+        )
     if start.startswith(b"WARC/1."):
         return "wet"
-    if suffix in _PROSE:
+    if suffix in PROSE:
         return "text"
     if re.match(rb'\[\s*(\{\s*["}]|\]\s*$)|\{\s*\n\s*"', start) or (suffix == "json" and start[:1] == b"["):
         return "json"
@@ -103,13 +116,13 @@ def naming(file: File) -> Iterator[None]:
     """Libraries' errors do not say which file they are about."""
     try:
         yield
-    except (OSError, EOFError, ValueError, lzma.LZMAError, pa.ArrowException) as error:
+    except DAMAGE as error:
         damaged = "" if getattr(error, "errno", None) else " It may be damaged or cut short: fetch it again."
         raise UserError(f"cannot read {file.address}: {str(error).strip().rstrip('.')}.{damaged}") from None
 
 
 @contextmanager
-def _open(part: Part, source: Source) -> Iterator[tuple[str, Stream]]:
+def open_part(part: Part, source: Source) -> Iterator[tuple[str, Stream]]:
     with naming(part.file), open_bytes(part.file.address) as stream:
         kind = sniff_binary(stream.peek(HEAD), part) if source.format == "auto" else source.format
         if kind not in _BINARY:
@@ -118,17 +131,22 @@ def _open(part: Part, source: Source) -> Iterator[tuple[str, Stream]]:
 
 
 def format_of(part: Part, source: Source) -> str:
-    with _open(part, source) as (kind, _):
+    with open_part(part, source) as (kind, _):
         return kind
 
 
 def read(part: Part, source: Source, spec: TokenizerSpec | None) -> Records:
     """Without a tokenizer, token files give nothing."""
     field = source.text_field
-    with _open(part, source) as (kind, stream):
+    with open_part(part, source) as (kind, stream):
+        if source.separator and kind != "text":
+            raise UserError(
+                f"{part.file.address} looks like {kind}, and its source has a separator, which is for plain text. "
+                "Remove that, or set `format: text`."
+            )
         match kind:
             case "jsonl":
-                yield from read_lines(stream, part, field)
+                yield from read_jsonl(stream, part, field)
             case "json":
                 yield from read_values(stream, part, field)
             case "csv" | "tsv":
@@ -140,6 +158,8 @@ def read(part: Part, source: Source, spec: TokenizerSpec | None) -> Records:
             case "wet":
                 yield from read_wet(stream, part)
             case "text":
-                yield from read_text(stream, part)
-            case _ if spec:
+                yield from read_text(stream, part, source.separator)
+            case "lines":
+                yield from read_lines(stream, part)
+            case _ if spec and kind in TOKEN_FORMATS:
                 yield from read_tokens(kind, part, spec)

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from ddpipe.data.readers.records import (
     Part,
     Records,
     Rejected,
+    check_values,
     too_large,
     well_formed,
 )
@@ -24,6 +26,7 @@ _MOST_TITLE_LINES = 20
 
 class Header(NamedTuple):
     line: int
+    """Counted from 0. With no header it is -1, and `names` are the columns' numbers."""
     delimiter: str
     names: list[str]
     column: int
@@ -52,6 +55,43 @@ def _find_header(head: bytes, field: str) -> Header | None:
     return None
 
 
+def _numbered(head: bytes, field: str) -> Header | None:
+    """A number is a column's place, unless the first row is a header that has it as a name, as pandas' may."""
+    delimiter, [first, *_] = _first_rows(head)
+    named = field in first and not any(" " in cell for cell in first)
+    if named or field not in (numbers := [str(number + 1) for number in range(len(first))]):
+        return None
+    return Header(-1, delimiter, numbers, numbers.index(field))
+
+
+def _first_rows(head: bytes) -> tuple[str, list[list[str]]]:
+    lines = [line + "\n" for line in itertools.dropwhile(lambda line: not line.strip(), _lines_of(head))]
+    csv.field_size_limit(MAX_RECORD_BYTES)
+
+    def rows(delimiter: str) -> list[list[str]]:
+        found = itertools.islice(filter(None, csv.reader(lines, delimiter=delimiter)), 50)
+        return [[cell.strip() for cell in row] for row in found] or [[]]
+
+    def evenness(delimiter: str) -> tuple[bool, int, bool, int]:
+        """Prose has commas too, but not as many in every row, and with a space after them."""
+        widths = [len(row) for row in rows(delimiter)]
+        return widths[0] > 1, widths.count(widths[0]), f"{delimiter} " not in "".join(lines[:1]), widths[0]
+
+    delimiter = max(DELIMITERS, key=evenness)
+    return delimiter, rows(delimiter)
+
+
+def header_doubt(head: bytes, field: str) -> tuple[int, bool] | None:
+    """If the first row has `field` but may be data and no header: the field's column, and whether that is sure."""
+    first, *rest = _first_rows(head)[1]
+    if field not in first or field.isdigit():
+        return None
+    numeric = any(re.fullmatch(r"-?\d+(\.\d+)?", cell) for cell in first)
+    recurs = any(cell and cell == own for row in rest if row != first for cell, own in zip(first, row, strict=False))
+    sentence = len(field.split()) > 2 or len(field) > 40 or field.endswith((".", "!", "?"))
+    return (first.index(field) + 1, sentence and (numeric or recurs)) if sentence or numeric or recurs else None
+
+
 def is_table(head: bytes, field: str) -> bool:
     """Prose may start with a line like "Text, images", so the rows have to fit the header too."""
     header = _find_header(head.split(b"\n", 1)[0], field)
@@ -65,10 +105,10 @@ def is_table(head: bytes, field: str) -> bool:
 
 def read_csv(stream: Stream, part: Part, field: str, quoted: bool) -> Records:
     head = stream.peek(HEAD)
-    header = _find_header(head, field)
+    header = (field.isdigit() and _numbered(head, field)) or _find_header(head, field)
     if not header:
-        first = next((line for line in _lines_of(head) if line.strip()), "")
-        raise NoSuchFieldError(part.file, field, _cells(first, max(DELIMITERS, key=first.count)))
+        found = _first_rows(head)[1][0]
+        raise NoSuchFieldError(part.file, field, found, ": a name, or with no header the column's number, from 1")
     if header.names.count(header.names[header.column]) > 1:
         raise UserError(f"{part.file.address} has two columns named {field!r}. Rename one.")
     csv.field_size_limit(MAX_RECORD_BYTES)
@@ -78,14 +118,14 @@ def read_csv(stream: Stream, part: Part, field: str, quoted: bool) -> Records:
         # A lone column shows no delimiter, so none splits its text.
         delimiter=header.delimiter if width > 1 else "\x1f",
         quoting=csv.QUOTE_MINIMAL if quoted and not _quotes_are_text(head, header) else csv.QUOTE_NONE,
-        skipinitialspace=f"{header.delimiter} " in _lines_of(head)[header.line],
+        skipinitialspace=f"{header.delimiter} " in _lines_of(head)[header.line] and header.line >= 0,
         strict=True,
     )
     line = header.line + 2
     try:
         for row in rows:
             cells = [cell.strip() for cell in row]
-            if any(cells) and cells != header.names:  # `cat` repeats the header
+            if any(cells) and (cells != header.names or header.line < 0):  # `cat` repeats the header
                 fits = len(row) >= width and not any(row[width:])
                 yield (line, well_formed(row[header.column], Rejected.invalid_utf8) if fits else Rejected.wrong_columns)
             line = header.line + 2 + rows.line_num
@@ -102,7 +142,7 @@ def _quotes_are_text(head: bytes, header: Header) -> bool:
     """Many programs write TSV with no quoting, in which a text may simply start with a quote."""
     if header.delimiter != "\t":
         return False
-    lines = list(filter(None, _lines_of(head)[header.line : -1]))
+    lines = list(filter(None, _lines_of(head)[max(0, header.line) : -1]))
     each_a_row = all(line.count("\t") == len(header.names) - 1 for line in lines) and b'""' not in head
     try:
         rows = list(csv.reader(lines, delimiter="\t", strict=True))
@@ -116,5 +156,6 @@ def _lines(stream: Stream, part: Part) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_BYTES + 1), ""), 1):
         if len(line) > MAX_RECORD_BYTES:
             raise too_large(part.file, number)
+        check_values(line, DELIMITERS.encode(), part.file, number)
         if line != "\x1a":
             yield line.removeprefix("\ufeff")

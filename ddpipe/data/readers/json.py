@@ -3,27 +3,32 @@
 import codecs
 import json
 import re
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
 import orjson
 
 from ddpipe.data.readers.records import (
+    HOPELESS,
     MAX_RECORD_BYTES,
     NoSuchFieldError,
     Part,
     Records,
     Rejected,
     as_text,
+    check_values,
     too_large,
     well_formed,
 )
 from ddpipe.data.readers.streams import HEAD, Stream
+from ddpipe.data.readers.text import numbered_lines
 from ddpipe.errors import UserError
 
-_HOPELESS = 20_000  # records in a row without the field, from the start
 _DECODER = json.JSONDecoder(strict=False, parse_int=float)
 _BETWEEN = re.compile(r"[\s,\ufeff\x1a\x1e]*")
+_MARKS = b",:[{"
+_BLANK = object()
 
 
 class _Field:
@@ -33,8 +38,16 @@ class _Field:
         self.name, self.path, self.part = name, name.split("."), part
         self.found, self.missed = False, 0
         self.seen: dict[str, None] = {}
+        self.records, self.wrapping = 0, ""
 
     def text(self, record: Any) -> str | Rejected:
+        self.records += 1
+        text = self._text(record)
+        if self.records == 1 and isinstance(text, Rejected) and isinstance(record, dict):
+            self.wrapping = _wrapping(record, self.path[0])
+        return text
+
+    def _text(self, record: Any) -> str | Rejected:
         try:
             if self.name in record:
                 value = record[self.name]
@@ -46,16 +59,42 @@ class _Field:
             self.missed += 1
             if self.missed <= 100:
                 self.seen |= dict.fromkeys(_fields(record))
-            if self.missed >= _HOPELESS and not self.found:
+            if self.missed >= HOPELESS and not self.found:
                 self.check()
             return Rejected.missing
         self.found = True
         return as_text(value)
 
     def check(self) -> None:
+        if self.records == 1 and self.wrapping:
+            raise UserError(f"{self.part.file.address} is one JSON object that {self.wrapping}.")
         telling = not self.part.bytes or self.missed >= 1000  # the last range of a file may be a few lines
         if self.missed and not self.found and telling:
             raise NoSuchFieldError(self.part.file, self.name, list(self.seen))
+
+
+def _wrapping(record: dict[str, Any], field: str) -> str:
+    """If a file's only record holds the real ones: how, and the remedy."""
+
+    def by_row(value: Any) -> bool:
+        return isinstance(value, dict) and bool(value) and all(isinstance(inner, dict) for inner in value.values())
+
+    lists = {key: value[0] for key, value in record.items() if isinstance(value, list) and value}
+    has_text = any(isinstance(value, str) and len(value) > 100 for value in record.values())
+    for key, first in lists.items():
+        if isinstance(first, dict) and (field in first or not has_text):
+            return (
+                f"has its records in the list {key[:60]!r}. ddpipe reads a document from each line, or each element "
+                f"of a top-level array: unwrap it, as jq -c {shlex.quote(f'.[{json.dumps(key[:60])}][]')} does"
+            )
+    labels = [record, *record.values()] if by_row(record) else []
+    numbered = any(own and all(label.isdigit() for label in own) for own in labels)
+    if numbered or (labels and field in record) or {"columns", "data"} <= set(lists) or field in lists:
+        return (
+            "holds a whole table, by columns or by row labels, as pandas' to_json() writes by default. "
+            'Write a record a line, with to_json(path, orient="records", lines=True)'
+        )
+    return ""
 
 
 def _fields(record: Any, depth: int = 3) -> Iterator[str]:
@@ -64,39 +103,17 @@ def _fields(record: Any, depth: int = 3) -> Iterator[str]:
         yield from [f"{key}.{name}" for name in inner] or [key]
 
 
-def read_lines(stream: Stream, part: Part, text_field: str) -> Records:
-    """Record numbers count from the part's first line."""
+def read_jsonl(stream: Stream, part: Part, text_field: str) -> Records:
     field = _Field(text_field, part)
-    start, end = part.bytes or (0, float("inf"))
-    if start:
-        stream.seek(start - 1)
-        while (skipped := stream.readline(HEAD)) and not skipped.endswith(b"\n") and stream.tell() < end:
-            pass
-    at, number = stream.tell() if part.bytes else 0, 0
-    while at < end and (line := stream.readline(HEAD)):
-        number += 1
-        if len(line) == HEAD:
-            line = _rest_of(line, stream, part, number)
-        at += len(line)
+    for number, line in numbered_lines(stream, part):
+        check_values(line, _MARKS, part.file, number)
         try:
-            record = orjson.loads(line)
+            record = _BLANK if line.isspace() else orjson.loads(line)
         except orjson.JSONDecodeError:
             yield from ((number, text) for text in _read_leniently(line, field))
         else:
-            yield number, field.text(record)
+            yield number, None if record is _BLANK else field.text(record)
     field.check()
-
-
-def _rest_of(line: bytes, stream: Stream, part: Part, number: int) -> bytes:
-    """Read a long line piece by piece, so that one past the limit is never held twice."""
-    pieces = [line]
-    while not pieces[-1].endswith(b"\n") and (piece := stream.readline(HEAD)):
-        pieces.append(piece)
-        if (len(pieces) - 1) * HEAD >= MAX_RECORD_BYTES:
-            if part.bytes and part.bytes[0]:
-                raise too_large(part.file, f"{number} after byte {part.bytes[0]:,}")
-            raise too_large(part.file, number)
-    return b"".join(pieces)
 
 
 def _read_leniently(line: bytes, field: _Field) -> list[str | Rejected | None]:
@@ -155,7 +172,8 @@ def _values(stream: Stream, part: Part) -> Iterator[Any]:
         held = len(text) - at
         if held > MAX_RECORD_BYTES:
             raise too_large(part.file, number)
+        check_values(text := text[at:], _MARKS, part.file, number)
         more = stream.read(max(HEAD, min(held, MAX_RECORD_BYTES - held)))
-        text, at, ended = text[at:] + decode(more, not more), 0, not more
+        text, at, ended = text + decode(more, not more), 0, not more
     if in_array:
         raise UserError(f"{part.file.address} is cut short: its JSON array never closes. Fetch it again.")

@@ -5,10 +5,16 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ddpipe.data.tokenizer import Ids
 from ddpipe.errors import UserError
 
+HOPELESS = 20_000
+"""A file that starts with so many records which lack the field, or cannot be read, is given up."""
 MAX_RECORD_BYTES = 2**28
+MAX_RECORD_VALUES = 10**7
+"""Parsing takes up to a hundred bytes for each, so a record's size alone does not bound its memory."""
 
 
 @dataclass(frozen=True)
@@ -59,15 +65,35 @@ def too_large(file: File, record_number: int | str) -> UserError:
     )
 
 
+def check_values(record: bytes | str, marks: bytes, file: File, record_number: int) -> None:
+    """Refuse a record with too many `marks`, which part its values, outside its quoted strings."""
+    if len(record) <= MAX_RECORD_VALUES:
+        return
+    values, quoted, escaping = 0, False, b""
+    for start in range(0, len(record), 2**22):
+        piece = record[start : start + 2**22]
+        piece = escaping + (piece.encode(errors="replace") if isinstance(piece, str) else piece)
+        piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+        codes, escaping = np.frombuffer(piece + b" ", np.uint8), b"\\" * piece.endswith(b"\\")
+        inside = np.logical_xor.accumulate(codes == ord('"')) ^ quoted
+        values, quoted = values + sum(map(codes[~inside].tobytes().count, marks)), inside[-1]
+        if values > MAX_RECORD_VALUES:
+            raise UserError(
+                f"{file.address}, record {record_number}, is over the limit of {MAX_RECORD_VALUES:,} values. "
+                "Write each document as a record of its own, without such fields, or remove it."
+            )
+
+
 class NoSuchFieldError(UserError):
-    def __init__(self, file: File, field: str, found: Sequence[str]) -> None:
-        super().__init__(file, field, found)
-        self.file, self.field, self.found = file, field, found
+    def __init__(self, file: File, field: str, found: Sequence[str], otherwise: str = "") -> None:
+        super().__init__(file, field, found, otherwise)
+        self.file, self.field, self.found, self.otherwise = file, field, found, otherwise
 
     def __str__(self) -> str:
         listed = ", ".join(repr(name[:60]) for name in self.found[:40]) or "none"
         return (
-            f"{self.file.address} has no field {self.field!r}. Its fields are: {listed}. Set the source's text_field."
+            f"{self.file.address} has no field {self.field!r}. Its fields are: {listed}. "
+            f"Set the source's text_field{self.otherwise}."
         )
 
 

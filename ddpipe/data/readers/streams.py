@@ -6,6 +6,7 @@ import json
 import lzma
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +18,14 @@ import pyarrow as pa
 from ddpipe.errors import UserError
 from ddpipe.store.files import locate
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 HEAD = 2**18
+DAMAGE = (OSError, EOFError, ValueError, lzma.LZMAError, zstd.ZstdError, pa.ArrowException)
+"""What the libraries raise on a file that is damaged or cut short."""
 
 Stream = io.BufferedReader
 
@@ -51,13 +59,21 @@ def _only_carriage_returns(head: bytes) -> bool:
 
 @contextmanager
 def open_bytes(address: str) -> Iterator[Stream]:
-    """Both decompressors read joined streams to the end, and raise if one is cut short."""
+    """Every decompressor reads joined streams to the end, and raises if one is cut short."""
     with open_raw(address) as stream:
         for _layer in range(2):  # a download is sometimes compressed once more
             if compression := compression_of(stream.peek(16)):
-                inner = _Chunks(_unxz(stream)) if compression == "xz" else pa.CompressedInputStream(stream, compression)
-                stream = io.BufferedReader(inner, HEAD)
+                stream = io.BufferedReader(_decompressed(stream, compression), HEAD)
         yield stream
+
+
+def _decompressed(stream: Stream, compression: str) -> Any:
+    match compression:
+        case "xz":
+            return _Chunks(_unxz(stream))
+        case "zstd":  # pyarrow's refuses the windows of `zstd --long=28` and up
+            return zstd.ZstdFile(stream, options={zstd.DecompressionParameter.window_log_max: 31})
+    return pa.CompressedInputStream(stream, compression)
 
 
 def _unxz(stream: Stream) -> Iterator[bytes]:

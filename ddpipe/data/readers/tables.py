@@ -21,7 +21,9 @@ def _open_parquet(file: Any) -> Any:
 def read_parquet(part: Part, field: str) -> Records:
     with seekable(part.file.address) as file:
         table = _open_parquet(file)
-        path = _find(table.schema_arrow, part, field)
+        if not table.metadata.num_rows:  # an empty frame's columns are missing, or of no real type
+            return
+        _find(table.schema_arrow, part, field)
         record_number = 0
         for number in range(*part.row_groups or (table.num_row_groups,)):
             group = table.metadata.row_group(number)
@@ -29,7 +31,7 @@ def read_parquet(part: Part, field: str) -> Records:
                 raise too_large(part.file, record_number + 1)
             rows = min(1024, max(1, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
             batches = table.iter_batches(rows, [number], [field], use_threads=False)
-            yield from _texts(batches, path, part, record_number)
+            yield from _texts(batches, field, part, record_number)
             record_number += group.num_rows
 
 
@@ -54,14 +56,14 @@ def read_arrow(stream: Stream, part: Part, field: str) -> Records:
         record_number = 0
         while stream.peek(1):  # streams may be joined by `cat`
             reader = pa.ipc.open_stream(stream)
-            for record in _texts(reader, _find(reader.schema, part, field), part, record_number):
+            for record in _texts(reader, field, part, record_number):
                 record_number = record[0]
                 yield record
         return
     with seekable(part.file.address) as file:
         reader = pa.ipc.open_file(file)
         batches = map(reader.get_batch, range(reader.num_record_batches))
-        yield from _texts(batches, _find(reader.schema, part, field), part)
+        yield from _texts(batches, field, part)
 
 
 def _columns(fields: Iterable[Any]) -> Iterator[tuple[list[str], Any]]:
@@ -82,8 +84,9 @@ def _find(schema: Any, part: Part, field: str) -> list[str]:
     return path
 
 
-def _texts(batches: Iterable[Any], path: list[str], part: Part, record_number: int = 0) -> Records:
-    for batch in batches:
+def _texts(batches: Iterable[Any], field: str, part: Part, record_number: int = 0) -> Records:
+    for batch in filter(len, batches):
+        path = _find(batch.schema, part, field)
         column = batch.column(path[0])
         for name in path[1:]:
             column = column.flatten()[column.type.get_field_index(name)]

@@ -1,17 +1,64 @@
-"""Common Crawl's WET files, and text files that are one document each."""
+"""Plain text, as one document, as a document a line or between separators; and Common Crawl's WET files."""
+
+from collections.abc import Iterator
 
 from ddpipe.data.readers.records import MAX_RECORD_BYTES, Part, Records, as_text, too_large
 from ddpipe.data.readers.streams import HEAD, Stream, chunks
 from ddpipe.errors import UserError
 
 
-def read_text(stream: Stream, part: Part) -> Records:
-    data = bytearray()
+def read_text(stream: Stream, part: Part, separator: str | None) -> Records:
+    """A blank stretch beside a separator is no record, as a blank line is none."""
+    mark = (separator or "").replace("\r\n", "\n").encode()
+    held, number = bytearray(), 1
     for chunk in chunks(stream):
-        data += chunk
-        if len(data) > MAX_RECORD_BYTES:
-            raise too_large(part.file, 1)
-    yield 1, as_text(bytes(data).replace(b"\r\n", b"\n"))
+        while chunk.endswith(b"\r") and stream.peek(1).startswith(b"\n"):
+            chunk += stream.read(1)
+        searched = max(0, len(held) - len(mark))
+        held += chunk.replace(b"\r\n", b"\n")
+        if mark and held.find(mark, searched) >= 0:
+            *pieces, held = held.split(mark)
+            for piece in pieces:
+                yield number, as_text(bytes(piece)) if piece.strip() else None
+                number += 1
+        if len(held) > MAX_RECORD_BYTES:
+            remedy = "If it is many documents, set the source's `separator`, or `format: lines`."
+            raise UserError(f"{too_large(part.file, number)} {remedy}")
+    yield number, as_text(bytes(held)) if number == 1 or held.strip() else None
+
+
+def read_lines(stream: Stream, part: Part) -> Records:
+    for number, line in numbered_lines(stream, part):
+        line = line.removeprefix(b"\xef\xbb\xbf").rstrip(b"\r\n")  # `cat` leaves each file's mark
+        yield number, as_text(line) if line.strip() else None
+
+
+def numbered_lines(stream: Stream, part: Part) -> Iterator[tuple[int, bytes]]:
+    """The lines that start in the part, counted from its first."""
+    start, end = part.bytes or (0, float("inf"))
+    if start:
+        stream.seek(start - 1)
+        while (skipped := stream.readline(HEAD)) and not skipped.endswith(b"\n") and stream.tell() < end:
+            pass
+    at, number = stream.tell() if part.bytes else 0, 0
+    while at < end and (line := stream.readline(HEAD)):
+        number += 1
+        if len(line) == HEAD:
+            line = _rest_of(line, stream, part, number)
+        at += len(line)
+        yield number, line
+
+
+def _rest_of(line: bytes, stream: Stream, part: Part, number: int) -> bytes:
+    """Read a long line piece by piece, so that one past the limit is never held twice."""
+    pieces = [line]
+    while not pieces[-1].endswith(b"\n") and (piece := stream.readline(HEAD)):
+        pieces.append(piece)
+        if (len(pieces) - 1) * HEAD >= MAX_RECORD_BYTES:
+            if part.bytes and part.bytes[0]:
+                raise too_large(part.file, f"{number} after byte {part.bytes[0]:,}")
+            raise too_large(part.file, number)
+    return b"".join(pieces)
 
 
 def read_wet(stream: Stream, part: Part) -> Records:

@@ -181,6 +181,20 @@ def _read_header(stream: Stream, spec: TokenizerSpec) -> tuple[np.dtype[Any], in
         if dtype.kind not in "iu" or len(shape) != 1:
             raise ValueError(f"it holds {dtype} in the shape {shape}, not a row of ids")
         return dtype, shape[0]
-    # Bare ids store no width. Narrow ids read as wide ones are far beyond any vocabulary.
-    wide = np.frombuffer(head, "<u4", len(head) // 4)
-    return np.dtype("<u4" if len(wide) and wide.max() < spec.vocab_size else "<u2"), None
+    return bare_type(head, spec), None
+
+
+def bare_type(head: bytes, spec: TokenizerSpec) -> np.dtype[Any]:
+    """Bare ids store no width. Narrow ids read as wide ones are far beyond any vocabulary."""
+    for kind in map(np.dtype, ("<u8", "<u4")):
+        ids = np.frombuffer(head, kind, len(head) // kind.itemsize)
+        if len(ids) > 1 and ids.max() < spec.vocab_size:
+            return kind
+    return np.dtype("<u2")
+
+
+def is_chunk(head: bytes) -> bool:
+    """litdata's chunks and Mosaic's shards start with a count of samples, and one more offset than that."""
+    words = np.frombuffer(head, "<u4", len(head) // 4).astype(np.int64)
+    offsets = words[1 : words[0] + 2] if len(words) > 2 else words[:0]
+    return len(offsets) > 1 and offsets[0] == 4 * (words[0] + 2) and bool((np.diff(offsets) >= 0).all())
