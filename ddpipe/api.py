@@ -11,9 +11,14 @@ import torch.distributed
 from filelock import FileLock
 from torch.utils.data import IterableDataset, get_worker_info
 
+from ddpipe.data.tokenizer import TokenizerSpec, load_tokenizer, tokenizer_json
 from ddpipe.errors import UserError
+from ddpipe.eval.held_out import in_batches, padded_rows
 from ddpipe.jobs.pipeline import Pipeline, pipeline
-from ddpipe.recipe import Recipe, Site, load_recipe
+from ddpipe.layout.holdout import held_out_documents
+from ddpipe.layout.layout import Layout
+from ddpipe.recipe import Recipe, Site
+from ddpipe.recipe.files import recipe_of
 from ddpipe.schedule.plan import Plan, pin, pinned_plan
 from ddpipe.store.files import FORMAT, Store, check_format
 from ddpipe.train.loader import Batch, Loader
@@ -22,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def batches(
-    recipe: str | Path | Recipe,
+    recipe: str | Path | Mapping[str, Any] | Recipe,
     workspace: str | Path | None = None,
     rank: int = 0,
     world_size: int = 1,
@@ -36,6 +41,24 @@ def batches(
     return iter(Dataset(recipe, workspace, rank, world_size, start_step))
 
 
+class Tokenizer:
+    """The tokenizer that a dataset's tokens come from."""
+
+    def __init__(self, store: Store, spec: TokenizerSpec) -> None:
+        self.vocab_size, self.eos, self.start = spec.vocab_size, spec.eos, spec.start
+        self.json = tokenizer_json(store, spec)
+        """Its original tokenizer.json."""
+        self._loaded = load_tokenizer(store, spec)
+
+    def encode(self, text: str) -> list[int]:
+        """With no markers."""
+        return list(self._loaded.encode([text])[0].tolist())
+
+    def decode(self, ids: Any) -> str:
+        """Of a list, an array or a tensor. Padding is left out."""
+        return self._loaded.decode([id for id in torch.as_tensor(ids).tolist() if id >= 0])
+
+
 class Dataset(IterableDataset[Batch]):
     """Whole batches, for `DataLoader(dataset, batch_size=None)` with any number of workers.
 
@@ -45,7 +68,7 @@ class Dataset(IterableDataset[Batch]):
 
     def __init__(
         self,
-        recipe: str | Path | Recipe,
+        recipe: str | Path | Mapping[str, Any] | Recipe,
         workspace: str | Path | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -55,7 +78,7 @@ class Dataset(IterableDataset[Batch]):
         grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
         self.rank = rank if rank is not None else torch.distributed.get_rank() if grouped else 0
         self.world_size = world_size if world_size is not None else torch.distributed.get_world_size() if grouped else 1
-        self.recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
+        self.recipe = recipe_of(recipe)
         self.site = Site.load(workspace=workspace)
         self._in_workers = torch.zeros((), dtype=torch.bool).share_memory_()
         if state:
@@ -69,6 +92,29 @@ class Dataset(IterableDataset[Batch]):
         self.plan.check_start(step)
         self._start = self._next = step
         self._resumed_in_worker = False
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(Store.of(self.site), self.plan.tokenizer)
+
+    @property
+    def vocab_size(self) -> int:
+        """One more than the largest id."""
+        return self.plan.tokenizer.vocab_size
+
+    def held_out(self, batch_tokens: int | None = None) -> Iterator[Batch]:
+        """The documents that ddpipe's own trainer scores, a padded row each, and the same on every rank. A batch has
+        up to `batch_tokens`, by default a rank's share of a step, and `step` counts the batches."""
+        plan, recipe = self.plan, self.recipe
+        documents = held_out_documents(
+            Store.of(self.site), plan.snapshot, recipe.data.holdout, recipe.eval.held_out_tokens
+        )
+        groups = in_batches(documents, plan.max_length, batch_tokens or plan.tokens_per_step // self.world_size)
+        for number, (length, group) in enumerate(groups):
+            inputs, targets = padded_rows(group, len(group), length, plan.tokenizer.start)
+            yield Batch(
+                number, inputs, targets, int((targets >= 0).sum()), length, sources=tuple(own.source for own in group)
+            )
 
     def __len__(self) -> int:
         return self.plan.steps - self._start
@@ -115,15 +161,16 @@ def _plan(recipe: Recipe, site: Site, resuming: bool) -> Plan:
     if resuming:
         log.warning("This workspace has not served these settings before, so start_step counts in a new plan.")
     with _one_at_a_time(site) as stages:
-        plan: Plan = stages.plan(recipe, stages.tokenize(recipe).snapshot)
+        plan = stages.plan(recipe, stages.tokenize(recipe).snapshot)
         pin(store, recipe, plan, None)
     return plan
 
 
 def _stored_plan(recipe: Recipe, site: Site, id: str) -> Plan:
     plan = Plan.load(Store.of(site), id)
-    with _one_at_a_time(site) as stages:
-        stages.add_checks(recipe, plan)
+    if not Layout.load(Store.of(site), plan.layout).checked:
+        with _one_at_a_time(site) as stages:
+            stages.add_checks(recipe, plan)
     return plan
 
 

@@ -18,6 +18,7 @@ from ddpipe.data.progress import Progress
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.flows.supervision import current, patiently
 from ddpipe.jobs.pipeline import Pipeline
+from ddpipe.layout.layout import Layout
 from ddpipe.recipe import Site
 from ddpipe.runs.run import REPORT, Run
 from ddpipe.schedule.plan import Plan
@@ -95,7 +96,7 @@ def report_data(run: Run, stages: Pipeline) -> None:
 
     site, store, name = stages.site, stages.store, run.recipe.name
     snapshot, plan = Snapshot.load(store, run.snapshot), Plan.load(store, run.plan)
-    histogram, layout = stages.histograms(snapshot), stages.layout(run.recipe, snapshot)  # stored by now
+    histogram, layout = stages.histograms(snapshot), Layout.load(store, plan.layout)
     rows = [
         {"length": length, **counts, "steps": plan.bucket_steps.get(length, 0)}
         for length, counts in layout.buckets().items()

@@ -43,7 +43,16 @@ def open_tracked(run: Run, store: Store, url: str, parent: str | None, flow_run:
     }
     settings["ledger"] = plan.ledger.model_dump()
     tags = {"recipe": recipe.name, "dataset": run.snapshot, "plan": run.plan, "layout": recipe.layout.kind}
-    tags |= {"continues": run.continues} if run.continues else {}
+    if run.continues:
+        tags |= {
+            "continues": run.continues,
+            "parent_step": str(run.parent_step),
+            "tokens_before": str(run.tokens_before),
+        }
+        if theirs := tracked.find(run.continues.rpartition("-")[0], run.continues):
+            tags["parent_run_id"] = theirs
+            if recipe.train.branch and not parent:  # the UI then links the two, and nests them
+                tracked.describe(tags={"mlflow.parentRunId": theirs})
     tracked.describe(dict(_flatten(settings)), {f"ddpipe.{key}": value for key, value in tags.items()})
     profile = {"documents": snapshot.documents, "tokens": snapshot.tokens}
     tracked.log_dataset(recipe.name, run.snapshot, store.address, profile)

@@ -23,6 +23,7 @@ def _rows(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, str, 
     for name, field in model.model_fields.items():
         kinds = list(_kinds(field.annotation))
         inner = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)]
+        inner = inner if get_origin(field.annotation) is not dict else []  # described where they first stand
         if field.description:
             choices = [f"`{choice}`" for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
             text = " ".join(field.description.split()) + (f" Names: {', '.join(choices)}." if choices else "")

@@ -2,13 +2,16 @@ import itertools
 import shutil
 
 import pytest
+from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
 import ddpipe
 from ddpipe.data.progress import silent
 from ddpipe.jobs.upkeep import collect_garbage, verify
 from ddpipe.recipe import load_recipe, override
+from ddpipe.runs.weights import load_model
 from tests.helpers import jsonl, write
+from tests.train.runs import lines, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -61,3 +64,29 @@ def test_new_files_and_gc_do_not_change_a_resumed_run_but_other_settings_are_ref
     assert verify(site, silent).missing == []
     with pytest.raises(ddpipe.UserError, match="of another run"):
         ddpipe.Dataset(override(recipe, {"seed": 1}), site.workspace, state=state)
+
+
+def test_a_dict_is_a_recipe_and_each_row_names_its_source(tmp_path, site, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for word in ("one", "two"):
+        write(tmp_path / f"{word}.jsonl", jsonl(f"{word} " * size for size in range(20, 120)))
+    data = {"tokenizer": "builtin-4k", "holdout": 0.1, "sources": ["one.jsonl", {"path": tmp_path / "two.jsonl"}]}
+    for layout in ({}, {"kind": "best-fit"}, {"transform": {"from_length": 16, "to_length": 64}}):
+        recipe = {"data": data, "layout": {"min_length": 16, "max_length": 64} | layout}
+        dataset = ddpipe.Dataset(recipe | {"schedule": {"tokens_per_step": 512}}, site.workspace, 1, 2)
+        for batch in [*dataset, *dataset.held_out()]:
+            texts = [dataset.tokenizer.decode(row) for row in batch.targets]
+            assert all(source in text for source, text in zip(batch.sources, texts, strict=True))
+            assert layout.get("kind") or not any("one" in text and "two" in text for text in texts)
+    assert data["sources"][0] == "one.jsonl"
+    assert (dataset.vocab_size, dataset.tokenizer.decode(dataset.tokenizer.encode("Ünï 中"))) == (4096, "Ünï 中")
+
+
+def test_the_held_out_batches_give_the_trainers_own_loss(recipe_file, site):
+    result = train(load_recipe(recipe_file), site)
+    model, batches = load_model(result.checkpoint)[0], list(ddpipe.Dataset(recipe_file, site.workspace).held_out())
+    nats = sum(
+        cross_entropy(model(b.inputs).flatten(0, 1), b.targets.flatten(), reduction="sum").item() for b in batches
+    )
+    scored = lines(result.run_dir, "held_out.jsonl")[-1]
+    assert nats / sum(batch.step_targets for batch in batches) == pytest.approx(scored["loss"], rel=1e-5)

@@ -12,6 +12,7 @@ from ddpipe.jobs.pipeline import choose_run, plan_recipe, prepare
 from ddpipe.jobs.upkeep import verify
 from ddpipe.layout.layout import Layout
 from ddpipe.recipe import Site, override, parse_recipe
+from ddpipe.runs.checkpoints import read_manifest
 from ddpipe.runs.run import Run
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import Store
@@ -71,3 +72,9 @@ def test_nothing_stored_is_tokenized_again_and_its_indexes_gain_checks_without_t
     Path("away").rename("a.jsonl")
     tokenized = prepare(recipe, site).tokenized
     assert (tokenized.built, tokenized.snapshot.id, len(store.sizes("heads"))) == (0, run.snapshot, 1)
+
+
+def test_a_copy_of_a_manifest_has_the_stored_bytes_which_go_into_ids(stored, tmp_path):
+    [file] = stored[0].workspace.glob("runs/*/checkpoints/*/model.json")
+    Store(str(tmp_path)).save("copy.json", read_manifest(file.parent))
+    assert (tmp_path / "copy.json").read_bytes() == file.read_bytes()

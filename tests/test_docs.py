@@ -12,10 +12,12 @@ import pytest
 import typer
 
 from ddpipe.cli import load_commands
+from ddpipe.jobs.upkeep import list_runs
 from ddpipe.recipe import load_recipe
 from tests.conftest import ROOT
 from tests.flows.stack import Background
 from tests.helpers import ddpipe, ddpipe_json, write
+from tests.train.runs import train
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -95,3 +97,14 @@ def test_the_commands_run(corpus, tmp_path, monkeypatch):
             if ">" in command:  # a short run will do
                 write(tmp_path / command[-1], re.sub(r"steps: \w+", "steps: 20", done.stdout))
     assert checkpoint
+
+
+def test_the_branches_train_as_written(corpus, tmp_path, site):
+    shutil.copytree(corpus, tmp_path / "corpus")
+    write(tmp_path / "books" / "a.txt", (corpus / "topics.jsonl").read_text().upper().replace("{", "")[:99_000])
+    recipes = blocks(ROOT / "docs" / "branching.md", "yaml")
+    for text in recipes:
+        train(load_recipe(write(tmp_path / ("branch.yaml" if "extends" in text else "trunk.yaml"), text)), site)
+    trunk, *branches = list_runs(site)
+    assert [(run["state"], run["parent"]) for run in branches] == [("finished", trunk["name"])] * 4
+    assert [run["parent_step"] for run in branches] == [40, 20, 40, 10]

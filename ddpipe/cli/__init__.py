@@ -9,7 +9,7 @@ from typer import Typer
 
 from ddpipe.cli.app import make_app
 
-_IN_ORDER_OF_HELP = "jobs data training models servers"
+_IN_ORDER_OF_HELP = "jobs data training models runs servers"
 
 
 def load_commands(with_site: bool = True) -> Typer:

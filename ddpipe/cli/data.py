@@ -80,7 +80,7 @@ def plan(
     report = plan_report(recipe, planned, site, measured)
     path = report.save(site.workspace / "reports" / f"{recipe.name}-plan.html")
     emit(as_json, plan_summary(recipe, planned, site, measured) | {"report": path}, *shown(report), f"Report: {path}")
-    for warning in planned.warnings:
+    for warning in report.warnings:
         log.warning(warning)
 
 

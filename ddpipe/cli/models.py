@@ -1,5 +1,6 @@
-"""Commands on trained models: `eval`, `export` and `dashboard`."""
+"""Commands on trained models: `eval`, `sample` and `export`."""
 
+import math
 import os.path
 import re
 from collections.abc import Iterator
@@ -8,13 +9,11 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
 from rich.console import RenderableType
 from typer import Argument, Option
 
 from ddpipe.cli import output
 from ddpipe.cli.app import Json, command
-from ddpipe.cli.output import emit, shown
 from ddpipe.errors import UserError
 
 if TYPE_CHECKING:
@@ -69,6 +68,26 @@ def _split(item: str) -> list[str]:
 
 
 @command()
+def sample(
+    site: "Site",
+    model: Annotated[str, Argument(metavar="MODEL", help="A run, a checkpoint, a model's folder or a hub name.")],
+    prompt: Annotated[str, Option(metavar="TEXT", help="The text to go on from.")] = "",
+    tokens: Annotated[int, Option(metavar="N", min=1, max=10**6, help="The most to write.")] = 100,
+    temperature: Annotated[float, Option(metavar="T", min=0, max=100, help="0 is greedy.")] = 0.8,
+    seed: Annotated[int, Option(metavar="N", min=0, max=2**63 - 1)] = 0,
+    as_json: Json = False,
+) -> None:
+    """Have a model write text."""
+    from ddpipe.jobs.evaluation import sample_model
+
+    if math.isnan(temperature):
+        raise UserError("--temperature is not a number; give one from 0 to 100")
+    prompt = prompt.encode(errors="replace").decode()  # an argument may hold bytes that are no text
+    text = sample_model(model, site, prompt, tokens, temperature, seed)
+    output.emit(as_json, {"prompt": prompt, "text": text}, prompt + text)
+
+
+@command()
 def export(
     site: "Site",
     checkpoint: Annotated[str, Argument(metavar="CHECKPOINT", help="A run, or a folder under its checkpoints/.")],
@@ -81,7 +100,7 @@ def export(
     from ddpipe.runs.models import model_folder
 
     path = folder.resolve()
-    architecture = export_model(Path(model_folder(checkpoint, site)), path, dtype.value)["architectures"][0]
+    architecture = export_model(Path(model_folder(checkpoint, site, hub=False)), path, dtype.value)["architectures"][0]
     output.emit(as_json, {"path": path, "architecture": architecture}, f"Wrote {path} ({architecture})")
 
 
@@ -107,49 +126,19 @@ def tables(scores: dict[str, Any]) -> Iterator[RenderableType]:
         rows = [[length, *cells.values()] for length, cells in grid.items()]
         yield output.table(["Length", *grid[probes[0]["length"]]], rows, "Passkey % by depth")
 
-    if held_out := scores.get("held_out"):
-        rows = [
-            [name, f"{sums['loss']:.4f}", f"{sums['bits_per_byte']:.4f}", sums["tokens"]]
-            for name, sums in [*held_out["by_source"].items(), ("(all)", held_out)]
+    def losses(sets: dict[str, Any]) -> list[list[Any]]:
+        return [
+            [name, f"{own['loss']:.4f}", f"{own['bits_per_byte']:.4f}", own["tokens"]] for name, own in sets.items()
         ]
+
+    held_out = scores.get("held_out", {})
+    if sets := held_out.get("validation"):
+        yield output.table(["Set", "Loss", "Bits per byte", "Tokens"], losses(sets), "Validation sets")
+    if "loss" in held_out:
+        rows = losses(held_out["by_source"] | {"(all)": held_out})
         yield output.table(["Source", "Loss", "Bits per byte", "Tokens"], rows, "Held-out documents")
         rows = [
             [f"{span['start']} to {span['end']}", f"{span['loss']:.4f}", span["tokens"]]
             for span in held_out["by_position"]
         ]
         yield output.table(["Position", "Loss", "Tokens"], rows)
-
-
-@command()
-def dashboard(
-    site: "Site",
-    experiment: Annotated[str | None, typer.Argument(help="A recipe, or its name. Default: the latest run's.")] = None,
-    as_json: Json = False,
-) -> None:
-    """Write an HTML report across an experiment's runs, and one for each run."""
-    from ddpipe.recipe.files import load_recipe, packaged_recipes
-    from ddpipe.report import experiment_report, run_report
-    from ddpipe.runs.run import all_runs
-    from ddpipe.store.files import Store
-
-    every = all_runs(Store.of(site))
-    if not every:
-        raise UserError(f"{Store.of(site).address} has no runs. Give the --workspace that you trained in.")
-    name = experiment or every[-1].recipe.name
-    if experiment and (Path(experiment).is_file() or experiment in packaged_recipes()):
-        name = load_recipe(experiment).name
-    runs = [run for run in every if run.recipe.name == name]
-    if not runs:
-        raise UserError(
-            f"no run is named {name!r}. There are: {', '.join(sorted({run.recipe.name for run in every}))}."
-        )
-    report = experiment_report(name, runs, site)
-    path = report.save(site.workspace / "reports" / f"{name}-dashboard.html")
-    pages = {run.name: run_report(run, site).save(run.folder(site) / "report.html") for run in runs}
-    emit(
-        as_json,
-        {"report": path, "runs": pages},
-        *shown(report, "Runs"),
-        f"Report: {path}",
-        "Each run's own is report.html in its folder.",
-    )

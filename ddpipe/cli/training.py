@@ -51,9 +51,10 @@ def _show(result: "TrainResult", as_json: bool) -> None:
     ]
     emit(
         as_json,
-        result._asdict() | {"buckets": buckets, "held_out_loss": scores[0]["loss"] if scores else None},
+        result._asdict() | {"buckets": buckets, "held_out_loss": scores[0].get("loss") if scores else None},
         table(["Length", "Steps", "First loss", "Last loss", "Tokens/s"], rows),
-        *(f"Held-out loss: {s['loss']:.4f} ({s['bits_per_byte']:.4f} bits per byte)" for s in scores),
+        *(f"Held-out loss: {s['loss']:.4f} ({s['bits_per_byte']:.4f} bits per byte)" for s in scores if "loss" in s),
+        *(f"Loss on {name}: {own['loss']:.4f}" for s in scores for name, own in s.get("validation", {}).items()),
         f"Trained {result.steps:,} steps. Metrics: {result.run_dir / metrics.METRICS}",
         f"Checkpoint: {result.checkpoint}",
     )

@@ -4,15 +4,16 @@ import itertools
 import os
 import re
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 
 import numpy as np
 
-from ddpipe.data.readers import PACKED, PROSE, TOKEN_FORMATS, open_part, read, suffix_of
+from ddpipe.data.readers import PACKED, PROSE, SHARD_SUFFIXES, TOKEN_FORMATS, open_part, read, suffix_of
 from ddpipe.data.readers.records import HOPELESS, File, Part, Rejected
 from ddpipe.data.readers.streams import HEAD
 from ddpipe.data.readers.tokens import LLMC_TYPES, NUMPY_MAGIC, bare_type
+from ddpipe.data.strays import is_stray
 from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source
@@ -118,19 +119,28 @@ def about_texts(doubts: Mapping[str, str]) -> Iterator[str]:
 _SPLIT = re.compile(r"(?<![a-z])(?:(train(?:ing)?)|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval)(?![a-z])", re.IGNORECASE)
 
 
-def splits(addresses: list[str]) -> tuple[list[str], list[str]]:
-    """The files of a train split, and those of test and validation splits. There are none unless both are there,
-    and most names tell theirs: among articles, one on trains and one on tests mean nothing."""
-    shared = os.path.commonprefix(addresses).rfind("/") + 1  # noqa: RUF071  (some may be on S3)
-    words = {address: found[-1] for address in addresses if (found := _SPLIT.findall(address[shared:]))}
-    train, others = ([address for address, word in words.items() if bool(word) == own] for own in (True, False))
-    return (train, others) if train and others and 2 * len(words) > len(addresses) else ([], [])
+def held_back_splits(groups: Iterable[list[str]]) -> set[str]:
+    """Those of test and validation splits, in any group that has a train split too.
+
+    Among articles, one on trains and one on tests mean nothing. So a name counts if most names in its group tell a
+    split, or if it is a shard whose name, or folder's, starts with the word.
+    """
+    found: set[str] = set()
+    for addresses in groups:
+        shared = os.path.commonprefix(addresses).rfind("/") + 1  # noqa: RUF071  (some may be on S3)
+        words = {own: last for own in addresses for last in _SPLIT.finditer(own, shared)}
+        if 2 * len(words) <= len(addresses):
+            leading = (own for own, word in words.items() if own[word.start() - 1] == "/")
+            words = {own: words[own] for own in leading if suffix_of(own) in SHARD_SUFFIXES}
+        if any(word[1] for word in words.values()):
+            found |= {own for own, word in words.items() if not word[1]}
+    return found
 
 
 def about_names(sources: list[list[str]]) -> Iterator[str]:
     """Warnings on the addresses of each source's files."""
     every = [address for own in sources for address in own]
-    if tests := sorted({address for own in (every, *sources) for address in splits(own)[1]}):
+    if tests := sorted(held_back_splits([every, *sources])):
         yield (
             f"{_some(tests)} named as test or validation data, and would be trained on beside the train split. "
             "Narrow the source to that split, with a path such as FOLDER/train*; `ddpipe init` writes one."
@@ -140,6 +150,14 @@ def about_names(sources: list[list[str]]) -> Iterator[str]:
     known = set(every)
     if copies := sorted(name for name in known if (first := copy.sub(r"\1", name)) != name and first in known):
         yield f"{_some(copies)} named like a copy of a file beside it, and both are read. Remove any that is one."
+
+
+def about_left_out(names: list[str]) -> Iterator[str]:
+    if texts := [name for name in names if suffix_of(name) in ("txt", "html", *PROSE) and not is_stray(name)]:
+        yield (
+            f"{_some(texts)} left out, as plain text among shards. To train on such files, give them a source "
+            "of their own, with a path such as FOLDER/*.txt."
+        )
 
 
 def _some(addresses: list[str]) -> str:

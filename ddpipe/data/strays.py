@@ -24,12 +24,12 @@ _DESCRIPTIONS = re.compile(r"(^|/)(dataset_(infos?|dict)|manifest)\.json$")
 _MAPPED = re.compile(r"(^|/)cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow$")
 _HUB_CACHE = re.compile(r"(.*/(?:datasets|models)--[^/]+)/(?:snapshots/([^/]+)/)?")
 _TABLE_LOG = re.compile(r"(^|/)(_delta_log|\.hoodie)/")
-_NOTES = re.compile(
-    r"(^|/)(readme|licen[cs]e|copying|notice|changelog|citation|\w*sums|wget-log|robots|[\w.-]*urls?)(?![a-z0-9])[^/]*$",
-    re.IGNORECASE,
-)
+_NOTE_NAMES = r"(^|/)(readme|licen[cs]e|copying|notice|changelog|citation|\w*sums)"
+_NOTES = re.compile(rf"{_NOTE_NAMES}(?![a-z0-9])[^/]*$", re.IGNORECASE)
+_PLAIN_NOTES = re.compile(rf"{_NOTE_NAMES}(\.\w+)?$", re.IGNORECASE)
 _PROGRAMS = {"py", "ipynb", "sh", "yaml", "yml", "toml", "cfg", "ini"}
-_LOGS = {"log", "out", "err"}
+_OF_A_DOWNLOAD = re.compile(r"(^|/)(wget-log(\.\d+)?|nohup\.out|robots\.txt|([\w.-]*[_.-])?urls?(\.txt)?)$")
+_LOGS = re.compile(r"\.(log|out|err)(\.\d+)?$")
 
 
 def without_working_files(files: dict[str, File]) -> dict[str, File]:
@@ -42,7 +42,7 @@ def without_working_files(files: dict[str, File]) -> dict[str, File]:
     _drop_dataset_caches(kept)
     # These are copies beside the data, but a path that names nothing else means them.
     kept = {name: file for name, file in kept.items() if not _MAPPED.search(name)} or kept
-    return _one_revision(kept) or kept
+    return _one_revision(kept)
 
 
 def _describes(file: File) -> bool:
@@ -75,57 +75,82 @@ def _drop_dataset_caches(files: dict[str, File]) -> None:
 def _one_revision(files: dict[str, File]) -> dict[str, File]:
     """The hub's cache has each file under blobs/, and again under every revision in snapshots/."""
     cached = {name: found for name, file in files.items() if (found := _HUB_CACHE.match(file.address))}
-    by_address, chosen = {file.address: file for file in files.values()}, {}
-    for cache in {found[1] for found in cached.values()}:
-        revisions = {found[2] for found in cached.values() if found[1] == cache and found[2]}
-        main = by_address.get(f"{cache}/refs/main")
-        chosen[cache] = (revisions & {_content(main, 100).decode("latin-1").strip()} if main else None) or revisions
-        if len(chosen[cache]) > 1:
+    by_address, dropped = {file.address: file for file in files.values()}, set()
+    for cache in {found[1] for found in cached.values() if found[2]}:
+        own = {name: found[2] for name, found in cached.items() if found[1] == cache}
+        with_shards = {revision for name, revision in own.items() if revision and suffix_of(name) in SHARD_SUFFIXES}
+        revisions, main = with_shards or set(filter(None, own.values())), by_address.get(f"{cache}/refs/main")
+        chosen = (revisions & {_content(main, 100).decode("latin-1").strip()} if main else None) or revisions
+        if len(chosen) > 1:
             raise UserError(f"{cache} holds several revisions, so its data would repeat. Name one under snapshots/.")
-    return {n: file for n, file in files.items() if n not in cached or cached[n][2] in chosen[cached[n][1]]}
+        dropped |= {name for name, revision in own.items() if revision not in chosen}
+    return {name: file for name, file in files.items() if name not in dropped}
 
 
 def without_notes(parts: list[Part], source: Source) -> list[Part]:
-    """Among text files a README is one more document. Among shards it is a note about them, and so is any plain
-    text in or above their folders, unless it outnumbers and outweighs them."""
+    """Among text files a README is one more document. Among shards it is a note about them, and so are logs, and any
+    plain text in or above their folders, unless that is the bulk of the source."""
+    if source.format == "lines" or source.separator:
+        notes = (_PLAIN_NOTES, _OF_A_DOWNLOAD)
+        return [part for part in parts if not any(own.search(part.file.name) for own in notes)] or parts
     data = [part for part in parts if not _is_note(part.file.name)]
-    if not data:
+    if not data or source.format == "text":
         return parts
-    if source.format != "auto" or source.separator:  # the recipe says how to read the rest
-        return parts if source.format == "text" and not source.separator else data
-    sniffed: dict[str, str] = {}
+    kind = _Sniffer(source).kind
+    logs = dict.fromkeys(part for part in data if _is_log(part.file.name))
+    if source.format != "auto":  # the recipe says how to read the rest
+        return [part for part in data if part not in logs or kind(part) == "shard"] or data
 
-    def kind(part: Part) -> str:
+    # A corpus of text may have millions of files, so its largest few speak for it.
+    named = [part for part in data if suffix_of(part.file.name) in SHARD_SUFFIXES]
+    largest = sorted([part for part in data if part not in logs] or data, key=lambda part: -part.file.size)[:5]
+    mostly_text = kind(largest[0]) != "shard"
+    if all(kind(part) != "shard" for part in [*named, *largest, *list(logs)[:5]]) or (
+        mostly_text and len(data) > 1000 + 2 * len(named)
+    ):
+        return parts
+    shards = [part for part in data if kind(part) == "shard"]
+    above = {folder for part in shards for folder in PurePosixPath(part.file.name).parents}
+    beside = [part for part in data if PurePosixPath(part.file.name).parent in above and part not in logs]
+    texts, pages = ([part for part in beside if kind(part) == own] for own in ("text", "page"))
+    if _prevail(texts + pages * (len(pages) > 9), shards):  # a few pages are errors, and many are a crawl
+        return parts if mostly_text else data
+    strays = {*texts, *pages, *(part for part in logs if kind(part) == "text")}
+    return [part for part in data if part not in strays] if strays or not mostly_text else parts
+
+
+class _Sniffer:
+    def __init__(self, source: Source) -> None:
+        self.source, self.known = source.model_copy(update={"format": "auto"}), dict[str, str]()
+
+    def kind(self, part: Part) -> str:
         """Of a series of large files, one is opened."""
         name, size = part.file.name, part.file.size
         if suffix_of(name) in SHARD_SUFFIXES or part.sidecars or not size:
             return "shard" if size else "empty"
         series = re.sub(r"\d+", "0", name) if size > 2**20 else name
-        if series not in sniffed:
-            with open_part(part, source) as (found, stream):
-                sniffed[series] = "shard" if found != "text" else "page" if WEB_PAGE.match(stream.peek(HEAD)) else found
-        return sniffed[series]
-
-    # A corpus of text may have millions of files, so its largest few speak for it.
-    named = [part for part in data if suffix_of(part.file.name) in SHARD_SUFFIXES]
-    largest = sorted(data, key=lambda part: -part.file.size)[:5]
-    if not any(kind(part) == "shard" for part in named + largest):
-        return parts
-    if kind(largest[0]) == "text" and len(data) > 1000 + 2 * len(named):
-        return parts
-    shards = [part for part in data if kind(part) == "shard"]
-    above = {folder for part in shards for folder in PurePosixPath(part.file.name).parents}
-    beside = [part for part in data if PurePosixPath(part.file.name).parent in above]
-    texts = [part for part in beside if kind(part) == "text"]
-    strays = set() if _prevail(texts, shards) else {*texts, *(part for part in beside if kind(part) == "page")}
-    return [part for part in data if part not in strays] if strays or kind(largest[0]) == "shard" else parts
+        if series not in self.known:
+            with open_part(part, self.source) as (found, stream):
+                page = WEB_PAGE.match(stream.peek(HEAD))
+            self.known[series] = "shard" if found != "text" else "page" if page else found
+        return self.known[series]
 
 
 def _prevail(texts: list[Part], shards: list[Part]) -> bool:
-    return len(texts) > len(shards) and sum(p.file.size for p in texts) > sum(p.file.size for p in shards)
+    size = sum(part.file.size for part in texts)
+    return size > sum(part.file.size for part in shards) and (len(texts) > len(shards) or size > 10**5)
 
 
 def _is_note(name: str) -> bool:
-    suffix = suffix_of(re.sub(r"\.\d+$", "", name))
+    suffix = suffix_of(name)
     prose = suffix in ("", "md", "markdown", "rst", "txt", "cff", "html")
-    return suffix in _PROGRAMS | _LOGS or (prose and bool(_NOTES.search(name)))
+    return suffix in _PROGRAMS or (prose and bool(_NOTES.search(name)))
+
+
+def _is_log(name: str) -> bool:
+    return bool(_LOGS.search(name) or _OF_A_DOWNLOAD.search(name))
+
+
+def is_stray(name: str) -> bool:
+    """Whether its name alone says that it is no document."""
+    return _is_note(name) or _is_log(name) or bool(LITTER.search(name) or _HUB_CACHE.match(f"/{name}"))

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 from pydantic import BaseModel
 
-from ddpipe.data.doubts import about_names, about_texts
+from ddpipe.data.doubts import about_left_out, about_names, about_texts
 from ddpipe.data.listing import list_source, real_address
 from ddpipe.data.progress import Mapper, Progress
 from ddpipe.data.readers.records import Rejected
@@ -123,6 +123,10 @@ class Corpus(NamedTuple):
     left_out: list[str]
     warnings: list[str]
 
+    @property
+    def addresses(self) -> set[str]:
+        return {real_address(part.file.address) for unit in self.units for part in unit.parts}
+
 
 def list_corpus(recipe: Recipe, site: Site) -> Corpus:
     corpus, addresses = Corpus([], [], []), []
@@ -136,7 +140,7 @@ def list_corpus(recipe: Recipe, site: Site) -> Corpus:
         corpus.warnings.append(
             f"{len(twice):,} files are read more than once, through links or by two sources: first {twice[0]}"
         )
-    corpus.warnings.extend(about_names(addresses))
+    corpus.warnings.extend([*about_names(addresses), *about_left_out(corpus.left_out)])
     for warning in corpus.warnings:  # before the costly work
         log.warning(warning)
     return corpus

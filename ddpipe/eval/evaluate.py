@@ -19,7 +19,7 @@ from ddpipe.errors import UserError
 from ddpipe.eval import generation, loading, passkey, scoring
 from ddpipe.eval.catalog import MEANS, TASKS, weights
 from ddpipe.eval.examples import Example
-from ddpipe.eval.held_out import documents_for, held_out_loss
+from ddpipe.eval.held_out import held_out_loss, score_texts, texts_for
 from ddpipe.eval.language_model import Ids, LanguageModel
 from ddpipe.eval.tasks import Evaluation
 from ddpipe.ranks.world import ALONE, World
@@ -143,14 +143,14 @@ def _with_length(model: LanguageModel, evaluation: Evaluation) -> LanguageModel:
 def _held_out(model: LanguageModel, text: StoredRun | None, world: World) -> Result:
     if not text:
         raise UserError("held_out needs a run's documents: give --run NAME, or other tasks with --tasks")
-    if record := held_out_loss(model, documents_for(model, text), world):
+    if record := score_texts(texts_for(model, text), lambda documents: held_out_loss(model, documents, world)):
         return record | {"run": text.run.name}
     raise UserError(f"the run {text.run.name} holds out no document; raise data.holdout in its recipe")
 
 
 def _filler(model: LanguageModel, text: StoredRun | None) -> tuple[Ids, str | None]:
     """The text to hide a passkey in, and the run that it is from."""
-    if text and (documents := documents_for(model, text)):
+    if text and (documents := texts_for(model, text).held_out):
         gap = model.encode_continuations(["\n\n"])[0]
         pieces = [piece for document in documents for piece in (document.tokens[:-1], gap)]
         return np.concatenate(pieces, dtype=np.int32, casting="unsafe"), text.run.name

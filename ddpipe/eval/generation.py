@@ -1,8 +1,10 @@
-"""Greedy generation with a KV cache, for the tasks whose answer the model writes."""
+"""Generation with a KV cache: greedy, for the tasks whose answer the model writes, and samples."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from ddpipe.eval.examples import Example, holds_answer
@@ -60,3 +62,30 @@ def first_lines(model: LanguageModel, prompts: Sequence[Ids], new_tokens: int) -
             active = [active[row] for row in following]
         tokens = torch.tensor(list(following.values()), device=model.device)[:, None]
         position += 1
+
+
+@torch.no_grad()
+def continuation(model: LanguageModel, context: Ids, temperature: float, seed: int) -> Iterator[int]:
+    """Tokens without end. When the model's context is full, it goes on from the later half."""
+    ids, generator = model.prompt(context), torch.Generator().manual_seed(seed)
+    window = model.shortened(ids, len(ids) - model.max_length)
+    while True:
+        tokens, room = model.padded([window]), min(model.max_length - len(window), 1024)
+        cache = model.new_cache(tokens, room)
+        for _ in range(room + 1):
+            at = torch.zeros_like(tokens, dtype=torch.bool)
+            at[:, -1] = True
+            logits = finite(model.read(tokens, at, cache))[0].double().cpu()
+            chances = ((logits - logits.max()) / temperature).softmax(0) if temperature else None
+            token = int(logits.argmax() if chances is None else torch.multinomial(chances, 1, generator=generator))
+            yield token
+            window, tokens = np.append(window, token), torch.tensor([[token]], device=model.device)
+        if len(window) > model.max_length:
+            window = model.shortened(window, len(window) - max(1, model.max_length // 2))
+
+
+def until_end(model: LanguageModel, context: Ids, tokens: Iterable[int]) -> str:
+    """Decoded behind their context, since some tokenizers drop the space that a text starts with."""
+    before, written = context.tolist()[-8:], list(itertools.takewhile(lambda token: token not in model.ends, tokens))
+    lead, whole = model.decode(before), model.decode(before + written)
+    return whole[len(lead) :] if whole.startswith(lead) else model.decode(written)

@@ -6,7 +6,7 @@ Each document is scored alone, from its start, so that the figures of all layout
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,13 +16,31 @@ from torch.nn.functional import cross_entropy
 from ddpipe.data.tokenizer import load_tokenizer
 from ddpipe.eval.language_model import LanguageModel
 from ddpipe.eval.scoring import finite
-from ddpipe.layout.holdout import HeldOut, held_out_documents
+from ddpipe.layout.holdout import HeldOut, held_out_documents, validation_documents
 from ddpipe.model.loss import PADDING
 from ddpipe.ranks.world import ALONE, World
-from ddpipe.runs.run import StoredRun
+from ddpipe.runs.run import Run, StoredRun
 from ddpipe.schedule.plan import Plan
+from ddpipe.store.files import Store
 
 FIRST_SPAN = 16
+
+
+class Texts(NamedTuple):
+    held_out: list[HeldOut]
+    validation: list[HeldOut]
+    """Each set is a source."""
+
+
+def run_texts(store: Store, run: Run) -> Texts:
+    most = run.recipe.eval.held_out_tokens
+    validation = validation_documents(store, run.validation, most) if run.validation else []
+    return Texts(held_out_documents(store, run.corpus, run.recipe.data.holdout, most), validation)
+
+
+def score_texts(texts: Texts, score: Callable[[list[HeldOut]], dict[str, Any] | None]) -> dict[str, Any] | None:
+    held_out, sets = map(score, texts)
+    return (held_out or {}) | {"validation": sets["by_source"]} if sets else held_out
 
 
 @torch.no_grad()
@@ -51,14 +69,10 @@ def score_held_out(
     by_position = torch.zeros(2, max_length, dtype=torch.float64)
 
     rank, ranks = world.rank, world.size
-    batches = list(_batches(documents, max_length, batch_tokens))
+    batches = list(in_batches(documents, max_length, batch_tokens))
     batches += [(batches[-1][0], [])] * (-len(batches) % ranks)
     for length, group in batches[rank::ranks]:
-        targets = torch.full((max(1, batch_tokens // length), length), PADDING)
-        for row, document in enumerate(group):
-            targets[row, : len(document.tokens)] = torch.tensor(document.tokens[:length].astype("int64"))
-        inputs = targets.clamp(min=0).roll(1, dims=1)
-        inputs[:, 0] = start
+        inputs, targets = padded_rows(group, max(1, batch_tokens // length), length, start)
         real = targets != PADDING
         losses = token_losses(inputs.to(device), targets.to(device)).view_as(targets).cpu().double()
         losses = losses.where(real, 0)
@@ -75,7 +89,17 @@ def score_held_out(
     }
 
 
-def _batches(
+def padded_rows(documents: Sequence[HeldOut], rows: int, length: int, start: int) -> tuple[Tensor, Tensor]:
+    """Inputs and targets, with a document's first tokens in each row."""
+    targets = torch.full((rows, length), PADDING)
+    for row, document in enumerate(documents):
+        targets[row, : len(document.tokens)] = torch.tensor(document.tokens[:length].astype("int64"))
+    inputs = targets.clamp(min=0).roll(1, dims=1)
+    inputs[:, 0] = start
+    return inputs, targets
+
+
+def in_batches(
     documents: Sequence[HeldOut], max_length: int, batch_tokens: int
 ) -> Iterator[tuple[int, Sequence[HeldOut]]]:
     """The longest documents first, so that shorter ones fill the spare rows of a length."""
@@ -107,16 +131,17 @@ def _spans(by_position: Tensor) -> Iterator[dict[str, Any]]:
 PIECE = 2048
 
 
-def documents_for(model: LanguageModel, source: StoredRun) -> list[HeldOut]:
-    """The run's held-out documents, in the tokens of the model that is scored on them."""
+def texts_for(model: LanguageModel, source: StoredRun) -> Texts:
+    """The run's texts, in the tokens of the model that is scored on them."""
     store, run = source
-    spec = Plan.load(store, run.plan).tokenizer
-    found = held_out_documents(store, run.corpus, run.recipe.data.holdout, run.recipe.eval.held_out_tokens)
-    if model.tokenizer_id == spec.id or not found:
-        return found
-    decode = load_tokenizer(store, spec).decode
-    encoded = model.encode([decode(document.tokens[:-1].tolist()) for document in found])
-    return [HeldOut(own.source, np.append(ids, model.ends[0])) for own, ids in zip(found, encoded, strict=True)]
+    spec, texts = Plan.load(store, run.plan).tokenizer, run_texts(store, run)
+
+    def again(found: list[HeldOut]) -> list[HeldOut]:
+        decode = load_tokenizer(store, spec).decode
+        encoded = model.encode([decode(document.tokens[:-1].tolist()) for document in found]) if found else []
+        return [HeldOut(own.source, np.append(ids, model.ends[0])) for own, ids in zip(found, encoded, strict=True)]
+
+    return texts if model.tokenizer_id == spec.id else Texts(*map(again, texts))
 
 
 def held_out_loss(model: LanguageModel, documents: list[HeldOut], world: World = ALONE) -> dict[str, Any] | None:

@@ -1,22 +1,27 @@
-"""Loading a model to score: a checkpoint, or a model from elsewhere."""
+"""Loading a model to score or to sample from: a checkpoint, or a model from elsewhere."""
 
+import itertools
+import logging
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ddpipe.data.tokenizer import Tokenizer
 from ddpipe.errors import UserError
+from ddpipe.eval.generation import continuation, until_end
 from ddpipe.eval.language_model import LanguageModel
 from ddpipe.model import hub
 from ddpipe.model.attention import Cache
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.transformer import Transformer
+from ddpipe.ranks.world import local_device
 from ddpipe.runs.checkpoints import is_checkpoint
 from ddpipe.runs.weights import load_model, pretrained_weights
+
+log = logging.getLogger(__name__)
 
 
 def load(
@@ -57,11 +62,8 @@ def _network(
 
 
 def language_model(network: Transformer, tokenizer: Tokenizer, start: list[int], ends: list[int]) -> LanguageModel:
-    def read(tokens: Tensor, at: Tensor, cache: Any) -> Tensor:
-        return network.logits(network.hidden(tokens, cache=cache)[at])
-
     return LanguageModel(
-        read=read,
+        read=network.read,
         new_cache=lambda first, room: Cache(torch.full_like(first[:, 0], first.shape[1]), room),
         select=Cache.select,
         encode=tokenizer.encode,
@@ -72,3 +74,12 @@ def language_model(network: Transformer, tokenizer: Tokenizer, start: list[int],
         max_length=network.config.max_length,
         device=network.head_weight.device,
     )
+
+
+def sample(name: str, prompt: str, tokens: int, temperature: float, seed: int) -> str:
+    device = local_device()
+    model = load(name, device, torch.bfloat16 if device.type == "cuda" else torch.float32)
+    [context] = model.encode([prompt])
+    if (excess := len(model.prompt(context)) - model.max_length) > 0:
+        log.warning(f"The prompt is longer than the model's context, so its first {excess:,} tokens are dropped.")
+    return until_end(model, context, itertools.islice(continuation(model, context, temperature, seed), tokens))

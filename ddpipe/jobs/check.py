@@ -239,7 +239,7 @@ class Checker:
                     meter.record(batch, stepper.step(batch, 1e-4), 1e-4, waited)
                     asked = time.perf_counter()
                 meter.flush()
-            first, *rest = world.first(partial(list, metrics.read(path)))
+            first, *rest = world.first(partial(list[dict[str, Any]], metrics.read(path)))
         losses = first["loss"], rest[-1]["loss"]
         self.judge(losses[1] < losses[0], f"{name}: in {steps} steps the loss goes from %.2f to %.2f" % losses)
         wait = sum(line["data_wait"] for line in rest) / sum(line["seconds"] for line in rest)

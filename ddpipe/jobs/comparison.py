@@ -13,9 +13,11 @@ from ddpipe.jobs.pipeline import Pipeline, plainly
 from ddpipe.recipe import Recipe, override
 from ddpipe.recipe.ids import make_key
 from ddpipe.recipe.recipe import BUILT_IN_ARMS
-from ddpipe.runs.run import Comparison, Run
+from ddpipe.runs.branches import origin_of
+from ddpipe.runs.run import Comparison
 from ddpipe.schedule.mixture import largest_budget
-from ddpipe.schedule.planner import make_plan, supply_of
+from ddpipe.schedule.planner import supply_of
+from ddpipe.schedule.rates import rates_of
 
 
 @contextmanager
@@ -57,30 +59,31 @@ def _plan_arms(recipe: Recipe, arms: dict[str, list[Recipe]], snapshot: Snapshot
     """Arms with no budget get the largest that fits them all."""
     site, store, quietly = stages.site, stages.store, replace(stages, progress=silent, stage=plainly)
     jobs = [(name, own) for name, recipes in arms.items() for own in recipes]
-    layouts, fits = [], []
+    fits, origins = [], {name: origin_of(recipes[0], site) for name, recipes in arms.items()}
     for done, (name, own) in enumerate(jobs, 1):
-        layouts.append(quietly.layout(own, snapshot))
+        origin = origins[name]
+        layout = quietly.layout(own, snapshot, origin.ancestors if origin else ())
         if not own.schedule.budget:
             with _naming(name):
-                steps = (
-                    largest_budget(supply_of(own, layouts[-1]), own.schedule) or make_plan(own, site, layouts[-1]).steps
-                )
+                steps = largest_budget(supply_of(own, layout), own.schedule) or quietly.plan(own, snapshot).steps
             fits.append((steps * own.schedule.tokens_per_step, own.schedule.tokens_per_step))
         stages.progress("layouts", done, len(jobs))
     whole_steps = math.lcm(*(step for _, step in fits))
     tokens = min((tokens for tokens, _ in fits), default=0) // whole_steps * whole_steps
 
     planned = []
-    for (name, own), layout in zip(jobs, layouts, strict=True):
+    for name, own in jobs:
         with _naming(name):
             own = own if own.schedule.budget else override(own, {"schedule.tokens": tokens})
-            planned.append((name, own, make_plan(own, site, layout)))
+            planned.append((name, own, plan := quietly.plan(own, snapshot, origins[name])))
+            rates_of(own, plan, 1)
     if not planned[0][2].ledger.held_out:
         raise UserError("no document is held out, so the arms cannot be scored. Raise data.holdout.")
 
     runs: dict[str, list[str]] = {name: [] for name in arms}
     for name, own, plan in planned:
-        runs[name].append(Run.start(store, own, plan.id, snapshot.id).name)
+        quietly.add_validation(run := stages.start(own, plan, snapshot, origins[name], quiet=True))
+        runs[name].append(run.name)
     baseline = next(name for name in (recipe.compare.baseline, "concat", *arms) if name in arms)
     comparison = Comparison(name=recipe.name, baseline=baseline, arms=runs)
     comparison.save(store)

@@ -1,5 +1,5 @@
-"""Scoring and exporting a model, for a command or a flow. Each runs in processes of its own, which give the GPUs'
-memory back and cannot take their caller down. Needs no torch."""
+"""Scoring, sampling and exporting a model, for a command or a flow. Each runs in processes of its own, which give
+the GPUs' memory back and cannot take their caller down. Needs no torch."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -36,6 +36,11 @@ def score_model(
         raise UserError(f"{model} lies in no run, so it has no held-out text. Give --tasks, or --run NAME.")
     evaluation = Evaluation(model, tasks, out, text, batch_tokens=site.micro_batch, **options)
     return on_all_ranks(Job("ddpipe.eval.evaluate:evaluate", (evaluation,), ("ddpipe", "eval")), site, progress)
+
+
+def sample_model(model: str, site: Site, prompt: str, tokens: int, temperature: float, seed: int) -> Any:
+    arguments = model_folder(model, site), prompt, tokens, temperature, seed
+    return on_ranks(Job("ddpipe.eval.loading:sample", arguments, ("ddpipe", "sample"), alone=True), 1, silent)
 
 
 def export_model(checkpoint: Path, folder: Path, dtype: str = "float32") -> Any:

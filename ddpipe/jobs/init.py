@@ -17,10 +17,10 @@ import numpy as np
 import yaml
 from pydantic import ValidationError
 
-from ddpipe.data.doubts import about_names, about_texts, inspect, splits
+from ddpipe.data.doubts import about_names, about_texts, held_back_splits, inspect
 from ddpipe.data.listing import list_source
 from ddpipe.data.readers import TOKEN_FORMATS, format_of, open_part, read
-from ddpipe.data.readers.csv import header_doubt
+from ddpipe.data.readers.csv import first_row
 from ddpipe.data.readers.records import NoSuchFieldError, Part
 from ddpipe.data.readers.streams import HEAD, is_plain, open_raw
 from ddpipe.errors import UserError
@@ -74,7 +74,7 @@ def _sources(path: str, own: tuple[str, ...]) -> list[Source]:
     folders: dict[str, list[str]] = {}
     for file in files:
         folders.setdefault(file.address.removesuffix(file.name) + file.name.split("/")[0], []).append(file.address)
-    tests = {address for group in ([f.address for f in files], *folders.values()) for address in splits(group)[1]}
+    tests = held_back_splits([[file.address for file in files], *folders.values()])
     if any("/" not in file.name for file in files) or "*" in path or not 1 < len(folders) <= _MOST_SOURCES:
         folders = {path: [file.address for file in files]}
     sources, skipped = [], []
@@ -143,17 +143,19 @@ def _guess(source: Source, part: Part, error: NoSuchFieldError) -> str:
 def _by_number(field: str, source: Source, part: Part) -> str:
     """In a CSV with no header, the field that was guessed is the first document."""
     with open_part(part, source) as (kind, stream):
-        doubt = header_doubt(stream.peek(HEAD), field) if kind == "csv" else None
-    if not doubt:
-        return field
-    column, sure = doubt
-    if not sure:
-        raise UserError(
-            f"{part.file.address} may have no header: its first row has {field[:60]!r} in the column with the most "
-            f"text. If that is data, give --text-field {column}, the column's number; else give --text-field the name."
-        )
-    log.warning(f"{part.file.address} has no header, so text_field is its column's number, {column}.")
-    return str(column)
+        row, column = first_row(stream.peek(HEAD), field) if kind == "csv" else ("header", 0)
+    if row == "data":
+        log.warning(f"{part.file.address} has no header, so text_field is its column's number, {column}.")
+        return str(column)
+    doubt = (
+        f"{part.file.address} may have no header: its first row has {field[:60]!r} in the column with the most "
+        f"text. If that is data, give --text-field {column}, the column's number; else give --text-field the name."
+    )
+    if row == "either":
+        raise UserError(doubt)
+    if row != "header":
+        log.warning(doubt)
+    return field
 
 
 def _sample(source: Source, parts: list[Part]) -> Survey:

@@ -4,10 +4,11 @@ check -> tokenize -> (find new documents) -> histograms -> decompose -> plan -> 
 """
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from ddpipe.data.histogram import Histogram, histograms
 from ddpipe.data.progress import Progress, silent
@@ -18,10 +19,14 @@ from ddpipe.eval.tasks import check_tasks, named_tasks
 from ddpipe.jobs.cluster import Cluster
 from ddpipe.layout.layout import Layout, build_layout
 from ddpipe.recipe import Recipe, Site, override
+from ddpipe.recipe.ids import make_key
+from ddpipe.runs.branches import Origin, origin_in, origin_of, warnings_on
 from ddpipe.runs.models import model_config, starts_as_before
 from ddpipe.runs.run import Run, all_runs, latest_run
-from ddpipe.schedule.plan import Plan, pinned_plan
-from ddpipe.schedule.planner import make_plan
+from ddpipe.schedule.ancestry import used_spans
+from ddpipe.schedule.mixture import largest_budget
+from ddpipe.schedule.plan import Ancestor, Plan, pinned_plan
+from ddpipe.schedule.planner import make_plan, supply_of
 from ddpipe.store.files import DamagedError, Store
 from ddpipe.store.locks import preparing
 
@@ -69,8 +74,12 @@ class Pipeline:
         `scored`, and the models of the `new` runs."""
         named_tasks(recipe.eval.tasks if scored else ())
         corpus = list_corpus(recipe, self.site)
+        sets = scored and recipe.eval.validation and list_corpus(_validation_recipe(recipe), self.site)
+        if sets and (both := corpus.addresses & sets.addresses):
+            log.warning(f"{min(both)} is in eval.validation and is trained on too. Move it out of the sources.")
         for own in new:
-            model_config(own.model, 1, own.layout.max_length)
+            if not origin_of(own, self.site):
+                model_config(own.model, 1, own.layout.max_length)
         if scored:
             self._fetch_tasks(recipe)
         return self.stage("tokenize", lambda: tokenize(recipe, self.site, corpus, self.cluster, self.progress))
@@ -78,16 +87,50 @@ class Pipeline:
     def histograms(self, snapshot: Snapshot) -> Histogram:
         return self.stage("histograms", lambda: histograms(self.site, snapshot, self.cluster, self.progress))
 
-    def layout(self, recipe: Recipe, snapshot: Snapshot) -> Layout:
-        return self.stage("decompose", lambda: build_layout(recipe, self.site, snapshot, self.cluster, self.progress))
+    def layout(
+        self, recipe: Recipe, snapshot: Snapshot, ancestors: Sequence[Ancestor] = (), corpus: Snapshot | None = None
+    ) -> Layout:
+        """Of the tokens that the ancestors have left. `corpus` is the whole, if `snapshot` is its new documents."""
 
-    def plan(self, recipe: Recipe, snapshot: Snapshot, planner: Callable[..., Any] = make_plan) -> Any:
+        def work() -> Layout:
+            used = used_spans(self.store, ancestors, snapshot, corpus or snapshot, self.cluster, self.progress)
+            return build_layout(recipe, self.site, snapshot, self.cluster, self.progress, used)
+
+        return self.stage("decompose", work)
+
+    def plan(self, recipe: Recipe, snapshot: Snapshot, origin: Origin | None = None) -> Plan:
+        """A caller that will start the run gives its `origin`, since the parent may save again in the meantime."""
         self.histograms(snapshot)  # a plan's report needs them
-        layout = self.layout(recipe, snapshot)
-        return self.stage("plan", lambda: planner(recipe, self.site, layout))
+        origin = origin or origin_of(recipe, self.site)
+        ancestors = origin.ancestors if origin else []
+        left = self.layout(recipe, snapshot, ancestors)
+        if ancestors and (again := self._with_repeats(recipe, snapshot, left, ancestors)):
+            return self.stage("plan", lambda: make_plan(again[0], self.site, again[1], ancestors, left))
+        return self.stage("plan", lambda: make_plan(recipe, self.site, left, ancestors))
+
+    def _with_repeats(
+        self, recipe: Recipe, snapshot: Snapshot, left: Layout, ancestors: Sequence[Ancestor]
+    ) -> tuple[Recipe, Layout] | None:
+        """Where a branch asks for more than is left, and `max_repeats` allows a pass beyond its ancestors': the
+        recipe and layout for going over all tokens again."""
+        schedule, supply = recipe.schedule, supply_of(recipe, left)
+        spare = schedule.max_repeats - Plan.load(self.store, ancestors[-1].plan).passes_by(ancestors[-1].steps)
+        asked = schedule.budget or math.inf
+        if spare < 0 or asked <= largest_budget(supply, schedule.model_copy(update={"max_repeats": 0})):
+            return None
+        seed = make_key("again", recipe.seed, len(ancestors)) >> 1  # or it would replay its parent's order
+        again = override(recipe, {"schedule.max_repeats": spare, "seed": seed})
+        whole = self.layout(again, snapshot)
+        enough = min(asked, largest_budget(supply, schedule))  # repeating just what is left may go further
+        return (again, whole) if largest_budget(supply_of(again, whole), again.schedule) >= enough else None
 
     def choose_run(self, recipe: Recipe, fresh: bool = False) -> Choice:
         """The recipe's latest run if that is unfinished, or if too little has changed. Else a new one."""
+        choice = self._choose(recipe, fresh)
+        self.add_validation(choice.run)
+        return choice
+
+    def _choose(self, recipe: Recipe, fresh: bool) -> Choice:
         last = None if fresh else latest_run(self.store, recipe)
         if last and not last.finished:  # new data must not orphan it, and its corpus and model may be gone
             log.info(f"Resuming the unfinished run {last.name} on its own snapshot. --fresh starts on today's data.")
@@ -107,18 +150,34 @@ class Pipeline:
                 return Choice(last, f"{new.tokens:,} tokens are new since {last.name}; {needed:,} are needed.")
         if not continuing:
             return self._start(recipe, corpus)
-        if isinstance(plan := self.plan(recipe, new, _plan_that_fits), str):
+        origin = origin_in(self.store, self._mended(last))
+        self.histograms(new)
+        layout = self.layout(recipe, new, origin.ancestors, corpus)
+        plan = self.stage("plan", lambda: _plan_that_fits(recipe, self.site, layout, origin.ancestors))
+        if isinstance(plan, str):
             return Choice(last, f"The documents that are new since {last.name} do not fill a step: {plan}")
         log.info(f"Continuing {last.name} on {new.tokens:,} new tokens.")
-        return self._started(recipe, plan, corpus, continues=last.name)
+        return Choice(self.start(recipe, plan, corpus, origin))
 
     def _start(self, recipe: Recipe, corpus: Snapshot) -> Choice:
-        return self._started(recipe, self.plan(recipe, corpus), corpus)
+        origin = origin_of(recipe, self.site)
+        return Choice(self.start(recipe, self.plan(recipe, corpus, origin), corpus, origin))
 
-    def _started(self, recipe: Recipe, plan: Plan, corpus: Snapshot, continues: str | None = None) -> Choice:
-        for warning in plan.warnings:
-            log.warning(warning)
-        return Choice(Run.start(self.store, recipe, plan.id, plan.snapshot, corpus.id, continues))
+    def start(self, recipe: Recipe, plan: Plan, corpus: Snapshot, origin: Origin | None, quiet: bool = False) -> Run:
+        for warning in warnings_on(recipe, plan, self.site):
+            log.log(logging.DEBUG if quiet else logging.WARNING, warning)
+        return Run.start(self.store, recipe, plan.id, plan.snapshot, corpus.id, *(origin[:3] if origin else ()))
+
+    def add_validation(self, run: Run) -> None:
+        """The sets as they are today. They are no part of the run's id, so they may change under it."""
+        snapshot = None
+        if run.recipe.eval.validation:
+            own = _validation_recipe(run.recipe)
+            work = own, self.site, list_corpus(own, self.site), self.cluster, self.progress
+            snapshot = self.stage("tokenize validation", lambda: tokenize(*work)).snapshot.id
+        if snapshot != run.validation:
+            run.validation = snapshot
+            run.save(self.store)
 
     def _fetch_tasks(self, recipe: Recipe) -> None:
         if recipe.eval.tasks:
@@ -136,7 +195,7 @@ class Pipeline:
         """To a layout that was stored without them. It needs no corpus."""
         if not Layout.load(self.store, plan.layout).checked:
             log.info("Adding checks to this plan's indexes, which reads its tokens once.")
-            self.layout(recipe, Snapshot.load(self.store, plan.snapshot))
+            self.layout(recipe, Snapshot.load(self.store, plan.snapshot))  # such a plan has no ancestors
 
 
 @contextmanager
@@ -155,8 +214,8 @@ def prepare(recipe: Recipe, site: Site, progress: Progress = silent, spawn: bool
 def plan_recipe(recipe: Recipe, site: Site, progress: Progress = silent, spawn: bool = True) -> Plan:
     """The plan for the corpus as it is today."""
     with pipeline(site, progress, spawn=spawn) as stages:
-        plan: Plan = stages.plan(recipe, stages.tokenize(recipe).snapshot)
-        return plan
+        origin_of(recipe, site)  # before the costly work
+        return stages.plan(recipe, stages.tokenize(recipe).snapshot)
 
 
 def choose_run(recipe: Recipe, site: Site, fresh: bool = False, progress: Progress = silent) -> Run:
@@ -178,6 +237,12 @@ def trained_plan(recipe: Recipe, site: Site, run_name: str | None, progress: Pro
     return Plan.load(store, id) if id else plan_recipe(recipe, site, progress)
 
 
+def _validation_recipe(recipe: Recipe) -> Recipe:
+    """The sets go through the same readers as the corpus, as the sources of a snapshot of their own."""
+    data = recipe.data.model_copy(update={"sources": list(recipe.eval.validation.values())})
+    return recipe.model_copy(update={"name": f"{recipe.name}-validation", "data": data})
+
+
 def _is_whole(store: Store, plan_id: str) -> bool:
     try:
         plan = Plan.load(store, plan_id)
@@ -190,11 +255,11 @@ def _is_whole(store: Store, plan_id: str) -> bool:
     )
 
 
-def _plan_that_fits(recipe: Recipe, site: Site, layout: Layout) -> Plan | str:
+def _plan_that_fits(recipe: Recipe, site: Site, layout: Layout, ancestors: Sequence[Ancestor]) -> Plan | str:
     """The recipe's budget was set for the whole corpus, so for new documents it is only a cap."""
     for attempt in (recipe, override(recipe, {"schedule.steps": None, "schedule.tokens": None})):
         try:
-            return make_plan(attempt, site, layout)
+            return make_plan(attempt, site, layout, ancestors)
         except DamagedError:
             raise
         except UserError as error:

@@ -1,10 +1,11 @@
-"""Looking after a store: finding damaged files, and removing those that nothing needs."""
+"""Looking after a store: its runs, its damaged files, and those that nothing needs."""
 
 import re
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ddpipe.data.progress import Progress
 from ddpipe.data.snapshot import Snapshot
@@ -13,8 +14,10 @@ from ddpipe.data.units import Receipt
 from ddpipe.errors import UserError
 from ddpipe.layout.layout import Layout
 from ddpipe.recipe import Site
-from ddpipe.runs.checkpoints import damaged_files
-from ddpipe.runs.run import all_runs, run_records
+from ddpipe.runs import metrics
+from ddpipe.runs.checkpoints import Checkpoints, damaged_files
+from ddpipe.runs.lease import RunLease
+from ddpipe.runs.run import Run, all_runs, run_records, waiting_branches
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import PARTIAL, DamagedError, Store
 from ddpipe.store.locks import collecting, preparing
@@ -22,7 +25,17 @@ from ddpipe.store.locks import collecting, preparing
 _OWN_NAME = re.compile(r"(damaged/)?\w+/\.?[0-9a-f]{32}(-[0-9a-f]{32})?\.(arrow|json|partial)")
 _NAMED_BY_CONTENT = ("shards", "indexes", "tokenizers")
 _OF_A_SNAPSHOT = ("snapshots", "histograms", "rejects")
-_REBUILT = (*_NAMED_BY_CONTENT, *_OF_A_SNAPSHOT, "receipts", "counts", "layouts", "plans", "fingerprints", "heads")
+_REBUILT = (
+    *_NAMED_BY_CONTENT,
+    *_OF_A_SNAPSHOT,
+    "receipts",
+    "counts",
+    "layouts",
+    "plans",
+    "fingerprints",
+    "heads",
+    "used",
+)
 
 
 class Findings(NamedTuple):
@@ -80,7 +93,7 @@ def verify(site: Site, progress: Progress) -> Findings:
 
 
 def _is_whole(store: Store, key: str) -> bool:
-    if key.startswith(_NAMED_BY_CONTENT):
+    if key.startswith(_NAMED_BY_CONTENT) or key.endswith(".arrow"):
         return store.id_of(key) == PurePosixPath(key).stem
     try:
         return store.body(key) is not None
@@ -109,7 +122,7 @@ def collect_garbage(site: Site, dry_run: bool) -> dict[str, int]:
     with collecting(site):
         needed = _needed(store)
         # Records go before the files that they vouch for, in case this is interrupted.
-        folders = ("plans", "layouts", "receipts", *_OF_A_SNAPSHOT, *_NAMED_BY_CONTENT, "sums", "damaged")
+        folders = ("plans", "layouts", "receipts", *_OF_A_SNAPSHOT, *_NAMED_BY_CONTENT, "sums", "used", "damaged")
         garbage = {key: size for key, size in _files(store, *folders).items() if key not in needed}
         for key in () if dry_run else garbage:
             store.delete(key)
@@ -128,7 +141,11 @@ def _root(store: Store, key: str) -> dict[str, str]:
 
 def _needed(store: Store) -> set[str]:
     roots = [_root(store, key) for key in _roots(store)]
-    live = {root[name] for root in roots for name in ("snapshot", "corpus") if name in root}
+    # A later branch must be able to tell what each ancestor used, even one whose run has been removed.
+    plans = [plan for root in roots if "plan" in root and (plan := store.find(f"plans/{root['plan']}.json", Plan))]
+    for id in {ancestor.plan for plan in plans for ancestor in plan.ancestors}:
+        roots.append({"plan": id, "snapshot": Plan.load(store, id).snapshot})
+    live = {root[name] for root in roots for name in ("snapshot", "corpus", "validation") if root.get(name)}
     needed = set(_references(store, roots))
     for snapshot in (Snapshot.load(store, id) for id in live):
         needed |= {snapshot.tokenizer.key, *(shard.key for shard in snapshot.shards)}
@@ -146,3 +163,49 @@ def _needed(store: Store) -> set[str]:
 
 def _records(store: Store, folder: str) -> list[str]:
     return [key for key in _files(store, folder) if key.endswith(".json")]
+
+
+def list_runs(site: Site) -> list[dict[str, Any]]:
+    store, rows = Store.of(site), []
+    for run in all_runs(store):
+        checkpoints, plan = Checkpoints(run, site), store.find(f"plans/{run.plan}.json", Plan)
+        saved, steps = checkpoints.steps(marked=True), plan.steps if plan else None
+        step = steps if run.finished else max([metrics.last_step(run.folder(site) / metrics.METRICS) + 1, *saved])
+        state = "training" if RunLease(run, site).is_held() else "stopped" if step else "planned"
+        rows.append(
+            {
+                "name": run.name,
+                "state": "finished" if run.finished else state,
+                "step": step,
+                "steps": steps,
+                "checkpoints": sorted(saved),
+                "with_optimizer": sorted(checkpoints.with_state()),
+                "parent": run.continues,
+                "parent_step": run.parent_step,
+                "bytes": sum(store.sizes(run.key).values()),
+            }
+        )
+    return rows
+
+
+def remove_run(site: Site, name: str, confirm: Callable[[str, int], object]) -> tuple[str, int]:
+    """Gives the run's name and its bytes. `confirm` is told both, and may raise. Its tokens stay until `gc`."""
+    store = Store.of(site)
+    run = Run.named(store, name)
+
+    def check() -> None:
+        if branches := [own.name for own in waiting_branches(store, run)]:
+            raise UserError(
+                f"{run.name} is needed by unfinished runs that branch from it: {', '.join(branches)}. "
+                "Finish or remove those first."
+            )
+
+    check()
+    with RunLease(run, site):
+        confirm(run.name, sum(store.sizes(run.key).values()))
+        check()
+        files = store.sizes(run.key)
+        for key in sorted(files, key=lambda key: key.endswith("/run.json")):  # last, so that a rerun finds the rest
+            store.delete(key)
+    shutil.rmtree(run.folder(site), ignore_errors=True)
+    return run.name, sum(files.values())

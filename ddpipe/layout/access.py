@@ -126,7 +126,7 @@ class Access:
     def _open_places(self, group: int) -> Any:
         address, arrays = self._index(group)
         if len(self._places) < MAPPINGS:
-            return memoryview(arrays["place"].view(np.uint8))
+            return arrays["place"].view(np.uint8).data
         return _Unmapped(bytes(self._path(self.groups[group].index.key)), arrays["place"].ctypes.data - address)
 
     def _open_shard(self, number: int) -> Any:

@@ -1,5 +1,6 @@
 """Held-out documents, chosen by a hash of their tokens: the same in every layout, duplicates included."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -21,18 +22,29 @@ class HeldOut(NamedTuple):
 
 
 def is_held_out(hashes: Array, fraction: float) -> Array:
-    return hashes < np.uint64(int(fraction * 2**64))
+    return hashes < np.uint64(int(fraction * 2**64)) if fraction < 1 else np.ones(len(hashes), bool)
 
 
 def held_out_documents(store: Store, snapshot_id: str, fraction: float, max_tokens: int) -> list[HeldOut]:
     """A sample of about `max_tokens` at most, shared among the sources by size, with one document at least."""
     snapshot = Snapshot.load(store, snapshot_id)
-    total, found = snapshot.tokens, []
-    for name, shards in snapshot.sources.items() if fraction else ():
-        quota = max_tokens * sum(shard.tokens for shard in shards) / total
-        for shard, *document in _sample(store, shards, fraction, quota):
-            found.append(HeldOut(name, read_document(store, shard, snapshot.tokenizer, *document)))
-    return found
+    total, sources = snapshot.tokens, snapshot.sources.items() if fraction else ()
+    quotas = {name: max_tokens * sum(shard.tokens for shard in shards) / total for name, shards in sources}
+    return _documents(store, snapshot, fraction, quotas)
+
+
+def validation_documents(store: Store, snapshot_id: str, max_tokens: int) -> list[HeldOut]:
+    """Each source whole, or a sample of about `max_tokens` of it."""
+    snapshot = Snapshot.load(store, snapshot_id)
+    return _documents(store, snapshot, 1, dict.fromkeys(snapshot.sources, max_tokens))
+
+
+def _documents(store: Store, snapshot: Snapshot, fraction: float, quotas: Mapping[str, float]) -> list[HeldOut]:
+    return [
+        HeldOut(name, read_document(store, shard, snapshot.tokenizer, start, length, hash))
+        for name, quota in quotas.items()
+        for shard, start, length, hash in _sample(store, snapshot.sources[name], fraction, quota)
+    ]
 
 
 def _sample(store: Store, shards: list[Shard], fraction: float, quota: float) -> list[_Document]:

@@ -6,6 +6,7 @@ offset in its shard, plus one if it starts a document, with the span's check (se
 `shard`, and each `row`'s first span.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from ddpipe.layout.decompose import decompose, spread
 from ddpipe.layout.holdout import is_held_out
 from ddpipe.layout.pack import best_fit, concat_and_chunk
 from ddpipe.layout.shuffling import mix
+from ddpipe.layout.used import read_spans, unused_stretches
 from ddpipe.recipe.ids import content_id, make_key
 from ddpipe.store.arrow import Array, deserialize, list_column, serialize, view
 from ddpipe.store.files import DamagedError, Store
@@ -48,31 +50,42 @@ class Index(BaseModel):
     placed: list[int]
     """The tokens that lie in a sequence."""
     format: int = 1
+    used: list[int] = []
+    """The tokens that are left out because a branch's ancestors trained on them."""
 
     @property
     def key(self) -> str:
         return f"indexes/{self.id}.arrow"
 
 
-def build_index(shards: list[Shard], store: Store, cutting: Cutting, width: int) -> Index:
-    """`width` is the bytes of an id."""
+def build_index(members: Sequence[tuple[Shard, list[str]]], store: Store, cutting: Cutting, width: int) -> Index:
+    """Each shard comes with the files of its used spans. `width` is the bytes of an id."""
+    shards = [shard for shard, _ in members]
     documents = [read_documents(store, shard) for shard in shards]
     starts, sizes, hashes = (np.concatenate(arrays) for arrays in zip(*documents, strict=True))
     shard = np.repeat(np.arange(len(shards)), [shard.documents for shard in shards])
     held = is_held_out(hashes, cutting.holdout)
     held_out = _by_shard(shard[held], sizes[held], len(shards))
     starts, sizes, hashes, shard = starts[~held], sizes[~held], hashes[~held], shard[~held]
-    key = np.uint64(make_key("layout", cutting.seed))
+    key, begins, used = np.uint64(make_key("layout", cutting.seed)), np.ones(len(starts), bool), []
+    if any(files for _, files in members):  # from here on, each stretch that is left stands for a document
+        spans = [read_spans(store, files) + (number << 32) for number, (_, files) in enumerate(members)]
+        before, whole = _by_shard(shard, sizes, len(shards)), starts + (shard << 32)
+        document, left, sizes = unused_stretches(whole, sizes, np.concatenate(spans, 1))
+        starts, begins, shard = left & 0xFFFFFFFF, left == whole[document], shard[document]
+        hashes = hashes[document] + (left - whole[document]).astype(np.uint64)
+        used = np.subtract(before, _by_shard(shard, sizes, len(shards))).tolist()
 
     if cutting.method in ("longest", "spread"):
         lengths = cutting.lengths
-        # With documents' starts in the high bits, each piece's offset in its document stays in the low ones.
-        apart, even = starts << 32, cutting.method == "spread"
+        # With documents' places in the high bits, each piece's offset in its document stays in the low ones.
+        apart, even = (2 * starts + begins) << 32, cutting.method == "spread"
         pieces = spread(apart, sizes, lengths, mix(hashes ^ key)) if even else decompose(apart, sizes, lengths)
         both = np.concatenate([pieces[length] for length in lengths])
         offset = both & 0xFFFFFFFF
-        sequences, at = [len(pieces[length]) for length in lengths], (both >> 32) + offset
-        arrays = {"place": 2 * at + (offset == 0) + _checks(store, shards[0], width, at, np.repeat(lengths, sequences))}
+        sequences, at = [len(pieces[length]) for length in lengths], (both >> 33) + offset
+        checks = _checks(store, shards[0], width, at, np.repeat(lengths, sequences))
+        arrays = {"place": 2 * at + (both & 0x1FFFFFFFF == 1 << 32) + checks}
         placed = [int(np.dot(sequences, lengths))]
     else:
         # The position goes into the key too, or exact duplicates would always be neighbours.
@@ -86,7 +99,7 @@ def build_index(shards: list[Shard], store: Store, cutting: Cutting, width: int)
         for one, own in zip(shards, np.split(by_shard, edges), strict=True):
             checks[own] = _checks(store, one, width, at[own], length[own])
         arrays = {
-            "place": 2 * at + (offset == 0) + checks,
+            "place": 2 * at + (begins[document] & (offset == 0)) + checks,
             "length": length.astype(np.int32),
             "shard": shard[document].astype(np.int32),
             "row": np.searchsorted(row, np.arange(sequences[0] + 1)),
@@ -96,7 +109,13 @@ def build_index(shards: list[Shard], store: Store, cutting: Cutting, width: int)
     columns = {name: list_column(values, np.array([0, len(values)])) for name, values in arrays.items()}
     data = serialize(columns, INDEX_FORMAT)
     index = Index(
-        id=content_id(data), size=data.size, sequences=sequences, held_out=held_out, placed=placed, format=INDEX_FORMAT
+        id=content_id(data),
+        size=data.size,
+        sequences=sequences,
+        held_out=held_out,
+        placed=placed,
+        format=INDEX_FORMAT,
+        used=used,
     )
     store.write(index.key, data)
     return index

@@ -1,7 +1,7 @@
 """Layouts: a snapshot's indexes, and the table of their counts."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Self
 
 import numpy as np
@@ -36,6 +36,8 @@ class Tally(BaseModel):
     read: int = 0
     held_out: int = 0
     placed: int = 0
+    used: int = 0
+    """By a branch's ancestors."""
 
 
 class Layout(BaseModel, validate_by_name=True, serialize_by_alias=True):
@@ -78,8 +80,16 @@ class Layout(BaseModel, validate_by_name=True, serialize_by_alias=True):
         return {length: {"sequences": count, "tokens": count * length} for length, count in sequences.items()}
 
 
-def build_layout(recipe: Recipe, site: Site, snapshot: Snapshot, cluster: Mapper, progress: Progress) -> Layout:
-    """Lay the snapshot out as the recipe says, building only the indexes that are not stored."""
+def build_layout(
+    recipe: Recipe,
+    site: Site,
+    snapshot: Snapshot,
+    cluster: Mapper,
+    progress: Progress,
+    used: Mapping[str, list[str]] = {},
+) -> Layout:
+    """Lay the snapshot out as the recipe says, building only the indexes that are not stored. `used` has the files of
+    the spans to leave out, by shard id."""
     store, settings, shards = Store.of(site), recipe.layout, snapshot.shards
     method = {"decompose": settings.long_documents, "skyladder": "concat"}.get(settings.kind, settings.kind)
     cutting = Cutting(method, settings.lengths, recipe.data.holdout, None if method == "longest" else recipe.seed)
@@ -93,14 +103,14 @@ def build_layout(recipe: Recipe, site: Site, snapshot: Snapshot, cluster: Mapper
         ]
     else:
         members = [(source_sets.index(source), [number]) for number, source in enumerate(snapshot.shard_sources)]
-    inputs = [[shards[number] for number in group] for _, group in members]
+    inputs = [[(shards[n], used.get(shards[n].id, [])) for n in group] for _, group in members]
 
     indexes = _indexes(inputs, store, cutting, snapshot.tokenizer.dtype.itemsize, cluster, progress)
     groups = [
         Group(source_set=source_set, shards=group, index=indexes[n]) for n, (source_set, group) in enumerate(members)
     ]
     layout = Layout(
-        id=make_id(snapshot.id, cutting, source_sets, FORMAT),
+        id=make_id(snapshot.id, cutting, source_sets, FORMAT, *filter(None, [used])),
         snapshot=snapshot.id,
         packed=settings.packed,
         lengths=settings.lengths,
@@ -119,14 +129,19 @@ class Counts(BaseModel):
 
 
 def _indexes(
-    inputs: list[list[Shard]], store: Store, cutting: Cutting, width: int, cluster: Mapper, progress: Progress
+    inputs: list[list[tuple[Shard, list[str]]]],
+    store: Store,
+    cutting: Cutting,
+    width: int,
+    cluster: Mapper,
+    progress: Progress,
 ) -> list[Index]:
     key, stored = f"counts/{make_id(cutting, INDEX_FORMAT)}.json", store.sizes("indexes")
     earlier = store.find(key, Counts) or Counts()
     known = {id: index for id, index in earlier.known.items() if stored.get(index.key) == index.size}
-    ids = [make_id([shard.id for shard in shards]) for shards in inputs]
+    ids = [make_id([[shard.id, *used] for shard, used in members]) for members in inputs]
     todo = [number for number, id in enumerate(ids) if id not in known]
-    seconds = sum(shard.documents for n in todo for shard in inputs[n]) / _DOCUMENTS_PER_SECOND + len(todo) / 200
+    seconds = sum(shard.documents for n in todo for shard, _ in inputs[n]) / _DOCUMENTS_PER_SECOND + len(todo) / 200
     progress("decompose", len(inputs) - len(todo), len(inputs))
     built = cluster.map(
         functools.partial(build_index, store=store, cutting=cutting, width=width), [inputs[n] for n in todo], seconds
@@ -170,4 +185,6 @@ def _tally(snapshot: Snapshot, groups: list[Group]) -> dict[str, Tally]:
             tally.read += shards[number].tokens
             tally.held_out += held_out
             tally.placed += placed
+        for number, used in zip(group.shards, group.index.used, strict=False):
+            tallies[sources[number]].used += used
     return tallies

@@ -62,12 +62,19 @@ class ModelConfig(BaseModel):
             rope_base=rope_base or 100_000.0,
         )
 
-    def resized(self, width: int, layers: int) -> "ModelConfig":
-        heads, rest = divmod(width, self.head_size)
-        if rest:
+    def resized(
+        self, width: int, layers: int, heads: int | None = None, kv_heads: int | None = None, tied: bool = False
+    ) -> "ModelConfig":
+        if not heads and width % self.head_size:
             raise UserError(f"model.width {width} must be a multiple of the preset's head size, {self.head_size}")
-        sizes = {"width": width, "layers": layers, "heads": heads, "kv_heads": heads}
-        return self.model_copy(update=sizes | {"hidden": _round_up(8 * width // 3)})
+        heads = heads or width // self.head_size
+        if width % (2 * heads):  # rotary positions turn pairs
+            fitting = _divisors(width // 2) if width % 2 == 0 else "none, as the width is odd"
+            raise UserError(f"model.heads {heads} must divide the width, {width}, into an even size. Use {fitting}.")
+        if heads % (kv_heads := kv_heads or heads):
+            raise UserError(f"model.kv_heads {kv_heads} must divide the {heads} heads. Use {_divisors(heads)}.")
+        sizes = {"width": width, "layers": layers, "heads": heads, "kv_heads": kv_heads, "head_size": width // heads}
+        return self.model_copy(update=sizes | {"hidden": _round_up(8 * width // 3), "tied": tied})
 
     @property
     def _layer_weights(self) -> int:
@@ -90,3 +97,7 @@ class ModelConfig(BaseModel):
 
 def _round_up(size: int) -> int:
     return -(-size // 256) * 256
+
+
+def _divisors(number: int) -> str:
+    return ", ".join(str(own) for own in range(1, number + 1) if number % own == 0)

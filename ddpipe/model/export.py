@@ -2,7 +2,8 @@
 
 transformers has no model with the paper's gain-only LayerNorms, but they need none. A LayerNorm ignores
 its input's mean, so that mean can be taken out of every weight that feeds one. What then reaches the norm
-has mean zero, where LayerNorm and RMSNorm are the same function.
+has mean zero, where LayerNorm and RMSNorm are the same function. The head needs the embedding as it
+was, so such a model is written untied.
 """
 
 import json
@@ -19,6 +20,7 @@ from torch import Tensor
 
 from ddpipe.data.tokenizer import Tokenizer, TokenizerSpec
 from ddpipe.errors import UserError
+from ddpipe.model.config import ModelConfig
 from ddpipe.model.huggingface import to_transformers, weight_names
 from ddpipe.model.transformer import Transformer
 from ddpipe.store.files import FORMAT, PARTIAL
@@ -31,7 +33,7 @@ def export(model: Transformer, spec: TokenizerSpec, tokenizer_json: bytes, folde
     """Write the folder and give its config.json. No file shows until all are written."""
     markers = {"bos_token_id": spec.start, "eos_token_id": spec.eos}
     # A padding id in the model's own configuration would freeze that token's embedding.
-    config = to_transformers(model.config) | markers | {"pad_token_id": None, _MARK: FORMAT}
+    config = to_transformers(_as_written(model.config)) | markers | {"pad_token_id": None, _MARK: FORMAT}
     config |= {"dtype": dtype, "torch_dtype": dtype}
     documents = {
         "config.json": config,
@@ -71,10 +73,14 @@ def check_replaceable(folder: Path) -> None:
     raise UserError(f"{folder} holds something other than an earlier export; give a new or empty folder")
 
 
+def _as_written(config: ModelConfig) -> ModelConfig:
+    return config.model_copy(update={"tied": config.tied and config.norm == "rms"})
+
+
 def _weights(model: Transformer) -> dict[str, Tensor]:
-    config, ours = model.config, model.state_dict()
-    if config.norm == "layer" and config.tied:
-        raise UserError("a model with LayerNorms and tied embeddings has no equal in transformers")
+    config, ours = _as_written(model.config), model.state_dict()
+    if config.tied != model.config.tied:
+        ours["head.weight"] = ours["embedding.weight"].clone()
     weights: dict[str, Tensor] = {}
     for name, parts in weight_names(config).items():
         weights |= dict(zip(parts, ours[name].split([shape[0] for shape in parts.values()]), strict=True))

@@ -111,12 +111,24 @@ class Transformer(nn.Module):
         states: Tensor = self.norm(x)
         return states.view(rows, length, -1)
 
+    def matrices(self) -> dict[str, list[int]]:
+        """The blocks' 2-D weights, each with the rows of the matrices that are stacked in it."""
+        config = self.config
+        queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+        parts = {"qkv": [queries, keys, keys], "gate_up": [config.hidden] * 2, "out": [config.width]}
+        parts["down"] = [config.width]
+        return {f"blocks.{layer}.{name}.weight": rows for name, rows in parts.items() for layer in range(config.layers)}
+
     def logits(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, self.head_weight)
 
     def forward(self, inputs: Tensor, segments: Segments | None = None, positions: Tensor | None = None) -> Tensor:
         """All the logits, [rows, length, vocabulary]."""
         return self.logits(self.hidden(inputs, segments, positions))
+
+    def read(self, inputs: Tensor, at: Tensor, cache: Cache | None) -> Tensor:
+        """The logits at the places where `at` is true."""
+        return self.logits(self.hidden(inputs, cache=cache)[at])
 
     def token_losses(self, inputs: Tensor, targets: Tensor) -> Tensor:
         """Each target's cross-entropy in fp32, and 0 for padding."""

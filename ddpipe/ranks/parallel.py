@@ -114,7 +114,7 @@ def _shard(model: Transformer, world: World, dtype: torch.dtype) -> None:
     for block in model.blocks:
         fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
     fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
-    for method in ("loss", "token_losses"):
+    for method in ("loss", "token_losses", "read"):
         register_fsdp_forward_method(model, method)
 
 

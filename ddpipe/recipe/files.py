@@ -3,6 +3,8 @@
 import copy
 import difflib
 import json
+import logging
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
@@ -15,6 +17,8 @@ from pydantic import ValidationError
 from ddpipe.errors import UserError
 from ddpipe.recipe.recipe import Recipe
 from ddpipe.recipe.values import MOST_DIGITS, absolute, explain
+
+log = logging.getLogger(__name__)
 
 PACKAGED = Path(__file__).with_name("packaged")
 MAX_RECIPE_BYTES = 2**20
@@ -107,6 +111,8 @@ def load_recipe(path: str | Path, overrides: Iterable[str] = ()) -> Recipe:
         if not isinstance(sizes, dict) or not isinstance(sizes.get(str(size)), dict):
             raise UserError(f"{path} has no size {size!r}. Its sizes are: {', '.join(map(str, sizes)) or 'none'}.")
         changes = [*sizes[str(size)].items(), *changes]
+    if any(str(key).startswith("train.branch") for key, _ in changes) and not _branches(values):
+        _forget_warmup(values)
     for key, value in changes:
         if key != "size":
             _assign(values, str(key), value)
@@ -145,6 +151,8 @@ def _read(path: Path, above: tuple[Path, ...] = ()) -> dict[str, Any]:
     if path.resolve() in above:
         raise UserError(f"{path} extends itself. Remove one `extends`.")
     merged = _read(_find(str(parent), path.parent), (*above, path.resolve()))
+    if _branches(values):
+        _forget_warmup(merged)
     for section, own in values.items():
         if not isinstance(own, dict):
             merged[section] = merged.get(section) if own is None else own
@@ -161,12 +169,35 @@ def parse_recipe(values: Mapping[str, Any], where: str = "the recipe") -> Recipe
         raise UserError(f"{where}: {explain(error)}") from None
 
 
+def recipe_of(given: str | Path | Mapping[str, Any] | Recipe) -> Recipe:
+    """A mapping is read as a file's content would be, with paths relative to the working folder."""
+    if isinstance(given, Mapping):
+        try:
+            values = json.loads(json.dumps(dict(given), default=os.fspath))  # a deep copy, with paths as text
+        except (TypeError, ValueError) as error:
+            raise UserError(f"the recipe holds something other than plain values and paths: {error}") from None
+        return parse_recipe(_anchored(values, Path.cwd()))
+    return given if isinstance(given, Recipe) else load_recipe(given)
+
+
 def override(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
     """A copy of the recipe with values replaced by their `key.path`."""
     values = recipe.model_dump(mode="json")
+    if changes.get("train.branch") and not recipe.train.branch:
+        _forget_warmup(values)
     for key, value in changes.items():
         _assign(values, key, value)
     return parse_recipe(values)
+
+
+def _branches(values: dict[str, Any]) -> bool:
+    return isinstance(train := values.get("train"), dict) and bool(train.get("branch"))
+
+
+def _forget_warmup(values: dict[str, Any]) -> None:
+    """A recipe that becomes a branch has its warm-up behind it, unless the same change gives another."""
+    if isinstance(train := values.get("train"), dict):
+        train.pop("warmup", None)
 
 
 def _assign(values: dict[str, Any], key: str, value: Any) -> None:
@@ -179,6 +210,11 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
             node = node[int(part) if isinstance(node, list) else part]
         for section, rivals in _RIVALS:
             if parents == [section] and last in rivals and value is not None:
+                if section == "model" and node.get(other := min(rivals - {last})):
+                    log.warning(
+                        f"model.{last} takes the place of model.{other} ({node[other]}), which is ignored: a "
+                        f"pretrained model keeps its own size. Set model.{other} to null first if that is meant."
+                    )
                 node.update(dict.fromkeys(rivals))
         node[int(last) if isinstance(node, list) else last] = copy.deepcopy(value)
     except (IndexError, ValueError, TypeError, AttributeError):
@@ -194,6 +230,14 @@ def _anchored(values: dict[str, Any], base: Path) -> dict[str, Any]:
         path = absolute(value, base)
         return str(path) if always or value.endswith((".json", ".jsonl")) or path.exists() else value
 
+    def source(value: Any) -> Any:
+        value = {"path": value} if isinstance(value, str) else value
+        return (
+            value | {"path": anchor(value["path"], always=True)}
+            if isinstance(value, dict) and "path" in value
+            else value
+        )
+
     for section, key in (("data", "tokenizer"), ("model", "from_pretrained"), ("eval", "data")):
         if isinstance(values.get(section), dict) and key in values[section]:
             values[section][key] = anchor(values[section][key], always=key == "data")
@@ -202,8 +246,8 @@ def _anchored(values: dict[str, Any], base: Path) -> dict[str, Any]:
             tasks[:] = [anchor(task) if "." in str(task) else task for task in tasks]
     match values.get("data"):
         case {"sources": list(sources)}:
-            for number, source in enumerate(sources):
-                source = {"path": source} if isinstance(source, str) else source
-                if isinstance(source, dict) and "path" in source:
-                    sources[number] = source | {"path": anchor(source["path"], always=True)}
+            sources[:] = map(source, sources)
+    match values.get("eval"):
+        case {"validation": dict(sets)}:
+            sets |= {name: source(own) for name, own in sets.items()}
     return values

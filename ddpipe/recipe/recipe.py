@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ddpipe.recipe.data import Data
+from ddpipe.recipe.data import Data, Source
 from ddpipe.recipe.ids import make_id
 from ddpipe.recipe.schedule import LayoutSettings, Schedule
 from ddpipe.recipe.training import DEFAULT_PRESET, ModelSettings, TrainSettings
@@ -26,7 +26,17 @@ class EvalSettings(Settings):
     every: Count | None = None
     """Steps between held-out scores. Default: a tenth of the run."""
     held_out_tokens: Count = 2**20
-    """The most held-out tokens to score."""
+    """The most held-out tokens to score, and the most of each validation set."""
+    validation: dict[Name, Source] = Field({})
+    """Your own sets by name, scored whenever held-out loss is. Each is a path, or the settings of a source."""
+
+    @field_validator("validation", mode="before")
+    @classmethod
+    def _as_sources(cls, sets: Any) -> Any:
+        if not isinstance(sets, dict):
+            return sets
+        given = {name: {"path": own} if isinstance(own, str) else own for name, own in sets.items()}
+        return {name: own | {"name": name} if isinstance(own, dict) else own for name, own in given.items()}
 
 
 class Operations(Settings):
@@ -121,6 +131,8 @@ class Recipe(Settings):
         settings = self.model_dump(mode="json", include={"seed", "data", "layout", "schedule"}, exclude_defaults=True)
         settings["data"].pop("max_bad_fraction", None)
         settings["data"]["sources"].sort(key=lambda source: source["name"])
+        if self.train.branch:
+            settings["branch"] = self.train.branch.model_dump()
         return make_id(settings)
 
     @property

@@ -1,6 +1,6 @@
 """The model and its optimizer."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -18,9 +18,15 @@ class ModelSettings(Settings):
     from_pretrained: str | None = None
     """Continue this model: a hub name or folder in the Llama architecture, or a ddpipe checkpoint."""
     width: Count | None = Field(None, le=2**20)
-    """Another width for the preset: a multiple of the size of its heads."""
+    """Another width for the preset: a multiple of the size of its heads, unless `heads` is given."""
     layers: Count | None = Field(None, le=10_000)
     """Another number of layers for the preset."""
+    heads: Count | None = None
+    """Another number of attention heads for the preset. It must divide the width into an even size."""
+    kv_heads: Count | None = None
+    """Heads of keys and values, each shared by a group of query heads. Default: one for each."""
+    tied: bool = False
+    """Use the embedding as the head too."""
     rope_base: float | None = Field(None, gt=1, le=1e30)
     """The base of the rotary positions. Default: 100,000, or the pretrained model's own."""
     rope_scaling: dict[str, Any] | None = None
@@ -30,20 +36,42 @@ class ModelSettings(Settings):
     def _one_model(self) -> Self:
         if self.preset and self.from_pretrained:
             raise ValueError("give `preset` or `from_pretrained`, not both")
-        if self.from_pretrained and (self.width or self.layers):
-            raise ValueError("a pretrained model keeps its own `width` and `layers`")
+        if self.from_pretrained and (self.width or self.layers or self.heads or self.kv_heads or self.tied):
+            raise ValueError("a pretrained model keeps its own `width` and `layers`, `heads`, `kv_heads` and `tied`")
         return self
+
+
+class Branch(Settings):
+    """Where in another run this one starts."""
+
+    run: str = Field(min_length=1)
+    """The parent: a name from `ddpipe runs`, or its recipe's name if that has only one run."""
+    step: Count | None = None
+    """The parent's steps before the branch. Default: its last checkpoint with optimizer state."""
+    skip: int = Field(0, ge=0, lt=2**62)
+    """Also count the parent's next so many steps as used, to go round them."""
+
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class TrainSettings(Settings):
     """The optimizer and checkpoints."""
 
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """`muon` is for the blocks' matrices. AdamW keeps the rest, and both share the rate and the decay."""
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    """AdamW's."""
     lr: Positive | None = None
     """The peak learning rate. Default: the preset's, or 3e-5 for a pretrained model."""
+    lr_schedule: Literal["cosine", "wsd"] = "cosine"
+    """After the warm-up: one cosine; or hold the rate, and then cool down linearly."""
     warmup: Amount = 0.05
-    """Below 1, a fraction of the run; otherwise a number of steps."""
+    """Below 1, a fraction of the run; otherwise a number of steps. A branch has none unless this is given."""
+    cooldown: Amount = 0.2
+    """With `wsd`. Given as `warmup` is, and rounded to whole cycles. 0 never cools down."""
     weight_decay: Amount | None = None
-    """AdamW's weight decay. Default: the preset's, or 0.1 for a pretrained model."""
+    """Decoupled weight decay. Default: the preset's, or 0.1 for a pretrained model."""
     clip: Positive | None = 1.0
     """The largest gradient norm, or `null` for no clipping."""
     z_loss: Amount = 1e-4
@@ -54,7 +82,20 @@ class TrainSettings(Settings):
     """Steps between checkpoints. Not part of the run's id."""
     keep_checkpoints: Count = 2
     """How many of the newest checkpoints are kept. Not part of the run's id."""
+    milestones: list[Count] = Field([])
+    """Steps whose checkpoints stay, with optimizer state, to branch from. Not part of the run's id."""
+    branch: Branch | None = None
+    """Start from another run's weights and optimizer state, on tokens that it has not trained on."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_branch_is_warm(cls, values: Any) -> Any:
+        return {"warmup": 0} | values if isinstance(values, dict) and values.get("branch") else values
+
+    def keeps_state(self, step: int, steps: int) -> bool:
+        """Whether this step's checkpoint has optimizer state. A model that has cooled down is done with it."""
+        return step < steps or step in self.milestones or (self.lr_schedule == "wsd" and not self.cooldown)
 
     def identity(self) -> dict[str, object]:
         """The settings that decide the weights."""
-        return self.model_dump(exclude={"checkpoint_every", "keep_checkpoints"})
+        return self.model_dump(exclude={"checkpoint_every", "keep_checkpoints", "milestones"})

@@ -169,6 +169,7 @@ def comparison_report(comparison: Comparison, arms: Arms) -> Report:
         _results(arms, comparison.baseline, method),
         Section("Loss by position", [positions], functools.partial(_draw_positions, arms, comparison.baseline)),
         _step_times(arms),
+        *_validation(arms),
         *_scores(arms),
         *_data(arms),
     ]
@@ -240,6 +241,13 @@ def _step_times(arms: Arms) -> Section:
     return Section("Step time by length", [text], header=["Arm", "Attention", *map(str, lengths)], rows=rows)
 
 
+def _validation(arms: Arms) -> list[Section]:
+    sets = [[own.final.get("validation", {}) for own in arm.runs] for arm in arms.values()]
+    names = [name for name in sets[0][0] if all(name in own for runs in sets for own in runs)]
+    rows = [[name, *(f"{np.mean([own[name]['loss'] for own in runs]):.4f}" for runs in sets)] for name in names]
+    return [Section("Validation sets", ["Mean loss over seeds."], header=["Set", *arms], rows=rows)] if rows else []
+
+
 def _scores(arms: Arms) -> list[Section]:
     scores = [[own.tasks_and_means for own in arm.runs] for arm in arms.values()]
     tasks = [task for task in scores[0][0] if all(task in own for runs in scores for own in runs)]
@@ -257,14 +265,15 @@ def _data(arms: Arms) -> list[Section]:
         "The arms differ in more than attention. Decomposition leaves out documents' short tails, and a mixture "
         "can shift the sources. These are the first seed's."
     )
-    columns = [name.replace("_", " ").capitalize() for name in Ledger.model_fields]
+    fields = [name for name in Ledger.model_fields if name != "ancestors" or any(p.ancestors for p in plans.values())]
+    columns = [name.replace("_", " ").capitalize() for name in fields]
     return [
         Section(
             "What each arm trained on",
             [why],
             header=["Arm", *columns, "Average context"],
             rows=[
-                [name, *plan.ledger.model_dump().values(), round(plan.average_context_length)]
+                [name, *(getattr(plan.ledger, own) for own in fields), round(plan.average_context_length)]
                 for name, plan in plans.items()
             ],
         ),

@@ -70,7 +70,7 @@ def _sources(snapshot: Snapshot, layout: Layout, names: list[str]) -> Section:
     rows, total = [], snapshot.tokens
     for name in names:
         tally, documents = layout.sources[name], sum(shard.documents for shard in snapshot.sources[name])
-        rest = tally.read - tally.held_out - tally.placed
+        rest = tally.read - tally.held_out - tally.placed - tally.used
         rows.append(
             [name, documents, tally.read, percent(tally.read, total), tally.read // documents, tally.held_out, rest]
         )

@@ -9,10 +9,12 @@ import numpy as np
 from ddpipe.data.histogram import Histogram
 from ddpipe.model.config import ModelConfig
 from ddpipe.recipe import Recipe, Site
-from ddpipe.report.page import Report, Section, duration, legend, lengths_by_step, percent, short, stacked_bars
-from ddpipe.runs.models import model_config
+from ddpipe.report.page import COLOURS, Report, Section, duration, legend, lengths_by_step, percent, short, stacked_bars
+from ddpipe.runs.branches import origin_of, warnings_on
+from ddpipe.runs.models import model_config, peak_lr
 from ddpipe.schedule.advice import corpus_mix, mix_by_bucket, mix_through_cycle, trained_mix
 from ddpipe.schedule.plan import Ledger, Plan
+from ddpipe.schedule.rates import Rates, rates_of
 from ddpipe.store.files import Store
 
 
@@ -72,6 +74,8 @@ def plan_summary(recipe: Recipe, plan: Plan, site: Site, measured: Measured = No
     """The report's figures, for programs."""
     model, cost = _model_and_costs(recipe, plan, site, measured)
 
+    rates = rates_of(recipe, plan, peak_lr(recipe))
+
     def by_source_set(sequences: list[int], length: int) -> dict[str, int]:
         return {source_set: count * length for source_set, count in zip(plan.source_sets, sequences, strict=True)}
 
@@ -98,7 +102,9 @@ def plan_summary(recipe: Recipe, plan: Plan, site: Site, measured: Measured = No
         "mean_length_through_run": _mean_lengths(plan, 100),
         "cost": {name: own._asdict() for name, own in cost.items()},
         "calibration": measured,
-        "warnings": plan.warnings,
+        "lr_through_run": [rates.at(step) for step in _some_steps(plan, 100)],
+        "cooldown_steps": rates.cooling,
+        "warnings": warnings_on(recipe, plan, site),
     }
 
 
@@ -113,8 +119,16 @@ def plan_report(recipe: Recipe, plan: Plan, site: Site, measured: Measured = Non
         "Average context": f"{plan.average_context_length:,.1f}",
         "Plan": plan.id[:12],
     }
-    sections = [_buckets(plan), *_order(plan), ledger_section(plan), *_sources(plan), _cost(cost, measured)]
-    return Report(f"Plan for {recipe.name}", facts, sections, plan.warnings)
+    if origin := origin_of(recipe, site):
+        facts["Branch of"] = f"{origin.parent} at step {origin.step:,}"
+    sections = [
+        _buckets(plan),
+        *_order(plan, rates_of(recipe, plan, peak_lr(recipe))),
+        ledger_section(plan),
+        *_sources(plan),
+        _cost(cost, measured),
+    ]
+    return Report(f"Plan for {recipe.name}", facts, sections, warnings_on(recipe, plan, site))
 
 
 def _buckets(plan: Plan) -> Section:
@@ -138,34 +152,52 @@ def _mean_lengths(plan: Plan, parts: int) -> list[float]:
     return [float(part.mean()) for part in np.array_split(plan.lengths, min(parts, plan.steps))]
 
 
-def _order(plan: Plan) -> list[Section]:
+def _some_steps(plan: Plan, most: int) -> list[int]:
+    return np.unique(np.linspace(0, plan.steps - 1, most).astype(int)).tolist()  # type: ignore[no-any-return]
+
+
+def _order(plan: Plan, rates: Rates) -> list[Section]:
+    steps, text = _some_steps(plan, 400), []
+
+    def draw(figure: Any) -> None:
+        axes = figure.subplots()
+        if plan.kind == "skyladder":
+            axes.plot(steps, list(map(plan.window, steps)))
+            axes.set(xlabel="step", ylabel="window")
+        else:
+            lengths_by_step(axes, plan.lengths)
+        over = axes.twinx()
+        over.plot(steps, list(map(rates.at, steps)), color=COLOURS[3])
+        over.set_ylabel("learning rate", color=COLOURS[3])
+        over.set_ylim(0, 1.05 * rates.peak)
+        over.grid(False)
+
+    def bars(levels: Any) -> str:
+        return "".join("▁▂▃▄▅▆▇█"[round(level)] for level in levels)
+
     if plan.kind == "skyladder":
-        steps = np.linspace(0, plan.steps - 1, 200).astype(int).tolist()
-
-        def draw(figure: Any) -> None:
-            figure.subplots(subplot_kw={"xlabel": "step", "ylabel": "window"}).plot(
-                steps, list(map(plan.window, steps))
-            )
-
-        return [Section("Attention window", [f"From {plan.window(0)} tokens to {plan.window(steps[-1])}."], draw)]
-    if len(plan.bucket_steps) == 1:
-        return []
-    levels = np.interp(np.log2(_mean_lengths(plan, 72)), np.log2([min(plan.bucket_steps), plan.max_length]), [0, 7])
-    line = "".join("▁▂▃▄▅▆▇█"[round(level)] for level in levels)
-    text = [
-        f"{plan.cycles} cycle{'s' * (plan.cycles > 1)}, from {min(plan.bucket_steps)} (▁) to {plan.max_length} (█):",
-        line,
-    ]
-    return [Section("Order of lengths", text, lambda figure: lengths_by_step(figure.subplots(), plan.lengths))]
+        text.append(f"From {plan.window(0)} tokens to {plan.window(steps[-1])}.")
+    elif len(plan.bucket_steps) > 1:
+        shortest, cycles = min(plan.bucket_steps), f"{plan.cycles} cycle{'s' * (plan.cycles > 1)}"
+        levels = np.interp(np.log2(_mean_lengths(plan, 72)), np.log2([shortest, plan.max_length]), [0, 7])
+        text += [f"{cycles}, from {shortest} (▁) to {plan.max_length} (█):", bars(levels)]
+    falling = {None: "falls by a cosine", 0: "stays"}.get(
+        rates.cooling, f"cools down over the last {rates.cooling} steps"
+    )
+    start = f"rises to {rates.peak:g} in {rates.rising} steps" if rates.rising else f"starts at {rates.peak:g}"
+    heights = [7 * rates.at(step) / rates.peak for step in _some_steps(plan, 72)]
+    text += [f"The learning rate {start}, and {falling}:", bars(heights)]
+    return [Section("Attention window" if plan.kind == "skyladder" else "Order of lengths", text, draw)]
 
 
 def ledger_section(plan: Plan) -> Section:
     ledgers = (plan.sources if len(plan.sources) > 1 else {}) | {"All": plan.ledger}
     total = ledgers["All"].model_dump()
-    columns = [name for name in Ledger.model_fields if total[name] or name not in ("repeated", "padding")]
+    columns = [name for name in Ledger.model_fields if total[name] or name not in ("repeated", "padding", "ancestors")]
+    beside = " The last column stands beside that sum: what this branch's ancestors trained on."
     return Section(
         "Ledger",
-        ["Tokens read = trained + held out + too short + unused."],
+        ["Tokens read = trained + held out + too short + unused." + beside * bool(total["ancestors"])],
         header=["Source", *(name.replace("_", " ").capitalize() for name in columns)],
         rows=[[name, *(getattr(ledger, column) for column in columns)] for name, ledger in ledgers.items()],
     )

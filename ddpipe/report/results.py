@@ -26,6 +26,7 @@ class Results:
     held_out: list[dict[str, Any]]
     trainer: dict[str, Any]
     scores: dict[str, Any]
+    samples: list[dict[str, str]]
 
     @classmethod
     def load(cls, run: Run, site: Site) -> Self:
@@ -47,6 +48,7 @@ class Results:
             list(metrics.records(lines(metrics.HELD_OUT))),
             orjson.loads(b"".join(lines(metrics.TRAINER)) or b"{}"),
             orjson.loads(b"".join(lines("eval/scores.json")) or b"{}"),
+            orjson.loads(b"".join(lines(metrics.SAMPLES)) or b"[]"),
         )
 
     @property
@@ -67,12 +69,16 @@ class Results:
     def tasks_and_means(self) -> dict[str, Any]:
         return dict(self.scores.get("tasks", {}) | self.scores.get("means", {}))
 
-    def curve(self) -> tuple[Array, Array, Array]:
-        """Tokens, seconds and loss at each held-out scoring."""
-        scored = [line for line in self.held_out if line["step"] <= len(self.steps["step"])]
-        done = np.array([line["step"] for line in scored], int)
-        elapsed = np.concatenate([[0], np.cumsum(self.steps["seconds"])])
-        return done * self.plan.tokens_per_step, elapsed[done], np.array([line["loss"] for line in scored])
+    def curve(self, validation: str | None = None) -> tuple[Array, Array]:
+        """Tokens, its ancestors' included, and the loss at each scoring: held-out, or on a validation set."""
+        lines = (line for line in self.held_out if line["step"] <= len(self.steps["step"]))
+        scored = {
+            line["step"]: line.get("validation", {}).get(validation, {}) if validation else line for line in lines
+        }
+        steps, losses = (
+            np.array([(step, own["loss"]) for step, own in scored.items() if "loss" in own]).reshape(-1, 2).T
+        )
+        return self.run.tokens_before + steps * self.plan.tokens_per_step, losses
 
     def by_position(self) -> tuple[list[int], list[float]]:
         """The latest loss by position, against the end of each range of positions."""

@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+import numpy as np
+
 from ddpipe.recipe import Site
 from ddpipe.report.page import (
     Report,
@@ -36,6 +38,8 @@ def run_report(run: Run, site: Site) -> Report:
         "Attention": results.trainer.get("attention"),
         "Dataset": run.snapshot[:12],
     }
+    if run.continues:
+        facts["Branch of"] = run.continues + (f" at step {run.parent_step:,}" if run.parent_step else "")
     sections = []
     if len(steps["step"]):
         why = "Longer sequences give more context and come from other texts, so compare losses within a length."
@@ -47,10 +51,18 @@ def run_report(run: Run, site: Site) -> Report:
             ),
             _throughput(results),
         ]
-    if final:
+    if "loss" in final:
         rows = [[name, own["tokens"], own["loss"], own["bits_per_byte"]] for name, own in final["by_source"].items()]
         draw = functools.partial(draw_held_out, {run.name: results})
         sections.append(Section("Held-out loss", [], draw, ["Source", "Tokens", "Loss", "Bits per byte"], rows))
+    if sets := final.get("validation"):
+        rows = [[name, own["tokens"], own["loss"], own["bits_per_byte"]] for name, own in sets.items()]
+        draw = functools.partial(_draw_validation, results)
+        sections.append(Section("Validation sets", [], draw, ["Set", "Tokens", "Loss", "Bits per byte"], rows))
+    if results.samples:
+        texts = [f"[{own['prompt']}]{own['text']}" if own["prompt"] else own["text"] for own in results.samples]
+        why = "The last model goes on from the starts of held-out documents, in brackets. `ddpipe sample` writes more."
+        sections.append(Section("Samples", [why, *texts]))
     if tasks := results.scores.get("tasks"):
         rows = [[name, score_text(own), own["examples"], own["shots"], own["truncated"]] for name, own in tasks.items()]
         means = results.scores.get("means", {})
@@ -93,11 +105,24 @@ def _throughput(results: Results) -> Section:
     return Section("Throughput", text, draw, ["Length", "Steps", "Median step, ms", "Tokens/s"], rows)
 
 
+def _draw_validation(results: Results, figure: Any) -> None:
+    axes = figure.subplots()
+    for name in list(results.final["validation"])[:_DRAWN_RUNS]:
+        axes.plot(*results.curve(name), ".-", label=name)
+    axes.set(xlabel="tokens trained", ylabel="loss")
+    axes.xaxis.set_major_formatter(short)
+    legend(figure, axes)
+
+
 def draw_held_out(runs: dict[str, Results], figure: Any) -> None:
     over_time, by_position = figure.subplots(1, 2)
     for name, results in runs.items():
-        tokens, _, loss = results.curve()
-        over_time.plot(tokens, loss, ".-", label=name)
+        tokens, loss = results.curve()
+        [line] = over_time.plot(tokens, loss, ".-", label=name)
+        for parent in (own.curve() for own in runs.values() if own.run.name == results.run.continues):
+            if len(parent[0]) and len(tokens):  # a branch grows out of its parent's curve
+                fork = results.run.tokens_before
+                over_time.plot([fork, tokens[0]], [np.interp(fork, *parent), loss[0]], ":", color=line.get_color())
         by_position.plot(*results.by_position(), ".-")
     over_time.set(xlabel="tokens trained", ylabel="held-out loss")
     over_time.xaxis.set_major_formatter(short)
@@ -111,7 +136,8 @@ _DRAWN_RUNS = 9
 
 
 def experiment_report(name: str, runs: list[Run], site: Site) -> Report:
-    every = {run.id: Results.load(run, site) for run in reversed(runs)}
+    every = {run.id if run.recipe.name == name else run.name: Results.load(run, site) for run in reversed(runs)}
+    labels = {own.run.name: label for label, own in every.items()}
     shortest = min((own.seconds for own in every.values() if own.seconds), default=0)
     rows = [
         [
@@ -127,8 +153,19 @@ def experiment_report(name: str, runs: list[Run], site: Site) -> Report:
         for id, own in every.items()
     ]
     header = ["Run", "Started (UTC)", "State", "Dataset", "Tokens", "Time", "Held-out loss", "Bits per byte"]
+    if any(run.continues for run in runs):
+        header.append("Branch of")
+        for row, own in zip(rows, every.values(), strict=True):
+            row.append(
+                own.run.continues
+                and f"{labels.get(own.run.continues, own.run.continues)} at {own.run.parent_step or 'its end'}"
+            )
+    if sets := list(dict.fromkeys(name for own in every.values() for name in own.final.get("validation", ()))):
+        header += [f"Loss on {name}" for name in sets]
+        for row, own in zip(rows, every.values(), strict=True):
+            row += [own.final.get("validation", {}).get(name, {}).get("loss") for name in sets]
     sections = [Section("Runs", ["Runs on different datasets are scored on different documents."], None, header, rows)]
-    if scored := [item for item in every.items() if item[1].final]:
+    if scored := [item for item in every.items() if "loss" in item[1].final]:
         text = [f"The latest {_DRAWN_RUNS} runs."] * (len(scored) > _DRAWN_RUNS)
         sections.append(Section("Held-out loss", text, functools.partial(draw_held_out, dict(scored[:_DRAWN_RUNS]))))
     settings = {id: _flat(own.run.recipe.model_dump(mode="json")) for id, own in every.items()}

@@ -3,7 +3,7 @@
 model.json                   the manifest. Written last, it marks the folder as whole
 tokenizer.json               the original file
 weights-RANK.safetensors     each rank's rows of every weight; joined in order, they are the model
-optimizer-RANK.safetensors   the same for AdamW's moments, in a checkpoint that training can resume
+optimizer-RANK.safetensors   the same for the optimizer's state, in a checkpoint that training can resume
 
 With a remote store, the store holds the truth and the run's folder holds copies.
 """
@@ -11,17 +11,17 @@ With a remote store, the store holds the truth and the run's folder holds copies
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_serializer
 
 from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.errors import UserError
 from ddpipe.model.config import ModelConfig
 from ddpipe.recipe import Site
-from ddpipe.runs.metrics import HELD_OUT, METRICS, TRAINER
+from ddpipe.runs.metrics import HELD_OUT, METRICS, SAMPLES, TRAINER
 from ddpipe.store.files import DamagedError, Store
 
 if TYPE_CHECKING:
@@ -36,6 +36,13 @@ class Manifest(BaseModel):
     tokenizer: TokenizerSpec
     files: dict[str, str]
     """The content id of each other file, by name."""
+    updates: int | None = None
+    """The steps that the optimizer's state has seen, a branch's ancestors' included. None is the checkpoint's step."""
+
+    @model_serializer(mode="wrap")
+    def _as_stored(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        """A copy of an old manifest must keep its bytes, which go into the ids of runs that start from it."""
+        return {key: value for key, value in dump(self).items() if value is not None}
 
     def named(self, prefix: str) -> list[str]:
         return sorted(name for name in self.files if name.startswith(prefix) and Path(name).name == name)
@@ -147,8 +154,12 @@ class Checkpoints:
             self.folder(step).rename(kept)
         self.discard(step)
 
-    def prune(self, keep: int) -> None:
-        kept = self.steps(marked=True)[:keep]
+    def with_state(self) -> list[int]:
+        """The steps that a branch can start from, newest first."""
+        return [step for step in self.steps(marked=True) if (own := self.manifest(step)) and own.named("optimizer")]
+
+    def prune(self, keep: int, wanted: Container[int] = ()) -> None:
+        kept = [step for at, step in enumerate(self.steps(marked=True)) if at < keep or step in wanted]
         for step in self.steps():
             if step not in kept:
                 self.discard(step)
@@ -169,6 +180,6 @@ class Checkpoints:
                     os.fsync(file.fileno())
 
     def fetch_metrics(self) -> None:
-        for name in (METRICS, HELD_OUT, TRAINER) if self.store.remote else ():
+        for name in (METRICS, HELD_OUT, TRAINER, SAMPLES) if self.store.remote else ():
             if self.store.exists(key := f"{self.run_key}/{name}"):
                 self.store.download(key, self.run_dir / name)

@@ -3,7 +3,7 @@
 import logging
 import socket
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from filelock import FileLock, Timeout
 
@@ -26,6 +26,27 @@ class RunLease:
         self._lock = FileLock(self.folder / "trainer.lock", thread_local=False)
         self._leaving = self.folder / "trainer.leaving"
         self._holding = Holding(self.store, f"{run.key}/lease.json", make_id(socket.gethostname(), str(self.folder)))
+
+    def __enter__(self) -> None:
+        try:
+            self.take()
+        except BaseException:
+            self.release()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def is_held(self) -> bool:
+        """Without waiting, so another machine's lease counts even if that has crashed."""
+        lease = self.store.find(self._holding.key, Lease) if self.store.remote else None
+        if lease and lease.folder != self._holding.lease.folder:
+            return True
+        try:
+            with self._lock.acquire(timeout=0) if self.folder.is_dir() else nullcontext():
+                return False
+        except Timeout:
+            return True
 
     def take(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 import orjson
 
-METRICS, HELD_OUT, TRAINER = "metrics.jsonl", "held_out.jsonl", "trainer.json"
+METRICS, HELD_OUT, TRAINER, SAMPLES = "metrics.jsonl", "held_out.jsonl", "trainer.json", "samples.json"
 
 
 def append(path: Path, record: dict[str, Any]) -> None:

@@ -1,17 +1,18 @@
-"""The model that a run starts from: a preset, a checkpoint, a Hugging Face model, or the run before. Needs no torch."""
+"""The model that a run starts from: a preset, a checkpoint, a Hugging Face model, or its parent. Needs no torch."""
 
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
 from ddpipe.errors import UserError
-from ddpipe.model.config import ModelConfig
-from ddpipe.model.hub import hub_config
+from ddpipe.model.config import PRESETS, ModelConfig
+from ddpipe.model.hub import hub_config, need_file
 from ddpipe.model.huggingface import checked_scaling
-from ddpipe.recipe import Site
+from ddpipe.recipe import Recipe, Site
 from ddpipe.recipe.training import DEFAULT_PRESET, ModelSettings
 from ddpipe.runs.checkpoints import Checkpoints, is_checkpoint, read_manifest
-from ddpipe.runs.run import Run, run_id
+from ddpipe.runs.run import Run, all_runs, run_id
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import Store
 
@@ -29,7 +30,12 @@ def model_config(settings: ModelSettings, vocab_size: int, max_length: int) -> M
             )
     else:
         config = ModelConfig.preset(settings.preset or DEFAULT_PRESET, vocab_size, max_length)
-        config = config.resized(settings.width or config.width, settings.layers or config.layers)
+        size = settings.width or config.width, settings.layers or config.layers
+        config = config.resized(*size, settings.heads, settings.kv_heads, settings.tied)
+    return _with_positions(config, settings, max_length)
+
+
+def _with_positions(config: ModelConfig, settings: ModelSettings, max_length: int) -> ModelConfig:
     changes: dict[str, Any] = {
         "max_length": max(config.max_length, max_length),
         "rope_base": settings.rope_base or config.rope_base,
@@ -39,8 +45,24 @@ def model_config(settings: ModelSettings, vocab_size: int, max_length: int) -> M
     return config.model_copy(update=changes)
 
 
-def model_folder(model: str, site: Site) -> str:
-    """A run, by its name or its folder, stands for its newest whole checkpoint. Anything else is left as it is."""
+PRETRAINED_LR, PRETRAINED_DECAY = 3e-5, 0.1
+
+
+def peak_lr(recipe: Recipe) -> float:
+    default = PRETRAINED_LR if recipe.model.from_pretrained else PRESETS[recipe.model.preset or DEFAULT_PRESET].lr
+    return recipe.train.lr or default
+
+
+def weight_decay(recipe: Recipe) -> float:
+    if recipe.train.weight_decay is not None:
+        return recipe.train.weight_decay
+    preset = PRESETS[recipe.model.preset or DEFAULT_PRESET]
+    return PRETRAINED_DECAY if recipe.model.from_pretrained else preset.weight_decay
+
+
+def model_folder(model: str, site: Site, hub: bool = True) -> str:
+    """A run, by its name or its folder, stands for its newest whole checkpoint. A folder, or a model on
+    the `hub`, is left as it is."""
     store, path = Store.of(site), Path(model).absolute()
     folder = path.parent if path.name == "checkpoints" else path
     if (folder / "run.json").is_file():
@@ -48,8 +70,17 @@ def model_folder(model: str, site: Site) -> str:
         model = folder.resolve().name
     elif folder.parent == site.workspace / "runs" and folder.is_dir():  # a remote store's copy
         model = folder.name
-    elif path.exists() or "/" in model or not store.exists(f"runs/{model}/run.json"):
+    elif path.exists() or "/" in model:
         return model
+    elif hub and not re.search("-[0-9a-f]{12}$", model):  # as a run's name ends
+        runs = all_runs(store)
+        if not any(model in (run.id, run.recipe.name) for run in runs):
+            try:
+                need_file(model, "config.json")
+            except UserError as error:
+                known = ", ".join(run.name for run in runs[-10:]) or "none"
+                raise UserError(f"{error} Nor is it a run of {store.address}. Its newest runs: {known}.") from None
+            return model
     checkpoints = Checkpoints(Run.named(Store.of(site), model), site)
     if not (newest := next(filter(None, map(checkpoints.model, checkpoints.steps(marked=True))), None)):
         raise UserError(f"the run {model} has no whole checkpoint. Train it until it has saved one.")
@@ -63,8 +94,8 @@ def pretrained_config(name: str) -> ModelConfig:
 
 def longest_trained(store: Store, run: Run) -> int:
     """New documents may all be short, and that takes away no context that earlier runs trained."""
-    plans = (store.find(f"plans/{own.plan}.json", Plan) for own in run.lineage(store))
-    return max(plan.max_length for plan in plans if plan)
+    ids = [own.plan for own in run.lineage(store)] + [own.plan for own in Plan.load(store, run.plan).ancestors]
+    return max(plan.max_length for id in set(ids) if (plan := store.find(f"plans/{id}.json", Plan)))
 
 
 def run_config(run: Run, site: Site) -> ModelConfig:
@@ -74,7 +105,9 @@ def run_config(run: Run, site: Site) -> ModelConfig:
     for own in run.lineage(store)[:2]:
         checkpoints = Checkpoints(own, site)
         if saved := next(filter(None, map(checkpoints.manifest, checkpoints.steps())), None):
-            return saved.config.model_copy(update={"max_length": max(saved.config.max_length, longest)})
+            # A branch may move its positions, as for longer rows.
+            moved = {key: value for key, value in run.recipe.model if value != getattr(own.recipe.model, key)}
+            return _with_positions(saved.config, ModelSettings.model_construct(**moved), longest)
     return model_config(run.recipe.model, Plan.load(store, run.plan).tokenizer.vocab_size, longest)
 
 
@@ -82,4 +115,6 @@ def starts_as_before(store: Store, run: Run) -> bool:
     """Whether the `from_pretrained` folder still holds the model that this run, or its first ancestor, took.
     A folder that is gone holds no other."""
     first, source = run.lineage(store)[-1], run.recipe.model.from_pretrained
-    return not (source and Path(source).is_dir()) or first.id == run_id(first.recipe, first.plan, first.continues)
+    if run.recipe.train.branch or not (source and Path(source).is_dir()):
+        return True
+    return first.id == run_id(first.recipe, first.plan, first.continues)

@@ -26,7 +26,13 @@ class Run(BaseModel):
     corpus: str
     """The whole corpus's snapshot. It differs from `snapshot` when only new documents are trained on."""
     continues: str | None = None
-    """The name of the run whose last weights this one starts from."""
+    """The name of the run whose checkpoint this one starts from: its parent."""
+    parent_step: int | None = None
+    """That checkpoint's step. None is the parent's last."""
+    tokens_before: int = 0
+    """Those that its ancestors trained on, repeats included."""
+    validation: str | None = None
+    """The snapshot of `eval.validation`."""
     finished: bool = False
     restarted: datetime | None = None
     """When it was last started again, which makes it its recipe's latest."""
@@ -40,6 +46,8 @@ class Run(BaseModel):
         snapshot: str,
         corpus: str | None = None,
         continues: str | None = None,
+        parent_step: int | None = None,
+        tokens_before: int = 0,
     ) -> Self:
         """Record the run, or take up its record. Settings outside its id follow the recipe given."""
         run = cls(
@@ -50,6 +58,8 @@ class Run(BaseModel):
             created=datetime.now(UTC),
             corpus=corpus or snapshot,
             continues=continues,
+            parent_step=parent_step,
+            tokens_before=tokens_before,
         )
         if earlier := store.find(_record(run.name), cls):
             run.finished, run.created, run.restarted = earlier.finished, earlier.created, run.created
@@ -61,12 +71,18 @@ class Run(BaseModel):
         return store.load(_record(name), cls)
 
     @classmethod
-    def named(cls, store: Store, name: str, hint: str = "") -> Self:
-        """For a name that a user gave."""
-        if "/" in name or not store.exists(_record(name)):
-            known = ", ".join(run.name for run in all_runs(store)[-10:]) or "none"
+    def named(cls, store: Store, name: str, hint: str = "", besides: Recipe | None = None) -> Self:
+        """For a name that a user gave: the run's own, its id, or its recipe's if that has no other run."""
+        if "/" not in name and len(name) < 200 and store.exists(_record(name)):
+            return cls.load(store, name)
+        runs = [run for run in all_runs(store) if not besides or run.recipe.key != besides.key]
+        meant = [run.name for run in runs if name in (run.id, run.recipe.name)]
+        if len(meant) > 1:
+            raise UserError(f"{name!r} has several runs. Name one: {', '.join(meant[-20:])}.")
+        if not meant:
+            known = ", ".join(run.name for run in runs[-10:]) or "none"
             raise UserError(f"{store.address} has no run {name!r}. Its newest runs: {known}. {hint}".strip())
-        return cls.load(store, name)
+        return cls.load(store, meant[0])
 
     def lineage(self, store: Store) -> list[Self]:
         """This run, the one that it continues, and so on back, as far as their records are there."""
@@ -120,6 +136,19 @@ def all_runs(store: Store) -> list[Run]:
     """Every run whose record is whole, the last started last."""
     runs = filter(None, (store.find(key, Run) for key in run_records(store)))
     return sorted(runs, key=lambda run: run.restarted or run.created)
+
+
+def waiting_branches(store: Store, run: Run) -> list[Run]:
+    """The unfinished runs that start from one of its checkpoints."""
+    return [own for own in all_runs(store) if own.continues == run.name and not own.finished]
+
+
+def with_relatives(runs: list[Run], every: list[Run]) -> list[Run]:
+    """With the ancestors and branches that they have among `every`, in its order."""
+    names, links = {run.name for run in runs}, [{run.name, run.continues} for run in every if run.continues]
+    while more := {name for link in links if link & names for name in link} - names:
+        names |= more
+    return [run for run in every if run.name in names]
 
 
 def latest_run(store: Store, recipe: Recipe) -> Run | None:

@@ -17,6 +17,7 @@ from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.errors import UserError
 from ddpipe.recipe import Recipe
 from ddpipe.recipe.ids import make_key
+from ddpipe.schedule.quotas import taken_before
 from ddpipe.store.arrow import Array
 from ddpipe.store.files import Store
 
@@ -37,6 +38,16 @@ class Ledger(BaseModel):
     repeated: int
     """Targets that are trained on again. Like padding, they stand beside the sum."""
     padding: int
+    ancestors: int = 0
+    """The tokens that a branch's ancestors trained on. They are among `unused`, unless it may repeat them."""
+
+
+class Ancestor(BaseModel):
+    """The part of an earlier run that a branch comes after."""
+
+    plan: str
+    steps: int
+    """Its steps up to the branch, and those that the branch skips."""
 
 
 class Bucket(BaseModel):
@@ -67,6 +78,11 @@ class Plan(BaseModel, validate_by_name=True, serialize_by_alias=True):
     average_sequence_length: float
     average_context_length: float
     warnings: list[str] = []
+    ancestors: list[Ancestor] = []
+    passes_before: int = 0
+    """The most times that a branch's ancestors trained on any token."""
+    replays: bool = False
+    """Whether it draws from their tokens too."""
 
     @classmethod
     def load(cls, store: Store, id: str) -> Self:
@@ -106,6 +122,20 @@ class Plan(BaseModel, validate_by_name=True, serialize_by_alias=True):
     @property
     def max_length(self) -> int:
         return max(self.bucket_steps)
+
+    def taken_by(self, step: int) -> list[list[int]]:
+        """The sequences that the steps before this one draw, by bucket and source set."""
+        counts = np.bincount(self.step_buckets[:step], minlength=len(self.buckets)).tolist()
+        return [
+            taken_before(count * self.tokens_per_step // bucket.length, bucket.quotas)
+            for count, bucket in zip(counts, self.buckets, strict=True)
+        ]
+
+    def passes_by(self, step: int) -> int:
+        """The most times that those steps and the ancestors together train on any token."""
+        taken, supply = np.array(self.taken_by(step)), np.array([bucket.supply for bucket in self.buckets])
+        own = int((-(-taken // np.maximum(supply, 1))).max())
+        return self.passes_before + own if self.replays else max(self.passes_before, own)
 
     @property
     def segmented(self) -> bool:

@@ -1,5 +1,6 @@
 """Making a plan from a layout's table of counts, with its ledger for each source and its average lengths."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +16,7 @@ from ddpipe.recipe.schedule import MOST_STEPS
 from ddpipe.schedule.advice import warnings_for
 from ddpipe.schedule.curriculum import odds_of, order_steps
 from ddpipe.schedule.mixture import Supply, fit_budget
-from ddpipe.schedule.plan import Bucket, Ledger, Plan, shuffle_key, skyladder_window
+from ddpipe.schedule.plan import Ancestor, Bucket, Ledger, Plan, shuffle_key, skyladder_window
 from ddpipe.store.arrow import Array
 from ddpipe.store.files import FORMAT, Store
 
@@ -43,8 +44,11 @@ def supply_of(recipe: Recipe, layout: Layout) -> Supply:
     return Supply(layout.source_sets, list(served), sequences, None if weights is None else weights / weights.sum())
 
 
-def make_plan(recipe: Recipe, site: Site, layout: Layout) -> Plan:
-    """The stored plan if there is one, so that a run's order can never change under it."""
+def make_plan(
+    recipe: Recipe, site: Site, layout: Layout, ancestors: Sequence[Ancestor] = (), left: Layout | None = None
+) -> Plan:
+    """The stored plan if there is one, so that a run's order can never change under it. A branch that may repeat
+    its ancestors' tokens has a `layout` of all tokens, and `left` is then that of the others."""
     store, schedule, settings = Store.of(site), recipe.schedule, recipe.layout
     unused = {"mixture", "curriculum", "cycles", "scale_odds"} if layout.packed else set()
     id = make_id(
@@ -56,12 +60,21 @@ def make_plan(recipe: Recipe, site: Site, layout: Layout) -> Plan:
         recipe.data.weights,
         recipe.seed,
         FORMAT,
+        *(own.model_dump() for own in ancestors),
     )
     if stored := store.find(f"plans/{id}.json", Plan):
         return stored
 
     supply = supply_of(recipe, layout)
-    quotas = fit_budget(supply, schedule)
+    try:
+        quotas = fit_budget(supply, schedule)
+    except UserError as error:
+        if not (taken := sum(tally.used for tally in layout.sources.values())):
+            raise
+        raise UserError(
+            f"{error}\nThis branch leaves out the {taken:,} tokens that its ancestors trained on. Add sources, or let "
+            "schedule.max_repeats allow one pass more than they made."
+        ) from None
     buckets = [
         Bucket(
             length=length,
@@ -100,8 +113,16 @@ def make_plan(recipe: Recipe, site: Site, layout: Layout) -> Plan:
         sources=usage.ledgers(layout),
         average_sequence_length=usage.sequence_length,
         average_context_length=usage.context_length,
+        ancestors=list(ancestors),
     )
+    if ancestors:
+        plan.passes_before = Plan.load(store, ancestors[-1].plan).passes_by(ancestors[-1].steps)
+        plan.replays = bool(left)
+        for name, tally in (left or layout).sources.items():
+            plan.sources[name].ancestors = tally.used
     plan.warnings = list(warnings_for(plan, recipe))
+    if left and plan.ledger.ancestors:
+        plan.warnings.append("This branch may train again on its ancestors' tokens, as schedule.max_repeats allows.")
     plan.save(store)
     return plan
 
@@ -119,7 +140,7 @@ class Usage:
     def ledgers(self, layout: Layout) -> dict[str, Ledger]:
         ledgers = {}
         for number, (name, tally) in enumerate(layout.sources.items()):
-            too_short = 0 if layout.packed else tally.read - tally.held_out - tally.placed
+            too_short = 0 if layout.packed else tally.read - tally.held_out - tally.placed - tally.used
             trained = int(self.distinct[number])
             ledgers[name] = Ledger(
                 read=tally.read,

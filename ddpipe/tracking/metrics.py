@@ -35,6 +35,9 @@ def of_held_out(record: Record) -> dict[str, float]:
     values = {f"held_out/{key}": record.get(key) for key in ("loss", "bits_per_byte")}
     for source, scores in record.get("by_source", {}).items():
         values[f"held_out_by_source/{plain(source)}"] = scores["loss"]
+    for name, scores in record.get("validation", {}).items():
+        values[f"validation/{plain(name)}"] = scores["loss"]
+        values[f"validation_bits_per_byte/{plain(name)}"] = scores["bits_per_byte"]
     for span in record.get("by_position", []):
         values[f"held_out_by_position/{span['start']}-{span['end']}"] = span["loss"]
     return _numbers(values)

@@ -19,8 +19,11 @@ ROUND_SECONDS = 2
 SYSTEM_SECONDS = 15
 MAX_BATCH = 1000  # MLflow's limit
 
-# File, the metric that tells how far MLflow has got, and a line's metrics.
-_FILES = ((METRICS, "train/length", metrics.of_step), (HELD_OUT, "held_out/loss", metrics.of_held_out))
+# File, how the metrics start that tell how far MLflow has got, and a line's metrics.
+_FILES = (
+    (METRICS, ("train/length",), metrics.of_step),
+    (HELD_OUT, ("held_out/loss", "validation/"), metrics.of_held_out),
+)
 
 
 class Relay:
@@ -48,16 +51,20 @@ class Relay:
             if self._tracked is None:
                 tracked = self._connect()
                 self._sent = {name: metric.step for name, metric in tracked.latest().items()}
+                for name, markers, _ in _FILES:
+                    self._sent[name] = max(
+                        (at for key, at in self._sent.items() if key.startswith(markers)), default=-1
+                    )
                 self._tracked = tracked
             self._flush(self._tracked)
-            for name, marker, values_of in _FILES:
+            for name, _, values_of in _FILES:
                 while records := self._tails[name].read():
                     # Lines carry no time of day, but each knows how long it took.
                     when = time.time() - sum(record.get("seconds", 0) for record in records)
                     for record in records:
                         when += record.get("seconds", 0)
-                        if record["step"] > self._sent.get(marker, -1):
-                            self._sent[marker] = record["step"]
+                        if record["step"] > self._sent[name]:
+                            self._sent[name] = record["step"]
                             self._enqueue(values_of(record), record["step"], when)
                     self._flush(self._tracked)
                     if len(records) < Tail.MOST:  # or a fast trainer would keep this going

@@ -38,6 +38,12 @@ class TrackedRun:
             client.set_tag(run.info.run_id, "mlflow.parentRunId", parent)
         return cls(client, run.info.run_id, experiment_id)
 
+    def find(self, experiment: str, name: str) -> str | None:
+        """The id of another run, if MLflow has it."""
+        there = self.client.get_experiment_by_name(experiment)
+        found = self.client.search_runs([there.experiment_id], f"tags.`{RUN_TAG}` = '{name}'") if there else []
+        return str(found[0].info.run_id) if found else None
+
     def link(self) -> str | None:
         base = os.environ.get("DDPIPE_MLFLOW_UI_URL") or str(self.client.tracking_uri)
         path = f"#/experiments/{self.experiment}/runs/{self.id}?workflowType=machine_learning"

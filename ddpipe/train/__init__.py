@@ -5,5 +5,6 @@ loop            one rank's whole run, top to bottom
 stepper         one step: micro-batches, gradient, update
 fitting         the micro-batch size, and the warm-up before step 0
 compiling       torch.compile, and its check against eager kernels
+scorer          held-out loss and samples
 checkpointing   saves and restores a stepper, with all ranks
 """

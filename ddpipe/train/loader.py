@@ -39,6 +39,8 @@ class Batch:
     cu_seqlens: torch.Tensor | None = None
     """Of a masked layout: the segments' edges in the flattened rows, as int32."""
     position_ids: torch.Tensor | None = None
+    sources: tuple[str, ...] = ()
+    """The name of each row's source. Of a packed row that mixes several, that of its longest span."""
 
     def pin_memory(self) -> Self:
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
@@ -53,7 +55,8 @@ class Loader:
         layout = Layout.load(store, plan.layout)
         if not layout.checked and rank == 0:
             log.warning("This plan's tokens are not checked as they are read. `ddpipe run` and `train` add the checks.")
-        self.access = Access(site, Snapshot.load(store, plan.snapshot), layout)
+        snapshot = Snapshot.load(store, plan.snapshot)
+        self.access, self._sources = Access(site, snapshot, layout), np.array(snapshot.shard_sources, object)
         self.rows = Rows(plan, layout, self.access)
 
     def __enter__(self) -> Self:
@@ -67,13 +70,15 @@ class Loader:
         spans = self.rows.spans(step, self.rank, self.world_size)
         length = int(plan.lengths[step])
         if plan.kind != "decompose":
-            return self._packed(step, spans, length)
+            longest_first = np.lexsort((-spans.length, spans.row))
+            leading = longest_first[np.flatnonzero(np.diff(spans.row, prepend=-1))]
+            return replace(self._packed(step, spans, length), sources=tuple(self._sources[spans.shard[leading]]))
         read, at = self.rows.tokens(spans)
         tokens = sliding_window_view(read, int(spans.length[0]) + 1)[at]
         tokens[spans.first, 0] = plan.tokenizer.start
-        return Batch(
-            step, _tensor(tokens[:, :-1], length), _tensor(tokens[:, 1:], length), plan.tokens_per_step, length
-        )
+        inputs, targets = _tensor(tokens[:, :-1], length), _tensor(tokens[:, 1:], length)
+        sources = self._sources[spans.shard[:: len(tokens) // len(inputs)]].tolist()
+        return Batch(step, inputs, targets, plan.tokens_per_step, length, sources=tuple(sources))
 
     def _packed(self, step: int, spans: Spans, length: int) -> Batch:
         plan = self.plan

@@ -11,10 +11,8 @@ import torch
 from torch import Tensor
 
 from ddpipe.data.progress import Progress, silent
-from ddpipe.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_json
+from ddpipe.data.tokenizer import tokenizer_json
 from ddpipe.errors import UserError
-from ddpipe.eval.held_out import score_held_out
-from ddpipe.layout.holdout import HeldOut, held_out_documents
 from ddpipe.model.transformer import first_weights
 from ddpipe.ranks.launch import Stopped, stop_requests
 from ddpipe.ranks.parallel import fill
@@ -23,17 +21,18 @@ from ddpipe.recipe import Site
 from ddpipe.runs import metrics
 from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.lease import RunLease
-from ddpipe.runs.models import longest_trained, run_config
-from ddpipe.runs.run import Run
-from ddpipe.runs.weights import check_tokenizer, load_weights, pretrained_weights
+from ddpipe.runs.models import peak_lr, run_config, weight_decay
+from ddpipe.runs.run import Run, waiting_branches
+from ddpipe.runs.weights import check_tokenizer, pretrained_weights
 from ddpipe.schedule.plan import Plan
+from ddpipe.schedule.rates import rates_of
 from ddpipe.store.files import FORMAT, Store
-from ddpipe.train.checkpointing import Saver, restore
+from ddpipe.train.checkpointing import Saver, inherit, restore
 from ddpipe.train.fitting import fit
 from ddpipe.train.launch import TrainResult, finished_result
 from ddpipe.train.loader import Loader
 from ddpipe.train.meter import Meter
-from ddpipe.train.optimizer import learning_rate, peak_lr, weight_decay
+from ddpipe.train.scorer import Scorer
 from ddpipe.train.stepper import Stepper
 
 log = logging.getLogger(__name__)
@@ -44,6 +43,7 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
     store, recipe, settings = Store.of(site), run.recipe, run.recipe.train
     plan, checkpoints, lease = Plan.load(store, run.plan), Checkpoints(run, site), RunLease(run, site)
     plan.check_world_size(world.size)
+    rates, milestones = rates_of(recipe, plan, peak_lr(recipe)), {*settings.milestones, plan.steps}
     with ExitStack() as stack:
         stack.callback(lease.release)
         world.first(lease.take)
@@ -52,14 +52,13 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
 
         config = world.first(lambda: run_config(run, site))
         stepper = Stepper.for_recipe(recipe, config, site, world)
-        done = restore(stepper, checkpoints)
+        done, updates = restore(stepper, checkpoints) or (0, 0)
         if not done and run.finished:
             raise UserError(
                 f"{run.name} has been trained, but none of its checkpoints is left whole. "
                 f"Restore them, or delete {store.path(run.key)} to train it again."
             )
-        if not done:
-            fill(stepper.weights(), _starting_weights(stepper, run, plan, site), world)
+        inherited = updates - done if done else _start(stepper, run, plan, site)
 
         loader = stack.enter_context(Loader(plan, site, world.rank, world.size))
         # From all through the run, since SkyLadder's windows grow.
@@ -67,7 +66,7 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
         fit(stepper, site, plan.bucket_steps, plan.tokens_per_step // world.size, masked)
         world.first(lambda: _open_metrics(checkpoints, stepper, run, site, done))
 
-        saver = Saver(stepper, checkpoints, plan.tokenizer, settings.keep_checkpoints, lease.check)
+        saver = Saver(stepper, checkpoints, plan.tokenizer, functools.partial(_prune, checkpoints, run), lease.check)
         scorer = Scorer(stepper, run, plan, site)
         scorer.catch_up(done)
         batches = iter(loader.iterate(done, pin=world.device.type == "cuda"))
@@ -79,7 +78,7 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
             asked = time.perf_counter()
             batch = next(batches)
             data_wait = time.perf_counter() - asked
-            lr = learning_rate(done, plan.steps, peak_lr(recipe), settings.warmup)
+            lr = rates.at(done)
             meter.record(batch, stepper.step(batch, lr), lr, data_wait)
             done += 1
             if world.rank == 0:
@@ -87,11 +86,11 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
 
             saver.poll()
             stopping = world.any(stop_requested()) and done < plan.steps
-            saving = stopping or done % settings.checkpoint_every == 0 or done == plan.steps
+            saving = stopping or done % settings.checkpoint_every == 0 or done in milestones
             if saving or scorer.due(done):
                 meter.flush()  # no step is saved before its loss is known to be finite
                 if saving:
-                    saver.save(done, resumable=done < plan.steps)
+                    saver.save(done, inherited + done, settings.keeps_state(done, plan.steps))
                 if stopping or done == plan.steps:
                     saver.wait()
                 if stopping:
@@ -100,26 +99,36 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
                     scorer.score(done)
                 meter.restart()
 
+        scorer.sample()
         return world.first(lambda: _finish(checkpoints, run, done))
 
 
-def _starting_weights(stepper: Stepper, run: Run, plan: Plan, site: Site) -> Iterable[tuple[str, Tensor]]:
+def _start(stepper: Stepper, run: Run, plan: Plan, site: Site) -> int:
+    """Fill the weights for step 0. Gives the updates that the optimizer's state has behind it."""
     world, store = stepper.world, Store.of(site)
     if run.continues:
-        earlier = Checkpoints(Run.load(store, run.continues), site)
-        last = max(earlier.steps(marked=True), default=0)
-        if not all(world.each(lambda: world.rank != world.neighbours[0] or earlier.model(last))):
+        parent = store.find(f"runs/{run.continues}/run.json", Run)
+        updates = inherit(stepper, Checkpoints(parent, site), run.parent_step) if parent else None
+        if updates is None:
+            which = f"checkpoint at step {run.parent_step}" if run.recipe.train.branch else "last checkpoint"
+            remedy = "branch from another step" if run.recipe.train.branch else "train from the start with --fresh"
             raise UserError(
-                f"{run.name} continues {run.continues}, whose last checkpoint is missing or damaged. "
-                "Restore it, or train from the start with --fresh."
+                f"{run.name} continues {run.continues}, whose {which} is missing or damaged. Restore it, or {remedy}."
             )
-        log.info("Continuing from the last weights of %s.", run.continues)
-        return load_weights(earlier.folder(last)).items()
+        log.info(f"Continuing from the weights{' and optimizer state' * bool(updates)} of {run.continues}.")
+        return updates
+    weights: Iterable[tuple[str, Tensor]] = first_weights(stepper.model, run.recipe.seed, world.device)
     if name := run.recipe.model.from_pretrained:
         check_tokenizer(name, tokenizer_json(store, plan.tokenizer))
         log.info("Starting from the weights of %s.", name)
-        return pretrained_weights(name).items()
-    return first_weights(stepper.model, run.recipe.seed, world.device)
+        weights = pretrained_weights(name).items()
+    fill(stepper.weights(), weights, world)
+    return 0
+
+
+def _prune(checkpoints: Checkpoints, run: Run) -> None:
+    needed = [branch.parent_step for branch in waiting_branches(checkpoints.store, run)]
+    checkpoints.prune(run.recipe.train.keep_checkpoints, {*run.recipe.train.milestones, *filter(None, needed)})
 
 
 def _open_metrics(checkpoints: Checkpoints, stepper: Stepper, run: Run, site: Site, done: int) -> None:
@@ -138,6 +147,7 @@ def _open_metrics(checkpoints: Checkpoints, stepper: Stepper, run: Run, site: Si
         "mix_order_off": stepper.mix_order_off,
         "recompute": site.recompute,
         "parameters": stepper.model.config.parameters,
+        "optimizer": run.recipe.train.optimizer,
         "lr": peak_lr(run.recipe),
         "weight_decay": weight_decay(run.recipe),
         "resumed_from": done,
@@ -159,55 +169,3 @@ def _finish(checkpoints: Checkpoints, run: Run, steps: int) -> TrainResult:
         checkpoints.model(steps)  # brings the other machines' parts here
     run.finish(checkpoints.store)
     return TrainResult(checkpoints.run_dir, steps, checkpoints.folder(steps))
-
-
-class Scorer:
-    """Held-out loss during and after training. A failure here never costs a checkpoint."""
-
-    def __init__(self, stepper: Stepper, run: Run, plan: Plan, site: Site) -> None:
-        self.stepper, self.run, self.plan, self.store = stepper, run, plan, Store.of(site)
-        self.path = run.folder(site) / metrics.HELD_OUT
-        self.every = run.recipe.eval.every or -(-plan.steps // 10)
-
-    def due(self, step: int) -> bool:
-        return bool(self.run.recipe.data.holdout) and (step % self.every == 0 or step == self.plan.steps)
-
-    def catch_up(self, step: int) -> None:
-        """A checkpoint is saved before its step is scored, so a resumed run may still owe that score."""
-        scored = self.stepper.world.first(lambda: [line["step"] for line in metrics.read(self.path)])
-        if step and self.due(step) and step not in scored:
-            self.score(step)
-
-    def score(self, step: int) -> None:
-        stepper, world = self.stepper, self.stepper.world
-        in_model = False
-        try:
-            # Reading may fail on one rank alone, which must not leave the others inside the model.
-            world.each(lambda: len(self._inputs))
-            documents, tokenizer, longest = self._inputs
-            in_model = True
-            with stepper.scoring():
-                record = score_held_out(
-                    stepper.model.token_losses,
-                    documents,
-                    start=self.plan.tokenizer.start,
-                    decode=tokenizer.decode,
-                    max_length=longest,
-                    batch_tokens=stepper.micro_batch,
-                    device=world.device,
-                    world=world,
-                )
-            in_model = False
-            if record and world.rank == 0:
-                metrics.append(self.path, {"step": step} | record)
-                log.info("Held-out loss after step %d: %.4f", step, record["loss"])
-        except Exception as error:
-            if in_model and world.size > 1:  # the other ranks wait for this one inside a collective
-                raise
-            log.warning("Held-out scoring failed after step %d, and the run goes on: %s", step, error)
-
-    @functools.cached_property
-    def _inputs(self) -> tuple[list[HeldOut], Tokenizer, int]:
-        recipe = self.run.recipe
-        documents = held_out_documents(self.store, self.run.corpus, recipe.data.holdout, recipe.eval.held_out_tokens)
-        return documents, load_tokenizer(self.store, self.plan.tokenizer), longest_trained(self.store, self.run)

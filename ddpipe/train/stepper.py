@@ -14,9 +14,10 @@ from ddpipe.model.config import ModelConfig
 from ddpipe.ranks import parallel
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Recipe, Site
+from ddpipe.runs.models import weight_decay
 from ddpipe.train import compiling
 from ddpipe.train.loader import Batch
-from ddpipe.train.optimizer import AdamW, weight_decay
+from ddpipe.train.optimizer import AdamW, Muon
 
 CPU_MICRO_BATCH = 2048
 
@@ -41,6 +42,8 @@ class Stepper:
         z_loss: float = 1e-4,
         dtype: torch.dtype | None = None,
         fp8: bool = False,
+        muon: bool = False,
+        betas: tuple[float, float] = (0.9, 0.95),
     ) -> None:
         world.each(lambda: _check_room(config, world))
         self.world, self.clip, self.z_loss, self.fp8 = world, clip, z_loss, fp8
@@ -55,15 +58,25 @@ class Stepper:
             compiling.compile_model(self.model)
         self.compiled_error: float | None = None
         self.mix_order_off = False
-        self.optimizer = AdamW(self.parameters, decay)
+        shared = self.parameters, decay, betas
+        self.optimizer = Muon(*shared, self.model.matrices(), world, self.dtype) if muon else AdamW(*shared)
         self.micro_batch = site.micro_batch or CPU_MICRO_BATCH
         self._exchange_once = world.size > 1 and parallel.stays_gathered(config, world.device)
 
     @classmethod
     def for_recipe(cls, recipe: Recipe, config: ModelConfig, site: Site, world: World) -> Self:
         train = recipe.train
-        fp8 = train.precision == "fp8"
-        return cls(config, site, world, decay=weight_decay(recipe), clip=train.clip, z_loss=train.z_loss, fp8=fp8)
+        return cls(
+            config,
+            site,
+            world,
+            decay=weight_decay(recipe),
+            clip=train.clip,
+            z_loss=train.z_loss,
+            fp8=train.precision == "fp8",
+            muon=train.optimizer == "muon",
+            betas=train.betas,
+        )
 
     @property
     def precision(self) -> str:

@@ -72,6 +72,7 @@ def test_what_other_tools_leave_among_shards_is_left_out_and_named(name, c, site
     assert stored_documents(site, tokenized.snapshot) == encoded(TEXTS)
     [left_out] = tokenized.rejects.files
     assert f"c/{name}".startswith(left_out)
+    assert bool(tokenized.rejects.warnings) == (name == "todo.txt")
 
 
 def test_they_are_left_out_all_at_once_too_and_above_the_shards(c, documents):
@@ -353,3 +354,41 @@ def test_a_files_name_steers_no_terminal_and_is_no_formula(c, site, tmp_path):
     bad = ddpipe("prepare", recipe, "--workspace", site.workspace)
     assert (good.returncode, bad.returncode, r"b\x1b[31m.parquet" in bad.stderr) == (0, 2, True)
     assert not set("\x1b\x07\x9b") & set(good.stdout + good.stderr + bad.stderr)
+
+
+KEPT = {
+    "a large text": ({"a.jsonl": SHARD, "b.txt": "Words, words. " * 9000}, {}, 13),
+    "a crawl": ({"a.jsonl": SHARD} | {f"{number}.html": PAGE for number in range(20)}, {}, 32),
+    "shards named like logs": ({"a.jsonl": SHARD, "chat.log": SHARD, "gen.out": SHARD, "README.md": "About"}, {}, 36),
+    "the same, by format": ({"chat.log": SHARD, "b.out": SHARD, "wget-log": "Saved"}, {"format": "jsonl"}, 24),
+    "lines": ({"notice-board.txt": "a\nb", "irc.log": "c", "LICENSE": "d"}, {"format": "lines"}, 3),
+    "articles": ({"a.jsonl": SHARD, "docs/curl.md": "a", "docs/urls.md": "b"}, {}, 14),
+    "no cache": ({"a.jsonl": SHARD, "datasets--me--set/data/a.jsonl": SHARD}, {}, 24),
+    "a cache whose main has no data": (
+        {
+            "datasets--a/refs/main": "b",
+            "datasets--a/snapshots/b/README.md": "x",
+            "datasets--a/snapshots/a/0.jsonl": SHARD,
+        },
+        {},
+        12,
+    ),
+    "one null": ({"a.json": '{"text": "a"}', "b.json": '{"text": null, "authors": [{"n": "a"}]}'}, {}, 1),
+    "a label like the number": ({"a.csv": "2,Great!\n1,Deep.\n2,Blue."}, {"text_field": 2}, 3),
+    "a header with the number": ({"a.csv": "doc id,1,2\n7,a title,a body"}, {"text_field": 2}, 1),
+}
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_data_that_only_looks_like_something_else_is_read(name, c, documents):
+    files, settings, count = KEPT[name]
+    for path, data in files.items():
+        write(c / path, data)
+    settings = {f"data__sources__0__{key}": value for key, value in settings.items()}
+    assert len(documents(c, data__max_bad_fraction=0.5, **settings)) == count
+
+
+def test_a_test_split_among_many_other_shards_is_noticed(c, init, site):
+    for name, text in zip(["a/train", "a/test", "b/test", *(f"web/{n}" for n in range(5))], TEXTS, strict=False):
+        write(c / f"{name}.jsonl", jsonl([text]))
+    assert read_by(init(), site) == encoded([TEXTS[0], *TEXTS[3:8]])

@@ -5,7 +5,7 @@ from pydoc_data.topics import topics
 
 import pytest
 
-from tests.flows.stack import Background, Servers, eventually, write_recipe
+from tests.flows.stack import Background, Servers, eventually, pairs, write_recipe
 from tests.helpers import ddpipe, ddpipe_json, jsonl, write
 
 pytestmark = pytest.mark.slow
@@ -126,3 +126,18 @@ def test_deploying_again_replaces_the_schedule_and_keeps_a_pause(up, tmp_path, c
         done = ddpipe(*arguments, *where)
         assert (done.returncode, cause in done.stderr, "Traceback" in done.stderr) == (2, True, False)
     assert up.prefect(f"deployments/{made['id']}", "GET")["schedules"] == deployment["schedules"]
+
+
+def test_a_branch_is_linked_to_its_parent_and_scored_on_its_own_set(up, tmp_path, corpus):
+    train = {"optimizer": "muon", "lr_schedule": "wsd", "cooldown": 0}
+    with up.run(write_recipe(tmp_path, "trunk", corpus, 8, train=train)) as command:
+        trunk = command.result()
+    sets = {"validation": {"legal": str(write(tmp_path / "legal.txt", "So ordered."))}, "every": 4}
+    train |= {"cooldown": 8, "branch": {"run": trunk["run"]}}
+    with up.run(write_recipe(tmp_path, "twig", corpus, 8, train=train, eval=sets)) as command:
+        twig = command.result()
+    tags = pairs(up.tracked("twig")[0]["data"]["tags"])
+    assert (tags["mlflow.parentRunId"], tags["ddpipe.parent_step"]) == (trunk["mlflow_run_id"], "8")
+    assert [step for step, _ in up.history(twig["mlflow_run_id"], "validation/legal")] == [4, 8]
+    assert twig["held_out_loss"] < trunk["held_out_loss"]
+    assert list(ddpipe_json("dashboard", "twig", "--workspace", up.workspace)["runs"]) == [trunk["run"], twig["run"]]

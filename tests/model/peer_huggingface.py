@@ -24,6 +24,7 @@ LLAMAS = {
         | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
     },
 }
+RESHAPED = {"heads": 8, "kv_heads": 2, "head_size": 8, "tied": True}
 SHAPE = {"vocab_size": 4096, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
 
@@ -41,7 +42,11 @@ for name, options in LLAMAS.items():
     export(checkpoint, folder / f"{name}-export")
     found[f"export {name}"] = difference(load_model(checkpoint)[0], folder / f"{name}-export", 256, last=256)
 
-for name, length, changes in [("paper", 8192, {}), ("no-qk-norm", 256, {"qk_norm": False})]:
+for name, length, changes in [
+    ("paper", 8192, {}),
+    ("no-qk-norm", 256, {"qk_norm": False}),
+    ("reshaped", 256, RESHAPED),
+]:
     checkpoint = checkpoint_in(folder / name, length, vocab_size=4100, **changes)
     export(checkpoint, folder / f"{name}-export")
     found[f"export {name}"] = difference(load_model(checkpoint)[0], folder / f"{name}-export", length)

@@ -59,7 +59,7 @@ def test_the_comparison_notices_wrong_positions(found):
     assert found["unscaled"] > 0.1
 
 
-@pytest.mark.parametrize("name", ["paper", "no-qk-norm"])
+@pytest.mark.parametrize("name", ["paper", "no-qk-norm", "reshaped"])
 def test_an_export_with_a_padded_vocabulary_matches_at_the_last_position(name, found):
     assert found[f"export {name}"] < 1e-4
 

@@ -59,8 +59,8 @@ class Calls(TorchDispatchMode):
         return {shape for name, shape in self.calls if name == "_scaled_dot_product_cudnn_attention"}
 
 
-def stepper_for(config, backend, fp8=False, **site):
-    stepper = Stepper(config, Site(compile=False, micro_batch=16_384, **site), World(CUDA), fp8=fp8)
+def stepper_for(config, backend, fp8=False, muon=False, **site):
+    stepper = Stepper(config, Site(compile=False, micro_batch=16_384, **site), World(CUDA), fp8=fp8, muon=muon)
     stepper.model.backend = backends.load(backend, CUDA)
     return stepper
 
@@ -163,3 +163,10 @@ def test_fp8_takes_the_blocks_matmuls_and_leaves_the_head():
     counts = Counter(name for name, _ in calls.calls)
     assert (counts["_scaled_mm"], counts["mm"]) == (2 * 4 * 3, 2 * 3)  # layers x matrices x passes; chunks x passes
     assert calls.waits == []
+
+
+def test_muon_takes_a_kind_of_matrix_from_all_layers_at_once_and_never_waits():
+    calls = stepped(PAPER, "cudnn", made_up_batch(8, 2048, 99), muon=True)
+    # Seven matrices a block, five iterations, and two fused products in each.
+    assert [shape[0] for name, shape in calls.calls if name == "baddbmm"] == [PAPER.layers] * 7 * 5 * 2
+    assert not calls.waits

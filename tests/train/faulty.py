@@ -3,7 +3,7 @@
 import torch
 
 from ddpipe.model.transformer import Transformer
-from ddpipe.train import loop
+from ddpipe.train import loop, scorer
 
 
 def fail(*_):
@@ -12,5 +12,5 @@ def fail(*_):
 
 def train(where, run, site, world, progress):
     if world.rank == 1:
-        setattr(*{"reading": (loop, "held_out_documents"), "model": (Transformer, "token_losses")}[where], fail)
+        setattr(*{"reading": (scorer, "run_texts"), "model": (Transformer, "token_losses")}[where], fail)
     return loop.train(run, site, world, progress)

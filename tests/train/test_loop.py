@@ -20,12 +20,12 @@ from ddpipe.runs.checkpoints import damaged_files
 from ddpipe.runs.run import Run
 from ddpipe.runs.weights import load_model, load_weights
 from ddpipe.schedule.plan import Plan
+from ddpipe.schedule.rates import Rates
 from ddpipe.store.files import Store
 from ddpipe.train import checkpointing, loop
 from ddpipe.train.calibrate import calibrate, mixture_edges
 from ddpipe.train.launch import launch, ranks_for
 from ddpipe.train.loader import Loader
-from ddpipe.train.optimizer import learning_rate
 from tests.helpers import ddpipe_json
 from tests.train.runs import CPU, assert_identical, assert_near, lines, saved_steps, small_recipe, train, train_until
 
@@ -93,12 +93,12 @@ def test_a_steps_time_and_speed_are_those_that_an_onlooker_sees(corpus, site):
 
 
 def test_the_learning_rate_rises_and_then_follows_one_cosine():
-    rates = [learning_rate(step, 1100, 3e-3, 100) for step in range(1100)]
+    rates = [Rates(1100, 3e-3, 100).at(step) for step in range(1100)]
     assert [rates[step] for step in (0, 49, 99, 600)] == pytest.approx([3e-5, 1.5e-3, 3e-3, 1.515e-3])
     assert rates[-1] == pytest.approx(3e-5, rel=1e-3)
-    assert learning_rate(24, 1000, 1.0, 0.05) == 0.5
-    assert learning_rate(0, 1, 1.0, 0.05) == 1.0
-    assert learning_rate(999, 1000, 2e-5, 0) == pytest.approx(2e-6, rel=1e-3)
+    assert Rates(1000, 1.0, 50).at(24) == 0.5
+    assert Rates(1, 1.0, 0).at(0) == 1.0
+    assert Rates(1000, 2e-5, 0).at(999) == pytest.approx(2e-6, rel=1e-3)
 
 
 def test_resuming_twice_at_a_cycles_edge_gives_the_unbroken_run(recipe, unbroken, site):
@@ -202,7 +202,7 @@ def test_a_failed_scoring_costs_nothing(recipe, unbroken, site, monkeypatch, cap
         token_losses(*torch.zeros(2, 1, 16, dtype=torch.int64))
         raise torch.OutOfMemoryError("no room")
 
-    monkeypatch.setattr(loop, "score_held_out", out_of_memory)
+    monkeypatch.setattr("ddpipe.train.scorer.score_held_out", out_of_memory)
     result = train(recipe, site)
     assert "scoring failed after step 12" in caplog.text
     torch.testing.assert_close(load_weights(result.checkpoint), load_weights(unbroken.checkpoint))

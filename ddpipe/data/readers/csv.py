@@ -5,7 +5,7 @@ import io
 import itertools
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ddpipe.data.readers.records import (
     MAX_RECORD_BYTES,
@@ -22,6 +22,7 @@ from ddpipe.errors import UserError
 
 DELIMITERS = ",\t;|"
 _MOST_TITLE_LINES = 20
+_NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
 
 class Header(NamedTuple):
@@ -56,9 +57,10 @@ def _find_header(head: bytes, field: str) -> Header | None:
 
 
 def _numbered(head: bytes, field: str) -> Header | None:
-    """A number is a column's place, unless the first row is a header that has it as a name, as pandas' may."""
-    delimiter, [first, *_] = _first_rows(head)
-    named = field in first and not any(" " in cell for cell in first)
+    """A number is a column's place, unless it stands above a column of text, as in a header of pandas'."""
+    delimiter, [first, *rest] = _first_rows(head)
+    below = [row[first.index(field)] for row in rest if field in first and len(row) == len(first)]
+    named = 2 * sum(not _NUMBER.fullmatch(cell) for cell in below) > len(below)
     if named or field not in (numbers := [str(number + 1) for number in range(len(first))]):
         return None
     return Header(-1, delimiter, numbers, numbers.index(field))
@@ -81,15 +83,18 @@ def _first_rows(head: bytes) -> tuple[str, list[list[str]]]:
     return delimiter, rows(delimiter)
 
 
-def header_doubt(head: bytes, field: str) -> tuple[int, bool] | None:
-    """If the first row has `field` but may be data and no header: the field's column, and whether that is sure."""
+def first_row(head: bytes, field: str) -> tuple[Literal["header", "data", "either", "likely a header"], int]:
+    """What a row that has `field` is, judged by the rows below it; and the field's column."""
     first, *rest = _first_rows(head)[1]
     if field not in first or field.isdigit():
-        return None
-    numeric = any(re.fullmatch(r"-?\d+(\.\d+)?", cell) for cell in first)
+        return "header", 0
     recurs = any(cell and cell == own for row in rest if row != first for cell, own in zip(first, row, strict=False))
-    sentence = len(field.split()) > 2 or len(field) > 40 or field.endswith((".", "!", "?"))
-    return (first.index(field) + 1, sentence and (numeric or recurs)) if sentence or numeric or recurs else None
+    values = recurs or any(map(_NUMBER.fullmatch, first))
+    sentence = len(field.split()) > 2 or len(field) > 40 or field.endswith(tuple(".!?。"))
+    column = first.index(field) + 1
+    if sentence or values:
+        return "data" if sentence and values else "either", column
+    return "likely a header" if " " in field else "header", column
 
 
 def is_table(head: bytes, field: str) -> bool:

@@ -43,7 +43,7 @@ class _Field:
     def text(self, record: Any) -> str | Rejected:
         self.records += 1
         text = self._text(record)
-        if self.records == 1 and isinstance(text, Rejected) and isinstance(record, dict):
+        if self.records == 1 and text in (Rejected.missing, Rejected.not_text) and isinstance(record, dict):
             self.wrapping = _wrapping(record, self.path[0])
         return text
 

@@ -1,0 +1,110 @@
+"""What a trainer learns about its model: held-out loss as it goes, and a few samples at the end."""
+
+import functools
+import itertools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import orjson
+
+from ddpipe.data.tokenizer import Tokenizer, load_tokenizer
+from ddpipe.eval.generation import continuation, until_end
+from ddpipe.eval.held_out import Texts, run_texts, score_held_out, score_texts
+from ddpipe.eval.loading import language_model
+from ddpipe.recipe import Site
+from ddpipe.runs import metrics
+from ddpipe.runs.models import longest_trained
+from ddpipe.runs.run import Run
+from ddpipe.schedule.plan import Plan
+from ddpipe.store.files import Store
+from ddpipe.train.stepper import Stepper
+
+log = logging.getLogger(__name__)
+
+SAMPLES, PROMPT_TOKENS, SAMPLE_TOKENS, TEMPERATURE = 3, 16, 48, 0.8
+
+
+class Scorer:
+    """A failure here never costs a checkpoint."""
+
+    def __init__(self, stepper: Stepper, run: Run, plan: Plan, site: Site) -> None:
+        self.stepper, self.run, self.plan, self.store = stepper, run, plan, Store.of(site)
+        self.folder = run.folder(site)
+        self.every = run.recipe.eval.every or -(-plan.steps // 10)
+
+    def due(self, step: int) -> bool:
+        has_texts = self.run.recipe.data.holdout or self.run.validation
+        return bool(has_texts) and (step % self.every == 0 or step == self.plan.steps)
+
+    def catch_up(self, step: int) -> None:
+        """A checkpoint is saved before its step is scored, so a resumed run may still owe that score."""
+        path = self.folder / metrics.HELD_OUT
+        scored = self.stepper.world.first(lambda: [line["step"] for line in metrics.read(path)])
+        if step and self.due(step) and step not in scored:
+            self.score(step)
+
+    def score(self, step: int) -> None:
+        stepper, world = self.stepper, self.stepper.world
+
+        def work(texts: Texts, tokenizer: Tokenizer, longest: int) -> dict[str, Any] | None:
+            score = functools.partial(
+                score_held_out,
+                stepper.model.token_losses,
+                start=self.plan.tokenizer.start,
+                decode=tokenizer.decode,
+                max_length=longest,
+                batch_tokens=stepper.micro_batch,
+                device=world.device,
+                world=world,
+            )
+            return score_texts(texts, score)
+
+        def keep(record: dict[str, Any]) -> None:
+            metrics.append(self.folder / metrics.HELD_OUT, {"step": step} | record)
+            if "loss" in record:
+                log.info("Held-out loss after step %d: %.4f", step, record["loss"])
+            for name, own in record.get("validation", {}).items():
+                log.info("Loss on %s after step %d: %.4f", name, step, own["loss"])
+
+        self._attempt(f"Held-out scoring failed after step {step}", work, keep)
+
+    def sample(self) -> None:
+        """Go on from the starts of held-out documents. Every rank writes as many tokens, as a sharded model needs."""
+        spec = self.plan.tokenizer
+
+        def work(texts: Texts, tokenizer: Tokenizer, _: int) -> list[dict[str, str]]:
+            model = language_model(self.stepper.model, tokenizer, [spec.start], [spec.eos])
+            starts = [own.tokens[:-1][:PROMPT_TOKENS] for own in texts.held_out[:: len(texts.held_out) // SAMPLES or 1]]
+            samples = []
+            for seed, start in enumerate((starts + [*model.encode([""])] * SAMPLES)[:SAMPLES]):
+                written = list(itertools.islice(continuation(model, start, TEMPERATURE, seed), SAMPLE_TOKENS))
+                samples.append({"prompt": model.decode(start.tolist()), "text": until_end(model, start, written)})
+            return samples
+
+        def keep(samples: list[dict[str, str]]) -> None:
+            Store(str(self.folder)).write(metrics.SAMPLES, orjson.dumps(samples))
+            self.store.upload(f"{self.run.key}/{metrics.SAMPLES}", self.folder / metrics.SAMPLES)
+
+        self._attempt("Writing samples failed", work, keep)
+
+    def _attempt(self, failure: str, work: Callable[[Texts, Tokenizer, int], Any], keep: Callable[[Any], None]) -> None:
+        world, in_model = self.stepper.world, False
+        try:
+            # Reading may fail on one rank alone, which must not leave the others inside the model.
+            world.each(lambda: len(self._inputs))
+            in_model = True
+            with self.stepper.scoring():
+                result = work(*self._inputs)
+            in_model = False
+            if result and world.rank == 0:
+                keep(result)
+        except Exception as error:
+            if in_model and world.size > 1:  # the other ranks wait for this one inside a collective
+                raise
+            log.warning("%s, and the run goes on: %s", failure, error)
+
+    @functools.cached_property
+    def _inputs(self) -> tuple[Texts, Tokenizer, int]:
+        store, run = self.store, self.run
+        return run_texts(store, run), load_tokenizer(store, self.plan.tokenizer), longest_trained(store, run)

@@ -1,0 +1,104 @@
+"""Muon, and the learning rate's course."""
+
+import numpy as np
+import pytest
+import torch
+
+from ddpipe.errors import UserError
+from ddpipe.jobs.pipeline import plan_recipe
+from ddpipe.model.transformer import Transformer
+from ddpipe.recipe import Site
+from ddpipe.recipe.training import ModelSettings
+from ddpipe.report.plan import plan_summary
+from ddpipe.runs.models import model_config
+from ddpipe.runs.weights import load_weights
+from ddpipe.schedule.rates import rates_of
+from ddpipe.train.optimizer import Muon
+from tests.train.runs import CPU, assert_identical, assert_near, small_recipe, train, train_until, training
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_muon_follows_torchs_on_each_matrix_and_adamw_on_the_rest(dtype):
+    torch.manual_seed(0)
+    model = Transformer(model_config(ModelSettings(preset="tiny", heads=4, kv_heads=2), 256, 64))
+    ours, rows = dict(model.named_parameters()), {"qkv": [64, 32, 32], "gate_up": [256, 256]}
+    theirs = {
+        name: [part.detach().clone().requires_grad_() for part in own.split(rows.get(name.split(".")[-2], len(own)))]
+        for name, own in ours.items()
+    }
+    first = {name: own.detach().clone() for name, own in ours.items()}
+    blocks = [part for name, parts in theirs.items() for part in parts if "blocks" in name and part.ndim == 2]
+    tables = [theirs[name][0] for name in ("embedding.weight", "head.weight")]
+    gains = [part for parts in theirs.values() for part in parts if part.ndim == 1]
+    references = [
+        torch.optim.Muon(blocks, 0.01, weight_decay=0.5, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(
+            [{"params": tables}, {"params": gains, "weight_decay": 0}], 0.01, (0.8, 0.9), weight_decay=0.5
+        ),
+    ]
+    optimizer = Muon(ours, 0.5, (0.8, 0.9), model.matrices(), CPU, dtype)
+    for divisor in (1.0, 9.0, 1.0):
+        for name, weight in ours.items():
+            weight.grad = torch.randn_like(weight)
+            for part, gradient in zip(theirs[name], weight.grad.split(list(map(len, theirs[name]))), strict=True):
+                part.grad = gradient / divisor
+        optimizer.update(0.01, torch.tensor(divisor))
+        for reference in references:
+            reference.step()
+    for name, weight in ours.items():
+        expected = torch.cat(theirs[name])
+        rounding = 0.03 if name in model.matrices() else 1e-4  # torch's iterates in bf16
+        assert (weight - expected).norm() < rounding * (expected - first[name]).norm(), name
+
+
+@pytest.fixture(scope="module")
+def recipe(corpus):
+    shape = {"model__heads": 4, "model__kv_heads": 2, "model__tied": True, "schedule__tokens_per_step": 768}
+    return small_recipe(corpus, train__optimizer="muon", train__lr_schedule="wsd", schedule__steps=6, **shape)
+
+
+@pytest.fixture(scope="module")
+def unbroken(recipe, tmp_path_factory):
+    return train(recipe, Site(workspace=tmp_path_factory.mktemp("unbroken")))
+
+
+def test_muon_resumes_bit_for_bit(recipe, unbroken, site):
+    train_until(2, recipe, site)
+    assert_identical(train(recipe, site), unbroken)
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_ranks_that_share_out_the_matrices_go_on_as_one_would(ranks, recipe, unbroken, site):
+    """Three ranks hold unequal rows, and are more than there are layers."""
+    folder = train_until(2, recipe, site)
+    with training(recipe, site, "--nproc", str(ranks)) as process:
+        assert process.wait() == 0, process.log.read_text()
+    assert_near(load_weights(folder / "checkpoints/step-00000006"), load_weights(unbroken.checkpoint))
+    assert (folder / "samples.json").read_text() == (unbroken.run_dir / "samples.json").read_text()
+
+
+@pytest.mark.parametrize("cooldown, cycles, cooling", [(0.2, 8, 24), (0.1, 8, 12), (1, 8, 12), (40, 4, 48), (0, 8, 0)])
+def test_a_cool_down_is_whole_cycles_and_so_has_the_runs_mixture(cooldown, cycles, cooling, corpus, site):
+    changes = {"train__lr_schedule": "wsd", "train__cooldown": cooldown, "train__warmup": 4}
+    recipe = small_recipe(corpus, schedule__steps=96, schedule__cycles=cycles, **changes)
+    plan = plan_recipe(recipe, site)
+    rates = np.array([rates_of(recipe, plan, 1).at(step) for step in range(96)])
+    assert rates[: 96 - cooling].tolist() == [0.25, 0.5, 0.75] + [1] * (93 - cooling)
+    assert np.diff(np.append(rates[95 - cooling :], 0)) == pytest.approx(-1 / (cooling + 1))
+    assert sorted(plan.lengths[96 - cooling :]) == sorted([32, 64, 128] * (cooling // 3))
+    summary = plan_summary(recipe, plan, site)
+    assert summary["cooldown_steps"] == cooling
+    assert any("whole cycles" in warning for warning in summary["warnings"]) == (cooldown == 1)
+
+
+def test_with_one_length_a_cool_down_is_as_long_as_asked(corpus, site):
+    recipe = small_recipe(corpus, layout__kind="concat", schedule__steps=100, train__lr_schedule="wsd")
+    assert rates_of(recipe, plan_recipe(recipe, site), 1).cooling == 20
+
+
+@pytest.mark.parametrize(
+    "shape, cause", [({"heads": 3}, "Use 1, 2, 4, 8, 16, 32"), ({"heads": 4, "kv_heads": 3}, "Use 1, 2, 4\\.")]
+)
+def test_heads_that_do_not_fit_are_refused_with_those_that_do(shape, cause):
+    with pytest.raises(UserError, match=cause):
+        model_config(ModelSettings(preset="tiny", **shape), 256, 64)
