@@ -10,8 +10,8 @@ if [ $# -eq 1 ]; then
     arms=$(for lr in 0.002 0.004 0.008 0.016; do adamw "adamw-$lr" $lr; muon "muon-$lr" $lr 240; done)
     set -- "$1" --seeds 1
 else
-    arms=$(adamw adamw-400 "$2"; muon muon-240 "$3" 240; muon muon-200 "$3" 200)
-    set -- "$1" --seeds 3 --set seed=1
+    arms=$(adamw adamw-400 "$2"; muon muon-240 "$3" 240)
+    set -- "$1" --seeds 3 --set seed=1 --set eval.every=120
 fi
 corpus=$1
 shift

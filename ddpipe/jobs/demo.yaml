@@ -18,6 +18,9 @@ schedule:
   cycles: 4
 model:
   preset: tiny
+train:
+  optimizer: muon
+  lr_schedule: wsd
 eval:
   held_out_tokens: 100K
   every: 40
