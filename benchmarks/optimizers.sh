@@ -1,5 +1,5 @@
 #!/bin/sh
-# Muon with wsd against AdamW with cosine, in held-out loss and training time. Each part takes about 15 minutes.
+# Muon with wsd against AdamW with cosine, in held-out loss and training time. Each part takes 15 to 20 minutes.
 #   benchmarks/optimizers.sh CORPUS                   tunes the learning rates, on one seed
 #   benchmarks/optimizers.sh CORPUS ADAMW_LR MUON_LR  compares on three other seeds; needs an idle machine
 set -eu

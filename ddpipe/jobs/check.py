@@ -242,7 +242,9 @@ class Checker:
                 again = stepper.step(loader.batch(0), 0.0)  # the same rows, since the loss moves with the length
             first, *rest = world.first(partial(list[dict[str, Any]], metrics.read(path)))
         losses = first["loss"], float(again[0])
-        self.judge(losses[1] < losses[0], f"{name}: in {steps} steps the first one's loss goes from %.2f to %.2f" % losses)
+        self.judge(
+            losses[1] < losses[0], f"{name}: in {steps} steps the first one's loss goes from %.2f to %.2f" % losses
+        )
         wait = sum(line["data_wait"] for line in rest) / sum(line["seconds"] for line in rest)
         self.result["presets"][name]["data_wait"] = wait
         self.say(f"{name}: {wait:.2%} of the time goes on waiting for data{self.target(wait < DATA_WAIT, '1%')}")
