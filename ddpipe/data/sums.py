@@ -46,6 +46,6 @@ def blocks(tokens_at: Array | int, width: int, starts: Array, lengths: Array) ->
     return (tokens_at + (starts - 1) * width) // BLOCK, (tokens_at + BLOCK - 1 + (starts + lengths) * width) // BLOCK
 
 
-def add_up(data: bytes, starts: Array) -> Array:
+def add_up(data: Array, starts: Array) -> Array:
     """The checks of spans whose blocks lie end to end, from these bytes on."""
-    return np.add.reduceat(np.frombuffer(data, "<u4"), starts // 4, dtype=np.uint32)
+    return np.add.reduceat(data.view("<u4"), starts // 4, dtype=np.uint32)

@@ -5,8 +5,9 @@ import ctypes
 import mmap
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -44,19 +45,26 @@ def _for_random_reads(buffer: Any) -> Any:
     return buffer
 
 
-class _Unmapped(NamedTuple):
-    """A file from a byte on, which is sliced like a mapped one."""
+@dataclass(frozen=True)
+class _Unmapped:
+    """A file from a byte on, which is read like a mapped one: by slices of bytes, or by 64-bit entries."""
 
     path: bytes
     start: int = 0
 
-    def __getitem__(self, span: slice) -> bytes:  # type: ignore[override]
+    def __getitem__(self, span: slice) -> Array:
+        return np.frombuffer(self._read(span.start, span.stop - span.start), np.uint8)
+
+    def item(self, entry: int) -> int:
+        return int.from_bytes(self._read(8 * entry, 8), "little", signed=True)
+
+    def _read(self, at: int, size: int) -> bytes:
         try:
             descriptor = os.open(self.path, os.O_RDONLY)
         except FileNotFoundError:
             raise DamagedError(os.fsdecode(self.path), "missing") from None
         try:
-            return os.pread(descriptor, span.stop - span.start, self.start + span.start)
+            return os.pread(descriptor, size, self.start + at)
         finally:
             os.close(descriptor)
 
@@ -126,13 +134,13 @@ class Access:
     def _open_places(self, group: int) -> Any:
         address, arrays = self._index(group)
         if len(self._places) < MAPPINGS:
-            return arrays["place"].view(np.uint8).data
+            return arrays["place"]
         return _Unmapped(bytes(self._path(self.groups[group].index.key)), arrays["place"].ctypes.data - address)
 
     def _open_shard(self, number: int) -> Any:
         shard = self.shards[number]
         if len(self._local) < MAPPINGS:
-            return memoryview(_for_random_reads(_map(self._path(shard.key), shard.size)))
+            return np.frombuffer(_for_random_reads(_map(self._path(shard.key), shard.size)), np.uint8)
         return _Unmapped(bytes(self._path(shard.key)))
 
     def _is_local(self, number: int) -> bool:
@@ -140,9 +148,9 @@ class Access:
         return not self.cache or (key in self.cache.chosen and self.cache.find(key) is not None)
 
     def places(self, groups: Array, entries: Array) -> Array:
-        """Entries of decomposed indexes. A step's rows rarely share one, so each is sliced."""
-        places, wanted = self._places, zip(groups.tolist(), (8 * entries).tolist(), strict=True)
-        return np.frombuffer(b"".join([places[group][at : at + 8] for group, at in wanted]), np.int64)
+        """Entries of decomposed indexes. A step's rows rarely share one, so each is looked up alone."""
+        places, wanted = self._places, zip(groups.tolist(), entries.tolist(), strict=True)
+        return np.fromiter([places[group].item(entry) for group, entry in wanted], np.int64)
 
     def read(self, shards: Array, starts: Array, lengths: Array, checks: Array) -> tuple[Array, Array]:
         """Tokens, and where among them each span lies, led by the token before it."""
@@ -156,16 +164,16 @@ class Access:
             found = self.store.each(self._span, spans)
             self._by_range += sum(len(part) for part, remote in found if remote)
             parts = [part for part, _ in found]
-        data, sizes = b"".join(parts), end - first
+        data, sizes = np.concatenate(parts), end - first
         before = np.cumsum(sizes) - sizes
         if len(data) < before[-1] + sizes[-1]:
             raise self._damaged(self.shards[shards[np.argmax(list(map(len, parts)) < sizes)]].key)
         if self.checked and (wrong := add_up(data, before) != checks).any():
             raise self._damaged(self.shards[shards[wrong.argmax()]].key)
-        return np.frombuffer(data, self.spec.dtype), (before + tokens_at - first) // width + starts - 1
+        return data.view(self.spec.dtype), (before + tokens_at - first) // width + starts - 1
 
     def _span(self, span: tuple[int, int, int]) -> tuple[Any, bool]:
         number, start, stop = span
         if self._is_local(number):
             return self._local[number][start:stop], False
-        return self._remote[number].read_at(stop - start, start), True
+        return np.frombuffer(self._remote[number].read_at(stop - start, start), np.uint8), True

@@ -74,11 +74,11 @@ class Loader:
             leading = longest_first[np.flatnonzero(np.diff(spans.row, prepend=-1))]
             return replace(self._packed(step, spans, length), sources=tuple(self._sources[spans.shard[leading]]))
         read, at = self.rows.tokens(spans)
-        tokens = sliding_window_view(read, int(spans.length[0]) + 1)[at]
-        tokens[spans.first, 0] = plan.tokenizer.start
-        inputs, targets = _tensor(tokens[:, :-1], length), _tensor(tokens[:, 1:], length)
-        sources = self._sources[spans.shard[:: len(tokens) // len(inputs)]].tolist()
-        return Batch(step, inputs, targets, plan.tokens_per_step, length, sources=tuple(sources))
+        inputs, targets = _shifted(read, at, int(spans.length[0]))
+        inputs[spans.first, 0] = plan.tokenizer.start
+        sources = self._sources[spans.shard[:: length // inputs.shape[1]]].tolist()
+        tensors = _tensor(inputs, length), _tensor(targets, length)
+        return Batch(step, *tensors, plan.tokens_per_step, length, sources=tuple(sources))
 
     def _packed(self, step: int, spans: Spans, length: int) -> Batch:
         plan = self.plan
@@ -126,6 +126,15 @@ class Loader:
                     yield ahead.popleft().result()
             while ahead:
                 yield ahead.popleft().result()
+
+
+def _shifted(tokens: Array, leads: Array, length: int) -> tuple[Array, ...]:
+    """The inputs and the targets of spans of one length."""
+    if length >= 2048:  # so few rows that a loop costs less than gathering them first
+        rows = [tokens[lead : lead + length + 1] for lead in leads.tolist()]
+        return tuple(np.array([row[at : at + length] for row in rows], np.int64) for at in (0, 1))
+    gathered = sliding_window_view(tokens, length + 1)[leads]
+    return gathered[:, :-1].astype(np.int64), gathered[:, 1:].astype(np.int64)
 
 
 def _tensor(tokens: Array, length: int) -> torch.Tensor:

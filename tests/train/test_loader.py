@@ -198,3 +198,11 @@ def test_ten_files_of_one_kind_and_then_ten_of_another_are_evenly_mixed_in_every
     # Ten steps have 160 rows or more, so chance alone moves their share by about 0.04.
     assert len(later) > 100
     assert np.abs(np.convolve(later, np.ones(10) / 10, "valid") - 0.5).max() < 0.15
+
+
+def test_long_rows_are_served_as_short_ones_are(tmp_path, site):
+    documents = counting_corpus(tmp_path / "c", [4096 + 2048 + 1024] * 4)
+    lengths = {"layout__min_length": 1024, "layout__max_length": 4096, "schedule__tokens_per_step": 4096}
+    recipe = recipe_for(tmp_path / "c", data__tokenizer=counting_tokenizer(tmp_path), data__bos=START, **lengths)
+    expected = Counter(pair for ids in documents for pair in itertools.pairwise([START, *ids]))
+    assert pairs_of(served(plan_recipe(recipe, site), site)) == expected
