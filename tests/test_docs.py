@@ -38,8 +38,9 @@ def commands(page, language="console"):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_recipes_load_commands_parse_and_links_lead_somewhere(page, tmp_path):
     for text in blocks(page, "yaml"):
-        if re.search("^data:", text, re.MULTILINE):
-            assert load_recipe(write(tmp_path / "recipe.yaml", text)).data.sources
+        if re.search("^(data|extends):", text, re.MULTILINE):
+            name = re.match(r"# (\w+\.yaml)", text)  # a later one may extend it
+            assert load_recipe(write(tmp_path / (name[1] if name else "recipe.yaml"), text)).data.sources
     known = typer.main.get_command(load_commands()).commands
     for name, *arguments in commands(page) + commands(page, "sh"):
         known[name].make_context(name, arguments[: arguments.index(">")] if ">" in arguments else arguments)

@@ -15,6 +15,7 @@ from pydantic import BaseModel
 
 from ddpipe.data.shard import Shard, read_documents, read_sums
 from ddpipe.data.sums import blocks
+from ddpipe.errors import UserError
 from ddpipe.layout.decompose import decompose, spread
 from ddpipe.layout.holdout import is_held_out
 from ddpipe.layout.pack import best_fit, concat_and_chunk
@@ -126,6 +127,8 @@ def _by_shard(shard: Array, tokens: Array, count: int) -> list[int]:
 
 
 def _checks(store: Store, shard: Shard, width: int, starts: Array, lengths: Array) -> Array:
+    if shard.tokens >= 2**31:  # only a tokenizer that makes eight tokens of a byte could get there
+        raise UserError(f"{store.path(shard.key)} has a document of over 2^31 tokens. Split it, or remove it.")
     sums, (first, end) = read_sums(store, shard), blocks(shard.tokens_at, width, starts, lengths)
     return np.asarray((sums[end] - sums[first]).astype(np.int64) << 32)
 

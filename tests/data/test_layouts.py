@@ -107,8 +107,12 @@ def test_tokens_past_offset_2_to_the_32_are_read(tmp_path, site):
     shard = snapshot.shards[0]
     with (site.workspace / shard.key).open("r+b") as file:  # a sparse file of 8 GB
         file.seek(shard.tokens_at + 2 * far)
-        file.write(np.arange(100, 116, dtype="<u2").tobytes())
+        file.write(np.arange(100, 116, dtype="<u2").tobytes() + bytes(256))
         shard.size, shard.tokens = file.tell(), far + 16
     assert as_list(decompose(np.array([far]), np.array([12]), [4, 8])) == [(far, 8), (far + 8, 4)]
-    rows = Access(site, snapshot, prepared.layout).rows(np.array([0]), np.array([far + 8]), 4)
-    assert rows.tolist() == [[107, 108, 109, 110, 111]]
+    check = (
+        np.array([0, *range(100, 116), 0], "<u2").view("<u4").sum(dtype=np.uint32)
+    )  # `far` is odd, and the rest is 0
+    span = (np.array([own]) for own in (0, far, 16, check))
+    tokens, [lead] = Access(site, snapshot, prepared.layout).read(*span)
+    assert tokens[lead : lead + 17].tolist() == [0, *range(100, 116)]
