@@ -71,7 +71,7 @@ def test_a_record_of_countless_values_is_refused(name, start, value, end, capped
 
 def test_commas_and_brackets_in_a_text_are_no_values(tmp_path, site, monkeypatch):
     monkeypatch.setattr("ddpipe.data.readers.records.MAX_RECORD_VALUES", 9)
-    texts = ['a "quote", [b], {c: d}, \\' * 99, "\\" * 7 + '",,,,,,,,,,,,']
+    texts = ['a "quote", [b], {c: d}, \\' * 20_000, "\\" * 7 + '",,,,,,,,,,,,']
     tokenized = prepare(recipe_for(write(tmp_path / "a.jsonl", jsonl(texts))), site).tokenized
     assert stored_documents(site, tokenized.snapshot) == encoded(texts)
 

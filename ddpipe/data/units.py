@@ -124,7 +124,7 @@ class Receipt(BaseModel, validate_by_name=True, serialize_by_alias=True):
     doubts: dict[str, str] | None = None
     """What `inspect` said of each file. None in a receipt from before there was such a look."""
 
-    def reject(self, file: str, reason: str, *record_numbers: int) -> None:
+    def reject(self, file: str, reason: str, record_numbers: list[int]) -> None:
         listed = self.rejected.setdefault(file, {}).setdefault(reason, [])
         room = LISTED - len(listed)
         listed += record_numbers[:room]
@@ -170,7 +170,7 @@ def _brought_up_to_date(old: Receipt, unit: Unit, spec: TokenizerSpec) -> Receip
     receipt = Receipt(shards=old.shards, last_record=old.last_record)
     for file, reasons in old.rejected.items():
         for reason, record_numbers in reasons.items():
-            receipt.reject(file, reason, *record_numbers)
+            receipt.reject(file, reason, record_numbers)
     return receipt
 
 
@@ -190,15 +190,16 @@ def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: f
             if len(ids):
                 writer.add(ids, len(text) if text.isascii() else len(text.encode()), part.file.name, record_number)
             else:
-                receipt.reject(part.file.name, empty, record_number)
+                receipt.reject(part.file.name, empty, [record_number])
         batch.clear()
 
     characters, bad, record_number = 0, 0, 0
     most_bad = max(10**6, max_bad_fraction * _LARGEST_CORPUS)  # no corpus has enough good records to make up for more
     for part in unit.parts:
+        blank: list[int] = []  # a file may have millions, so they are noted in bulk
         for record_number, record in read(part, unit.source, spec):
             if isinstance(record, Rejected):
-                receipt.reject(part.file.name, record.name, record_number)
+                receipt.reject(part.file.name, record.name, [record_number])
                 if (bad := bad + 1) > most_bad:
                     raise UserError(
                         f"{part.file.address} has over {most_bad:,.0f} unreadable records, more than "
@@ -208,7 +209,10 @@ def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: f
             elif record is None:
                 continue
             elif not len(record) or (isinstance(record, str) and record.isspace()):
-                receipt.reject(part.file.name, empty, record_number)
+                blank.append(record_number)
+                if len(blank) == LISTED:
+                    receipt.reject(part.file.name, empty, blank)
+                    blank = []
             elif isinstance(record, str):
                 batch.append((part, record_number, record))
                 characters += len(record) + 64
@@ -217,6 +221,8 @@ def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: f
                     characters = 0
             else:
                 writer.add(record, 0, part.file.name, record_number)
+        if blank:
+            receipt.reject(part.file.name, empty, blank)
     if batch:
         encode()
     writer.flush()

@@ -42,6 +42,9 @@ class _Field:
 
     def text(self, record: Any) -> str | Rejected:
         self.records += 1
+        if type(record) is dict and type(plain := record.get(self.name)) is str:  # nearly every record
+            self.found = True
+            return plain
         text = self._text(record)
         if self.records == 1 and text in (Rejected.missing, Rejected.not_text) and isinstance(record, dict):
             self.wrapping = _wrapping(record, self.path[0])
@@ -106,7 +109,8 @@ def _fields(record: Any, depth: int = 3) -> Iterator[str]:
 def read_jsonl(stream: Stream, part: Part, text_field: str) -> Records:
     field = _Field(text_field, part)
     for number, line in numbered_lines(stream, part):
-        check_values(line, _MARKS, part.file, number)
+        if len(line) > HEAD:
+            check_values(line, _MARKS, part.file, number)
         try:
             record = _BLANK if line.isspace() else orjson.loads(line)
         except orjson.JSONDecodeError:
