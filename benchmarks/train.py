@@ -19,12 +19,12 @@ import torch
 from ddpipe.jobs.pipeline import plan_recipe
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.transformer import first_weights
-from ddpipe.ranks.parallel import fill
 from ddpipe.ranks.world import World, local_device
 from ddpipe.recipe import Site, parse_recipe
 from ddpipe.train.loader import Loader
 from ddpipe.train.meter import Meter
 from ddpipe.train.plain import PlainLoop
+from ddpipe.train.setup import Work
 from ddpipe.train.stepper import Stepper
 
 TOKENS = 8192
@@ -43,8 +43,11 @@ def steps_of(corpus, site, stack, layout, **schedule):
     schedule |= {"tokens_per_step": TOKENS}
     plan = plan_recipe(parse_recipe({"data": data, "layout": layout, "schedule": schedule}), site)
     world = World(torch.device("cpu"))
-    stepper, meter = Stepper(CONFIG, site, world), Meter(site.workspace / "metrics.jsonl", CONFIG, world)
-    fill(stepper.weights(), first_weights(stepper.model, 0, world.device), world)
+    stepper, meter = (
+        Stepper(Work(CONFIG, TOKENS, plan.bucket_steps), site, world),
+        Meter(site.workspace / "metrics.jsonl", CONFIG, world),
+    )
+    stepper.fill(first_weights(stepper.model, 0, world.device))
     batches = stack.enter_context(Loader(plan, site)).iterate()
     return (meter.record(batch, stepper.step(batch, 1e-4), 1e-4, 0) or batch for batch in batches)
 

@@ -109,7 +109,8 @@ class Dataset(IterableDataset[Batch]):
         documents = held_out_documents(
             Store.of(self.site), plan.snapshot, recipe.data.holdout, recipe.eval.held_out_tokens
         )
-        groups = in_batches(documents, plan.max_length, batch_tokens or plan.tokens_per_step // self.world_size)
+        tokens = batch_tokens or plan.tokens_per_step // self.world_size
+        groups = in_batches(documents, plan.max_length, lambda length: max(1, tokens // length))
         for number, (length, group) in enumerate(groups):
             inputs, targets = padded_rows(group, len(group), length, plan.tokenizer.start)
             yield Batch(

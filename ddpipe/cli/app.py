@@ -11,7 +11,7 @@ import typer
 from ddpipe.errors import UserError
 
 DASK = ("workers", "dask_address")
-TRAINER = ("nproc", "micro_batch", "attention", "recompute", "compile", "cache_size")
+TRAINER = ("nproc", "micro_batch", "ranks_per_row", "shard_group", "attention", "recompute", "compile", "cache_size")
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on one line.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Start on today's data, even if a run is unfinished.")]

@@ -64,22 +64,33 @@ def prepare(recipe: "Recipe", site: "Site", as_json: Json = False) -> None:
 def plan(
     recipe: "Recipe",
     site: "Site",
+    gpus: Annotated[int | None, typer.Option(metavar="N", min=1, max=2**16, help="Estimate for so many GPUs.")] = None,
+    gpu: Annotated[str | None, typer.Option(metavar="NAME", help="Their kind, such as a100. Default: h100.")] = None,
     calibrate: Annotated[bool, typer.Option("--calibrate", help="Time steps here, to give hours.")] = False,
     as_json: Json = False,
 ) -> None:
     """Show what would be trained, and at what cost."""
-    from ddpipe.jobs.pipeline import plan_recipe
+    from dataclasses import replace
+
+    from ddpipe.jobs.pipeline import plan_or_outlook, plan_recipe
+    from ddpipe.report.bill import Bill, Rental
     from ddpipe.report.plan import plan_report, plan_summary
+    from ddpipe.train.gpus import gpu_named
+    from ddpipe.train.launch import time_steps
+    from ddpipe.train.setup import check_ranks
 
+    rental = Rental(gpus or site.nproc or 1, gpu_named(gpu or "h100")) if gpus or gpu else None
+    for count in filter(None, (rental and rental.gpus, site.nproc)):
+        check_ranks(recipe.schedule.tokens_per_step, recipe.layout.max_length, count, site)
     with progress() as update:
-        planned, measured = plan_recipe(recipe, site, update), None
+        planned = (plan_or_outlook if rental else plan_recipe)(recipe, site, update)
+        bill = Bill.of(recipe, planned, site, rental)
         if calibrate:
-            from ddpipe.train.calibrate import calibrate as measure
-
-            measured = measure(recipe, planned, site, update)
-    report = plan_report(recipe, planned, site, measured)
+            work = replace(bill.works["concat-masked"], steps=planned.bucket_steps)
+            bill = replace(bill, measured=time_steps(recipe, work, site, update))
+    report = plan_report(recipe, planned, site, bill)
     path = report.save(site.workspace / "reports" / f"{recipe.name}-plan.html")
-    emit(as_json, plan_summary(recipe, planned, site, measured) | {"report": path}, *shown(report), f"Report: {path}")
+    emit(as_json, plan_summary(recipe, planned, site, bill) | {"report": path}, *shown(report), f"Report: {path}")
     for warning in report.warnings:
         log.warning(warning)
 

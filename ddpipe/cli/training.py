@@ -65,7 +65,7 @@ class Matmuls(StrEnum):
     fp8 = "fp8"
 
 
-@command("nproc", "micro_batch", "attention", "recompute", "compile")
+@command("nproc", "micro_batch", "ranks_per_row", "shard_group", "attention", "recompute", "compile")
 def check(
     site: "Site",
     presets: Annotated[str, Option(metavar="A,B", help="What to time. Default: 160m,1b, or tiny on a CPU.")] = "",

@@ -55,7 +55,7 @@ def evaluate(evaluation: Evaluation, world: World, progress: Progress = silent) 
         about: Result = {"shots": ready.shots, "verified": ready.verified}
         try:
             if ready.task.kind == "held-out":
-                scores["held_out"] = _held_out(model, evaluation.text, world)
+                scores["held_out"] = _held_out(model, evaluation.text, world, batch_tokens)
                 continue
             if ready.task.kind == "passkey":
                 text, about["run"] = _filler(model, evaluation.text)
@@ -140,10 +140,10 @@ def _with_length(model: LanguageModel, evaluation: Evaluation) -> LanguageModel:
     return replace(model, max_length=length)
 
 
-def _held_out(model: LanguageModel, text: StoredRun | None, world: World) -> Result:
+def _held_out(model: LanguageModel, text: StoredRun | None, world: World, piece: int) -> Result:
     if not text:
         raise UserError("held_out needs a run's documents: give --run NAME, or other tasks with --tasks")
-    if record := score_texts(texts_for(model, text), lambda documents: held_out_loss(model, documents, world)):
+    if record := score_texts(texts_for(model, text), lambda documents: held_out_loss(model, documents, world, piece)):
         return record | {"run": text.run.name}
     raise UserError(f"the run {text.run.name} holds out no document; raise data.holdout in its recipe")
 

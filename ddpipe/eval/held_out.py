@@ -5,7 +5,6 @@ Each document is scored alone, from its start, so that the figures of all layout
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +17,9 @@ from ddpipe.eval.language_model import LanguageModel
 from ddpipe.eval.scoring import finite
 from ddpipe.layout.holdout import HeldOut, held_out_documents, validation_documents
 from ddpipe.model.loss import PADDING
-from ddpipe.ranks.world import ALONE, World
+from ddpipe.ranks.launch import ranks_per_row
+from ddpipe.ranks.rows import token_losses as shared_losses
+from ddpipe.ranks.world import ALONE, Team, World
 from ddpipe.runs.run import Run, StoredRun
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import Store
@@ -45,7 +46,7 @@ def score_texts(texts: Texts, score: Callable[[list[HeldOut]], dict[str, Any] | 
 
 @torch.no_grad()
 def score_held_out(
-    token_losses: Callable[[Tensor, Tensor], Tensor],
+    token_losses: Callable[[Tensor, Tensor, Team], Tensor],
     documents: Sequence[HeldOut],
     *,
     start: int,
@@ -54,12 +55,13 @@ def score_held_out(
     batch_tokens: int,
     device: torch.device,
     world: World = ALONE,
+    ranks_at: Callable[[int], int] = lambda length: 1,
 ) -> dict[str, Any] | None:
     """Score the first `max_length` tokens of each document. None if there is no document.
 
-    `token_losses(inputs, targets)` gives the loss at each place of two [rows, length] tensors. All ranks
-    call it equally often, as a sharded model needs, and all get the result. A batch has the tokens of a
-    micro-batch and a length that is a power of two, so a compiled model meets no new amount of work.
+    `token_losses(inputs, targets, team)` gives the loss at each place of two [rows, length] tensors, which all
+    `ranks_at(length)` ranks of the team have. All ranks call it equally often, as a sharded model needs, and all get
+    the result. A rank's part of a batch has at most the tokens of a micro-batch, or of one row.
     """
     if not documents:
         return None
@@ -68,14 +70,19 @@ def score_held_out(
     by_source = torch.zeros(3, len(sources), dtype=torch.float64)
     by_position = torch.zeros(2, max_length, dtype=torch.float64)
 
-    rank, ranks = world.rank, world.size
-    batches = list(in_batches(documents, max_length, batch_tokens))
-    batches += [(batches[-1][0], [])] * (-len(batches) % ranks)
-    for length, group in batches[rank::ranks]:
-        inputs, targets = padded_rows(group, max(1, batch_tokens // length), length, start)
+    def rows_at(length: int) -> int:
+        return world.size // ranks_at(length) * max(1, batch_tokens * ranks_at(length) // length)
+
+    for length, batch in in_batches(documents, max_length, rows_at):
+        team = world.team(ranks_at(length))
+        group = batch[world.rank // team.size :: world.size // team.size]
+        longest = max((len(document.tokens) for document in group), default=1)
+        length = min(length, -(-longest // team.size) * team.size)
+        inputs, targets = padded_rows(group, max(1, len(group)), length, start)
         real = targets != PADDING
-        losses = token_losses(inputs.to(device), targets.to(device)).view_as(targets).cpu().double()
-        losses = losses.where(real, 0)
+        losses = token_losses(inputs.to(device), targets.to(device), team).cpu().double().where(real, 0)
+        if team.rank:
+            continue
         by_position[:, :length] += torch.stack([losses.sum(0), real.sum(0)])
         for row, document in enumerate(group):
             text = decode(document.tokens[:-1][:length].tolist())
@@ -100,14 +107,14 @@ def padded_rows(documents: Sequence[HeldOut], rows: int, length: int, start: int
 
 
 def in_batches(
-    documents: Sequence[HeldOut], max_length: int, batch_tokens: int
+    documents: Sequence[HeldOut], max_length: int, rows_at: Callable[[int], int]
 ) -> Iterator[tuple[int, Sequence[HeldOut]]]:
     """The longest documents first, so that shorter ones fill the spare rows of a length."""
     ordered = sorted(documents, key=lambda document: -len(document.tokens))
     done = 0
     while done < len(ordered):
         length = min(max_length, max(FIRST_SPAN, 1 << (len(ordered[done].tokens) - 1).bit_length()))
-        rows = max(1, batch_tokens // length)
+        rows = rows_at(length)
         yield length, ordered[done : done + rows]
         done += rows
 
@@ -144,21 +151,30 @@ def texts_for(model: LanguageModel, source: StoredRun) -> Texts:
     return texts if model.tokenizer_id == spec.id else Texts(*map(again, texts))
 
 
-def held_out_loss(model: LanguageModel, documents: list[HeldOut], world: World = ALONE) -> dict[str, Any] | None:
+def held_out_loss(
+    model: LanguageModel, documents: list[HeldOut], world: World = ALONE, piece: int = PIECE
+) -> dict[str, Any] | None:
+    """On our own transformer, ranks share a row of more than `piece` tokens."""
+
+    def token_losses(inputs: Tensor, targets: Tensor, team: Team) -> Tensor:
+        if not model.network:
+            return _through_cache(model, inputs, targets)
+        return finite(shared_losses(model.network, inputs, targets, team))
+
     return score_held_out(
-        partial(_token_losses, model),
+        token_losses,
         documents,
         start=(model.start or model.ends)[0],
         decode=model.decode,
         max_length=model.max_length,
         batch_tokens=PIECE,
-        device=torch.device("cpu"),
+        device=model.device,
         world=world,
+        ranks_at=lambda length: ranks_per_row(length, piece, world.size) if model.network else 1,
     )
 
 
-def _token_losses(model: LanguageModel, inputs: Tensor, targets: Tensor) -> Tensor:
-    inputs, targets = inputs.to(model.device), targets.to(model.device)
+def _through_cache(model: LanguageModel, inputs: Tensor, targets: Tensor) -> Tensor:
     losses = torch.zeros(inputs.shape, device=model.device)
     length = int((targets != PADDING).sum(1).max())
     cache = model.new_cache(inputs[:, :PIECE], length - PIECE) if length > PIECE else None

@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ddpipe.model.transformer import Transformer
+
 Ids = NDArray[np.integer[Any]]
 
 
@@ -32,6 +34,8 @@ class LanguageModel:
     device: torch.device
     tokenizer_id: str | None = None
     """The id of a ddpipe checkpoint's tokenizer."""
+    network: Transformer | None = None
+    """If it runs on our own transformer."""
 
     def prompt(self, context: Ids) -> Ids:
         """The context behind its start. A first token has to follow something: failing all else, an end."""

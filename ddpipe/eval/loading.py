@@ -73,6 +73,7 @@ def language_model(network: Transformer, tokenizer: Tokenizer, start: list[int],
         ends=ends,
         max_length=network.config.max_length,
         device=network.head_weight.device,
+        network=network,
     )
 
 

@@ -5,6 +5,7 @@ is told as soon as it is known. A CPU runs the same code at a toy size.
 """
 
 import gc
+import math
 import tempfile
 import time
 import warnings
@@ -34,11 +35,13 @@ from ddpipe.recipe.schedule import PAPER_MIXTURES
 from ddpipe.runs import metrics
 from ddpipe.train import fitting
 from ddpipe.train.calibrate import mixture_edges
-from ddpipe.train.fitting import fit, made_up_batch
+from ddpipe.train.estimate import choose
+from ddpipe.train.fitting import fit, made_up_batch, trial_batch
 from ddpipe.train.loader import Batch, Loader
 from ddpipe.train.meter import Meter, peak_flops
 from ddpipe.train.plain import PlainLoop
-from ddpipe.train.stepper import Stepper, compute_dtype
+from ddpipe.train.setup import Work, check_ranks
+from ddpipe.train.stepper import Stepper, compute_dtype, this_machine
 
 TARGETS = {"160m": 420_000, "1b": 54_000}
 """Tokens/s on one H100, on the paper's natural mixture."""
@@ -53,6 +56,7 @@ def check(
 ) -> dict[str, Any]:
     backends.check_name(site.attention)
     checker = Checker(site, presets, fp8, profile, world, tell)
+    check_ranks(checker.tokens * world.size, checker.longest, world.size, site)
     for title, part in checker.parts():
         try:
             part()
@@ -78,7 +82,7 @@ class Checker:
         self.longest = max(self.mixture)
         # On a GPU: its share of the paper's step, and GPT-NeoX's vocabulary.
         self.tokens, self.vocabulary = (65_536, 50_277) if self.cuda else (512, 4096)
-        self.micro_batches: dict[str, int] = {}
+        self.timed: list[str] = []
         self.result: dict[str, Any] = {
             "device": world.device_name,
             "ranks": world.size,
@@ -100,7 +104,7 @@ class Checker:
             yield "collectives", self.collectives
         for name in self.presets:
             yield name, partial(self.trainer, name)
-        for name in list(self.micro_batches):
+        for name in list(self.timed):
             yield f"{name}, plain loop", partial(self.plain_loop, name)
             yield f"{name}, masked rows", partial(self.masked_rows, name)
         for name in backends.NAMES:
@@ -123,7 +127,7 @@ class Checker:
         return f" (target {value}: {'met' if met else 'MISSED'})" if "H100" in self.world.device_name else ""
 
     def collectives(self) -> None:
-        """The three that FSDP2 and a step use. Every element's right value is known, and exact in fp32."""
+        """Those that FSDP2, a step and a shared row use. Every element's right value is known, and exact in fp32."""
         ranks, count = self.world.size, 2**24 if self.cuda else 2**12
         places = torch.arange(ranks * count, device=self.device)
         pattern, owner = (places % 1021).float(), (places // count + 1).float()
@@ -133,6 +137,7 @@ class Checker:
             "all-reduce": (lambda found: dist.all_reduce(found.copy_(own)), total),
             "all-gather": (lambda found: dist.all_gather_into_tensor(found, own[mine]), pattern * owner),
             "reduce-scatter": (lambda found: dist.reduce_scatter_tensor(found, own), total[mine]),
+            "all-to-all": (lambda found: dist.all_to_all_single(found, own), pattern[mine].repeat(ranks) * owner),
         }
         for name, (collective, expected) in cases.items():
             found = torch.zeros_like(expected)
@@ -141,22 +146,29 @@ class Checker:
             self.judge(torch.equal(found, expected), f"{name} over {ranks} ranks, at {rate:.3g} GB/s")
 
     def trainer(self, name: str) -> None:
-        stepper, figures = self.stepper(self.config(name)), self.result["presets"][name]
-        fit(stepper, self.site, self.mixture, self.tokens)
-        self.micro_batches[name] = stepper.micro_batch
-        figures |= {"attention": stepper.model.backend.name, "micro_batch": stepper.micro_batch}
-        self.say(f"{name}: {stepper.precision}, {figures['attention']}, micro-batch {stepper.micro_batch:,} tokens")
-        self.verified(name, stepper)
+        stepper, figures = self.stepper(self.work(name)), self.result["presets"][name]
+        fit(stepper, self.site.attention)
+        self.timed.append(name)
+        micro_batch, longest = stepper.setup.micro_batch, trial_batch(stepper, self.longest)
+        figures |= {"attention": stepper.model.backend.name, "micro_batch": micro_batch}
+        self.say(f"{name}: {stepper.precision}, {figures['attention']}, micro-batch {micro_batch:,} tokens")
+        for fact in stepper.setup.facts(stepper.work):
+            self.say(f"{name}: {fact}")
+        self.verified(name, stepper, micro_batch)
         with self.no_compilation(name):
-            stepper.step(self.batch(self.longest), 0.0)  # the first update allocates
+            if self.cuda:
+                torch.cuda.reset_peak_memory_stats()
+            stepper.step(longest, 0.0)  # the first update allocates
             self.speeds(name, stepper)
             if self.cuda:
-                self.without_waiting(name, stepper, self.batch(self.longest))
+                self.without_waiting(name, stepper, longest)
                 peak, memory = torch.cuda.max_memory_allocated() / 1e9, self.world.memory / 1e9
-                self.say(f"{name}: {peak:.1f} GB at the peak, of {memory:.1f}")
+                self.say(
+                    f"{name}: {peak:.1f} GB at the peak, of {memory:.1f}; estimated {stepper.estimate.memory / 1e9:.1f}"
+                )
             if self.profile:
                 self.costliest_kernels(stepper)
-            if name == self.presets[0] and parallel.stays_gathered(stepper.model.config, self.device):
+            if name == self.presets[0] and 48 * stepper.model.config.parameters < stepper.estimate.gpu.memory:
                 self.against_fp32(name, stepper)
             self.through_the_loader(name, stepper)
 
@@ -170,7 +182,7 @@ class Checker:
             return f"{speed:,.0f} tokens/s, {1000 * self.tokens / speed:,.0f} ms a step{mfu}"
 
         for length in self.mixture:
-            speeds[length] = self.tokens / self.seconds(partial(stepper.step, self.batch(length), 0.0))
+            speeds[length] = self.tokens / self.seconds(partial(stepper.step, trial_batch(stepper, length), 0.0))
             self.say(f"{name}, length {length}: {described(speeds[length], length)}")
         speed, length = self.mixed(speeds), np.average(list(self.mixture), weights=list(self.mixture.values()))
         ratio, goal = speeds[self.longest // 4] / speed, TARGETS.get(name)
@@ -183,16 +195,21 @@ class Checker:
         )
 
     def against_fp32(self, name: str, stepper: Stepper) -> None:
-        """A whole step, with other rows on each rank, against the plain loop on all of them."""
-        world, length = self.world, self.longest // 8
-        whole = made_up_batch(world.size * stepper.rows_at(length), length, self.vocabulary)
-        inputs, targets = (part.chunk(world.size)[world.rank] for part in (whole.inputs, whole.targets))
-        loss = sum(world.gather(float(stepper.accumulate(replace(whole, inputs=inputs, targets=targets)))))
+        """A pass with other rows on each rank, against the plain loop on all of them. Pairs of ranks share theirs."""
+        world, setup, shared_by = self.world, stepper.setup, math.gcd(self.world.size, 2)
+        held, teams = min(self.longest // 8, setup.piece), world.size // shared_by
+        length = held * shared_by
+        whole = made_up_batch(teams * setup.rows_at(held), length, self.vocabulary)
+        inputs, targets = (part.chunk(teams)[world.rank // shared_by] for part in (whole.inputs, whole.targets))
+        own = stepper.accumulate(replace(whole, inputs=inputs, targets=targets, shared_by=shared_by))
+        loss = sum(world.gather(float(own)))
         exact = PlainLoop(stepper.model.config, self.device, length)
         off = abs(loss - float(exact.backward(whole.inputs.to(self.device), whole.targets.to(self.device))))
         found = {name: parallel.local(weight.grad) for name, weight in stepper.parameters.items()}
         true = {name: torch.empty_like(gradient) for name, gradient in found.items()}
-        parallel.fill(true, ((name, parallel.local(w.grad)) for name, w in exact.model.named_parameters()), world)
+        parallel.fill(
+            true, ((name, parallel.local(w.grad)) for name, w in exact.model.named_parameters()), stepper.shards
+        )
         worst = float(torch.stack([(found[name] - true[name]).norm() / true[name].norm() for name in true]).max())
         stepper.clear()
         passed = off < 0.01 and worst < {"float32": 1e-3, "bfloat16": 0.1, "fp8": 0.5}[stepper.precision]
@@ -211,7 +228,7 @@ class Checker:
 
     def costliest_kernels(self, stepper: Stepper) -> None:
         with torch.profiler.profile() as profile:
-            self.seconds(partial(stepper.step, self.batch(self.longest // 8), 0.0), repeats=1)
+            self.seconds(partial(stepper.step, trial_batch(stepper, self.longest // 8), 0.0), repeats=1)
         order = "self_cuda_time_total" if self.cuda else "self_cpu_time_total"
         self.tell(profile.key_averages().table(order, row_limit=30, max_name_column_width=70))
 
@@ -232,7 +249,8 @@ class Checker:
                 "schedule": schedule | {"mixture": "equal"},
             }
             site = Site(workspace=Path(folder, "workspace"))
-            with Loader(plan_recipe(parse_recipe(recipe), site, spawn=False), site, world.rank, world.size) as loader:
+            plan = plan_recipe(parse_recipe(recipe), site, spawn=False)
+            with Loader(plan, site, world.rank, world.size, stepper.setup) as loader:
                 meter, asked = Meter(path, stepper.model.config, world), time.perf_counter()
                 for batch in loader.iterate(pin=self.cuda):
                     waited = time.perf_counter() - asked
@@ -255,7 +273,7 @@ class Checker:
         try:
             loop = PlainLoop(config, self.device, self.longest, bf16=compute_dtype(self.device) == torch.bfloat16)
             for length in self.mixture:
-                batch = self.batch(length)
+                batch = made_up_batch(self.tokens // length, length, self.vocabulary)
                 tensors = batch.inputs.to(self.device), batch.targets.to(self.device)
                 loop.step(*(part[: self.longest // length] for part in tensors))  # one micro-batch warms up
                 speeds[length] = self.tokens / self.seconds(partial(loop.step, *tensors), repeats=1)
@@ -268,9 +286,10 @@ class Checker:
 
     def masked_rows(self, name: str) -> None:
         """The masked baseline's step, on documents of the mixture's lengths."""
-        site = self.site.model_copy(update={"micro_batch": self.micro_batches[name]})
-        stepper, batch = self.stepper(self.config(name)), self.documents()
-        fit(stepper, site, {self.longest: 1}, self.tokens, [batch])
+        stepper = self.stepper(replace(self.work(name), steps={self.longest: 1}, masked_context=self.longest / 8))
+        edges = mixture_edges(self.mixture, self.tokens * stepper.setup.ranks_at(self.longest))
+        batch = trial_batch(stepper, self.longest, edges=edges)
+        fit(stepper, self.site.attention, [batch])
         label = f"{name}, masked rows on {stepper.model.backend.name}"
         with self.no_compilation(label):
             stepper.step(batch, 0.0)
@@ -290,7 +309,9 @@ class Checker:
         grouped = config.model_copy(update={"heads": 9, "kv_heads": 3, "head_size": 64, "qk_norm": False})
         kinds: dict[str, backends.Trials] = {"plain": dict.fromkeys([min(self.mixture), self.longest], 1)}
         if name not in backends.PLAIN_ONLY:
-            kinds["masked"] = fitting.masked_trials([self.documents(cuts=[1, 2, 131])], self.device)
+            edges = np.array([*mixture_edges(self.mixture, self.tokens), 1, 2, 131])
+            documents = made_up_batch(self.tokens // self.longest, self.longest, self.vocabulary, edges)
+            kinds["masked"] = fitting.masked_trials([documents], self.device)
         for rows, trials in kinds.items():
             off, seconds = backends.trial(backend, config, trials, self.device)
             off = float(np.max([off, backends.trial(backend, grouped, trials, self.device)[0]]))
@@ -303,23 +324,20 @@ class Checker:
 
     def block(self, name: str) -> None:
         """One layer of a preset is enough, since all its layers share their graphs."""
-        config, tokens = self.config(name), self.longest
+        work, tokens, ranks = self.work(name), self.longest, max(NODE, self.world.size)
         if self.cuda:
-            need = fitting.token_bytes(config, compute_dtype(self.device), True, self.site.recompute, False)
-            room = fitting.USABLE * self.world.memory - 18 * config.parameters / max(NODE, self.world.size)
-            tokens = self.site.micro_batch or min(
-                self.world.gather(fitting.largest_micro_batch(self.tokens, self.longest, room / need))
-            )
-        stepper = self.stepper(config.model_copy(update={"layers": 1, "vocab_size": 256}))
-        stepper.micro_batch = tokens
+            gpu = this_machine(self.world, compute_dtype(self.device))._replace(node=NODE)
+            site = Site(micro_batch=self.site.micro_batch, recompute=self.site.recompute)
+            tokens = choose(replace(work, tokens=self.tokens * ranks), gpu, ranks, site).setup.micro_batch
+        stepper = self.stepper(replace(work, model=work.model.model_copy(update={"layers": 1, "vocab_size": 256})))
         stepper.verify({tokens})
-        self.verified(name, stepper)
+        self.verified(name, stepper, tokens)
 
-    def verified(self, name: str, stepper: Stepper) -> None:
+    def verified(self, name: str, stepper: Stepper, tokens: int) -> None:
         """`Stepper.verify` has raised if the two do not agree."""
         if stepper.compiled_error is not None:
             self.say(
-                f"ok: {name}, compiled block of {stepper.micro_batch:,} tokens: off from eager by "
+                f"ok: {name}, compiled block of {tokens:,} tokens: off from eager by "
                 f"{stepper.compiled_error:.2g}{', with mix-order reductions off' * stepper.mix_order_off}"
             )
 
@@ -334,17 +352,13 @@ class Checker:
     def config(self, name: str) -> ModelConfig:
         return ModelConfig.preset(name, self.vocabulary, self.longest)
 
-    def stepper(self, config: ModelConfig) -> Stepper:
-        stepper = Stepper(config, self.site, self.world, fp8=self.fp8)
-        parallel.fill(stepper.weights(), first_weights(stepper.model, 0, self.device), self.world)
+    def work(self, name: str) -> Work:
+        return Work(self.config(name), self.tokens * self.world.size, self.mixture, fp8=self.fp8)
+
+    def stepper(self, work: Work) -> Stepper:
+        stepper = Stepper(work, self.site, self.world)
+        stepper.fill(first_weights(stepper.model, 0, self.device))
         return stepper
-
-    def batch(self, length: int, edges: fitting.Edges | None = None) -> Batch:
-        batch = made_up_batch(self.tokens // length, length, self.vocabulary, edges)
-        return replace(batch, step_targets=self.tokens * self.world.size)
-
-    def documents(self, cuts: list[int] | None = None) -> Batch:
-        return self.batch(self.longest, np.array([*mixture_edges(self.mixture, self.tokens), *(cuts or [])]))
 
     def seconds(self, work: Callable[[], object], repeats: int = 2) -> float:
         start = clock(self.device)

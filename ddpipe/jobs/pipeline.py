@@ -18,17 +18,19 @@ from ddpipe.errors import UserError
 from ddpipe.eval.tasks import check_tasks, named_tasks
 from ddpipe.jobs.cluster import Cluster
 from ddpipe.layout.layout import Layout, build_layout
+from ddpipe.ranks.launch import given_rank
 from ddpipe.recipe import Recipe, Site, override
 from ddpipe.recipe.ids import make_key
 from ddpipe.runs.branches import Origin, origin_in, origin_of, warnings_on
 from ddpipe.runs.models import model_config, starts_as_before
 from ddpipe.runs.run import Run, all_runs, latest_run
 from ddpipe.schedule.ancestry import used_spans
-from ddpipe.schedule.mixture import largest_budget
-from ddpipe.schedule.plan import Ancestor, Plan, pinned_plan
+from ddpipe.schedule.mixture import largest_budget, unbounded_steps
+from ddpipe.schedule.plan import Ancestor, Outlook, Plan, pinned_plan
 from ddpipe.schedule.planner import make_plan, supply_of
 from ddpipe.store.files import DamagedError, Store
 from ddpipe.store.locks import preparing
+from ddpipe.train.setup import check_ranks
 
 log = logging.getLogger(__name__)
 
@@ -71,8 +73,10 @@ class Pipeline:
 
     def tokenize(self, recipe: Recipe, scored: bool = False, new: Sequence[Recipe] = ()) -> Tokenized:
         """What could stop a run later is tried first, from the cheapest to the dearest: its tasks if it will be
-        `scored`, and the models of the `new` runs."""
+        `scored`, and the ranks and models of the `new` runs."""
         named_tasks(recipe.eval.tasks if scored else ())
+        for own in new if self.site.nproc and not given_rank() else ():
+            check_ranks(own.schedule.tokens_per_step, own.layout.max_length, self.site.nproc or 1, self.site)
         corpus = list_corpus(recipe, self.site)
         sets = scored and recipe.eval.validation and list_corpus(_validation_recipe(recipe), self.site)
         if sets and (both := corpus.addresses & sets.addresses):
@@ -216,6 +220,18 @@ def plan_recipe(recipe: Recipe, site: Site, progress: Progress = silent, spawn: 
     with pipeline(site, progress, spawn=spawn) as stages:
         origin_of(recipe, site)  # before the costly work
         return stages.plan(recipe, stages.tokenize(recipe).snapshot)
+
+
+def plan_or_outlook(recipe: Recipe, site: Site, progress: Progress = silent) -> Plan | Outlook:
+    """For pricing a job from a sample of its corpus."""
+    with pipeline(site, progress) as stages:
+        origin_of(recipe, site)
+        snapshot = stages.tokenize(recipe).snapshot
+        stages.histograms(snapshot)
+        supply = supply_of(recipe, stages.layout(recipe, snapshot))
+        if (recipe.schedule.budget or 0) > (filled := largest_budget(supply, recipe.schedule)):
+            return Outlook(snapshot.id, snapshot.tokenizer, unbounded_steps(supply, recipe.schedule), filled)
+        return stages.plan(recipe, snapshot)
 
 
 def choose_run(recipe: Recipe, site: Site, fresh: bool = False, progress: Progress = silent) -> Run:

@@ -1,5 +1,6 @@
 """The shape of a model, and the paper's presets. Needs no torch, so that planning stays quick."""
 
+import math
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -81,10 +82,24 @@ class ModelConfig(BaseModel):
         return 2 * self.width * self.head_size * (self.heads + self.kv_heads) + 3 * self.width * self.hidden
 
     @property
+    def block_parameters(self) -> int:
+        return self._layer_weights + 2 * self.width + self.qk_norm * self.head_size * (self.heads + self.kv_heads)
+
+    @property
     def parameters(self) -> int:
-        gains = 2 * self.width + self.qk_norm * self.head_size * (self.heads + self.kv_heads)
         embeddings = (1 if self.tied else 2) * self.vocab_size * self.width
-        return self.layers * (self._layer_weights + gains) + embeddings + self.width
+        return self.layers * self.block_parameters + embeddings + self.width
+
+    def heads_of_one(self, ranks: int) -> tuple[int, int]:
+        """The heads of queries, and of keys, for each of the ranks that share a row. A group of queries that is cut
+        between ranks takes a copy of its key to each."""
+        heads = -(-self.heads // ranks)
+        return heads, heads // math.gcd(heads, self.heads // self.kv_heads)
+
+    def loss_chunk(self, cuda: bool) -> int:
+        """The tokens whose logits exist at once: enough to keep a GPU busy, or few enough for a CPU's cache."""
+        tokens = (2**29 if cuda else 2**20) // self.vocab_size
+        return 1 << max(8, tokens.bit_length() - 1)
 
     def flops_per_token(self, context: float) -> float:
         """Training FLOPs, for tokens that attend to `context` earlier ones on average.

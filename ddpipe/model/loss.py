@@ -11,14 +11,7 @@ PADDING = -100
 Chunk = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor, Tensor]]
 
 
-def chunk_size(weight: Tensor) -> int:
-    """Enough tokens to keep a GPU busy, or few enough for a CPU's cache."""
-    tokens = (2**29 if weight.is_cuda else 2**20) // len(weight)
-    return 1 << max(8, tokens.bit_length() - 1)
-
-
-def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    size = min(chunk_size(weight), 2048)
+def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor, size: int) -> Tensor:
     losses = [
         torch.nn.functional.cross_entropy((part @ weight.T).float(), wanted, reduction="none")
         for part, wanted in zip(hidden.split(size), targets.split(size), strict=True)
@@ -58,9 +51,9 @@ class HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, hidden: Tensor, weight: Tensor, targets: Tensor, z_loss: float, chunk: Chunk
+        context: Any, hidden: Tensor, weight: Tensor, targets: Tensor, z_loss: float, chunk: Chunk, size: int
     ) -> tuple[Tensor, Tensor]:
-        size, head = chunk_size(weight), weight.to(hidden.dtype)
+        head = weight.to(hidden.dtype)
         d_hidden, d_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
         sums: list[Tensor] = []
         for part, wanted, d_part in zip(*(t.split(size) for t in (hidden, targets, d_hidden)), strict=True):
@@ -82,7 +75,7 @@ class HeadLoss(torch.autograd.Function):
     def backward(context: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         d_hidden, d_weight = context.saved_tensors
         # In bf16 the scale would be rounded first, and so differ from the head's.
-        return (d_hidden.float() * scale).to(d_hidden.dtype), d_weight * scale, None, None, None
+        return (d_hidden.float() * scale).to(d_hidden.dtype), d_weight * scale, None, None, None, None
 
 
-head_loss: Callable[[Tensor, Tensor, Tensor, float, Chunk], tuple[Tensor, Tensor]] = HeadLoss.apply
+head_loss: Callable[[Tensor, Tensor, Tensor, float, Chunk, int], tuple[Tensor, Tensor]] = HeadLoss.apply

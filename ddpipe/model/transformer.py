@@ -5,8 +5,10 @@ number of tokens at every length, and so one compilation serves all lengths.
 """
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +19,11 @@ from ddpipe.model.attention import SDPA, Cache, Segments, attend
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.rope import Rope, rotate
 from ddpipe.recipe.ids import make_key
+
+
+def at_once(function: Callable[..., Any], *tensors: Tensor) -> Any:
+    """Runs a function that treats each token alone. A trainer may put another way in its place."""
+    return function(*tensors)
 
 
 class Norm(nn.Module):
@@ -45,6 +52,7 @@ class Block(nn.Module):
         self.mlp_norm = Norm(config, config.width)
         self.gate_up = nn.Linear(config.width, 2 * config.hidden, bias=False)
         self.down = nn.Linear(config.hidden, config.width, bias=False)
+        self.by_token = at_once
 
     def before_attention(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = self.qkv(self.attention_norm(x)).split(self.sizes, dim=-1)
@@ -62,8 +70,9 @@ class Block(nn.Module):
         return result
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attention: Callable[..., Tensor]) -> Tensor:
-        attended = attention(*self.before_attention(x, cos, sin))
-        return self.after_attention(x, attended.flatten(1).contiguous())
+        attended = attention(*self.by_token(self.before_attention, x, cos, sin))
+        result: Tensor = self.by_token(self.after_attention, x, attended.flatten(1).contiguous())
+        return result
 
 
 class Transformer(nn.Module):
@@ -81,6 +90,7 @@ class Transformer(nn.Module):
         self.rope = Rope(config)
         self.backend = SDPA
         self.loss_chunk: loss.Chunk = loss.chunk_in_place
+        self.by_token, self.tile = at_once, sys.maxsize
         if not table.is_meta:
             self.load_state_dict(dict(first_weights(self, 0, table.device)))
 
@@ -108,7 +118,7 @@ class Transformer(nn.Module):
         attention = partial(attend, backend=self.backend, within=segments or length)
         for layer, block in enumerate(self.blocks):
             x = block(x, cos, sin, partial(cache.attend, layer) if cache else attention)
-        states: Tensor = self.norm(x)
+        states: Tensor = self.by_token(self.norm, x)
         return states.view(rows, length, -1)
 
     def matrices(self) -> dict[str, list[int]]:
@@ -130,10 +140,11 @@ class Transformer(nn.Module):
         """The logits at the places where `at` is true."""
         return self.logits(self.hidden(inputs, cache=cache)[at])
 
-    def token_losses(self, inputs: Tensor, targets: Tensor) -> Tensor:
+    def token_losses(self, inputs: Tensor, targets: Tensor, positions: Tensor | None = None) -> Tensor:
         """Each target's cross-entropy in fp32, and 0 for padding."""
-        hidden = self.hidden(inputs).flatten(0, 1)
-        return loss.token_losses(hidden, self.head_weight, targets.flatten()).view_as(targets)
+        hidden = self.hidden(inputs, positions=positions).flatten(0, 1)
+        size = min(self.config.loss_chunk(hidden.is_cuda), 2048)
+        return loss.token_losses(hidden, self.head_weight, targets.flatten(), size).view(targets.shape)
 
     def loss(
         self,
@@ -145,7 +156,8 @@ class Transformer(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The objective to differentiate and the cross-entropy alone, each summed over the targets."""
         hidden = self.hidden(inputs, segments, positions).flatten(0, 1)
-        return loss.head_loss(hidden, self.head_weight, targets.flatten(), z_loss, self.loss_chunk)
+        size = min(self.config.loss_chunk(hidden.is_cuda), self.tile)
+        return loss.head_loss(hidden, self.head_weight, targets.flatten(), z_loss, self.loss_chunk, size)
 
 
 def first_weights(model: Transformer, seed: int, device: torch.device) -> Iterator[tuple[str, Tensor]]:

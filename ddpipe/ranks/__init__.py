@@ -4,4 +4,5 @@ launch      starts the ranks of a `Job` and hears from them, and how they are st
 __main__    the other end: one rank's process
 world       what a rank knows of the others, and how they talk
 parallel    precision, sharding and recomputation, applied to a model from outside
+rows        one row over several ranks
 """

@@ -6,6 +6,7 @@ And it listens on every interface, where these meet through a file.
 """
 
 import logging
+import math
 import os
 import pkgutil
 import queue
@@ -95,6 +96,11 @@ def count_ranks(wanted: int | None, gpus: int) -> int:
     if wanted and 0 < gpus < wanted:
         raise UserError(f"--nproc {wanted} needs {wanted} GPUs, and this machine shows {gpus}")
     return wanted or gpus or 1
+
+
+def ranks_per_row(length: int, piece: int, ranks: int) -> int:
+    """The fewest ranks that leave each at most `piece` tokens of a row, as far as they can share it equally."""
+    return math.gcd(1 << (-(-length // piece) - 1).bit_length(), length, ranks)
 
 
 def on_ranks(job: Job, count: int, tell: Callable[..., None], apart: bool = False) -> Any:

@@ -5,9 +5,11 @@ precision, which FSDP2 makes on several ranks, and `WorkingCopies` on one.
 """
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -16,27 +18,54 @@ from torch.utils.checkpoint import checkpoint
 
 from ddpipe.errors import UserError
 from ddpipe.model.config import ModelConfig
-from ddpipe.model.transformer import Transformer
-from ddpipe.ranks.world import World
+from ddpipe.model.transformer import Block, Transformer, at_once
+from ddpipe.ranks.world import Team, World
 
 FP8_MULTIPLE = 16
 """Every side of an fp8 matmul must be a multiple of this."""
 
 
 def build_model(
-    config: ModelConfig, world: World, dtype: torch.dtype, *, recompute: bool, fp8: bool = False
+    config: ModelConfig, world: World, dtype: torch.dtype, shard_group: int, gathered: bool, fp8: bool = False
 ) -> Transformer:
     """This rank's part of the model, in fp32 and not yet filled. The whole never exists anywhere."""
     with torch.device("meta"):
         model = Transformer(config)
     if fp8:
         _use_fp8(model, world)
-    if recompute:
-        for block in model.blocks:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
     if world.size > 1:
-        _shard(model, world, dtype)
+        _shard(model, world, dtype, shard_group, gathered)
     return model.to_empty(device=world.device)
+
+
+@contextmanager
+def paced(model: Any, tile: int | None, recompute: int) -> Iterator[None]:
+    """Within this, both passes follow a `Setup`'s `tile` and `recompute`. The first blocks are those that recompute,
+    since the last ones' activations are freed by the time that they do."""
+
+    def apply(tile: int | None, recompute: int) -> None:
+        model.tile = tile or sys.maxsize
+        model.by_token = partial(_in_tiles, model.tile, at_once)
+        for layer, block in enumerate(model.blocks):
+            wholly = layer < recompute - len(model.blocks)
+            block.by_token = partial(_in_tiles, model.tile, _again if layer < recompute and not wholly else at_once)
+            block.forward = partial(_again if wholly else at_once, MethodType(Block.forward, block))
+
+    apply(tile, recompute)
+    try:
+        yield
+    finally:
+        apply(None, 0)
+
+
+_again = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+
+
+def _in_tiles(tile: int, run: Callable[..., Any], function: Callable[..., Any], *tensors: Tensor) -> Any:
+    if len(tensors[0]) <= tile:
+        return run(function, *tensors)
+    results = [run(function, *own) for own in zip(*(tensor.split(tile) for tensor in tensors), strict=True)]
+    return torch.cat(results) if isinstance(results[0], Tensor) else tuple(map(torch.cat, zip(*results, strict=True)))
 
 
 class WorkingCopies:
@@ -96,33 +125,30 @@ def without_fp8(model: Transformer) -> Iterator[None]:
             del linear.forward
 
 
-def stays_gathered(config: ModelConfig, device: torch.device) -> bool:
-    """Whether a GPU has room to keep whole weights and gradients through a step's micro-batches."""
-    if device.type != "cuda":
-        return config.parameters < 10**8
-    return bool(8 * config.parameters < torch.cuda.get_device_properties(device).total_memory / 6)
-
-
-def _shard(model: Transformer, world: World, dtype: torch.dtype) -> None:
+def _shard(model: Transformer, world: World, dtype: torch.dtype, group: int, gathered: bool) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
-    mesh = init_device_mesh(world.device.type, (world.size,))
+    # Weights are sharded along a mesh's last axis, and replicated along one before it.
+    shape = {"replicate": world.size // group, "shard": group} if group < world.size else {"shard": group}
+    mesh = init_device_mesh(world.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
     # Casting a block's inputs would round the rotary angles to bf16.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    reshard = not stays_gathered(model.config, world.device)
     for block in model.blocks:
-        fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+        fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=not gathered)
     fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
     for method in ("loss", "token_losses", "read"):
         register_fsdp_forward_method(model, method)
 
 
-def set_last_micro_batch(model: Any, last: bool) -> None:
-    """Ranks exchange weights and gradients once a step, not once a micro-batch."""
-    model.set_requires_gradient_sync(last)
-    model.set_reshard_after_backward(last)
-    model.set_is_last_backward(last)
+def set_last_micro_batch(model: Any, last: bool, gathered: bool) -> None:
+    """Shard groups exchange gradients once a step, not once a micro-batch. So do their ranks, if `gathered`."""
+    if gathered:
+        model.set_requires_gradient_sync(last)
+        model.set_reshard_after_backward(last)
+        model.set_is_last_backward(last)
+    else:
+        model.set_requires_all_reduce(last)
 
 
 def reshard(model: Transformer) -> None:
@@ -139,12 +165,12 @@ def local(tensor: Any) -> Tensor:
         return rows.detach()
 
 
-def fill(shards: Mapping[str, Tensor], whole: Iterable[tuple[str, Tensor]], world: World) -> None:
-    """Copy this rank's rows of each whole tensor. FSDP2 splits the first axis into equal runs."""
+def fill(shards: Mapping[str, Tensor], whole: Iterable[tuple[str, Tensor]], team: Team) -> None:
+    """Copy this rank's rows of each whole tensor."""
     missing = set(shards)
     for name, tensor in whole:
-        rows = -(-len(tensor) // world.size)
-        part = tensor[world.rank * rows : (world.rank + 1) * rows]
+        rows = team.rows(len(tensor))
+        part = tensor[rows.start : rows.stop]
         if part.shape != shards[name].shape:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}, which does not fit the model")
         shards[name].copy_(part)

@@ -1,12 +1,13 @@
 """The ranks of a job, as `launch`, torchrun or Slurm started them."""
 
 import os
+import resource
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import psutil
 import torch
@@ -16,6 +17,28 @@ from ddpipe.errors import UserError
 from ddpipe.ranks.launch import RENDEZVOUS, given_rank
 
 T = TypeVar("T")
+PATIENCE = timedelta(minutes=30)
+
+
+class Team(NamedTuple):
+    """Ranks with adjacent numbers, which hold one thing between them: a row, or a copy of the weights."""
+
+    rank: int = 0
+    size: int = 1
+    group: Any = None
+
+    def trade(self, parts: torch.Tensor) -> torch.Tensor:
+        """Part `r` goes to rank `r`, and what comes from there takes its place."""
+        if self.size == 1:
+            return parts
+        received = parts.new_empty(parts.shape)
+        dist.all_to_all_single(received, parts.contiguous(), group=self.group)
+        return received
+
+    def rows(self, count: int) -> range:
+        """This rank's rows of a tensor. FSDP2 splits the first axis into equal runs."""
+        each = -(-count // self.size)
+        return range(count)[self.rank * each : (self.rank + 1) * each]
 
 
 @dataclass(frozen=True)
@@ -27,6 +50,13 @@ class World:
     """The ranks on this machine."""
     group: Any = None
     """For messages between hosts. It runs on gloo, so it never waits for a GPU."""
+    _groups: dict[int, Any] = field(default_factory=dict, compare=False)
+
+    def team(self, size: int) -> Team:
+        """All ranks must ask for a new size together."""
+        if 1 < size < self.size and size not in self._groups:
+            self._groups[size] = dist.new_subgroups(size, timeout=PATIENCE)[0]
+        return Team(self.rank % size, size, self._groups.get(size))
 
     @property
     def device_name(self) -> str:
@@ -37,7 +67,13 @@ class World:
         """The bytes that this rank can count on."""
         if self.device.type == "cuda":
             return int(torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device))
-        return int(psutil.virtual_memory().total // len(self.neighbours))
+        share, limit = (
+            psutil.virtual_memory().total // len(self.neighbours),
+            resource.getrlimit(resource.RLIMIT_DATA)[0],
+        )
+        return int(
+            share if limit == resource.RLIM_INFINITY else min(share, limit - psutil.Process().memory_info().data)
+        )
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
@@ -108,7 +144,7 @@ def join() -> Iterator[World]:
     dist.init_process_group(
         "nccl" if cuda else "gloo",
         os.environ.get(RENDEZVOUS, "env://"),
-        timeout=timedelta(minutes=30),
+        timeout=PATIENCE,
         rank=rank,
         world_size=size,
         device_id=device if cuda else None,

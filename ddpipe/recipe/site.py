@@ -28,10 +28,14 @@ class Site(Settings):
     """Ranks to start. Default: one for each GPU, or to train as many as divide a step."""
     micro_batch: Count | None = None
     """Tokens in one forward pass of one rank. Default: the most that fit."""
+    ranks_per_row: Count | None = None
+    """The fewest ranks that share a longest row. It is raised where a step has too few rows, or a row is too long."""
+    shard_group: Count | None = None
+    """Ranks that hold one copy of the weights between them. Default: the fastest number that fits."""
     attention: str = "auto"
     """The attention backend. `auto` takes the fastest that works."""
     recompute: bool = False
-    """Recompute activations in the backward pass, to save memory."""
+    """Recompute all activations in every backward pass. Without it, only as many as a step needs to fit."""
     compile: bool | None = None
     """Use torch.compile. Default: on a GPU."""
 

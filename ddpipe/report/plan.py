@@ -2,78 +2,36 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ddpipe.data.histogram import Histogram
-from ddpipe.model.config import ModelConfig
 from ddpipe.recipe import Recipe, Site
-from ddpipe.report.page import COLOURS, Report, Section, duration, legend, lengths_by_step, percent, short, stacked_bars
+from ddpipe.report.bill import Bill
+from ddpipe.report.page import COLOURS, Report, Section, legend, lengths_by_step, percent, short, stacked_bars
 from ddpipe.runs.branches import origin_of, warnings_on
-from ddpipe.runs.models import model_config, peak_lr
+from ddpipe.runs.models import peak_lr
 from ddpipe.schedule.advice import corpus_mix, mix_by_bucket, mix_through_cycle, trained_mix
-from ddpipe.schedule.plan import Ledger, Plan
+from ddpipe.schedule.plan import Ledger, Outlook, Plan
 from ddpipe.schedule.rates import Rates, rates_of
-from ddpipe.store.files import Store
 
-
-class Cost(NamedTuple):
-    context: float
-    flops: float
-    hours: float | None
-
-
-def masked_context(histogram: Histogram, length: int) -> float:
-    """The average context when documents are joined, cut at `length` and masked.
-
-    A document's token `i` sees `min(i, u)` others, for a uniform `u` below `length`. Each bin of the
-    histogram stands in with its mean length, so this is an estimate.
-    """
-    documents, tokens = (np.sum(list(counts.values()), 0) for counts in (histogram.documents, histogram.tokens))
-    size = tokens / np.maximum(documents, 1)
-    head = np.minimum(size, length)
-    seen = head**2 / 2 - head**3 / (6 * length) + (size - head) * length / 2
-    return float(documents @ seen / tokens.sum())
-
-
-def costs(plan: Plan, model: ModelConfig, histogram: Histogram, measured: Mapping[str, Any] | None) -> dict[str, Cost]:
-    longest, tokens = plan.max_length, plan.steps * plan.tokens_per_step
-    contexts = {
-        "plan": plan.average_context_length,
-        "concat": (longest - 1) / 2,
-        "concat-masked": masked_context(histogram, longest),
-    }
-    hours = {}
-    if measured:
-        seconds = measured["seconds"]
-        own = sum(steps * seconds[length] for length, steps in plan.bucket_steps.items())
-        hours = {
-            "plan": (plan.steps * measured["masked"] if plan.segmented else own) / 3600,
-            "concat": plan.steps * seconds[longest] / 3600,
-            "concat-masked": plan.steps * measured["masked"] / 3600,
-        }
-    return {
-        name: Cost(context, tokens * model.flops_per_token(context), hours.get(name))
-        for name, context in contexts.items()
-    }
-
-
-Measured = Mapping[str, Any] | None
-
-_METHODS = {"plan": "This plan", "concat": "Concat-and-chunk", "concat-masked": "Concat-and-chunk, masked"}
 _QUARTERS = ["1st quarter", "2nd", "3rd", "4th"]
 
 
-def _model_and_costs(recipe: Recipe, plan: Plan, site: Site, measured: Measured) -> tuple[ModelConfig, dict[str, Cost]]:
-    model = model_config(recipe.model, plan.tokenizer.vocab_size, plan.max_length)
-    return model, costs(plan, model, Store.of(site).load(f"histograms/{plan.snapshot}.json", Histogram), measured)
-
-
-def plan_summary(recipe: Recipe, plan: Plan, site: Site, measured: Measured = None) -> dict[str, Any]:
+def plan_summary(recipe: Recipe, plan: Plan | Outlook, site: Site, bill: Bill | None = None) -> dict[str, Any]:
     """The report's figures, for programs."""
-    model, cost = _model_and_costs(recipe, plan, site, measured)
-
+    bill = bill or Bill.of(recipe, plan, site)
+    work = bill.works["plan"]
+    common = {
+        "snapshot": plan.snapshot,
+        "steps": sum(work.steps.values()),
+        "tokens_per_step": work.tokens,
+        "parameters": work.model.parameters,
+        **bill.summary(),
+        "warnings": _warnings(recipe, plan, site, bill),
+    }
+    if isinstance(plan, Outlook):
+        return {"plan": None, **common, "buckets": {length: {"steps": n} for length, n in work.steps.items()}}
     rates = rates_of(recipe, plan, peak_lr(recipe))
 
     def by_source_set(sequences: list[int], length: int) -> dict[str, int]:
@@ -81,11 +39,8 @@ def plan_summary(recipe: Recipe, plan: Plan, site: Site, measured: Measured = No
 
     return {
         "plan": plan.id,
-        "snapshot": plan.snapshot,
-        "steps": plan.steps,
-        "tokens_per_step": plan.tokens_per_step,
+        **common,
         "cycles": plan.cycles,
-        "parameters": model.parameters,
         "average_sequence_length": plan.average_sequence_length,
         "average_context_length": plan.average_context_length,
         "buckets": {
@@ -100,21 +55,33 @@ def plan_summary(recipe: Recipe, plan: Plan, site: Site, measured: Measured = No
         "sources": {name: ledger.model_dump() for name, ledger in plan.sources.items()},
         "mix_through_cycle": dict(zip(plan.sources, mix_through_cycle(plan).T.tolist(), strict=True)),
         "mean_length_through_run": _mean_lengths(plan, 100),
-        "cost": {name: own._asdict() for name, own in cost.items()},
-        "calibration": measured,
         "lr_through_run": [rates.at(step) for step in _some_steps(plan, 100)],
         "cooldown_steps": rates.cooling,
-        "warnings": warnings_on(recipe, plan, site),
     }
 
 
-def plan_report(recipe: Recipe, plan: Plan, site: Site, measured: Measured = None) -> Report:
-    model, cost = _model_and_costs(recipe, plan, site, measured)
-    facts = {
-        "Layout": plan.kind + (", masked" if plan.masked else ""),
-        "Steps": plan.steps,
-        "Tokens a step": plan.tokens_per_step,
-        "Parameters": model.parameters,
+def _warnings(recipe: Recipe, plan: Plan | Outlook, site: Site, bill: Bill) -> list[str]:
+    if isinstance(plan, Plan):
+        return [*warnings_on(recipe, plan, site), *bill.warnings()]
+    beyond = (
+        f"The budget is larger than this corpus, which fills {plan.filled:,} steps. So these figures follow from the "
+        "mixture alone, and training needs more text."
+    )
+    return [beyond, *bill.warnings()]
+
+
+def plan_report(recipe: Recipe, plan: Plan | Outlook, site: Site, bill: Bill | None = None) -> Report:
+    bill = bill or Bill.of(recipe, plan, site)
+    work, warnings = bill.works["plan"], _warnings(recipe, plan, site, bill)
+    facts: dict[str, object] = {
+        "Layout": recipe.layout.kind + (", masked" if recipe.layout.masked else ""),
+        "Steps": sum(work.steps.values()),
+        "Tokens a step": work.tokens,
+        "Parameters": work.model.parameters,
+    }
+    if isinstance(plan, Outlook):
+        return Report(f"Estimate for {recipe.name}", facts, bill.sections(), warnings)
+    facts |= {
         "Average sequence": f"{plan.average_sequence_length:,.1f}",
         "Average context": f"{plan.average_context_length:,.1f}",
         "Plan": plan.id[:12],
@@ -126,9 +93,9 @@ def plan_report(recipe: Recipe, plan: Plan, site: Site, measured: Measured = Non
         *_order(plan, rates_of(recipe, plan, peak_lr(recipe))),
         ledger_section(plan),
         *_sources(plan),
-        _cost(cost, measured),
+        *bill.sections(),
     ]
-    return Report(f"Plan for {recipe.name}", facts, sections, warnings_on(recipe, plan, site))
+    return Report(f"Plan for {recipe.name}", facts, sections, warnings)
 
 
 def _buckets(plan: Plan) -> Section:
@@ -248,21 +215,3 @@ def _draw_mix(panels: Mapping[str, Any], sources: dict[str, int], figure: Any) -
         axes.set(xlabel=title, ylim=(0, 1))
         axes.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
     legend(figure, axes)
-
-
-def _cost(cost: dict[str, Cost], measured: Measured) -> Section:
-    header = [
-        "Method",
-        "Average context",
-        "FLOPs",
-        "Against this plan",
-        *(["Time", "Against this plan"] if measured else []),
-    ]
-    own, rows = cost["plan"], []
-    for name, (context, flops, hours) in cost.items():
-        time = [duration(hours * 3600, own.hours * 3600), f"{hours / own.hours:.2f}×"] if hours and own.hours else []
-        rows.append([_METHODS[name], round(context), f"{flops:.3g}", f"{flops / own.flops:.2f}×", *time])
-    note = f"Step times were measured on {measured['device']}." if measured else "`ddpipe plan --calibrate` adds hours."
-    return Section(
-        "Cost", [f"For the same number of tokens; the masked context is an estimate. {note}"], header=header, rows=rows
-    )

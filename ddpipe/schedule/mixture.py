@@ -94,6 +94,17 @@ def largest_budget(supply: Supply, schedule: Schedule) -> int:
     return _limit(supply, schedule, 1 + schedule.max_repeats).steps
 
 
+def unbounded_steps(supply: Supply, schedule: Schedule) -> dict[int, int]:
+    """The budget's steps by length, if there were any amount of text like this."""
+    tokens = supply.tokens
+    own = tokens.sum(0) if supply.weights is None else supply.weights / tokens.sum(1).clip(1) @ tokens
+    shares = np.ones(1) if len(own) == 1 else fixed_shares(schedule, supply.lengths, np.ones(len(own)))
+    if shares is None and not own.any():
+        raise UserError("the corpus has no piece of these lengths, and so no mixture. Give schedule.mixture.")
+    steps = apportion(schedule.budget or 0, own if shares is None else shares)
+    return {length: count for length, count in zip(supply.lengths, steps.tolist(), strict=True) if count}
+
+
 def fit_budget(supply: Supply, schedule: Schedule) -> Array:
     """The sequences to train on, by source set and bucket. Each bucket's fill whole steps."""
     limit = _limit(supply, schedule, 1 + schedule.max_repeats)

@@ -8,7 +8,7 @@ import functools
 import logging
 import zlib
 from datetime import datetime
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -150,25 +150,34 @@ class Plan(BaseModel, validate_by_name=True, serialize_by_alias=True):
     def window(self, step: int) -> int:
         return skyladder_window(step, self.steps, self.max_length) if self.kind == "skyladder" else self.max_length
 
-    def valid_world_sizes(self) -> list[int]:
-        rows = self.tokens_per_step // self.max_length
-        return [size for size in range(1, rows + 1) if rows % size == 0]
-
-    def check_world_size(self, world_size: int) -> None:
-        if world_size not in (valid := self.valid_world_sizes()):
-            raise UserError(
-                f"{world_size} ranks cannot share a step of {valid[-1]} sequences of {self.max_length} tokens. "
-                f"These counts would work: {', '.join(map(str, valid))}. Or change schedule.tokens_per_step."
-            )
+    def check_step(self, step: int) -> None:
+        if not 0 <= step < self.steps:
+            raise UserError(f"there is no step {step}: the plan's steps run from 0 to {self.steps - 1}")
 
     def check_start(self, step: int) -> None:
         if not 0 <= step <= self.steps:
             raise UserError(f"cannot start at step {step}: the plan has {self.steps} steps")
 
     def check_rank(self, rank: int, world_size: int) -> None:
-        self.check_world_size(world_size)
+        """For ranks that each take whole rows."""
+        rows = self.tokens_per_step // self.max_length
+        if world_size not in (valid := [size for size in range(1, rows + 1) if rows % size == 0]):
+            raise UserError(
+                f"{world_size} ranks cannot share a step of {rows} sequences of {self.max_length} tokens. "
+                f"These counts would work: {', '.join(map(str, valid))}. Or change schedule.tokens_per_step."
+            )
         if not 0 <= rank < world_size:
             raise UserError(f"rank {rank} is not one of {world_size} ranks, which count from 0")
+
+
+class Outlook(NamedTuple):
+    """A budget that the corpus cannot fill, divided by the mixture alone. It can be priced, but not trained."""
+
+    snapshot: str
+    tokenizer: TokenizerSpec
+    bucket_steps: dict[int, int]
+    filled: int
+    """The steps that the corpus can fill."""
 
 
 def skyladder_window(step: int, steps: int, length: int) -> int:

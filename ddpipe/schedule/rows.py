@@ -9,7 +9,6 @@ import numpy as np
 from ddpipe.data.shard import read_columns, read_documents
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.tokenizer import load_tokenizer
-from ddpipe.errors import UserError
 from ddpipe.layout.access import Access
 from ddpipe.layout.index import unpack
 from ddpipe.layout.layout import Layout
@@ -52,8 +51,7 @@ class Rows:
         self._first_shard = np.array([group.shards[0] for group in layout.groups])
 
     def spans(self, step: int, rank: int = 0, world_size: int = 1) -> Spans:
-        if not 0 <= step < self.plan.steps:
-            raise UserError(f"there is no step {step}: the plan's steps run from 0 to {self.plan.steps - 1}")
+        self.plan.check_step(step)
         bucket = self.plan.buckets[self.plan.step_buckets[step]]
         rows = self.plan.tokens_per_step // bucket.length
         source_set, turn = _draws(bucket, int(self.plan.step_turns[step]) * rows, rows)

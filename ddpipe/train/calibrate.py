@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,19 +11,17 @@ from numpy.typing import NDArray
 from ddpipe.data.progress import Progress
 from ddpipe.model.backends import clock
 from ddpipe.model.transformer import first_weights
-from ddpipe.ranks.parallel import fill
-from ddpipe.ranks.world import World, local_device
+from ddpipe.ranks.world import World
 from ddpipe.recipe import Recipe, Site
-from ddpipe.runs.models import model_config
-from ddpipe.schedule.plan import Plan
-from ddpipe.train.fitting import fit, made_up_batch
+from ddpipe.train.fitting import fit, trial_batch
 from ddpipe.train.loader import Batch
+from ddpipe.train.setup import Work
 from ddpipe.train.stepper import Stepper
 
 ROUNDS = 3
 
 
-def mixture_edges(steps: Mapping[int, int], tokens: int, seed: int = 0) -> NDArray[np.int64]:
+def mixture_edges(steps: Mapping[int, float], tokens: int, seed: int = 0) -> NDArray[np.int64]:
     """Cuts through `tokens` tokens, which give each length its share of them, in a random order."""
     sizes: list[int] = []
     owed = 0.0
@@ -34,34 +33,33 @@ def mixture_edges(steps: Mapping[int, int], tokens: int, seed: int = 0) -> NDArr
     return np.cumsum([0, *np.random.default_rng(seed).permutation(sizes)], dtype=np.int64)
 
 
-def step_seconds(stepper: Stepper, batch: Batch, tokens: int) -> float:
-    """The time of a step of `tokens` tokens, from a smaller batch: its passes scale, its update does not."""
+def step_seconds(stepper: Stepper, batch: Batch) -> float:
+    """The time of a whole step, from a smaller batch: its passes scale, its update does not."""
     device = stepper.world.device
     start = clock(device)
     loss = stepper.accumulate(batch)
     middle = clock(device)
     stepper.update(loss, lr=0.0)
-    return (middle - start) * tokens / batch.inputs.numel() + clock(device) - middle
+    return (middle - start) * stepper.work.tokens / batch.step_targets + clock(device) - middle
 
 
-def calibrate(recipe: Recipe, plan: Plan, site: Site, progress: Progress) -> dict[str, Any]:
-    """Seconds for a whole step on one device: of plain rows by length, and of masked full-length rows."""
-    world, longest, tokens = World(local_device()), recipe.layout.max_length, plan.tokens_per_step
-    config = model_config(recipe.model, plan.tokenizer.vocab_size, longest)
-    stepper = Stepper.for_recipe(recipe, config, site, world)
-    fill(stepper.weights(), first_weights(stepper.model, recipe.seed, world.device), world)
-    steps = {longest: 0} | plan.bucket_steps
+def calibrate(recipe: Recipe, work: Work, site: Site, world: World, progress: Progress) -> dict[str, Any]:
+    """Seconds for a step on these ranks: of plain rows by length, and of masked full-length rows. `work` has the
+    plan's steps and the masked rows' context."""
+    stepper, lengths = Stepper.for_recipe(recipe, work, site, world), sorted(work.steps)
+    stepper.fill(first_weights(stepper.model, recipe.seed, world.device))
     progress("calibrate", 0, ROUNDS)
 
     def sample(length: int, masked: bool) -> Batch:
-        rows = stepper.rows_at(length) * (4 if world.device.type == "cuda" else 1)
-        rows = min(tokens // length, max(rows, 4) if masked else rows)  # enough to hold the mixture
-        return made_up_batch(rows, length, config.vocab_size, mixture_edges(steps, rows * length) if masked else None)
+        rows = stepper.setup.rows_at(length) * (4 if world.device.type == "cuda" else 1)
+        most = work.tokens // world.size // stepper.setup.held(length)
+        rows = min(most, max(rows, 4) if masked else rows)  # enough to hold the mixture
+        return trial_batch(stepper, length, rows, mixture_edges(work.steps, rows * length) if masked else None)
 
-    fit(stepper, site, steps, tokens)
-    samples = [(stepper.model.backend, sample(length, masked=False)) for length in sorted(steps)]
-    documents = sample(longest, masked=True)
-    fit(stepper, site.model_copy(update={"micro_batch": stepper.micro_batch}), {longest: 1}, tokens, [documents])
+    fit(stepper, site.attention)
+    samples = [(stepper.model.backend, sample(length, masked=False)) for length in lengths]
+    documents = sample(work.longest, masked=True)
+    fit(stepper, site.attention, [documents])
     samples.append((stepper.model.backend, documents))
 
     # In turns, so that a spell of load on the machine does not fall on one of them.
@@ -69,7 +67,17 @@ def calibrate(recipe: Recipe, plan: Plan, site: Site, progress: Progress) -> dic
     for done in range(ROUNDS):
         for own, (backend, batch) in zip(times, samples, strict=True):
             stepper.model.backend = backend
-            own.append(step_seconds(stepper, batch, tokens))
+            own.append(step_seconds(stepper, batch))
         progress("calibrate", done + 1, ROUNDS)
     *plain, masked = map(statistics.median, times)
-    return {"device": world.device_name, "seconds": dict(zip(sorted(steps), plain, strict=True)), "masked": masked}
+    unmasked = replace(stepper.estimate, work=replace(work, masked_context=None))
+    return {
+        "device": world.device_name,
+        "ranks": world.size,
+        "seconds": dict(zip(lengths, plain, strict=True)),
+        "masked": masked,
+        "estimated": {
+            "seconds": {length: unmasked.seconds_at(length) for length in lengths},
+            "masked": stepper.estimate.seconds_at(work.longest),
+        },
+    }

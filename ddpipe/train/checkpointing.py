@@ -1,22 +1,25 @@
 """Writing checkpoints in the background, and resuming from them on any number of ranks.
 
-Each rank writes its own rows as safetensors. torch's distributed checkpoints would need a pickle, a
-shared folder, and a second copy of the weights for `eval` and `export` to read.
+Each rank of the first shard group writes its own rows as safetensors, and each rank reads only its own. torch's
+distributed checkpoints would need a pickle, a shared folder, and a second copy of the weights for `eval`
+and `export` to read.
 """
 
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from contextlib import ExitStack
+from functools import cache, partial
 
+import torch
+from safetensors import safe_open
 from torch import Tensor
 
 from ddpipe.data.tokenizer import TokenizerSpec, tokenizer_json
-from ddpipe.ranks.parallel import fill
-from ddpipe.ranks.world import World, host_group
+from ddpipe.ranks.world import Team, host_group
 from ddpipe.runs.checkpoints import MANIFEST, TOKENIZER, Checkpoints, Manifest, file_id
-from ddpipe.runs.weights import read_parts, write_part
+from ddpipe.runs.weights import write_part
 from ddpipe.store.files import Store
 from ddpipe.train.stepper import Stepper
 
@@ -28,7 +31,7 @@ def restore(stepper: Stepper, checkpoints: Checkpoints) -> tuple[int, int] | Non
     world = stepper.world
     for step in world.first(checkpoints.steps):
         manifest = world.first(partial(checkpoints.manifest, step))
-        damaged = _damaged(checkpoints, step, manifest, world) if manifest else [MANIFEST]
+        damaged = _damaged(checkpoints, step, manifest, stepper) if manifest else [MANIFEST]
         if manifest and not damaged:
             log.info("Resuming from the checkpoint at step %d.", step)
             return step, _load(stepper, checkpoints, step, manifest)
@@ -45,22 +48,40 @@ def inherit(stepper: Stepper, parent: Checkpoints, step: int | None) -> int | No
     """Load another run's checkpoint, by default its last. Gives its optimizer's updates, or None if it is not whole."""
     step = step or stepper.world.first(lambda: max(parent.steps(marked=True), default=0))
     manifest = stepper.world.first(partial(parent.manifest, step))
-    whole = manifest and not _damaged(parent, step, manifest, stepper.world)
+    whole = manifest and not _damaged(parent, step, manifest, stepper)
     return _load(stepper, parent, step, manifest) if manifest and whole else None
 
 
 def _load(stepper: Stepper, checkpoints: Checkpoints, step: int, manifest: Manifest) -> int:
     for kind, shards in (("weights", stepper.weights()), ("optimizer", stepper.optimizer.moments())):
         if names := manifest.named(kind):  # a model that has cooled down has no optimizer state
-            fill(shards, read_parts([checkpoints.folder(step) / name for name in names]), stepper.world)
+            with ExitStack() as stack:
+                opened = cache(lambda path: stack.enter_context(safe_open(path, "pt")))
+                for name, shard in shards.items():
+                    weight = stepper.parameters[name if kind == "weights" else name.rpartition(".")[0]]
+                    runs = _runs(len(weight), len(names), stepper.shards)
+                    parts = [opened(checkpoints.folder(step) / names[at]).get_slice(name)[rows] for at, rows in runs]
+                    shard.copy_(torch.cat(parts).view(shard.shape) if parts else shard)
     updates = manifest.updates or step if manifest.named("optimizer") else 0
     stepper.optimizer.seek(updates)
     return updates
 
 
-def _damaged(checkpoints: Checkpoints, step: int, manifest: Manifest, world: World) -> list[str]:
-    """Each machine needs every file, and its ranks share out the fetching and checking."""
-    mine = manifest.named("")[world.neighbours.index(world.rank) :: len(world.neighbours)]
+def _runs(count: int, files: int, team: Team) -> Iterator[tuple[int, slice]]:
+    """Where this rank's rows of a tensor lie: in which of the files, and where in each."""
+    wanted, each = team.rows(count), -(-count // files)
+    for at in range(wanted.start // each, -(-wanted.stop // each)) if wanted else ():
+        yield at, slice(max(0, wanted.start - at * each), min(each, wanted.stop - at * each))
+
+
+def _damaged(checkpoints: Checkpoints, step: int, manifest: Manifest, stepper: Stepper) -> list[str]:
+    """A machine needs only the files with its ranks' rows, and those ranks share out the fetching and checking."""
+    world, counts = stepper.world, {len(weight) for weight in stepper.parameters.values()}
+    teams = {Team(rank % stepper.shards.size, stepper.shards.size) for rank in world.neighbours}
+    needed = {TOKENIZER}
+    for names in filter(None, map(manifest.named, ("weights", "optimizer"))):
+        needed |= {names[at] for team in teams for count in counts for at, _ in _runs(count, len(names), team)}
+    mine = sorted(needed)[world.neighbours.index(world.rank) :: len(world.neighbours)]
     return sorted(set().union(*world.each(lambda: checkpoints.fetch(step, manifest, mine))))
 
 
@@ -92,6 +113,7 @@ class Saver:
                 name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()
             }
             for kind, tensors in parts.items()
+            if self.world.rank < self.stepper.shards.size
         }
         self._saving = self._thread.submit(self._write, step, updates, copies)
 

@@ -2,16 +2,17 @@
 
 import logging
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ddpipe.data.progress import Progress, silent
 from ddpipe.ranks.launch import Job, Stopped, count_ranks, gpu_memory, on_ranks
-from ddpipe.recipe import Site
+from ddpipe.recipe import Recipe, Site
 from ddpipe.runs import metrics
 from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.run import Run
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import Store
+from ddpipe.train.setup import Work, check_ranks
 
 __all__ = ["Stopped", "TrainResult", "launch"]
 
@@ -46,17 +47,23 @@ def launch(run: Run, site: Site, progress: Progress = silent, apart: bool = Fals
         log.info("%s has already been trained.", run.name)
     else:
         plan = Plan.load(Store.of(site), run.plan)
-        count = ranks_for(plan, site.nproc, len(gpu_memory()))
+        count = ranks_for(run.recipe, site, len(gpu_memory()))
         progress("train", metrics.last_step(run.folder(site) / metrics.METRICS) + 1, plan.steps)
         result = on_ranks(training(run, site), count, progress, apart)
     run.finished = True
     return result
 
 
-def ranks_for(plan: Plan, wanted: int | None, gpus: int) -> int:
-    if wanted:
-        plan.check_world_size(wanted)
-    count = max(size for size in plan.valid_world_sizes() if size <= count_ranks(wanted, gpus))
-    if gpus and not wanted:
+def time_steps(recipe: Recipe, work: Work, site: Site, progress: Progress = silent) -> Any:
+    """`calibrate`, on the ranks that would train here."""
+    job = Job("ddpipe.train.calibrate:calibrate", (recipe, work, site), label=("ddpipe", "plan"))
+    return on_ranks(job, ranks_for(recipe, site, len(gpu_memory())), progress)
+
+
+def ranks_for(recipe: Recipe, site: Site, gpus: int) -> int:
+    tokens, most = recipe.schedule.tokens_per_step, count_ranks(site.nproc, gpus)
+    count = site.nproc or max(size for size in range(1, most + 1) if tokens % size == 0)
+    check_ranks(tokens, recipe.layout.max_length, count, site)
+    if gpus and not site.nproc:
         log.info("Using %d of %d GPUs: as many as divide a step.", count, gpus)
     return count

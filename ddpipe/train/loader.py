@@ -20,6 +20,7 @@ from ddpipe.schedule.plan import Plan
 from ddpipe.schedule.rows import Rows, Spans
 from ddpipe.store.arrow import Array
 from ddpipe.store.files import Store
+from ddpipe.train.setup import Setup
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,8 @@ class Batch:
     position_ids: torch.Tensor | None = None
     sources: tuple[str, ...] = ()
     """The name of each row's source. Of a packed row that mixes several, that of its longest span."""
+    shared_by: int = 1
+    """How many ranks got these same rows, to take a run of each. Only ddpipe's own trainer shares rows."""
 
     def pin_memory(self) -> Self:
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
@@ -48,9 +51,11 @@ class Batch:
 
 
 class Loader:
-    def __init__(self, plan: Plan, site: Site, rank: int = 0, world_size: int = 1) -> None:
-        plan.check_rank(rank, world_size)
-        self.plan, self.rank, self.world_size = plan, rank, world_size
+    def __init__(self, plan: Plan, site: Site, rank: int = 0, world_size: int = 1, setup: Setup | None = None) -> None:
+        """Without a `setup`, no two ranks get the same row."""
+        if not setup:
+            plan.check_rank(rank, world_size)
+        self.plan, self.rank, self.world_size, self.setup = plan, rank, world_size, setup
         store = Store.of(site)
         layout = Layout.load(store, plan.layout)
         if not layout.checked and rank == 0:
@@ -67,22 +72,26 @@ class Loader:
 
     def batch(self, step: int) -> Batch:
         plan = self.plan
-        spans = self.rows.spans(step, self.rank, self.world_size)
+        plan.check_step(step)
         length = int(plan.lengths[step])
+        shared_by = self.setup.ranks_at(length) if self.setup else 1
+        spans = self.rows.spans(step, self.rank // shared_by, self.world_size // shared_by)
         if plan.kind != "decompose":
             longest_first = np.lexsort((-spans.length, spans.row))
             leading = longest_first[np.flatnonzero(np.diff(spans.row, prepend=-1))]
-            return replace(self._packed(step, spans, length), sources=tuple(self._sources[spans.shard[leading]]))
+            return replace(
+                self._packed(step, spans, length, shared_by), sources=tuple(self._sources[spans.shard[leading]])
+            )
         read, at = self.rows.tokens(spans)
         inputs, targets = _shifted(read, at, int(spans.length[0]))
         inputs[spans.first, 0] = plan.tokenizer.start
         sources = self._sources[spans.shard[:: length // inputs.shape[1]]].tolist()
         tensors = _tensor(inputs, length), _tensor(targets, length)
-        return Batch(step, *tensors, plan.tokens_per_step, length, sources=tuple(sources))
+        return Batch(step, *tensors, plan.tokens_per_step, length, sources=tuple(sources), shared_by=shared_by)
 
-    def _packed(self, step: int, spans: Spans, length: int) -> Batch:
+    def _packed(self, step: int, spans: Spans, length: int, shared_by: int) -> Batch:
         plan = self.plan
-        size = plan.tokens_per_step // self.world_size
+        size = plan.tokens_per_step // self.world_size * shared_by
         before = np.cumsum(spans.length) - spans.length
         edges = spans.row * length + before - before[np.searchsorted(spans.row, spans.row)]
         inputs, targets = np.full(size, plan.tokenizer.eos, np.int64), np.full(size, PADDING, np.int64)
@@ -93,7 +102,7 @@ class Loader:
         inputs[edges[spans.first]] = plan.tokenizer.start
         padded = plan.kind == "best-fit"
         count = int(self.rows.spans(step).length.sum()) if padded else plan.tokens_per_step
-        batch = Batch(step, _tensor(inputs, length), _tensor(targets, length), count, length)
+        batch = Batch(step, _tensor(inputs, length), _tensor(targets, length), count, length, shared_by=shared_by)
         if not plan.segmented:
             return batch
 

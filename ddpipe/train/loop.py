@@ -15,7 +15,6 @@ from ddpipe.data.tokenizer import tokenizer_json
 from ddpipe.errors import UserError
 from ddpipe.model.transformer import first_weights
 from ddpipe.ranks.launch import Stopped, stop_requests
-from ddpipe.ranks.parallel import fill
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Site
 from ddpipe.runs import metrics
@@ -33,6 +32,7 @@ from ddpipe.train.launch import TrainResult, finished_result
 from ddpipe.train.loader import Loader
 from ddpipe.train.meter import Meter
 from ddpipe.train.scorer import Scorer
+from ddpipe.train.setup import Work
 from ddpipe.train.stepper import Stepper
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,6 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
     """Train from the newest whole checkpoint to the plan's end."""
     store, recipe, settings = Store.of(site), run.recipe, run.recipe.train
     plan, checkpoints, lease = Plan.load(store, run.plan), Checkpoints(run, site), RunLease(run, site)
-    plan.check_world_size(world.size)
     rates, milestones = rates_of(recipe, plan, peak_lr(recipe)), {*settings.milestones, plan.steps}
     with ExitStack() as stack:
         stack.callback(lease.release)
@@ -51,7 +50,7 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
             return result
 
         config = world.first(lambda: run_config(run, site))
-        stepper = Stepper.for_recipe(recipe, config, site, world)
+        stepper = Stepper.for_recipe(recipe, Work.planned(recipe, config, plan), site, world)
         done, updates = restore(stepper, checkpoints) or (0, 0)
         if not done and run.finished:
             raise UserError(
@@ -60,10 +59,10 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
             )
         inherited = updates - done if done else _start(stepper, run, plan, site)
 
-        loader = stack.enter_context(Loader(plan, site, world.rank, world.size))
+        loader = stack.enter_context(Loader(plan, site, world.rank, world.size, stepper.setup))
         # From all through the run, since SkyLadder's windows grow.
         masked = [loader.batch(plan.steps * eighth // 8) for eighth in (1, 3, 5, 7) if plan.segmented]
-        fit(stepper, site, plan.bucket_steps, plan.tokens_per_step // world.size, masked)
+        fit(stepper, site.attention, masked)
         world.first(lambda: _open_metrics(checkpoints, stepper, run, site, done))
 
         saver = Saver(stepper, checkpoints, plan.tokenizer, functools.partial(_prune, checkpoints, run), lease.check)
@@ -122,7 +121,7 @@ def _start(stepper: Stepper, run: Run, plan: Plan, site: Site) -> int:
         check_tokenizer(name, tokenizer_json(store, plan.tokenizer))
         log.info("Starting from the weights of %s.", name)
         weights = pretrained_weights(name).items()
-    fill(stepper.weights(), weights, world)
+    stepper.fill(weights)
     return 0
 
 
@@ -136,16 +135,20 @@ def _open_metrics(checkpoints: Checkpoints, stepper: Stepper, run: Run, site: Si
     checkpoints.fetch_metrics()
     metrics.cut(checkpoints.run_dir / metrics.METRICS, done)
     metrics.cut(checkpoints.run_dir / metrics.HELD_OUT, done + 1)
+    chosen, longest = stepper.setup, stepper.work.longest
     setup = {
         "format": FORMAT,
         "device": stepper.world.device_name,
         "ranks": stepper.world.size,
         "precision": stepper.precision,
         "attention": stepper.model.backend.name,
-        "micro_batch": stepper.micro_batch,
-        "compile": stepper.compiled,
+        "micro_batch": chosen.micro_batch,
+        "ranks_per_row": chosen.ranks_at(longest),
+        "shard_group": chosen.shard_group,
+        "compile": chosen.compiled,
         "mix_order_off": stepper.mix_order_off,
-        "recompute": site.recompute,
+        "recompute": bool(chosen.recompute),
+        "estimated_memory": stepper.estimate.memory,
         "parameters": stepper.model.config.parameters,
         "optimizer": run.recipe.train.optimizer,
         "lr": peak_lr(run.recipe),
@@ -155,11 +158,11 @@ def _open_metrics(checkpoints: Checkpoints, stepper: Stepper, run: Run, site: Si
     }
     Store(str(checkpoints.run_dir)).write(metrics.TRAINER, orjson.dumps(setup, option=orjson.OPT_INDENT_2))
     where = "the CPU, as no GPU was found" if setup["device"] == "cpu" else setup["device"]
-    emulated = " (emulated, which is slow)" if stepper.fp8 and setup["device"] == "cpu" else ""
+    emulated = " (emulated, which is slow)" if stepper.work.fp8 and setup["device"] == "cpu" else ""
     log.info(
         f"Training {setup['parameters']:,} parameters on {where}. Ranks: {setup['ranks']}; "
-        f"{stepper.precision}{emulated}{', compiled' if stepper.compiled else ''}; attention: {setup['attention']}; "
-        f"micro-batch: {stepper.micro_batch:,} tokens."
+        f"{stepper.precision}{emulated}{', compiled' if chosen.compiled else ''}; attention: {setup['attention']}; "
+        f"micro-batch: {chosen.micro_batch:,} tokens." + "".join(f" {fact}" for fact in chosen.facts(stepper.work))
     )
 
 

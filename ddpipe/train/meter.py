@@ -14,18 +14,12 @@ from ddpipe.errors import UserError
 from ddpipe.model.config import ModelConfig
 from ddpipe.ranks.world import World
 from ddpipe.runs import metrics
+from ddpipe.train.gpus import recognise
 from ddpipe.train.loader import Batch
-
-# Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that a device's contains counts.
-PEAK_TFLOPS = {
-    "GB200": 2500, "B200": 2250, "H200 NVL": 835, "H200": 989, "H100 NVL": 835, "H100 PCIe": 756,
-    "H100": 989, "A100": 312, "L40S": 362,
-}  # fmt: skip
 
 
 def peak_flops(device_name: str) -> float | None:
-    known = (peak for name, peak in PEAK_TFLOPS.items() if f"{name} " in f"{device_name} ".replace("-", " "))
-    return next((peak * 1e12 for peak in known), None)
+    return gpu.flops if (gpu := recognise(device_name)) else None
 
 
 def context_of(batch: Batch) -> float:
@@ -80,7 +74,7 @@ class Meter:
                 metrics.append(self.path, line | known | self._costs(batch, seconds))
 
     def _costs(self, batch: Batch, seconds: float) -> dict[str, Any]:
-        flops = batch.inputs.numel() * self.config.flops_per_token(context_of(batch))
+        flops = batch.inputs.numel() / batch.shared_by * self.config.flops_per_token(context_of(batch))
         return {
             "seconds": seconds,
             "tokens_per_s": batch.step_targets / seconds,

@@ -4,12 +4,11 @@ import itertools
 from collections.abc import Mapping
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim.adamw import adamw
 
 from ddpipe.ranks.parallel import local
-from ddpipe.ranks.world import World
+from ddpipe.ranks.world import Team
 
 
 class AdamW:
@@ -82,17 +81,17 @@ class Muon(AdamW):
         decay: float,
         betas: tuple[float, float],
         matrices: Mapping[str, list[int]],
-        world: World,
+        team: Team,
         dtype: torch.dtype,
     ) -> None:
         super().__init__({name: own for name, own in parameters.items() if name not in matrices}, decay, betas)
-        self.world, self.dtype = world, dtype
+        self.team, self.dtype = team, dtype
         self.matrices = {name: parameters[name] for name in matrices}
         self.momenta = {name: torch.zeros_like(local(weight)) for name, weight in self.matrices.items()}
         self._turns: list[tuple[list[int], list[str]]] = []
         for (rows, _), alike in itertools.groupby(matrices, lambda name: (matrices[name], parameters[name].shape)):
             names = list(alike)
-            most = world.size * max(1, _TURN // parameters[names[0]].numel())
+            most = team.size * max(1, _TURN // parameters[names[0]].numel())
             self._turns += [(rows, names[at : at + most]) for at in range(0, len(names), most)]
 
     def moments(self) -> dict[str, Tensor]:
@@ -112,21 +111,13 @@ class Muon(AdamW):
 
     def _directions(self, shards: list[Tensor], rows: list[int]) -> list[Tensor]:
         """`rows` are those of the matrices that are stacked in a weight. Shards cut across them."""
-        ranks, (own, columns) = self.world.size, shards[0].shape
+        ranks, (own, columns) = self.team.size, shards[0].shape
         each, share = -(-len(shards) // ranks), -(-sum(rows) // ranks)
         padded = shards[0].new_zeros(ranks * each, share, columns, dtype=self.dtype)
         torch._foreach_copy_(list(padded[: len(shards), :own]), shards)
-        whole = self._trade(padded.view(ranks, each, share, columns)).transpose(0, 1).flatten(1, 2)
+        whole = self.team.trade(padded.view(ranks, each, share, columns)).transpose(0, 1).flatten(1, 2)
         for part in whole[:, : sum(rows)].split(rows, 1):
             # This scale gives the size of AdamW's updates, so that its rate and decay carry over (arXiv 2502.16982).
             part.copy_(orthogonalise(part) * (0.2 * max(part.shape[1:]) ** 0.5))
-        returned = self._trade(whole.view(each, ranks, share, columns).transpose(0, 1).contiguous())
+        returned = self.team.trade(whole.view(each, ranks, share, columns).transpose(0, 1))
         return list(returned.flatten(0, 1)[: len(shards), :own].float())
-
-    def _trade(self, parts: Tensor) -> Tensor:
-        """Part `r` goes to rank `r`, and what comes from there takes its place."""
-        if self.world.size == 1:
-            return parts
-        received = torch.empty_like(parts)
-        dist.all_to_all_single(received, parts)
-        return received

@@ -12,6 +12,7 @@ from ddpipe.data.tokenizer import Tokenizer, load_tokenizer
 from ddpipe.eval.generation import continuation, until_end
 from ddpipe.eval.held_out import Texts, run_texts, score_held_out, score_texts
 from ddpipe.eval.loading import language_model
+from ddpipe.ranks import rows
 from ddpipe.recipe import Site
 from ddpipe.runs import metrics
 from ddpipe.runs.models import longest_trained
@@ -50,13 +51,14 @@ class Scorer:
         def work(texts: Texts, tokenizer: Tokenizer, longest: int) -> dict[str, Any] | None:
             score = functools.partial(
                 score_held_out,
-                stepper.model.token_losses,
+                functools.partial(rows.token_losses, stepper.model),
                 start=self.plan.tokenizer.start,
                 decode=tokenizer.decode,
                 max_length=longest,
-                batch_tokens=stepper.micro_batch,
+                batch_tokens=stepper.setup.micro_batch,
                 device=world.device,
                 world=world,
+                ranks_at=stepper.setup.ranks_at,
             )
             return score_texts(texts, score)
 

@@ -1,6 +1,6 @@
 """One training step. Nothing in it makes the host wait for a GPU."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Self
 
@@ -10,16 +10,17 @@ from torch import Tensor
 
 from ddpipe.errors import UserError
 from ddpipe.model.attention import SDPA, Segments, to_device
-from ddpipe.model.config import ModelConfig
 from ddpipe.ranks import parallel
+from ddpipe.ranks.rows import sharing
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Recipe, Site
 from ddpipe.runs.models import weight_decay
 from ddpipe.train import compiling
+from ddpipe.train.estimate import ERROR, choose, no_room
+from ddpipe.train.gpus import CPU, GPUS, Gpu, recognise
 from ddpipe.train.loader import Batch
 from ddpipe.train.optimizer import AdamW, Muon
-
-CPU_MICRO_BATCH = 2048
+from ddpipe.train.setup import Work, check_ranks
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
@@ -28,12 +29,20 @@ def compute_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if modern else torch.float32
 
 
+def this_machine(world: World, dtype: torch.dtype) -> Gpu:
+    """As the estimates see it, and alike on all ranks. A GPU that they do not know passes for an A100."""
+    cuda = world.device.type == "cuda"
+    kind = (recognise(world.device_name) or GPUS["a100"]) if cuda else CPU
+    own = kind._replace(name=world.device_name, memory=world.memory, node=len(world.neighbours))
+    return min(world.gather(own), key=lambda gpu: gpu.memory)._replace(itemsize=dtype.itemsize)
+
+
 class Stepper:
-    """A rank's model and optimizer. The weights are still to be filled."""
+    """A rank's model and optimizer, in the set-up that suits the work. The weights are still to be filled."""
 
     def __init__(
         self,
-        config: ModelConfig,
+        work: Work,
         site: Site,
         world: World,
         *,
@@ -41,50 +50,41 @@ class Stepper:
         clip: float | None = 1.0,
         z_loss: float = 1e-4,
         dtype: torch.dtype | None = None,
-        fp8: bool = False,
-        muon: bool = False,
         betas: tuple[float, float] = (0.9, 0.95),
     ) -> None:
-        world.each(lambda: _check_room(config, world))
-        self.world, self.clip, self.z_loss, self.fp8 = world, clip, z_loss, fp8
+        self.work, self.world, self.clip, self.z_loss = work, world, clip, z_loss
         self.dtype = dtype or compute_dtype(world.device)
-        self.compiled = world.device.type == "cuda" if site.compile is None else site.compile
-        self.model = parallel.build_model(config, world, self.dtype, recompute=site.recompute, fp8=fp8)
+        self.estimate = choose(work, this_machine(world, self.dtype), world.size, site)
+        self.setup = setup = self.estimate.setup
+        if self.estimate.memory > (1 + ERROR) * self.estimate.gpu.memory:  # nearer than that, a trial decides
+            raise UserError(no_room(self.estimate, site))
+        self.shards = world.team(setup.shard_group)
+        self.model = parallel.build_model(work.model, world, self.dtype, setup.shard_group, setup.gathered, work.fp8)
         # Taken now, since the modules compute with copies.
         self.parameters = dict(self.model.named_parameters())
         own_copies = world.size == 1 and self.dtype != torch.float32
         self._cast = parallel.WorkingCopies(self.model, self.dtype).refresh if own_copies else lambda: None
-        if self.compiled:
+        if setup.compiled:
             compiling.compile_model(self.model)
         self.compiled_error: float | None = None
         self.mix_order_off = False
         shared = self.parameters, decay, betas
-        self.optimizer = Muon(*shared, self.model.matrices(), world, self.dtype) if muon else AdamW(*shared)
-        self.micro_batch = site.micro_batch or CPU_MICRO_BATCH
-        self._exchange_once = world.size > 1 and parallel.stays_gathered(config, world.device)
+        self.optimizer = Muon(*shared, self.model.matrices(), self.shards, self.dtype) if work.muon else AdamW(*shared)
 
     @classmethod
-    def for_recipe(cls, recipe: Recipe, config: ModelConfig, site: Site, world: World) -> Self:
+    def for_recipe(cls, recipe: Recipe, work: Work, site: Site, world: World) -> Self:
         train = recipe.train
-        return cls(
-            config,
-            site,
-            world,
-            decay=weight_decay(recipe),
-            clip=train.clip,
-            z_loss=train.z_loss,
-            fp8=train.precision == "fp8",
-            muon=train.optimizer == "muon",
-            betas=train.betas,
-        )
+        check_ranks(work.tokens, recipe.layout.max_length, world.size, site)
+        settings = {"decay": weight_decay(recipe), "clip": train.clip, "z_loss": train.z_loss, "betas": train.betas}
+        return cls(work, site, world, **settings)  # type: ignore[arg-type]
 
     @property
     def precision(self) -> str:
-        return "fp8" if self.fp8 else str(self.dtype).removeprefix("torch.")
+        return "fp8" if self.work.fp8 else str(self.dtype).removeprefix("torch.")
 
     def verify(self, sizes: set[int]) -> None:
         """Hold what is compiled against eager kernels, on micro-batches of these sizes."""
-        if self.compiled:
+        if self.setup.compiled:
             self._cast()
             self.compiled_error, turned_off = compiling.verify(self.model, self.world, sizes, self.precision)
             self.mix_order_off |= turned_off
@@ -92,9 +92,8 @@ class Stepper:
     def weights(self) -> dict[str, Tensor]:
         return {name: parallel.local(weight) for name, weight in self.parameters.items()}
 
-    def rows_at(self, length: int) -> int:
-        """Rows in a micro-batch."""
-        return max(1, self.micro_batch // length)
+    def fill(self, whole: Iterable[tuple[str, Tensor]]) -> None:
+        parallel.fill(self.weights(), whole, self.shards)
 
     def step(self, batch: Batch, lr: float) -> Tensor:
         """Train on this rank's rows of a step. Gives the whole step's loss and gradient norm."""
@@ -102,7 +101,8 @@ class Stepper:
 
     def update(self, loss: Tensor, lr: float) -> Tensor:
         gradients = [parallel.local(weight.grad) for weight in self.parameters.values()]
-        sums = torch.stack([loss, torch.nn.utils.get_total_norm(gradients).square()])
+        copies = self.world.size // self.shards.size
+        sums = torch.stack([loss, torch.nn.utils.get_total_norm(gradients).square() / copies])
         if self.world.size > 1:
             dist.all_reduce(sums)
         norm = sums[1].sqrt()
@@ -112,25 +112,30 @@ class Stepper:
 
     def accumulate(self, batch: Batch) -> Tensor:
         """Add the batch's gradient to the weights', and give this rank's share of the loss."""
-        device, (rows, length) = self.world.device, batch.inputs.shape
+        setup, device, (rows, length) = self.setup, self.world.device, batch.inputs.shape
         inputs, targets = to_device(batch.inputs, device), to_device(batch.targets, device)
-        positions = None if batch.position_ids is None else to_device(batch.position_ids, device)
+        positions = torch.arange(length, device=device).expand(rows, -1)
+        positions = positions if batch.position_ids is None else to_device(batch.position_ids, device)
         self._cast()
-        losses = []
-        for start in range(0, rows, self.rows_at(length)):
-            end = min(rows, start + self.rows_at(length))
-            if self._exchange_once:
-                parallel.set_last_micro_batch(self.model, end == rows)
-            objective, entropy = self.model.loss(
-                inputs[start:end],
-                targets[start:end],
-                self.z_loss,
-                _segments(batch, start * length, end * length, device),
-                None if positions is None else positions[start:end],
-            )
-            # FSDP2 averages over ranks, and the step wants their sum.
-            (objective * (self.world.size / batch.step_targets)).backward()
-            losses.append(entropy)
+        each, losses = setup.rows_of(length // batch.shared_by), []
+        with (
+            sharing(self.model, self.world.team(batch.shared_by), length) as own,
+            parallel.paced(self.model, setup.tile(length), setup.recompute.get(length, 0)),
+        ):
+            for start in range(0, rows, each):
+                end = min(rows, start + each)
+                if self.world.size > 1:
+                    parallel.set_last_micro_batch(self.model, end == rows, setup.gathered)
+                objective, entropy = self.model.loss(
+                    inputs[start:end, own],
+                    targets[start:end, own],
+                    self.z_loss,
+                    _segments(batch, start * length, end * length, device),
+                    positions[start:end, own],
+                )
+                # FSDP2 averages over ranks, and the step wants their sum.
+                (objective * (self.world.size / batch.step_targets)).backward()
+                losses.append(entropy)
         return torch.stack(losses).sum() / batch.step_targets
 
     def clear(self) -> None:
@@ -138,34 +143,17 @@ class Stepper:
             weight.grad = None
 
     @contextmanager
-    def any_shape(self) -> Iterator[None]:
-        """Eager, and on attention kernels that build nothing for a new shape."""
+    def scoring(self) -> Iterator[None]:
+        """For `model.token_losses`: eager, and on attention kernels that build nothing for a new shape."""
+        self._cast()
         backend, self.model.backend = self.model.backend, SDPA
+        eager = torch.compiler.set_stance("force_eager") if self.setup.compiled else nullcontext()
         try:
-            with torch.compiler.set_stance("force_eager") if self.compiled else nullcontext():
+            with eager, parallel.without_fp8(self.model), torch.no_grad():
                 yield
         finally:
             self.model.backend = backend
-
-    @contextmanager
-    def scoring(self) -> Iterator[None]:
-        """For `model.token_losses`."""
-        self._cast()
-        try:
-            with self.any_shape(), parallel.without_fp8(self.model), torch.no_grad():
-                yield
-        finally:
             parallel.reshard(self.model)
-
-
-def _check_room(config: ModelConfig, world: World) -> None:
-    needed = 16 * config.parameters / world.size  # weights, gradients and two moments
-    if needed > world.memory:
-        raise UserError(
-            f"training {config.parameters:,} parameters takes over {needed / 1e9:.1f} GB for each of "
-            f"{world.size} ranks, and {world.device_name} has {world.memory / 1e9:.1f} GB. "
-            "Use more GPUs or a smaller model."
-        )
 
 
 def _segments(batch: Batch, start: int, end: int, device: torch.device) -> Segments | None:

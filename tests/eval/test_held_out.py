@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -24,7 +25,7 @@ def scored(token_losses, documents, batch_tokens=1024):
 def test_the_figures_are_those_of_each_document_alone(batch_tokens, checkpoint):
     network, logits_of, shapes = load_model(checkpoint)[0], plain_logits(checkpoint), set()
 
-    def token_losses(inputs, targets):
+    def token_losses(inputs, targets, team):
         shapes.add(inputs.numel())
         return network.token_losses(inputs, targets)
 
@@ -40,12 +41,12 @@ def test_the_figures_are_those_of_each_document_alone(batch_tokens, checkpoint):
     for span in found["by_position"]:
         nats = torch.cat([loss[span["start"] : span["end"]] for loss in losses])
         assert (span["tokens"], span["loss"]) == (len(nats), pytest.approx(nats.mean().item()))
-    assert shapes == {batch_tokens}
+    assert batch_tokens // 2 < max(shapes) <= batch_tokens
 
 
-def test_reading_long_documents_in_pieces_changes_nothing(model, checkpoint, monkeypatch):
+def test_reading_long_documents_in_pieces_changes_nothing(model, monkeypatch):
     monkeypatch.setattr(held_out, "PIECE", 100)
-    found, whole = held_out.held_out_loss(model, DOCUMENTS), scored(load_model(checkpoint)[0].token_losses, DOCUMENTS)
+    found, whole = (held_out.held_out_loss(own, DOCUMENTS) for own in (replace(model, network=None), model))
     assert found["by_position"] == [pytest.approx(span) for span in whole["by_position"]]
 
 

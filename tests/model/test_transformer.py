@@ -98,7 +98,7 @@ def test_linear_scaling_divides_positions():
 @both
 @pytest.mark.parametrize("chunk", [loss.chunk_in_place, loss.chunk_to_compile])
 def test_the_chunked_loss_has_the_value_and_gradient_of_the_plain_one(config, chunk, monkeypatch):
-    monkeypatch.setattr(loss, "chunk_size", lambda weight: 40)
+    monkeypatch.setattr(ModelConfig, "loss_chunk", lambda *_: 40)
     model, inputs, targets = Transformer(config), tokens(3, 32), tokens(3, 32, seed=1)
     model.loss_chunk = chunk
     targets[1, 20:] = -100

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -19,7 +20,8 @@ from ddpipe.model.config import ModelConfig
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Site
 from ddpipe.train import compiling
-from ddpipe.train.fitting import fit, made_up_batch, token_bytes
+from ddpipe.train.fitting import fit, made_up_batch
+from ddpipe.train.setup import Work
 from ddpipe.train.stepper import Stepper
 from tests.node.h100 import CUDA, EDGES, PAPER, both, fake_mode, masked_batch, pretend
 
@@ -80,15 +82,13 @@ def shared_memory(programs, monkeypatch):
 
 def test_a_preset_compiles_once_and_its_kernels_build(programs, monkeypatch):
     model = ModelConfig.preset("1b", 50_277, 8192)
-    # The weights, their copies, gradients and moments, which fake tensors do not take.
-    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 18 * model.parameters)
     monkeypatch.setattr(compiling, "float", lambda error: 0.0, raising=False)
-    site, documents = Site(attention="sdpa"), masked_batch(2, EDGES[:3])
+    documents = masked_batch(2, EDGES[:3])
     with fake_mode():
-        stepper = Stepper(model, site, World(CUDA))
+        stepper = Stepper(Work(model, 65_536, {64: 1, 1024: 1, 8192: 1, 32_768: 1}), Site(), World(CUDA))
         del stepper.model.blocks[2:]  # the others would only repeat these
-        fit(stepper, site, {64: 1, 1024: 1, 8192: 1}, 65_536)
-        assert stepper.micro_batch == 16_384
+        fit(stepper, "sdpa")
+        assert stepper.setup.micro_batch == 16_384 and list(stepper.setup.recompute) == [32_768]
         assert len(programs) == 7  # both passes of a block's halves and of the last norm, and the loss
         stepper.model.backend = backends.load("flex", CUDA)
         for batch in (documents, made_up_batch(16, 1024, 50_277)):
@@ -105,7 +105,7 @@ def test_a_preset_compiles_once_and_its_kernels_build(programs, monkeypatch):
 @pytest.mark.parametrize("options", [None, {compiling.MIX_ORDER: False}])
 def test_the_option_that_the_trainer_turns_off_is_the_one_that_fuses_a_norms_reductions(programs, options):
     with fake_mode():
-        model = Stepper(PAPER, Site(), World(CUDA)).model
+        model = Stepper(Work(PAPER, 8192, {8192: 1}), Site(), World(CUDA)).model
         compiling.compile_model(model, options)
         x = torch.empty(32_768, 768, dtype=torch.bfloat16, device=CUDA, requires_grad=True)
         model.norm(x).backward(torch.empty_like(x))
@@ -127,13 +127,13 @@ def test_a_compiled_block_keeps_what_the_micro_batch_was_sized_for(programs, con
         return tensor
 
     with fake_mode():
-        model = Stepper(config, Site(), World(CUDA), fp8=fp8).model
+        stepper = Stepper(Work(config, 16_384, {8192: 1}, fp8=fp8), Site(), World(CUDA))
+        model = stepper.model
         x = torch.empty(16_384, 768, dtype=torch.bfloat16, device=CUDA, requires_grad=True)
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             model.blocks[0](x, *model.rope(torch.arange(16_384, device=CUDA)), attention)
-    one, two = (
-        token_bytes(config.model_copy(update={"layers": n}), torch.bfloat16, True, False, False) for n in (1, 2)
-    )
+    works = (replace(stepper.work, model=config.model_copy(update={"layers": layers})) for layers in (1, 2))
+    one, two = (replace(stepper.estimate, work=work)._activations(8192, 1)[0] for work in works)
     assert (0.6 if fp8 else 0.85) < sum(storage.nbytes() for storage in kept.values()) / 16_384 / (two - one) < 1.02
     # Where the norms keep the projection, `v` is a view of it.
     assert seen.v.stride(0) == (3 * 768 if config.qk_norm else 256)

@@ -5,6 +5,7 @@ whatever would bring a value to the host raises.
 """
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,12 +17,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from ddpipe.model import backends
 from ddpipe.model.attention import Cache
 from ddpipe.model.transformer import Transformer
-from ddpipe.ranks.world import World
+from ddpipe.ranks.world import Team, World
 from ddpipe.recipe import Site
 from ddpipe.train.fitting import made_up_batch
 from ddpipe.train.meter import context_of
+from ddpipe.train.setup import Work
 from ddpipe.train.stepper import Stepper
-from tests.node.h100 import CUDA, EDGES, PAPER, PINNED, both, fake_mode, masked_batch, pretend, to_empty
+from tests.node.h100 import CUDA, EDGES, GROUPED, PAPER, PINNED, both, fake_mode, masked_batch, pretend, to_empty
 
 aten = torch.ops.aten
 
@@ -60,7 +62,8 @@ class Calls(TorchDispatchMode):
 
 
 def stepper_for(config, backend, fp8=False, muon=False, **site):
-    stepper = Stepper(config, Site(compile=False, micro_batch=16_384, **site), World(CUDA), fp8=fp8, muon=muon)
+    work = Work(config, 32_768, {8192: 1}, muon=muon, fp8=fp8)
+    stepper = Stepper(work, Site(compile=False, micro_batch=16_384, **site), World(CUDA))
     stepper.model.backend = backends.load(backend, CUDA)
     return stepper
 
@@ -91,6 +94,18 @@ def test_a_step_runs_on_the_kernel_named_and_never_makes_the_host_wait(config, b
     calls = stepped(config, backend, masked_batch(4, EDGES) if masked else made_up_batch(4, 8192, 50_277))
     assert calls.attention() == {kernel: 4, f"{kernel}_backward": 4}  # two layers, two micro-batches
     assert calls.waits == []
+
+
+@pytest.mark.parametrize(
+    ("backend", "masked", "kernel"), [("cudnn", False, "cudnn_attention"), ("varlen", True, "varlen_attn")]
+)
+def test_a_shared_row_meets_the_same_kernels_whole_and_makes_no_host_wait(backend, masked, kernel, monkeypatch):
+    monkeypatch.setattr(World, "team", lambda _, size: Team(size - 1, size))
+    monkeypatch.setattr(Team, "trade", lambda _, parts: parts.contiguous())
+    batch = replace(masked_batch(2, EDGES[:3]) if masked else made_up_batch(2, 8192, 50_277), shared_by=8)
+    calls = stepped(GROUPED, backend, batch)
+    assert calls.attention() == {kernel: 2, f"{kernel}_backward": 2} and calls.waits == []
+    assert masked or calls.cudnn_shapes() == {(2, 2, 8192, 64)}  # two of the twelve heads
 
 
 def test_what_would_make_the_host_wait_is_noticed():

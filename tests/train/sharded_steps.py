@@ -1,51 +1,126 @@
-"""One rank of a large model's GPU set-up, on gloo: bf16, compiled, and weights freed after each block."""
+"""What the ranks of `test_parallel.py` do."""
 
+from dataclasses import replace
+
+import numpy as np
+import psutil
 import torch
+import torch.distributed as dist
 
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.transformer import first_weights
-from ddpipe.ranks import parallel
-from ddpipe.ranks.world import World, join
+from ddpipe.ranks import parallel, rows
+from ddpipe.ranks.world import World
 from ddpipe.recipe import Site
+from ddpipe.runs.checkpoints import Checkpoints
+from ddpipe.runs.models import run_config
+from ddpipe.train import stepper as steppers
+from ddpipe.train.checkpointing import restore
+from ddpipe.train.estimate import choose
 from ddpipe.train.fitting import fit, made_up_batch
-from ddpipe.train.loader import Batch
-from ddpipe.train.stepper import Stepper
+from ddpipe.train.setup import Work
 
-LLAMA = {"norm": "rms", "qk_norm": False, "tied": True, "heads": 4, "kv_heads": 2, "head_size": 16}
-CONFIG = ModelConfig.preset("tiny", 256, 64).model_copy(update=LLAMA)
+PAPER = ModelConfig.preset("tiny", 256, 64)
+LLAMA = PAPER.model_copy(update={"norm": "rms", "qk_norm": False, "tied": True, "head_size": 8})
+GROUPED = LLAMA.model_copy(update={"heads": 8, "kv_heads": 2})
+SMOL = LLAMA.model_copy(update={"heads": 9, "kv_heads": 3})
 
 
-def stepper_for(world, site, dtype):
-    stepper = Stepper(CONFIG, site, world, dtype=dtype)
-    parallel.fill(stepper.weights(), first_weights(stepper.model, 0, world.device), world)
+def stepper_for(work, world, site, dtype=None, **setup):
+    """`setup` is what only a want of memory would bring about."""
+
+    def forced(*arguments):
+        chosen = choose(*arguments)
+        return replace(chosen, setup=replace(chosen.setup, **setup))
+
+    steppers.choose = forced
+    stepper = steppers.Stepper(work, site, world, dtype=dtype)
+    stepper.fill(first_weights(stepper.model, 0, world.device))
     return stepper
 
 
-def main(world):
-    angles = set()
-    for gathered in (True, False):
+def share_of(whole, stepper):
+    length, world = whole.inputs.size(1), stepper.world
+    shared_by = stepper.setup.ranks_at(length)
+    count = len(whole.inputs) * shared_by // world.size
+    first = world.rank // shared_by * count
+    own = {name: getattr(whole, name) for name in ("inputs", "targets", "position_ids")}
+    own = {name: part[first : first + count] for name, part in own.items() if part is not None}
+    if (edges := whole.cu_seqlens) is not None:
+        edges = edges - first * length
+        own["cu_seqlens"] = edges[(edges >= 0) & (edges <= count * length)]
+    return replace(whole, **own, shared_by=shared_by)
+
+
+def against_one_rank(world, tell):
+    fewest = 64 * (3 if world.size % 3 == 0 else 1)  # tokens in a step
+    pair = 2 - world.size % 2
+    cases = [
+        (PAPER, fewest, {}, {}),
+        (SMOL, fewest, {"shard_group": 1}, {}),
+        (GROUPED, fewest, {"shard_group": pair, "micro_batch": 8}, {"gathered": False, "recompute": {64: 3, 32: 1}}),
+        (SMOL, 128 * world.size, {"shard_group": pair, "micro_batch": 64}, {"gathered": True}),
+        (GROUPED, 128 * world.size, {"ranks_per_row": pair}, {"gathered": False}),
+        (SMOL, 128 * world.size, {"micro_batch": 16, "shard_group": 1}, {"gathered": False}),
+    ]
+    exchanges, real, longest = [], dist.all_to_all_single, []
+    dist.all_to_all_single = lambda *parts, **group: exchanges.append(1) or real(*parts, **group)
+    for config, tokens, site, setup in cases:
+        work = Work(config, tokens, {8: 1, 32: 1, 64: 1}, muon=config is GROUPED)
+        ours = stepper_for(work, world, Site(**site), **setup)
+        exact = stepper_for(work, World(world.device), Site())
+        longest.append(ours.setup.ranks_at(64))
+        for length, edges in [(8, None), (32, None), (64, None), (64, np.array([1, 16, 37, 100, 130]) % tokens)]:
+            whole = made_up_batch(tokens // length, length, 256, edges)
+            whole.targets[0, length // 2 :] = -100
+            own = share_of(whole, ours)
+            assert own.inputs.numel() == own.shared_by * tokens // world.size
+            exchanges.clear()
+            losses = ours.accumulate(own), exact.accumulate(whole)
+            assert bool(exchanges) == (own.shared_by > 1) and not (exchanges and length == 8)
+            for name, weight in ours.parameters.items():
+                true = exact.parameters[name].grad
+                mine = true.chunk(ours.shards.size)[world.rank % ours.shards.size]
+                assert (parallel.local(weight.grad) - mine).norm() < 2e-5 * true.norm(), (site, length, name)
+            torch.testing.assert_close(ours.update(losses[0], 1e-4), exact.update(losses[1], 1e-4), rtol=1e-5, atol=0)
+        with ours.scoring(), exact.scoring():
+            found = rows.token_losses(ours.model, whole.inputs, whole.targets, world.team(longest[-1]))
+            torch.testing.assert_close(found, exact.model.token_losses(whole.inputs, whole.targets), rtol=0, atol=1e-4)
+    return longest
+
+
+def bytes_read_to_resume(run, site, world, tell):
+    """As if each rank were a machine. Checking a file reads all of it, and loading maps it."""
+    world = replace(world, neighbours=(world.rank,))
+    stepper = stepper_for(Work(run_config(run, site), 512, {128: 1}), world, Site(shard_group=2))
+    checkpoints, before = Checkpoints(run, site), psutil.Process().io_counters().read_chars
+    own = checkpoints.run_dir = site.workspace / f"rank-{world.rank}"
+    for path in Checkpoints(run, site).folder(3).iterdir():
+        if f"{1 - world.rank:05d}" not in path.name:
+            (own / "checkpoints/step-00000003").mkdir(parents=True, exist_ok=True)
+            (own / "checkpoints/step-00000003" / path.name).symlink_to(path)
+    assert restore(stepper, checkpoints) == (3, 3)
+    return world.gather(psutil.Process().io_counters().read_chars - before)
+
+
+def compiled_in_bf16(world, tell):
+    """A large model's set-up on GPUs. The longest rows are shared, and still beyond the micro-batch."""
+    angles, work = set(), Work(GROUPED, 256, {16: 1, 32: 1, 64: 1, 128: 1})
+    for setup in ({"gathered": True}, {"gathered": False, "recompute": {64: 1, 128: 3}}):
         torch.compiler.reset()
         torch._dynamo.utils.counters.clear()
-        parallel.stays_gathered = lambda *_, answer=gathered: answer
-        site = Site(micro_batch=64, compile=True, recompute=not gathered)
-        ours = stepper_for(world, site, torch.bfloat16)
-        exact = stepper_for(World(world.device), Site(), torch.float32)
+        ours = stepper_for(work, world, Site(micro_batch=32, compile=True), torch.bfloat16, **setup)
+        exact = stepper_for(work, World(world.device), Site(), torch.float32)
         ours.model.blocks[0].register_forward_pre_hook(lambda _, inputs: angles.add(inputs[1].dtype))
-        fit(ours, site, {16: 1, 64: 1}, 128)
+        fit(ours)
         # The comparison with eager kernels has used the very graphs that train.
         assert ours.compiled_error and torch._dynamo.utils.counters["stats"]["unique_graphs"] == 4
-        for length in (16, 64, 32):
+        for length in (16, 128, 64, 32):
             whole = made_up_batch(256 // length, length, 256)
-            rows = (part.chunk(2)[world.rank] for part in (whole.inputs, whole.targets))
             with torch.compiler.set_stance("fail_on_recompile"):
-                result = ours.step(Batch(0, *rows, 256, length), 1e-3)
+                result = ours.step(share_of(whole, ours), 1e-3)
             torch.testing.assert_close(result, exact.step(whole, 1e-3), rtol=0.01, atol=0)
             with ours.scoring(), exact.scoring():
                 losses = [each.model.token_losses(whole.inputs, whole.targets) for each in (ours, exact)]
             torch.testing.assert_close(*losses, rtol=0, atol=0.1)
-    assert angles == {torch.float32}
-
-
-if __name__ == "__main__":
-    with join() as joined:
-        main(joined)
+    assert angles == {torch.float32} and ours.setup.ranks_at(128) == 2

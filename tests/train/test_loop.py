@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from ddpipe.data.progress import silent
 from ddpipe.errors import UserError
 from ddpipe.jobs.pipeline import choose_run
 from ddpipe.model.config import ModelConfig
@@ -26,6 +27,7 @@ from ddpipe.train import checkpointing, loop
 from ddpipe.train.calibrate import calibrate, mixture_edges
 from ddpipe.train.launch import launch, ranks_for
 from ddpipe.train.loader import Loader
+from ddpipe.train.setup import Work
 from tests.helpers import ddpipe_json
 from tests.train.runs import CPU, assert_identical, assert_near, lines, saved_steps, small_recipe, train, train_until
 
@@ -271,19 +273,18 @@ def test_a_tokenizer_that_is_not_the_pretrained_models_is_refused(corpus, unbrok
 
 
 def test_as_many_gpus_as_divide_a_step_are_used(recipe, site):
-    plan = plan_of(recipe, site)
-    assert [ranks_for(plan, None, gpus) for gpus in (0, 1, 2, 3, 4, 8)] == [1, 1, 2, 2, 4, 4]
+    assert [ranks_for(recipe, site, gpus) for gpus in (0, 1, 2, 3, 4, 7, 8)] == [1, 1, 2, 2, 4, 4, 8]
     with pytest.raises(UserError, match="needs 4 GPUs"):
-        ranks_for(plan, 4, 2)
+        ranks_for(recipe, Site(nproc=4), 2)
     with pytest.raises(UserError, match=r"1, 2.* 4"):
-        ranks_for(plan, 3, 0)
+        ranks_for(recipe, Site(nproc=3), 0)
 
 
 def test_calibration_times_every_length_and_masked_rows(corpus, site):
     recipe = small_recipe(corpus, schedule__mixture={32: 1, 64: 1})
-    times = calibrate(recipe, plan_of(recipe, site), site, lambda *_: None)
+    times = calibrate(recipe, Work(ModelConfig.preset("tiny", 256, 128), 512, {32: 1, 64: 1}, 9.0), site, CPU, silent)
     assert times["device"] == "cpu"
-    assert list(times["seconds"]) == [32, 64, 128]
+    assert list(times["seconds"]) == [32, 64]
     assert min(*times["seconds"].values(), times["masked"]) > 0
 
 

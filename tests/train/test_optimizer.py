@@ -36,7 +36,7 @@ def test_muon_follows_torchs_on_each_matrix_and_adamw_on_the_rest(dtype):
             [{"params": tables}, {"params": gains, "weight_decay": 0}], 0.01, (0.8, 0.9), weight_decay=0.5
         ),
     ]
-    optimizer = Muon(ours, 0.5, (0.8, 0.9), model.matrices(), CPU, dtype)
+    optimizer = Muon(ours, 0.5, (0.8, 0.9), model.matrices(), CPU.team(1), dtype)
     for divisor in (1.0, 9.0, 1.0):
         for name, weight in ours.items():
             weight.grad = torch.randn_like(weight)

@@ -1,18 +1,22 @@
 import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from ddpipe.errors import UserError
+from ddpipe.jobs.pipeline import choose_run
 from ddpipe.model.config import ModelConfig
+from ddpipe.ranks.launch import Job, on_ranks
 from ddpipe.ranks.parallel import build_model, local
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Site
+from ddpipe.train.launch import launch
+from ddpipe.train.setup import Work
 from ddpipe.train.stepper import Stepper
+from tests.conftest import ROOT
+from tests.train.runs import small_recipe
 
 LARGEST = ModelConfig.preset("7b", 50_277, 8192)
 
@@ -23,7 +27,7 @@ def test_a_rank_of_the_7b_model_holds_only_its_share():
     dist.init_process_group("fake", store=FakeStore(), rank=3, world_size=256)
     try:
         world = World(torch.device("cpu"), 3, 256)
-        model = build_model(LARGEST, world, torch.bfloat16, recompute=True)
+        model = build_model(LARGEST, world, torch.bfloat16, 256, gathered=False)
         held = sum(local(weight).untyped_storage().nbytes() for weight in model.parameters())
     finally:
         dist.destroy_process_group()
@@ -32,17 +36,32 @@ def test_a_rank_of_the_7b_model_holds_only_its_share():
 
 def test_a_model_too_large_for_the_machine_is_refused_before_it_is_built():
     with pytest.raises(UserError, match="Use more GPUs or a smaller model"):
-        Stepper(LARGEST.model_copy(update={"layers": 32_000}), Site(), World(torch.device("cpu")))
+        Stepper(
+            Work(LARGEST.model_copy(update={"layers": 32_000}), 8192, {8192: 1}), Site(), World(torch.device("cpu"))
+        )
+
+
+@pytest.fixture
+def ranks(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), *sys.path]))
+    return lambda name, count, *arguments: on_ranks(Job(f"tests.train.sharded_steps:{name}", arguments), count, print)
+
+
+@pytest.mark.parametrize("count", [2, *(pytest.param(count, marks=pytest.mark.slow) for count in (3, 6)), 4])
+def test_any_way_to_share_rows_and_weights_gives_one_ranks_losses_and_gradients(ranks, count):
+    """Gives the ranks that shared a longest row, in each case."""
+    expected = {2: [2, 2, 2, 1, 2, 2], 3: [1] * 6, 4: [4, 4, 4, 1, 2, 4], 6: [2, 2, 2, 1, 2, 2]}
+    assert ranks("against_one_rank", count) == expected[count]
+
+
+def test_a_resuming_rank_reads_only_its_own_part(ranks, corpus, site):
+    run = choose_run(small_recipe(corpus, model__width=256, schedule__steps=3, train__milestones=[3]), site)
+    folder = launch(run, site.model_copy(update={"nproc": 2})).checkpoint
+    size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+    for read in ranks("bytes_read_to_resume", 2, run, site):
+        assert 0.49 < read / size < 0.52
 
 
 @pytest.mark.slow
-def test_sharded_compiled_bf16_steps_follow_one_process_in_fp32(tmp_path):
-    env = os.environ | {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    env |= {"DDPIPE_RENDEZVOUS": f"file://{tmp_path}/ranks"}
-    command = [sys.executable, Path(__file__).with_name("sharded_steps.py")]
-    ranks = [subprocess.Popen(command, env=env | {"RANK": str(rank)}) for rank in range(2)]
-    try:
-        assert [rank.wait(1200) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+def test_sharded_compiled_bf16_steps_follow_one_process_in_fp32(ranks):
+    ranks("compiled_in_bf16", 2)

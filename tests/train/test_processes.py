@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -113,8 +114,39 @@ def test_sigterm_to_one_rank_saves_on_all_and_any_number_of_ranks_resumes(recipe
     assert_close(train(recipe, site), unbroken)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"train__optimizer": "muon"},
+        pytest.param({"layout__kind": "best-fit"}, marks=pytest.mark.slow),
+        pytest.param({"layout__kind": "skyladder"}, marks=pytest.mark.slow),
+    ],
+    ids=["decomposed", "best-fit", "skyladder"],
+)
+def test_one_row_a_step_over_four_ranks_has_one_ranks_losses_and_resumes_on_two(changes, corpus, site, tmp_path):
+    shape = {"model__width": 96, "model__heads": 6, "model__kv_heads": 3, "schedule__tokens_per_step": 128}
+    scored = {"data__holdout": 0.1, "eval__held_out_tokens": 2048, "eval__every": 4}
+    kept = {"train__checkpoint_every": 8, "train__warmup": 6}
+    recipe = small_recipe(corpus, **shape | scored | kept | changes)
+    alone = train(recipe, Site(workspace=tmp_path / "alone"))
+    train_until(2, recipe, site)
+    for flags in ({"nproc": 4, "shard_group": 2}, {"nproc": 2, "shard_group": 1}):
+        result = finish(recipe, site, **flags)
+        assert_close(result, alone)
+        setup = json.loads((result.run_dir / "trainer.json").read_text())
+        assert (setup["ranks_per_row"], setup["shard_group"]) == tuple(flags.values())
+        assert len(list(result.checkpoint.glob("weights*"))) == flags["shard_group"]
+        for ours, exact in zip(*(lines(own.run_dir, "held_out.jsonl") for own in (result, alone)), strict=True):
+            assert ours["by_position"] == [pytest.approx(span, rel=1e-4) for span in exact["by_position"]]
+            assert ours["bits_per_byte"] == pytest.approx(exact["bits_per_byte"], rel=1e-4)
+        shutil.rmtree(result.checkpoint)
+        record = result.run_dir / "run.json"
+        record.write_text(json.dumps(json.loads(record.read_text()) | {"finished": False}))
+    assert setup["resumed_from"] == 8
+
+
 def test_a_closed_terminal_saves(recipe, site):
-    with training(recipe, site) as process:
+    with training(recipe, site, prefix=["env", "--default-signal=HUP"]) as process:
         run_dir = under_way(process, recipe, site)
         [rank] = ranks_of(process)
         rank.send_signal(signal.SIGHUP)
@@ -150,13 +182,14 @@ def test_a_bucket_that_does_not_fit_in_memory_is_known_before_step_0(corpus, sit
         text=True,
     )
     assert done.returncode == 2, done.stderr
-    assert f"1 x {tokens} tokens does not fit in memory" in done.stderr and "Traceback" not in done.stderr
+    assert f"rows of {tokens} tokens does not fit in memory" in done.stderr and "Traceback" not in done.stderr
     assert not lines(run.folder(site)) and not saved_steps(run.folder(site))
 
 
 def test_a_rank_count_that_divides_no_step_is_refused(recipe, site):
     done = ddpipe("train", recipe_path(recipe, site), "--workspace", site.workspace, "--nproc", 3)
     assert done.returncode == 2 and "1, 2" in done.stderr and "Traceback" not in done.stderr
+    assert not (site.workspace / "shards").exists()
 
 
 def test_starting_a_run_needs_no_torch_and_a_rank_needs_no_server():
@@ -223,7 +256,7 @@ def test_a_signal_to_the_command_saves_before_it_ends(number, status, recipe, si
 
 @pytest.mark.slow
 def test_under_nohup_training_outlives_its_shell(recipe, site):
-    with training(recipe, site, prefix=["sh", "-c", 'nohup "$@" & wait', "sh"]) as shell:
+    with training(recipe, site, prefix=["env", "--default-signal=HUP", "sh", "-c", 'nohup "$@" & wait', "sh"]) as shell:
         run_dir = under_way(shell, recipe, site)
         family = shell.children(recursive=True)
         for process in (shell, *family):

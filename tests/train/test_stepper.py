@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,10 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ddpipe.errors import UserError
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.transformer import Transformer, first_weights
-from ddpipe.ranks.parallel import fill
 from ddpipe.recipe import Site
-from ddpipe.train.fitting import fit, largest_micro_batch, made_up_batch, token_bytes
+from ddpipe.train.fitting import fit, made_up_batch
 from ddpipe.train.meter import context_of, peak_flops
+from ddpipe.train.setup import Work
 from ddpipe.train.stepper import Stepper
 from tests.train.runs import CPU
 
@@ -19,9 +21,9 @@ CONFIG = ModelConfig.preset("tiny", 256, 512)
 LLAMA = CONFIG.model_copy(update={"norm": "rms", "qk_norm": False, "tied": True, "kv_heads": 1})
 
 
-def stepper_for(dtype=None, config=CONFIG, fp8=False, **site):
-    stepper = Stepper(config, Site(**site), CPU, dtype=dtype, fp8=fp8)
-    fill(stepper.weights(), first_weights(stepper.model, 0, CPU.device), CPU)
+def stepper_for(dtype=None, config=CONFIG, fp8=False, tokens=512, lengths=(1, 64), **site):
+    stepper = Stepper(Work(config, tokens, dict.fromkeys(lengths, 1), fp8=fp8), Site(**site), CPU, dtype=dtype)
+    stepper.fill(first_weights(stepper.model, 0, CPU.device))
     return stepper
 
 
@@ -39,6 +41,21 @@ def test_micro_batches_and_recomputation_change_no_gradient(site, edges):
     torch.testing.assert_close(gradient(stepper_for(**site), batch), whole, atol=1e-7, rtol=1e-5)
 
 
+@pytest.mark.parametrize("blocks", [1, 2, 3])
+@pytest.mark.parametrize("micro_batch", [16, 128], ids=["in tiles", "whole"])
+def test_nor_does_recomputing_some_blocks(blocks, micro_batch):
+    batch, stepper = made_up_batch(8, 64, 256, np.array([3, 70])), stepper_for(micro_batch=micro_batch)
+    stepper.setup = replace(stepper.setup, recompute={64: blocks})
+    torch.testing.assert_close(gradient(stepper, batch), gradient(stepper_for(), batch), atol=1e-7, rtol=1e-5)
+
+
+def test_a_trial_that_runs_out_of_memory_says_what_to_change():
+    stepper = stepper_for()
+    stepper.model.blocks[1].register_forward_hook(lambda *_: torch.empty(2**50))
+    with pytest.raises(UserError, match=r"8 x 64 tokens does not fit in memory on cpu.*Nothing was trained"):
+        fit(stepper)
+
+
 def test_recomputation_keeps_a_fraction_of_the_activations():
     def kept(stepper):
         sizes = []
@@ -50,48 +67,11 @@ def test_recomputation_keeps_a_fraction_of_the_activations():
 
 
 def test_the_trial_before_step_0_touches_no_weight_or_moment():
-    stepper = stepper_for()
-    fit(stepper, Site(), {32: 1, 512: 1}, 1024, [made_up_batch(2, 512, 256, np.array([9]))])
+    stepper = stepper_for(tokens=1024, lengths=[512])
+    fit(stepper, masked=[made_up_batch(2, 512, 256, np.array([9]))])
     torch.testing.assert_close(stepper.weights(), stepper_for().weights(), atol=0, rtol=0)
     assert all(weight.grad is None for weight in stepper.parameters.values())
     assert not any(moment.any() for moment in stepper.optimizer.moments().values())
-
-
-@pytest.mark.parametrize(
-    ("rows", "room", "expected"), [(64, 11.9, 8), (64, 1e9, 32), (12, 7, 6), (7, 6, 1), (2, 9, 2), (8, -3, 1)]
-)
-def test_the_micro_batch_is_the_most_rows_that_fit_and_divide_a_step(rows, room, expected):
-    assert largest_micro_batch(rows * 1024, 1024, room * 1024) == expected * 1024
-
-
-def kept_per_token(stepper, edges=None):
-    """The bytes that autograd holds for each further token of each further layer."""
-    storages = {}
-
-    def keep(tensor):
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor
-
-    def kept(rows, layers):
-        storages.clear()
-        stepper.model.blocks = blocks[:layers]
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            stepper.accumulate(made_up_batch(rows, 64, 256, edges))
-        return sum(storage.nbytes() for storage in storages.values())
-
-    blocks = stepper.model.blocks
-    return (kept(8, 2) - kept(8, 1) - kept(4, 2) + kept(4, 1)) / 256
-
-
-@pytest.mark.parametrize("config", [CONFIG, LLAMA], ids=["paper", "llama"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("edges", [None, np.array([3, 70, 71, 200])], ids=["plain", "masked"])
-def test_the_bound_on_eager_activations_holds_and_is_close(config, dtype, edges):
-    one, two = (
-        token_bytes(config.model_copy(update={"layers": layers}), dtype, False, False, edges is not None)
-        for layers in (1, 2)
-    )
-    assert 0.65 < kept_per_token(stepper_for(dtype, config), edges) / (two - one) < 1
 
 
 class Casts(TorchDispatchMode):
@@ -145,7 +125,7 @@ def test_fp8_gives_nearly_the_exact_gradient_and_refuses_passes_that_a_gpu_would
     ours, exact = gradient(stepper_for(fp8=True), batch), gradient(stepper_for(), batch)
     assert 0.02 < max((ours[name] - exact[name]).norm() / exact[name].norm() for name in exact) < 0.3
     with pytest.raises(UserError, match=r"multiple of 16 tokens in a pass, not (24|8)"):
-        fit(stepper_for(fp8=True, micro_batch=24), Site(), {8: 1}, 32)
+        fit(stepper_for(fp8=True, micro_batch=24, tokens=32, lengths=[8]))
 
 
 @pytest.fixture
@@ -194,7 +174,7 @@ def out_of_shared_memory(gradient):
 def test_a_faulty_mix_order_reduction_is_turned_off_aloud(inductor, fault, told, caplog):
     inductor["fault"] = fault
     stepper, batch = stepper_for(compile=True, micro_batch=256), made_up_batch(8, 64, 256)
-    fit(stepper, Site(), {64: 1}, 512)
+    fit(stepper)
     assert stepper.mix_order_off and "mix_order_reduction is turned off" in caplog.text and told in caplog.text
     torch.testing.assert_close(gradient(stepper, batch), gradient(stepper_for(), batch))
 
@@ -202,7 +182,7 @@ def test_a_faulty_mix_order_reduction_is_turned_off_aloud(inductor, fault, told,
 def test_a_compiled_block_that_stays_wrong_is_refused(inductor):
     inductor.update(always=True, fault=torch.neg)
     with pytest.raises(UserError, match=r"--no-compile.*off from eager"):
-        fit(stepper_for(compile=True), Site(), {64: 1}, 512)
+        fit(stepper_for(compile=True))
 
 
 def test_a_step_never_reads_a_value_back_from_the_device():
@@ -226,8 +206,9 @@ def test_ten_lengths_masks_and_scoring_share_one_compilation():
     torch.compiler.reset()
     graphs = torch._dynamo.utils.counters["stats"]
     graphs.clear()
-    stepper, lengths = stepper_for(torch.bfloat16, compile=True, micro_batch=512), [1 << bit for bit in range(10)]
-    fit(stepper, Site(), dict.fromkeys(lengths, 1), 1024)
+    lengths = [1 << bit for bit in range(10)]  # the last two are beyond the micro-batch
+    stepper = stepper_for(torch.bfloat16, tokens=1024, lengths=lengths, compile=True, micro_batch=128)
+    fit(stepper)
     assert graphs["unique_graphs"] == 4  # before attention, after it, the last norm and the loss
     assert 0 < stepper.compiled_error < 0.02 and not stepper.mix_order_off
 

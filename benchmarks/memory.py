@@ -1,0 +1,181 @@
+"""The estimate of memory against the real trainer's peak.
+
+    python benchmarks/memory.py
+
+"traced" is rank 0's step on fake tensors, under a process group that sends nothing: the real FSDP2, the real exchange
+of rows, and the graphs that Inductor would compile, in bf16 and in the set-up chosen for H100s. A storage counts while
+it lives. Within a graph only matmuls' operands and results do, since Inductor fuses the rest.
+"measured" is the growth of a process's resident memory over real steps on the CPU.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import warnings
+import weakref
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from functorch.compile import make_boxed_func
+from torch._inductor import compile_fx
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.distributed import device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._pytree import tree_leaves
+
+from ddpipe.model.config import ModelConfig
+from ddpipe.model.transformer import first_weights
+from ddpipe.ranks.world import ALONE, World
+from ddpipe.recipe import Site
+from ddpipe.train import stepper as steppers
+from ddpipe.train.fitting import trial_batch
+from ddpipe.train.gpus import GPUS
+from ddpipe.train.setup import Work
+
+
+class Counting(FakeTensorMode):
+    def __init__(self):
+        super().__init__(allow_non_fake_inputs=True)
+        self.sizes, self.now, self.peak, self.depth, self.fusing = {}, 0, 0, 0, False
+
+    def dispatch(self, operator, types, args=(), kwargs=None):
+        self.depth += 1  # an operator's own decomposition allocates nothing on a device
+        try:
+            result = super().dispatch(operator, types, args, kwargs)
+        finally:
+            self.depth -= 1
+        if not self.depth and not self.fusing:
+            self.count(result)
+        elif not self.depth and operator.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+            self.count([args, result])
+        return result
+
+    def count(self, tensors):
+        for tensor in tree_leaves(tensors):
+            if isinstance(tensor, FakeTensor) and tensor.fake_device.type != "meta":
+                self.resized(tensor.untyped_storage())
+
+    def resized(self, storage):
+        if id(storage) not in self.sizes:
+            weakref.finalize(storage, self.forget, id(storage))
+        self.now += storage.nbytes() - self.sizes.get(id(storage), 0)
+        self.sizes[id(storage)], self.peak = storage.nbytes(), max(self.peak, self.now)
+
+    def forget(self, key):
+        self.now -= self.sizes.pop(key)
+
+    def fused(self, graph, *_, **__):
+        def run(*inputs):
+            self.fusing = True
+            outputs = graph(*inputs)
+            self.fusing = False
+            self.count(outputs)
+            return outputs
+
+        return make_boxed_func(run)
+
+
+def to_empty(model, device):
+    """torch's own swaps tensors in place, which fake ones do not allow. FSDP2 picks the new ones up."""
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            module.register_parameter(name, torch.nn.Parameter(torch.empty_like(weight, device=device)))
+    return model
+
+
+@contextmanager
+def fake_h100s(ranks, mode):
+    resize, chunk = torch.UntypedStorage.resize_, ModelConfig.loss_chunk
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    torch.compiler.reset()
+    try:
+        with (
+            patch.object(torch.UntypedStorage, "resize_", lambda own, size: mode.resized(resize(own, size))),
+            patch.object(torch.nn.Module, "to_empty", to_empty),
+            patch.object(device_mesh, "init_device_mesh", unset_fake_temporarily()(device_mesh.init_device_mesh)),
+            patch.object(ModelConfig, "loss_chunk", lambda config, cuda: chunk(config, True)),
+            patch.object(steppers, "this_machine", lambda *_: GPUS["h100"]),
+            patch.object(compile_fx, "compile_fx", partial(compile_fx.compile_fx, inner_compile=mode.fused)),
+            torch._inductor.config.patch(force_disable_caches=True),
+            mode,
+        ):
+            yield World(torch.device("cpu"), 0, ranks)
+    finally:
+        dist.destroy_process_group()
+
+
+def longest_step(stepper):
+    """Passes after the second change nothing."""
+    work, setup = stepper.work, stepper.setup
+    rows = setup.rows_at(work.longest) * min(2, setup.passes(work.longest, work.tokens)[0])
+    stepper.step(trial_batch(stepper, work.longest, rows, np.array([99, 700]) if work.masked else None), 0.0)
+
+
+def traced(preset, length, tokens, ranks, muon=False):
+    """The estimate, and the peak."""
+    mode, work = Counting(), Work(ModelConfig.preset(preset, 50_277, length), tokens, {length: 1}, muon=muon)
+    with fake_h100s(ranks, mode) as world:
+        stepper = steppers.Stepper(work, Site(), world, dtype=torch.bfloat16)
+        longest_step(stepper)
+    return stepper.estimate, mode.peak
+
+
+SMALL = ModelConfig.preset("160m", 8192, 2048).resized(256, 6)
+LLAMA = SMALL.model_copy(update={"norm": "rms", "qk_norm": False, "tied": True, "kv_heads": 2})
+ON_THE_CPU = {
+    "two passes": (Work(SMALL, 4096, {512: 1}), Site()),
+    "Llama, masked, Muon": (Work(LLAMA, 2048, {2048: 1}, 99.0, muon=True), Site()),
+    "recomputed": (Work(SMALL, 2048, {2048: 1}), Site(recompute=True)),
+}
+
+
+def measure_here(name):
+    def resident(field):
+        return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    work, site = ON_THE_CPU[name]
+    for model in (work.model.model_copy(update={"layers": 1}), work.model):  # the first loads the libraries' code
+        stepper = None
+        Path("/proc/self/clear_refs").write_text("5")
+        before = resident("VmRSS")
+        stepper = steppers.Stepper(replace(work, model=model), site, ALONE)
+        stepper.fill(first_weights(stepper.model, 0, ALONE.device))
+        longest_step(stepper)
+    print(stepper.estimate.memory, resident("VmHWM") - before)
+
+
+def measured(name):
+    """The estimate and the peak, in bytes. malloc is told to give freed tensors back."""
+    env = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    return tuple(map(int, subprocess.check_output([sys.executable, __file__, name], env=env).split()))
+
+
+def main():
+    warnings.simplefilter("ignore")
+    print(
+        "| Case | Shard group | Ranks per row | Recompute | Estimate, GB | Peak, GB | Ratio |\n|---" + "|--:" * 6 + "|"
+    )
+    for preset in ("1b", "7b"):
+        for length in (2**13, 2**15, 2**17):
+            for ranks in (8, 64, 512):
+                estimate, peak = traced(preset, length, 2**22, ranks)
+                setup, ours = estimate.setup, estimate.memory
+                print(
+                    f"| traced: {preset} at {length} on {ranks} | {setup.shard_group} | {setup.ranks_at(length)} | "
+                    f"{setup.recompute.get(length, 0)} | {ours / 1e9:.1f} | {peak / 1e9:.1f} | {ours / peak:.2f} |",
+                    flush=True,
+                )
+    for name in ON_THE_CPU:
+        ours, peak = measured(name)
+        print(f"| measured: {name} | | | | {ours / 1e9:.3f} | {peak / 1e9:.3f} | {ours / peak:.2f} |")
+
+
+if __name__ == "__main__":
+    measure_here(sys.argv[1]) if sys.argv[1:] else main()

@@ -1,0 +1,57 @@
+"""What the estimates know about devices."""
+
+import re
+from typing import NamedTuple
+
+from ddpipe.errors import UserError
+
+
+class Gpu(NamedTuple):
+    name: str
+    memory: float
+    """The bytes that torch can use."""
+    flops: float
+    """The data sheet's dense bf16 rate."""
+    link: float
+    """Bytes a second to the others in its node: an assumed three quarters of NVLink's or PCIe's rate, one way."""
+    dense: float = 0.70
+    attention: float = 0.26
+    """The shares of `flops` that wide blocks and attention reach, fitted to published runs: these on A100s."""
+    node: int = 8
+    cuda: bool = True
+    itemsize: int = 2
+    """The bytes of an activation."""
+
+
+GIB = 2**30
+_HOPPER = 0.58, 0.17
+GPUS = {
+    "a100": Gpu("A100", 78 * GIB, 312e12, 225e9),
+    "a100-40gb": Gpu("A100 40GB", 38 * GIB, 312e12, 225e9),
+    "h100": Gpu("H100", 78 * GIB, 989e12, 340e9, *_HOPPER),
+    "h100-pcie": Gpu("H100 PCIe", 78 * GIB, 756e12, 48e9, *_HOPPER),
+    "h100-nvl": Gpu("H100 NVL", 91 * GIB, 835e12, 48e9, *_HOPPER),
+    "h200": Gpu("H200", 138 * GIB, 989e12, 340e9, *_HOPPER),
+    "h200-nvl": Gpu("H200 NVL", 138 * GIB, 835e12, 48e9, *_HOPPER),
+    "b200": Gpu("B200", 176 * GIB, 2250e12, 675e9, *_HOPPER),
+    "gb200": Gpu("GB200", 182 * GIB, 2500e12, 675e9, *_HOPPER),
+    "l40s": Gpu("L40S", 43 * GIB, 362e12, 24e9, *_HOPPER),
+    "rtx-4090": Gpu("RTX 4090", 23 * GIB, 165e12, 24e9),
+}
+CPU = Gpu("cpu", 0, 1e11, 1e9, cuda=False, itemsize=4)
+"""Its rates only rank one set-up against another."""
+NETWORK = 37e9
+"""Bytes a second from each GPU to other nodes: an assumed three quarters of 400 Gbit/s."""
+
+
+def recognise(device_name: str) -> Gpu | None:
+    """By the name that the driver or a user gives it, such as `NVIDIA A100-SXM4-40GB` or `rtx4090`."""
+    words = set(re.split(r"[\W_]+", re.sub(r"(rtx)?\W*4090", " rtx 4090", device_name.lower())))
+    known = [key for key in GPUS if set(key.split("-")) <= words]
+    return GPUS[max(known, key=len)] if known else None
+
+
+def gpu_named(name: str) -> Gpu:
+    if not (gpu := recognise(name)):
+        raise UserError(f"--gpu {name}: no such GPU is known; use {', '.join(GPUS)}")
+    return gpu

@@ -1,0 +1,207 @@
+"""The choice of a set-up, and its memory and time against the real trainer and published runs."""
+
+import itertools
+import json
+import os
+import resource
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from benchmarks import memory
+from ddpipe.errors import UserError
+from ddpipe.jobs.pipeline import choose_run, plan_recipe
+from ddpipe.model.config import ModelConfig
+from ddpipe.recipe import Site
+from ddpipe.report.bill import Bill, Rental
+from ddpipe.train.estimate import choose, no_room
+from ddpipe.train.gpus import GPUS, gpu_named
+from ddpipe.train.setup import Work, check_ranks
+from tests.helpers import ddpipe, ddpipe_json
+from tests.train.runs import small_recipe
+
+H100, ANY = GPUS["h100"], Site()
+
+
+def decomposed(preset, longest, tokens=2**19):
+    lengths = [1 << bit for bit in range(8, longest.bit_length())]
+    return Work(ModelConfig.preset(preset, 50_277, longest), tokens, dict.fromkeys(lengths, 1))
+
+
+def test_every_rank_has_as_many_tokens_in_passes_of_one_size_whatever_the_length():
+    for preset, longest, (ranks, tokens) in itertools.product(
+        ["160m", "7b"], [2**11, 2**17], [(1, 2**19), (6, 3 * 2**17), (24, 3 * 2**19), (48, 3 * 2**18), (512, 2**22)]
+    ):
+        work = decomposed(preset, longest, tokens)
+        setup = choose(work, H100, ranks, ANY).setup
+        for length in work.steps:
+            teams, rest = divmod(ranks, setup.ranks_at(length))
+            assert rest == 0 == (tokens // length) % teams
+            passes, size = setup.passes(length, tokens)
+            assert passes * size * ranks == tokens and (setup.tile(length) or size) == setup.micro_batch
+
+
+def test_only_steps_with_fewer_rows_than_ranks_share_them_where_memory_allows():
+    setup = choose(decomposed("1b", 2**15), H100, 64, ANY).setup
+    assert [setup.ranks_at(1 << bit) for bit in range(12, 16)] == [1, 1, 2, 4] and not setup.recompute
+
+
+@pytest.mark.parametrize(
+    ("site", "sharing"),
+    [({}, 1), ({"ranks_per_row": 4}, 4), ({"micro_batch": 4096}, 2), ({"micro_batch": 3000, "ranks_per_row": 2}, 4)],
+)
+def test_ranks_per_row_is_raised_until_a_share_fits_the_micro_batch(site, sharing):
+    setup = choose(decomposed("160m", 8192), H100, 8, Site(**site)).setup
+    assert (setup.ranks_at(8192), setup.ranks_at(256)) == (sharing, 1)
+
+
+def test_only_long_steps_recompute_and_no_more_than_they_must():
+    chosen = choose(decomposed("1b", 2**17), H100, 1, ANY)
+    recompute = chosen.setup.recompute
+    assert chosen.fits and list(recompute) == [2**15, 2**16, 2**17] and recompute[2**15] < 24 < recompute[2**17]
+    for length, blocks in recompute.items():
+        assert not replace(chosen, setup=replace(chosen.setup, recompute=recompute | {length: blocks - 1})).fits
+    assert choose(chosen.work, H100, 1, Site(recompute=True)).setup.recompute[256] == 48
+
+
+def test_weights_are_sharded_within_a_node_unless_they_need_more():
+    assert choose(decomposed("1b", 8192, 2**22), H100, 512, ANY).setup.shard_group <= 16
+    small = choose(decomposed("7b", 2048, 2**22), GPUS["rtx-4090"], 64, ANY)
+    assert small.fits and small.setup.shard_group > 8
+
+
+def test_what_is_said_to_fit_does_and_nothing_less():
+    work, short = decomposed("3b", 2**18), [decomposed("3b", 2**16), decomposed("3b", 2**17)]
+    told = no_room(choose(work, H100, 1, ANY), ANY)
+    assert told.endswith("Any of these would fit: 2 such GPUs; 1 x H200; a layout.max_length of 65536.")
+    assert choose(work, H100, 2, ANY).fits and choose(work, GPUS["h200"], 1, ANY).fits
+    assert [choose(own, H100, 1, ANY).fits for own in short] == [True, False]
+    replicated = Site(shard_group=1)
+    assert "fit: leaving out --shard-group" in no_room(choose(decomposed("7b", 8192), H100, 8, replicated), replicated)
+
+
+@pytest.mark.parametrize(("ranks", "nearest"), [(6, 516_096), (24, 516_096), (7, 516_096), (100, 614_400)])
+def test_a_refusal_names_the_nearest_step_that_the_ranks_can_share(ranks, nearest):
+    with pytest.raises(UserError, match=f"that they can is {nearest}\\."):
+        check_ranks(2**19, 8192, ranks, ANY)
+    check_ranks(nearest, 8192, ranks, ANY)
+    assert min(range(8192, 2**21, 8192), key=lambda tokens: (tokens % ranks > 0, abs(tokens - 2**19))) == nearest
+
+
+@pytest.mark.parametrize(
+    ("site", "told"), [({"shard_group": 4}, "--shard-group 4 .* 1, 2, 3, 6,"), ({"ranks_per_row": 3}, "Use 1, 2,")]
+)
+def test_groups_that_do_not_divide_are_refused(site, told):
+    with pytest.raises(UserError, match=told):
+        check_ranks(3 * 8192, 8192, 6, Site(**site))
+
+
+def test_gpus_are_known_by_what_drivers_and_people_call_them():
+    names = {"H100": "H100", "NVIDIA A100-SXM4-40GB": "A100 40GB", "rtx4090": "RTX 4090", "4090": "RTX 4090"}
+    assert {name: gpu_named(name).name for name in names} == names
+    with pytest.raises(UserError, match=r"a100, .*h100, .*h200, .*b200, .*l40s, rtx-4090"):
+        gpu_named("h1000")
+
+
+def shaped(width, layers, heads, hidden, vocabulary, kv_heads=None):
+    sizes = {"width": width, "layers": layers, "heads": heads, "kv_heads": kv_heads or heads, "hidden": hidden}
+    return ModelConfig(vocab_size=vocabulary, head_size=width // heads, max_length=2**16, qk_norm=False, **sizes)
+
+
+# An MPT's two matrices of 4d are as much work as three of 8d/3.
+MPT_1B, MPT_7B = shaped(2048, 24, 16, 5461, 50_368), shaped(4096, 32, 32, 10_923, 50_368)
+LLAMA_8B, OLMO_1B = shaped(4096, 32, 32, 14_336, 128_256, 8), shaped(2048, 16, 16, 8192, 100_352)
+PUBLISHED = [
+    # torchtitan, benchmarks/llama3_h100_202412_torchtitan.md
+    ("h100", LLAMA_8B, 8, 8192, 6667, {}),
+    ("h100", LLAMA_8B, 128, 8192, 6514, {}),
+    # llm-foundry, scripts/train/benchmarking/README.md
+    ("h100", MPT_1B, 8, 2048, 45_455, {}),
+    ("h100", MPT_1B, 8, 4096, 38_535, {}),
+    ("h100", MPT_1B, 8, 8192, 29_157, {}),
+    ("h100", MPT_1B, 8, 32_768, 12_025, {}),
+    ("h100", MPT_1B, 8, 65_536, 5506, {"recompute": True}),
+    ("h100", MPT_7B, 8, 2048, 10_643, {}),
+    ("a100", MPT_1B, 8, 2048, 20_513, {}),
+    ("a100", MPT_1B, 8, 32_768, 6275, {}),
+    ("a100", MPT_7B, 8, 2048, 4641, {}),
+    # OLMo-core's README at v1.9.0, which does not say on how many GPUs
+    ("h100", OLMO_1B, 8, 4096, 55_000, {}),
+    ("h100", OLMO_1B, 8, 4096, 65_000, {"fp8": True}),
+]
+
+
+@pytest.mark.parametrize(("gpu", "model", "ranks", "length", "published", "options"), PUBLISHED)
+def test_times_are_within_a_quarter_of_published_runs(gpu, model, ranks, length, published, options):
+    tokens = max(2 * length, 2**14)
+    work = Work(model, tokens * ranks, {length: 1}, fp8=options.get("fp8", False))
+    chosen = choose(work, GPUS[gpu], ranks, Site(recompute=options.get("recompute", False)))
+    assert chosen.fits and 0.8 < tokens / chosen.seconds / published < 1.25
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("preset", "length", "ranks"), [("1b", 2**13, 512), ("1b", 2**17, 8), ("7b", 2**17, 64)])
+def test_the_memory_is_that_of_the_traced_trainer(preset, length, ranks):
+    estimate, peak = memory.traced(preset, length, 2**22, ranks)
+    assert estimate.memory == pytest.approx(peak, rel=0.15)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", memory.ON_THE_CPU)
+def test_the_memory_is_that_measured_on_the_cpu(name):
+    estimate, peak = memory.measured(name)
+    assert estimate == pytest.approx(peak, rel=0.15)
+
+
+@pytest.mark.slow
+def test_a_job_that_fits_only_by_recomputing_trains_unasked(corpus, site):
+    shape = {"model__layers": 96, "layout__max_length": 2048, "layout__min_length": 512, "data__holdout": 0}
+    run = choose_run(small_recipe(corpus, schedule__tokens_per_step=2048, schedule__steps=3, **shape), site)
+    done = subprocess.run(
+        [sys.executable, "-m", "ddpipe.train", run.name],
+        env=os.environ | {"DDPIPE_WORKSPACE": str(site.workspace), "CUDA_VISIBLE_DEVICES": ""},
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (1800 * 2**20,) * 2),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "at length 2048." in done.stderr and "at length 512" not in done.stderr
+    assert json.loads((run.folder(site) / "trainer.json").read_text())["recompute"]
+
+
+def test_plan_prices_a_job_beyond_its_corpus_from_the_mixture_and_says_so(recipe_file, site):
+    job = ["model.preset=7b", "layout.max_length=131072", "schedule.tokens_per_step=4194304", "schedule.steps=400"]
+    flags = [recipe_file, "--workspace", site.workspace, *(f"--set={own}" for own in job)]
+    flags += ["--set=schedule.mixture={1024: 3, 131072: 1}"]
+    found = ddpipe_json("plan", *flags, "--gpus", 64, "--gpu", "H100")
+    estimate, baselines = found["estimate"], found["estimate"]["baselines"]
+    assert found["plan"] is None and "mixture alone" in found["warnings"][0]
+    assert found["buckets"] == {"1024": {"steps": 300}, "131072": {"steps": 100}}
+    assert estimate["fits"] and 16 * found["parameters"] / 64 < estimate["memory"] < 80e9
+    assert estimate["hours"] * 3600 * estimate["tokens_per_s"] == pytest.approx(400 * 2**22)
+    assert estimate["gpu_hours"] == pytest.approx(64 * estimate["hours"])
+    assert [own["shared_steps"] for own in (estimate, *baselines.values())] == [0.25, 1, 1]
+    assert baselines["concat-masked"]["hours"] < estimate["hours"] < baselines["concat"]["hours"] / 2
+
+    small = ddpipe("plan", *flags, "--gpu", "rtx-4090")
+    assert small.returncode == 0 and "would fit" in small.stderr and "estimates" in small.stdout
+    assert ddpipe("plan", *flags).returncode == 2
+
+
+def test_steps_timed_on_the_same_kind_of_gpu_take_the_place_of_the_rates(corpus, site):
+    recipe = small_recipe(corpus, schedule__mixture={32: 3, 128: 1})
+    bill = Bill.of(recipe, plan_recipe(recipe, site), site, Rental(2, H100))
+    here = choose(bill.works["plan"], H100, 2, site)
+    estimated = {"seconds": {length: here.seconds_at(length) for length in (32, 128)}, "masked": 1}
+    measured = {"ranks": 2, "seconds": {32: 100, 128: 900}, "masked": 1, "estimated": estimated}
+    same, other = (replace(bill, measured=measured | {"device": name}) for name in ("NVIDIA H100 80GB HBM3", "cpu"))
+    assert same.summary()["estimate"]["hours"] == pytest.approx(1)  # nine steps of 100 seconds and three of 900
+    assert other.summary()["estimate"] == bill.summary()["estimate"] and "stay estimates" in [*other.warnings()][-1]
+
+
+@pytest.mark.parametrize("flags", [["--nproc", 3], ["--gpus", 3], ["--gpus", 4, "--shard-group", 3], ["--gpu", "tpu"]])
+def test_plan_refuses_what_train_would_before_it_reads_the_corpus(flags, recipe_file, site):
+    done = ddpipe("plan", recipe_file, "--workspace", site.workspace, *flags)
+    assert done.returncode == 2 and "Traceback" not in done.stderr and not (site.workspace / "shards").exists()
