@@ -1,6 +1,7 @@
 """The evaluation deployment: scores, and the model in MLflow's registry."""
 
 import functools
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +15,10 @@ from ddpipe.flows.artifacts import report_run
 from ddpipe.flows.site import SiteFlags
 from ddpipe.flows.supervision import current, stage, supervised
 from ddpipe.flows.tracked import insistently, open_tracked
-from ddpipe.jobs.evaluation import export_model, score_model
+from ddpipe.jobs.evaluation import export_model, score_run
 from ddpipe.recipe import Site
+from ddpipe.report.context import verdict
+from ddpipe.report.results import Results
 from ddpipe.runs.run import Outcome, Run, evaluation_id
 from ddpipe.services.environment import redact
 from ddpipe.store.files import Store
@@ -23,6 +26,8 @@ from ddpipe.train.launch import TrainResult, finished_result
 
 if TYPE_CHECKING:
     from ddpipe.tracking.runs import TrackedRun
+
+log = logging.getLogger(__name__)
 
 
 @flow(flow_run_name="{run}", persist_result=False)
@@ -56,7 +61,7 @@ def evaluate(
     tracked = insistently(Relay(connect, result.run_dir).send)
 
     scores: dict[str, float] = {}
-    if tasks := list(dict.fromkeys(record.recipe.eval.tasks + more_tasks)):
+    if (tasks := list(dict.fromkeys(record.recipe.eval.tasks + more_tasks))) or record.recipe.eval.before:
         scores = metrics.of_scores(stage("score", lambda: _score(record, here, result, tasks, tracked)))
         insistently(lambda: tracked.log_metrics(scores, result.steps))
         scores = {name: score for name, score in scores.items() if not name.startswith("score_errors/")}
@@ -64,7 +69,7 @@ def evaluate(
 
     @functools.cache
     def exported() -> Path:
-        stage("export", lambda: export_model(result.checkpoint, result.run_dir / "export"))
+        stage("export", lambda: export_model(result.checkpoint, result.run_dir / "export", here))
         return result.run_dir / "export"
 
     name, facts = record.recipe.name, {"run": run, "dataset": record.snapshot, "plan": record.plan}
@@ -98,20 +103,28 @@ def load_run(store: Store, name: str) -> Run:
 
 
 def _score(run: Run, site: Site, result: TrainResult, tasks: list[str], tracked: "TrackedRun") -> Any:
-    settings, out = run.recipe.eval.model_copy(update={"tasks": tasks}), result.run_dir / "eval"
+    from ddpipe.tracking import metrics
+
     with artifacts.live_progress() as progress:
-        scores = score_model(str(result.checkpoint), settings, site, out, run.name, progress)
+        scores = score_run(run, site, result.checkpoint, tasks, progress)
 
     files: dict[str, bytes | Path] = {}
-    for path in filter(Path.is_file, out.rglob("*")):
+    for path in filter(Path.is_file, (result.run_dir / "eval").rglob("*")):
         name = str(path.relative_to(result.run_dir))
         Store.of(site).upload(f"{run.key}/{name}", path)
         files[name] = path
     files |= report_run(run, site)
     insistently(lambda: tracked.log_files(files))
+    results = Results.load(run, site)
+    for length, values in metrics.by_length(results.models).items():
+        insistently(functools.partial(tracked.log_metrics, values, length))
+    if sentence := verdict(results):
+        log.info(sentence)
+        insistently(lambda: tracked.describe(tags={"context": sentence}))
     rows = [
         {"task": name, **{key: row.get(key) for key in ("score", "stderr", "examples", "shots", "truncated")}}
         for name, row in (scores["tasks"] | scores.get("means", {})).items()
     ]
-    artifacts.show(f"scores-{run.recipe.name}", rows, "Each task's score, from 0 to 1.", "table")
+    if rows:
+        artifacts.show(f"scores-{run.recipe.name}", rows, "Each task's score, from 0 to 1.", "table")
     return scores

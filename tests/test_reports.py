@@ -80,7 +80,7 @@ def test_the_dashboard_and_run_pages_show_offline_in_a_browser(recipe_file, site
             (pages["report"], ["Runs", "Held-out loss", "Settings that differ"]),
             (
                 next(iter(pages["runs"].values())),
-                ["Loss by bucket", "Lengths over time", "Throughput", "Held-out loss", "Ledger"],
+                ["Loss by bucket", "Lengths over time", "Throughput", "Held-out loss", "Samples", "Ledger"],
             ),
         ):
             page.goto(Path(path).as_uri())

@@ -20,6 +20,7 @@ def init(
     path: Annotated[str, typer.Argument(metavar="PATH", help="A file, folder, glob or s3:// address.")],
     tokenizer: Annotated[str | None, typer.Option(help="A hub name, a tokenizer.json or builtin-4k.")] = None,
     text_field: Annotated[str | None, typer.Option(help="The field with the text. Default: guessed.")] = None,
+    model: Annotated[str | None, typer.Option("--from", metavar="MODEL", help="Extend this model's context.")] = None,
     as_json: Json = False,
 ) -> None:
     """Print a commented recipe that suits the corpus at PATH and this machine."""
@@ -27,7 +28,7 @@ def init(
 
     from ddpipe.jobs.init import suggest_recipe
 
-    text = suggest_recipe(path, site, tokenizer, text_field)
+    text = suggest_recipe(path, site, tokenizer, text_field, model)
     emit(True, yaml.safe_load(text)) if as_json else print(text, end="")
 
 

@@ -4,6 +4,7 @@ import math
 import os.path
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
@@ -40,8 +41,12 @@ def evaluate(
     run: Annotated[
         str | None, Option(metavar="NAME", help="Whose held-out text to use. Default: the checkpoint's run.")
     ] = None,
+    text: Annotated[str | None, Option(metavar="PATH", help="Use these documents instead.")] = None,
     max_length: Annotated[int | None, Option(metavar="N", min=8, help="Default: the model's own.")] = None,
     rope_base: Annotated[float | None, Option(metavar="B", min=2, help="Default: the model's own.")] = None,
+    rope_scaling: Annotated[
+        str | None, Option(metavar="SETTINGS", help="As model.rope_scaling: '{rope_type: yarn, factor: 4}'.")
+    ] = None,
     dtype: Annotated[Precision | None, Option(help="Default: bfloat16 on a GPU, else float32.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -55,11 +60,24 @@ def evaluate(
     label = re.sub(r"[^\w.-]+", "_", Path(model).name)[:80]
     out = out or site.workspace / "evals" / f"{datetime.now():%Y%m%d-%H%M%S-%f}-{label}"
     settings = EvalSettings(tasks=names, data=data, shots=shots, limit=limit)
-    options = {"dtype": dtype and dtype.value, "max_length": max_length, "rope_base": rope_base}
+    options: dict[str, Any] = {"dtype": dtype and dtype.value, "max_length": max_length, "rope_base": rope_base}
+    options["rope_scaling"] = None if rope_scaling is None else _scaling(rope_scaling)
     with output.progress() as progress:
-        scores = score_model(model, settings, site, out, run, progress, **options)
+        scores = score_model(model, settings, site, out, run, progress, text, **options)
     if scores:
         output.emit(as_json, scores | {"out": out.resolve()}, *tables(scores), f"Saved in {out}")
+
+
+def _scaling(text: str) -> dict[str, Any]:
+    import yaml
+
+    from ddpipe.model.huggingface import checked_scaling
+
+    with suppress(yaml.YAMLError):
+        if isinstance(scaling := yaml.safe_load(text), dict):
+            checked_scaling(scaling, 1, "--rope-scaling")
+            return scaling
+    raise UserError(f"--rope-scaling {text}: give settings such as '{{rope_type: yarn, factor: 4}}'")
 
 
 def _split(item: str) -> list[str]:
@@ -100,7 +118,9 @@ def export(
     from ddpipe.runs.models import model_folder
 
     path = folder.resolve()
-    architecture = export_model(Path(model_folder(checkpoint, site, hub=False)), path, dtype.value)["architectures"][0]
+    architecture = export_model(Path(model_folder(checkpoint, site, hub=False)), path, site, dtype.value)[
+        "architectures"
+    ][0]
     output.emit(as_json, {"path": path, "architecture": architecture}, f"Wrote {path} ({architecture})")
 
 
@@ -125,6 +145,24 @@ def tables(scores: dict[str, Any]) -> Iterator[RenderableType]:
             grid.setdefault(part["length"], {})[f"{part['depth']:.0%}"] = f"{100 * part['score']:.0f}"
         rows = [[length, *cells.values()] for length, cells in grid.items()]
         yield output.table(["Length", *grid[probes[0]["length"]]], rows, "Passkey % by depth")
+
+    if probes := scores["tasks"].get("ruler", {}).get("parts"):
+        cells: dict[str, dict[str, str]] = {}
+        for part in probes:
+            cell = f"{100 * part['score']:.0f} ({part['log_probability']:.1f} ± {part['log_probability_stderr']:.1f})"
+            cells.setdefault(part["task"], {})[str(part["length"])] = cell
+        rows = [[task, *own.values()] for task, own in cells.items()]
+        yield output.table(
+            ["Task", *cells[probes[0]["task"]]], rows, "RULER % (the answer's log-probability) by length"
+        )
+
+    for name, label in (("context_gain", "Length"), ("copy", "Distance")):
+        if name in scores:
+            keys = "loss", "stderr", "gain", "gain_stderr"
+            rows = [[n, *(f"{own[key]:.4f}" for key in keys)] for n, own in scores[name]["by_length"].items()]
+            yield output.table(
+                [label, "Loss", "Error", "Gain", "Error"], rows, f"{name}, {scores[name]['documents']} documents"
+            )
 
     def losses(sets: dict[str, Any]) -> list[list[Any]]:
         return [

@@ -156,15 +156,19 @@ BUILTIN = Path(__file__).with_name("builtin-4k.json")
 WELL_KNOWN_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<｜end▁of▁sentence｜>")
 
 
-def resolve_tokenizer(data: Data, store: Store) -> TokenizerSpec:
-    """Fetch the recipe's tokenizer and keep it in the store, where workers and later runs find it."""
+def find_tokenizer(data: Data) -> tuple[TokenizerSpec, bytes]:
     json, declared = _fetch(data.tokenizer)
     if not isinstance(eos := _first(data.eos, declared["eos"]), int | str | None):
         raise UserError(
             f"{data.tokenizer}'s tokenizer_config.json gives eos_token as {eos!r:.100}, which is not one token. "
             "Set data.eos to the one that ends a text."
         )
-    spec = _describe(data.tokenizer, json, eos, _first(data.bos, declared["bos"]))
+    return _describe(data.tokenizer, json, eos, _first(data.bos, declared["bos"])), json
+
+
+def resolve_tokenizer(data: Data, store: Store) -> TokenizerSpec:
+    """Fetch the recipe's tokenizer and keep it in the store, where workers and later runs find it."""
+    spec, json = find_tokenizer(data)
     if not store.exists(spec.key) or store.read(spec.key) != json:
         store.write(spec.key, json)
     _warn_if_slow()
@@ -221,15 +225,24 @@ def _fetch(name: str) -> tuple[bytes, dict[str, Any]]:
         file = _download(name)
     if not file.is_file():
         raise UserError(f"data.tokenizer: there is no {file}. Give a tokenizer.json, a hub name or builtin-4k.")
-    declared = {"eos": None, "bos": None}
+    declared = declared_markers({})
     if file.name == "tokenizer.json":
-        end = _config(file.with_name("tokenizer_config.json")).get("eos_token")
-        end = end[0] if isinstance(end, list) and len(end) == 1 else end
-        declared["eos"] = end.get("content") if isinstance(end, dict) else end
+        declared = declared_markers(_config(file.with_name("tokenizer_config.json")))
         match _config(file.with_name("model.json")):
             case {"record": {"tokenizer": dict(markers)}}:  # a ddpipe checkpoint's
                 declared |= markers
     return file.read_bytes(), declared
+
+
+def declared_markers(settings: dict[str, Any]) -> dict[str, Any]:
+    """A tokenizer_config.json's. Many name a `bos_token` that starts no text, so that counts only if it is added."""
+
+    def spelling(token: Any) -> Any:
+        token = token[0] if isinstance(token, list) and len(token) == 1 else token
+        return token.get("content") if isinstance(token, dict) else token
+
+    added = settings.get("add_bos_token", str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"))
+    return {"eos": spelling(settings.get("eos_token")), "bos": spelling(settings.get("bos_token")) if added else None}
 
 
 def _config(file: Path) -> dict[str, Any]:
@@ -246,8 +259,9 @@ def _download(name: str) -> Path:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
+    repository, _, revision = name.partition("@")
     try:
-        file = Path(hf_hub_download(name, "tokenizer.json"))
+        file = Path(hf_hub_download(repository, "tokenizer.json", revision=revision or None))
     except Exception as error:  # HTTP, offline and naming errors share no base class
         raise UserError(
             f"data.tokenizer: cannot get {name}'s tokenizer.json from the Hugging Face hub "
@@ -255,7 +269,7 @@ def _download(name: str) -> Path:
         ) from None
     try:
         # The same commit, so that it lands beside the tokenizer.
-        hf_hub_download(name, "tokenizer_config.json", revision=file.parent.name)
+        hf_hub_download(repository, "tokenizer_config.json", revision=file.parent.name)
     except EntryNotFoundError:
         log.debug(f"{name} has no tokenizer_config.json")
     return file

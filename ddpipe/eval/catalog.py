@@ -25,7 +25,7 @@ class Pinned:
 @dataclass(frozen=True)
 class Task:
     name: str
-    kind: Literal["few-shot", "leval", "mdqa", "passkey", "held-out"]
+    kind: Literal["few-shot", "leval", "mdqa", "passkey", "ruler", "context-gain", "copy", "held-out"]
     files: tuple[Pinned | Path, ...] = ()
     shots: int = 0
     cue: str = ""
@@ -110,6 +110,9 @@ TASKS = {
         Task("toefl", "leval", (_TOEFL,)),
         Task("quality", "leval", (_QUALITY,)),
         Task("passkey", "passkey"),
+        Task("ruler", "ruler"),
+        Task("context_gain", "context-gain"),
+        Task("copy", "copy"),
         Task("held_out", "held-out"),
     ]
 }

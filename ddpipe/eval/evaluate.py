@@ -16,14 +16,13 @@ import torch
 
 from ddpipe.data.progress import Progress, silent
 from ddpipe.errors import UserError
-from ddpipe.eval import generation, loading, passkey, scoring
+from ddpipe.eval import context, generation, loading, passkey, ruler, scoring, texts
 from ddpipe.eval.catalog import MEANS, TASKS, weights
 from ddpipe.eval.examples import Example
-from ddpipe.eval.held_out import held_out_loss, score_texts, texts_for
+from ddpipe.eval.held_out import held_out_loss, score_texts
 from ddpipe.eval.language_model import Ids, LanguageModel
 from ddpipe.eval.tasks import Evaluation
 from ddpipe.ranks.world import ALONE, World
-from ddpipe.runs.run import StoredRun
 from ddpipe.store.files import FORMAT, Store
 
 log = logging.getLogger(__name__)
@@ -40,7 +39,8 @@ def evaluate(evaluation: Evaluation, world: World, progress: Progress = silent) 
     """Write OUT/examples/TASK.jsonl as each task ends, and last OUT/scores.json, which is returned."""
     device = world.device
     dtype = evaluation.dtype or ("bfloat16" if device.type == "cuda" else "float32")
-    model = loading.load(evaluation.model, device, getattr(torch, dtype), evaluation.rope_base)
+    positions = evaluation.rope_base, evaluation.rope_scaling
+    model = loading.load(evaluation.model, device, getattr(torch, dtype), *positions, evaluation.max_length)
     model = _with_length(model, evaluation)
     batch_tokens = evaluation.batch_tokens or BATCH_TOKENS[device.type]
     out, first = Store(str(evaluation.out.resolve())), world.rank == 0
@@ -48,7 +48,7 @@ def evaluate(evaluation: Evaluation, world: World, progress: Progress = silent) 
         out.delete("scores.json")  # it must never describe another evaluation's examples
 
     scores: Result = {"format": FORMAT, "model": evaluation.model, "dtype": dtype}
-    scores |= {"max_length": model.max_length, "rope_base": evaluation.rope_base, "tasks": {}}
+    scores |= {"max_length": model.max_length, "rope_base": positions[0], "rope_scaling": positions[1], "tasks": {}}
     papers = {}
     for ready in evaluation.tasks:
         name = ready.task.name
@@ -57,7 +57,13 @@ def evaluate(evaluation: Evaluation, world: World, progress: Progress = silent) 
             if ready.task.kind == "held-out":
                 scores["held_out"] = _held_out(model, evaluation.text, world, batch_tokens)
                 continue
-            if ready.task.kind == "passkey":
+            if ready.task.kind in ("context-gain", "copy"):
+                scores[name] = score_by_length(model, name, evaluation.text, ready.limit, batch_tokens, progress, world)
+                continue
+            if ready.task.kind == "ruler":
+                text, about["run"] = _filler(model, evaluation.text)
+                found = score_ruler(model, text, ready.limit, batch_tokens, progress, world)
+            elif ready.task.kind == "passkey":
                 text, about["run"] = _filler(model, evaluation.text)
                 found = score_passkey(model, text, ready.limit, batch_tokens, progress, world)
             else:
@@ -113,6 +119,46 @@ def score_passkey(
     ]
 
 
+def score_ruler(
+    model: LanguageModel,
+    text: Ids,
+    limit: int | None,
+    batch_tokens: int,
+    progress: Progress = silent,
+    world: World = ALONE,
+) -> list[Result]:
+    def work(some: Sequence[ruler.Probe]) -> Iterator[tuple[int, Result]]:
+        encoded = [ruler.encode(model, probe, text) for probe in some]
+        for index, result in scoring.score(model, encoded, batch_tokens):
+            yield index, result | {"log_probability": -result["loss"] * len(encoded[index].pairs[0][1])}
+
+    probes = ruler.probes(model.max_length, limit)
+    found = _shared_out(work, probes, "ruler", progress, world)
+    return [
+        {"index": index, "task": probe.task, "length": probe.length, **result}
+        for index, (probe, result) in enumerate(zip(probes, found, strict=True))
+    ]
+
+
+def score_by_length(
+    model: LanguageModel,
+    name: str,
+    text: texts.Text | None,
+    limit: int | None,
+    batch_tokens: int,
+    progress: Progress = silent,
+    world: World = ALONE,
+) -> Result:
+    """`context_gain` or `copy`."""
+    if not text:
+        raise UserError(f"{name} needs documents: give --text PATH, or --run NAME")
+    documents = texts.longest(model, text, limit or context.DOCUMENTS)
+    cases = (context.same_endings if name == "context_gain" else context.copies)(model, documents)
+    rows = [row for own in cases.values() for row in own]
+    found = _shared_out(lambda some: scoring.score(model, some, batch_tokens), rows, name, progress, world)
+    return context.summary(list(cases), np.reshape([result["loss"] for result in found], (len(cases), -1)))
+
+
 def _shared_out(
     work: Callable[[Sequence[Item]], Iterator[tuple[int, Result]]],
     items: Sequence[Item],
@@ -132,34 +178,34 @@ def _shared_out(
 
 def _with_length(model: LanguageModel, evaluation: Evaluation) -> LanguageModel:
     length = evaluation.max_length or model.max_length
-    if length > model.max_length and not evaluation.rope_base:
+    if length > model.max_length and not evaluation.rope_base and evaluation.rope_scaling is None:
         raise UserError(
             f"--max-length {length} is beyond the {model.max_length} tokens of {evaluation.model}. "
-            "To stretch a model with rotary positions, give --rope-base too."
+            "To stretch a model with rotary positions, give --rope-base or --rope-scaling too."
         )
     return replace(model, max_length=length)
 
 
-def _held_out(model: LanguageModel, text: StoredRun | None, world: World, piece: int) -> Result:
+def _held_out(model: LanguageModel, text: texts.Text | None, world: World, piece: int) -> Result:
     if not text:
-        raise UserError("held_out needs a run's documents: give --run NAME, or other tasks with --tasks")
-    if record := score_texts(texts_for(model, text), lambda documents: held_out_loss(model, documents, world, piece)):
-        return record | {"run": text.run.name}
-    raise UserError(f"the run {text.run.name} holds out no document; raise data.holdout in its recipe")
+        raise UserError("held_out needs documents: give --text PATH or --run NAME, or other tasks with --tasks")
+    if record := score_texts(texts.sample(model, text), lambda own: held_out_loss(model, own, world, piece)):
+        return record | {"run": texts.run_name(text)}
+    raise UserError(f"the run {texts.run_name(text)} holds out no document; raise data.holdout in its recipe")
 
 
-def _filler(model: LanguageModel, text: StoredRun | None) -> tuple[Ids, str | None]:
-    """The text to hide a passkey in, and the run that it is from."""
-    if text and (documents := texts_for(model, text).held_out):
+def _filler(model: LanguageModel, text: texts.Text | None) -> tuple[Ids, str | None]:
+    """The text to hide things in, and the run that it is from."""
+    if text and (documents := texts.sample(model, text).held_out):
         gap = model.encode_continuations(["\n\n"])[0]
         pieces = [piece for document in documents for piece in (document.tokens[:-1], gap)]
-        return np.concatenate(pieces, dtype=np.int32, casting="unsafe"), text.run.name
-    log.warning("With no held-out text (--run NAME), the passkey lies in a few repeated sentences")
+        return np.concatenate(pieces, dtype=np.int32, casting="unsafe"), texts.run_name(text)
+    log.warning("With no text (--text PATH or --run NAME), what is to be found lies in a few repeated sentences")
     return model.encode_continuations([f" {passkey.PLAIN_TEXT}"])[0], None
 
 
 Results = Sequence[Mapping[str, Any]]
-PART_KEYS = ("gold_position", "length", "depth")
+PART_KEYS = ("gold_position", "task", "length", "depth")
 
 
 def summary(results: Results) -> dict[str, Any]:
@@ -188,7 +234,11 @@ def _family(task: str) -> str:
 
 def _figures(results: Results) -> dict[str, Any]:
     truncated = sum(result["truncated"] for result in results)
-    return _mean([(1.0, results, "")]) | {"examples": len(results), "truncated": truncated}
+    figures = _mean([(1.0, results, "")]) | {"examples": len(results), "truncated": truncated}
+    if "log_probability" in results[0]:
+        mean, error = context.mean_and_error(np.array([result["log_probability"] for result in results]))
+        figures |= {"log_probability": mean, "log_probability_stderr": error}
+    return figures
 
 
 def _mean(tasks: Sequence[tuple[float, Results, str]]) -> dict[str, float]:

@@ -5,38 +5,22 @@ Each document is scored alone, from its start, so that the figures of all layout
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from ddpipe.data.tokenizer import load_tokenizer
 from ddpipe.eval.language_model import LanguageModel
 from ddpipe.eval.scoring import finite
-from ddpipe.layout.holdout import HeldOut, held_out_documents, validation_documents
+from ddpipe.eval.texts import Texts
+from ddpipe.layout.holdout import HeldOut
 from ddpipe.model.loss import PADDING
 from ddpipe.ranks.launch import ranks_per_row
 from ddpipe.ranks.rows import token_losses as shared_losses
 from ddpipe.ranks.world import ALONE, Team, World
-from ddpipe.runs.run import Run, StoredRun
-from ddpipe.schedule.plan import Plan
-from ddpipe.store.files import Store
 
 FIRST_SPAN = 16
-
-
-class Texts(NamedTuple):
-    held_out: list[HeldOut]
-    validation: list[HeldOut]
-    """Each set is a source."""
-
-
-def run_texts(store: Store, run: Run) -> Texts:
-    most = run.recipe.eval.held_out_tokens
-    validation = validation_documents(store, run.validation, most) if run.validation else []
-    return Texts(held_out_documents(store, run.corpus, run.recipe.data.holdout, most), validation)
 
 
 def score_texts(texts: Texts, score: Callable[[list[HeldOut]], dict[str, Any] | None]) -> dict[str, Any] | None:
@@ -136,19 +120,6 @@ def _spans(by_position: Tensor) -> Iterator[dict[str, Any]]:
 
 # A batch's logits are all needed, so it is kept small, and a long document is read in pieces.
 PIECE = 2048
-
-
-def texts_for(model: LanguageModel, source: StoredRun) -> Texts:
-    """The run's texts, in the tokens of the model that is scored on them."""
-    store, run = source
-    spec, texts = Plan.load(store, run.plan).tokenizer, run_texts(store, run)
-
-    def again(found: list[HeldOut]) -> list[HeldOut]:
-        decode = load_tokenizer(store, spec).decode
-        encoded = model.encode([decode(document.tokens[:-1].tolist()) for document in found]) if found else []
-        return [HeldOut(own.source, np.append(ids, model.ends[0])) for own, ids in zip(found, encoded, strict=True)]
-
-    return texts if model.tokenizer_id == spec.id else Texts(*map(again, texts))
 
 
 def held_out_loss(

@@ -5,11 +5,12 @@ import logging
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ddpipe.data.tokenizer import Tokenizer
+from ddpipe.data.tokenizer import Tokenizer, declared_markers
 from ddpipe.errors import UserError
 from ddpipe.eval.generation import continuation, until_end
 from ddpipe.eval.language_model import LanguageModel
@@ -18,47 +19,59 @@ from ddpipe.model.attention import Cache
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.transformer import Transformer
 from ddpipe.ranks.world import local_device
+from ddpipe.recipe.training import ModelSettings
 from ddpipe.runs.checkpoints import is_checkpoint
+from ddpipe.runs.models import with_positions
 from ddpipe.runs.weights import load_model, pretrained_weights
 
 log = logging.getLogger(__name__)
 
 
 def load(
-    name: str, device: torch.device, dtype: torch.dtype = torch.float32, rope_base: float | None = None
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
+    rope_base: float | None = None,
+    rope_scaling: dict[str, Any] | None = None,
+    length: int | None = None,
 ) -> LanguageModel:
-    """Without transformers, or with a new RoPE base, a Llama or an export runs on our own transformer."""
+    """Without transformers, or with new RoPE settings, a model of a known family runs on our own transformer. `length`
+    is the longest row that it will get."""
+    stretched = bool(rope_base) or rope_scaling is not None
+
+    def network(config: ModelConfig, weights: dict[str, Tensor]) -> Transformer:
+        changed = with_positions(config, ModelSettings(rope_base=rope_base, rope_scaling=rope_scaling), length or 1)
+        with torch.device("meta"):
+            ours = Transformer(changed.model_copy(update={"max_length": config.max_length}))
+        ours.load_state_dict(weights, assign=True)
+        return ours.to(device, dtype).eval()
+
     if is_checkpoint(name):
         model, spec, tokenizer_json = load_model(Path(name))
+        # A continued model is prompted as its base is, so that the two compare.
+        start = [] if model.config.pretrained and spec.bos is None else [spec.start]
         tokenizer = Tokenizer(tokenizer_json, {spec.start, spec.eos})
-        network = _network(model.config, model.state_dict(), device, dtype, rope_base)
-        ours = language_model(network, tokenizer, [spec.start], [spec.eos])
+        ours = language_model(network(model.config, model.state_dict()), tokenizer, start, [spec.eos])
         return replace(ours, tokenizer_id=spec.id)
     settings = hub.read_json(hub.need_file(name, "config.json"))
-    if find_spec("transformers") and not rope_base:
+    declared = declared_markers(hub.read_json(hub.find_file(name, "tokenizer_config.json")))
+    if find_spec("transformers") and not stretched:
         try:
             from ddpipe.eval.transformers_model import load_transformers_model
         except ImportError as error:
             raise UserError(f"transformers is installed, but does not import: {error}") from None
-        return load_transformers_model(name, device, dtype)
+        return load_transformers_model(name, device, dtype, declared["bos"])
     try:
         config = hub.hub_config(name)
     except UserError as error:
-        remedy = "leave out --rope-base" if rope_base else "install transformers"
+        remedy = "leave out --rope-base and --rope-scaling" if stretched else "install transformers"
         raise UserError(f"{error} To score it, {remedy}.") from None
     tokenizer = Tokenizer(hub.need_file(name, "tokenizer.json").read_bytes())
-    ends = settings.get("eos_token_id", 2)  # Llama's default
-    network = _network(config, pretrained_weights(name), device, dtype, rope_base)
-    return language_model(network, tokenizer, tokenizer.prefix, ends if isinstance(ends, list) else [ends])
-
-
-def _network(
-    config: ModelConfig, weights: dict[str, Tensor], device: torch.device, dtype: torch.dtype, rope_base: float | None
-) -> Transformer:
-    with torch.device("meta"):
-        network = Transformer(config.model_copy(update={"rope_base": rope_base or config.rope_base}))
-    network.load_state_dict(weights, assign=True)
-    return network.to(device, dtype).eval()
+    end, first = (tokenizer.id_of(token) if isinstance(token, str) else None for token in declared.values())
+    stated = settings.get("eos_token_id", 2)  # Llama's default
+    ends = [own for own in (end, *(stated if isinstance(stated, list) else [stated])) if own is not None]
+    start = tokenizer.prefix if first is None else [first]
+    return language_model(network(config, pretrained_weights(name)), tokenizer, start, ends)
 
 
 def language_model(network: Transformer, tokenizer: Tokenizer, start: list[int], ends: list[int]) -> LanguageModel:
@@ -71,7 +84,7 @@ def language_model(network: Transformer, tokenizer: Tokenizer, start: list[int],
         decode=lambda ids: tokenizer.decode([token for token in ids if token < tokenizer.vocab_size]),
         start=start,
         ends=ends,
-        max_length=network.config.max_length,
+        max_length=min(network.config.max_length, network.config.window or network.config.max_length),
         device=network.head_weight.device,
         network=network,
     )

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import httpx
 
@@ -19,6 +20,7 @@ from ddpipe.eval import examples
 from ddpipe.eval.catalog import MEANS, TASKS, Pinned, Task, weights
 from ddpipe.eval.examples import Example, content_of
 from ddpipe.recipe import Site
+from ddpipe.recipe.data import Source
 from ddpipe.recipe.recipe import EvalSettings
 from ddpipe.runs.run import StoredRun
 from ddpipe.store.files import replacing
@@ -181,9 +183,10 @@ class Evaluation:
     model: str
     tasks: list[ReadyTask]
     out: Path
-    text: StoredRun | None = None
-    """The run whose held-out documents are the text to score, or to hide a passkey in."""
+    text: StoredRun | Source | None = None
+    """The documents to score, or to hide things in: a run's held-out ones, or files."""
     dtype: str | None = None
     max_length: int | None = None
     rope_base: float | None = None
     batch_tokens: int | None = None
+    rope_scaling: dict[str, Any] | None = None

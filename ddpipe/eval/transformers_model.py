@@ -1,7 +1,8 @@
 """Any causal model of transformers, as a `LanguageModel`. No code of the model's own is run."""
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,19 +26,25 @@ class _Past:
     state: Any = None
 
 
-def load_transformers_model(name: str, device: torch.device, dtype: torch.dtype) -> LanguageModel:
+def load_transformers_model(
+    name: str, device: torch.device, dtype: torch.dtype, start: str | None = None
+) -> LanguageModel:
+    """`start` is a marker that the model declares, which transformers may not add."""
+    model, _, revision = (name, "", "") if Path(name).exists() else name.partition("@")
+    options = {"revision": revision or None, "trust_remote_code": False}
     transformers.logging.disable_progress_bar()
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model, **options)
         network, loading = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+            model, dtype=dtype, output_loading_info=True, **options
         )
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         cause = str(error).strip().splitlines()[0]
         raise UserError(f"transformers cannot load {name} as a causal language model: {cause}") from None
     if missing := sorted(loading["missing_keys"]):
         raise UserError(f"{name} lacks the weight {missing[0]}, so its scores would be those of random ones")
-    return language_model(network.to(device).eval(), tokenizer, name)
+    loaded = language_model(network.to(device).eval(), tokenizer, name)
+    return replace(loaded, start=[tokenizer.convert_tokens_to_ids(start)]) if start else loaded
 
 
 def language_model(network: Any, tokenizer: Any, name: str) -> LanguageModel:

@@ -1,18 +1,32 @@
 """Scoring, sampling and exporting a model, for a command or a flow. Each runs in processes of its own, which give
 the GPUs' memory back and cannot take their caller down. Needs no torch."""
 
+import logging
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
+from ddpipe.data.listing import list_source
 from ddpipe.data.progress import Progress, silent
 from ddpipe.errors import UserError
 from ddpipe.eval.tasks import Evaluation, check_tasks
+from ddpipe.model import hub
+from ddpipe.model.config import Base
 from ddpipe.ranks.launch import Job, count_ranks, given_rank, gpu_memory, on_ranks
 from ddpipe.recipe import Site
+from ddpipe.recipe.data import Source
 from ddpipe.recipe.recipe import EvalSettings
-from ddpipe.runs.models import model_folder
-from ddpipe.runs.run import find_run
+from ddpipe.recipe.values import absolute, explain
+from ddpipe.report.card import model_card
+from ddpipe.report.results import BEFORE
+from ddpipe.runs.checkpoints import is_checkpoint, read_manifest
+from ddpipe.runs.models import model_folder, pretrained_config, starting_model
+from ddpipe.runs.run import Run, StoredRun, find_run
+
+log = logging.getLogger(__name__)
 
 
 def on_all_ranks(job: Job, site: Site, tell: Callable[..., None]) -> Any:
@@ -24,18 +38,62 @@ def on_all_ranks(job: Job, site: Site, tell: Callable[..., None]) -> Any:
 
 
 def score_model(
-    model: str, settings: EvalSettings, site: Site, out: Path, run: str | None, progress: Progress, **options: Any
+    model: str,
+    settings: EvalSettings,
+    site: Site,
+    out: Path,
+    run: str | None,
+    progress: Progress,
+    path: str | None = None,
+    **options: Any,
 ) -> Any:
-    """`run` names whose held-out text to use, and `options` are those of `Evaluation`."""
+    """The text is that at `path`, or else the held-out text of `run`. `options` are those of `Evaluation`."""
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file; give --out a folder")
     model, tasks = model_folder(model, site), check_tasks(settings, site)
-    kinds = {ready.task.kind for ready in tasks}
-    text = find_run(model, run, site) if kinds & {"held-out", "passkey"} else None
-    if not text and "held-out" in kinds:
-        raise UserError(f"{model} lies in no run, so it has no held-out text. Give --tasks, or --run NAME.")
+    reading = [ready.task.name for ready in tasks if not ready.task.files]
+    text = (text_source(path) if path else find_run(model, run, site)) if reading else None
+    if not text and (needy := [name for name in reading if name not in ("passkey", "ruler")]):
+        raise UserError(
+            f"{model} lies in no run, so it has no held-out text for {needy[0]}. "
+            "Give --tasks, --text PATH or --run NAME."
+        )
     evaluation = Evaluation(model, tasks, out, text, batch_tokens=site.micro_batch, **options)
     return on_all_ranks(Job("ddpipe.eval.evaluate:evaluate", (evaluation,), ("ddpipe", "eval")), site, progress)
+
+
+def text_source(path: str) -> Source:
+    try:
+        source = Source(path=path if "://" in path else str(absolute(path)))
+    except ValidationError as error:
+        raise UserError(explain(error)) from None
+    list_source(source)
+    return source
+
+
+def score_run(run: Run, site: Site, checkpoint: Path, tasks: list[str], progress: Progress) -> Any:
+    """Into the run's `eval/`. With `eval.before`, the starting model's scores go into folders of their own there."""
+    out, before = run.folder(site) / "eval", run.recipe.eval.before
+    settings = run.recipe.eval.model_copy(
+        update={"tasks": [*tasks, *["held_out"] * (before and bool(run.recipe.data.holdout))]}
+    )
+    start = starting_model(run, site) if before else None
+    if before and not start:
+        log.warning(f"eval.before has no effect: {run.name} started from random weights, or its parent's are gone.")
+    if start:
+        old, new = pretrained_config(start), read_manifest(checkpoint).config
+        ropes = {name: (own.rope_base, own.rope_scaling or {}) for name, own in zip(BEFORE, (old, new), strict=True)}
+        for name in BEFORE[: 1 + (ropes[BEFORE[0]] != ropes[BEFORE[1]])]:
+            options: dict[str, Any] = dict(zip(("rope_base", "rope_scaling"), ropes[name], strict=True))
+            length = min(new.max_length, new.window or new.max_length)
+            score_model(
+                start, settings, site, out / name, run.name, _as_stages_of(name, progress), max_length=length, **options
+            )
+    return score_model(str(checkpoint), settings, site, out, run.name, progress)
+
+
+def _as_stages_of(name: str, progress: Progress) -> Progress:
+    return lambda stage, done, total: progress(f"{stage} ({name})", done, total)
 
 
 def sample_model(model: str, site: Site, prompt: str, tokens: int, temperature: float, seed: int) -> Any:
@@ -43,7 +101,23 @@ def sample_model(model: str, site: Site, prompt: str, tokens: int, temperature: 
     return on_ranks(Job("ddpipe.eval.loading:sample", arguments, ("ddpipe", "sample"), alone=True), 1, silent)
 
 
-def export_model(checkpoint: Path, folder: Path, dtype: str = "float32") -> Any:
+def export_model(checkpoint: Path, folder: Path, site: Site, dtype: str = "float32") -> Any:
     """Gives the folder's config.json."""
-    job = Job("ddpipe.runs.weights:export_checkpoint", (checkpoint, folder, dtype), ("ddpipe", "export"), alone=True)
-    return on_ranks(job, 1, silent)
+    config, found = read_manifest(checkpoint).config, find_run(str(checkpoint), None, site)
+    base = config.base or (_base_in_record(found) if config.pretrained else None)
+    arguments = checkpoint, folder, dtype, model_card(checkpoint, base, found, site), base
+    return on_ranks(
+        Job("ddpipe.runs.weights:export_checkpoint", arguments, ("ddpipe", "export"), alone=True), 1, silent
+    )
+
+
+def _base_in_record(found: StoredRun | None) -> Base | None:
+    """Checkpoints of format 1 do not hold their base model's files."""
+    source = found and found.run.lineage(found.store)[-1].source
+    with suppress(UserError):
+        if source and not is_checkpoint(source) and hub.hub_config(source):
+            return hub.base_of(source)
+    log.warning(
+        "The base model is out of reach. Copy its tokenizer_config.json and generation_config.json into the export."
+    )
+    return None

@@ -10,7 +10,7 @@ from collections.abc import Generator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
@@ -23,12 +23,15 @@ from ddpipe.data.readers import TOKEN_FORMATS, format_of, open_part, read
 from ddpipe.data.readers.csv import first_row
 from ddpipe.data.readers.records import NoSuchFieldError, Part
 from ddpipe.data.readers.streams import HEAD, is_plain, open_raw
+from ddpipe.data.tokenizer import find_tokenizer
 from ddpipe.errors import UserError
 from ddpipe.model.config import PRESETS, ModelConfig
 from ddpipe.ranks.launch import gpu_memory
 from ddpipe.recipe import Site
-from ddpipe.recipe.data import HUB_TOKENIZER, Source, name_for
+from ddpipe.recipe.data import HUB_TOKENIZER, Data, Source, name_for
+from ddpipe.recipe.training import ModelSettings
 from ddpipe.recipe.values import absolute, explain
+from ddpipe.runs.models import pretrained_config, with_positions
 from ddpipe.store.arrow import Array
 from ddpipe.store.files import Store
 
@@ -201,7 +204,12 @@ class Choice(NamedTuple):
     holdout: float
 
 
-def suggest_recipe(path: str, site: Site, tokenizer: str | None, text_field: str | None) -> str:
+def suggest_recipe(
+    path: str, site: Site, tokenizer: str | None, text_field: str | None, model: str | None = None
+) -> str:
+    """For a new model, or to extend the context of `model`."""
+    model = model and (str(absolute(model)) if Path(model).exists() else model)
+    config, tokenizer = model and pretrained_config(model), tokenizer or model
     try:
         surveys = survey(path, Store.of(site).own_folders(site), text_field)
     except ValidationError as error:
@@ -217,6 +225,10 @@ def suggest_recipe(path: str, site: Site, tokenizer: str | None, text_field: str
     environment.filters["quoted"] = lambda text: yaml.safe_dump(
         text, default_style='"', allow_unicode=True, width=math.inf
     ).strip()
+    chosen: dict[str, Any] = choose(lengths, counts, gpus)._asdict()
+    if config:
+        marked = find_tokenizer(Data(tokenizer=tokenizer, sources=[surveys[0].source]))[0].bos is not None
+        chosen |= extension(config, lengths, counts, gpus) | {"model": model, "marked": marked, "old": config}
     return environment.from_string(Path(__file__).with_name("init.yaml.jinja").read_text()).render(
         name=name_for(path if "://" in path else str(absolute(path))),
         sources=[own.source for own in surveys],
@@ -224,7 +236,7 @@ def suggest_recipe(path: str, site: Site, tokenizer: str | None, text_field: str
         imported=imported,
         machine=f"{len(gpus)} GPU{'s' * (len(gpus) > 1)}" if gpus else "a machine with no GPU",
         tokens=f"{float(f'{lengths @ counts:.2g}'):,.0f}",
-        **choose(lengths, counts, gpus)._asdict(),
+        **chosen,
     )
 
 
@@ -269,3 +281,37 @@ def choose(lengths: Array, counts: Array, gpus: list[int]) -> Choice:
         steps=_CPU_TOKENS // step if not gpus and tokens > 3 * _CPU_TOKENS else None,
         holdout=float(f"{min(0.1, max(0.005, 200 / counts.sum())):.1g}"),
     )
+
+
+_LONG_DOCUMENTS = 20
+_EXTENSION_TOKENS = {"cpu": 2**19, "gpu": 2**30}
+
+
+def extension(config: ModelConfig, lengths: Array, counts: Array, gpus: list[int]) -> dict[str, Any]:
+    """Up to 16 times the model's context, or 4 times on a CPU, as far as the corpus supplies it."""
+    old = _power_below(config.max_length)
+    with_positions(config, ModelSettings(), 2 * max(old, config.window or 0))  # refuses a sliding window
+    wanted = [old << bit for bit in range(1, 5 if gpus else 3)]
+    supplied = [length for length in wanted if counts[lengths > 1.1 * length].sum() >= _LONG_DOCUMENTS]
+    if not supplied:
+        raise UserError(
+            f"the model has a context of {config.max_length:,} tokens, and this corpus has fewer than "
+            f"{_LONG_DOCUMENTS} documents of {2 * old:,}, the next length. Add longer ones, such as books or code."
+        )
+    longest, short = supplied[-1], [max(1, old // 4), max(1, old // 2), old]
+    # Two fifths of the tokens stay within the old context, as in ProLong (arXiv 2410.02660).
+    mixture = dict.fromkeys(short, 2 * len(supplied) + 2) | dict.fromkeys(supplied, 9) | {longest: 18}
+    # With `spread`, the long documents give every bucket an equal share.
+    long = lengths > 1.1 * longest
+    tokens = (lengths * counts)[long].sum() / len(mixture) * sum(mixture.values()) / max(mixture.values())
+    budget = min(tokens, _EXTENSION_TOKENS["gpu" if gpus else "cpu"])
+    step = max(longest, min(_power_below(budget / 500), 2**21))
+    return {
+        "min_length": short[0],
+        "max_length": longest,
+        "tokens_per_step": step,
+        "steps": int(budget // step) if tokens > 3 * budget else None,
+        "mixture": mixture,
+        "rope_base": int(float(f"{config.base_for(longest):.2g}")),
+        "holdout": float(f"{min(0.15, max(0.005, _LONG_DOCUMENTS / counts[long].sum())):.2g}"),
+    }

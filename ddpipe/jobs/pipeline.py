@@ -22,7 +22,7 @@ from ddpipe.ranks.launch import given_rank
 from ddpipe.recipe import Recipe, Site, override
 from ddpipe.recipe.ids import make_key
 from ddpipe.runs.branches import Origin, origin_in, origin_of, warnings_on
-from ddpipe.runs.models import model_config, starts_as_before
+from ddpipe.runs.models import check_model, starts_as_before
 from ddpipe.runs.run import Run, all_runs, latest_run
 from ddpipe.schedule.ancestry import used_spans
 from ddpipe.schedule.mixture import largest_budget, unbounded_steps
@@ -83,7 +83,7 @@ class Pipeline:
             log.warning(f"{min(both)} is in eval.validation and is trained on too. Move it out of the sources.")
         for own in new:
             if not origin_of(own, self.site):
-                model_config(own.model, 1, own.layout.max_length)
+                check_model(own)
         if scored:
             self._fetch_tasks(recipe)
         return self.stage("tokenize", lambda: tokenize(recipe, self.site, corpus, self.cluster, self.progress))

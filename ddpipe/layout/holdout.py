@@ -13,6 +13,7 @@ from ddpipe.store.files import Store
 
 # Toward the cap a document counts as at most this long, whatever length the model is scored at.
 _COUNTED_LENGTH = 8192
+_SHARDS = 32
 _Document = tuple[Shard, int, int, int]  # its start, length and hash
 
 
@@ -39,6 +40,34 @@ def validation_documents(store: Store, snapshot_id: str, max_tokens: int) -> lis
     return _documents(store, snapshot, 1, dict.fromkeys(snapshot.sources, max_tokens))
 
 
+def long_documents(store: Store, snapshot_id: str, fraction: float, length: int, count: int) -> list[HeldOut]:
+    """Some held-out documents of more than `length` tokens, and failing those the longest."""
+    snapshot = Snapshot.load(store, snapshot_id)
+    found = sorted(_held_out(store, snapshot, fraction), key=lambda own: (-min(own[1][2], length + 1), own[1][3]))
+    return [
+        HeldOut(name, read_document(store, shard, snapshot.tokenizer, *place))
+        for name, (shard, *place) in found[:count]
+    ]
+
+
+def longest_held_out(store: Store, snapshot_id: str, fraction: float) -> int:
+    return max(
+        (document[2] for _, document in _held_out(store, Snapshot.load(store, snapshot_id), fraction)), default=0
+    )
+
+
+def _held_out(store: Store, snapshot: Snapshot, fraction: float) -> list[tuple[str, _Document]]:
+    """The longest of some shards of each source, with duplicates once."""
+    found = {}
+    for name, shards in snapshot.sources.items():
+        for shard in sorted(shards, key=lambda shard: shard.id)[:_SHARDS]:
+            documents = read_documents(store, shard)
+            starts, lengths, hashes = (array[is_held_out(documents.hashes, fraction)] for array in documents)
+            for at in np.argsort(-lengths.astype(np.int64), kind="stable")[:1024]:
+                found[int(hashes[at])] = name, (shard, int(starts[at]), int(lengths[at]), int(hashes[at]))
+    return list(found.values())
+
+
 def _documents(store: Store, snapshot: Snapshot, fraction: float, quotas: Mapping[str, float]) -> list[HeldOut]:
     return [
         HeldOut(name, read_document(store, shard, snapshot.tokenizer, start, length, hash))
@@ -58,7 +87,7 @@ def _sample(store: Store, shards: list[Shard], fraction: float, quota: float) ->
             hash: (shard, start, length, hash) for start, length, hash in zip(starts, lengths, hashes, strict=True)
         }
         seen += sum(min(length, _COUNTED_LENGTH) for length in lengths)
-        if count >= 32 and seen >= quota:
+        if count >= _SHARDS and seen >= quota:
             break
     chosen: list[_Document] = []
     for _, candidate in sorted(candidates.items()):

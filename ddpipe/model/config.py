@@ -1,9 +1,10 @@
 """The shape of a model, and the paper's presets. Needs no torch, so that planning stays quick."""
 
 import math
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_serializer
 
 from ddpipe.errors import UserError
 
@@ -26,8 +27,16 @@ PRESETS = {
 }
 
 
+class Base(BaseModel):
+    """The pretrained model that weights descend from. It travels with them, so that an export needs nothing else."""
+
+    name: str
+    files: dict[str, str] = Field(repr=False)
+    """Its settings and its tokenizer's side files, each deflated and in base64."""
+
+
 class ModelConfig(BaseModel):
-    """One transformer with options. The defaults are the paper's; Llama differs in the norms."""
+    """One transformer with options. The defaults are the paper's; `huggingface.FAMILIES` has the others'."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -46,7 +55,52 @@ class ModelConfig(BaseModel):
     rope_base: float = 100_000.0
     rope_scaling: dict[str, Any] | None = None
     chat_template: str | None = Field(None, repr=False)
-    """A pretrained model's, which only its export needs."""
+    """A pretrained model's, in a checkpoint that has no `base`."""
+    family: str | None = None
+    """Its `model_type` in transformers, unless the options above tell that."""
+    per_head_norm: bool = False
+    """The norms of queries and keys take each head alone, with one gain for all."""
+    residual: Literal["pre", "post", "parallel"] = "pre"
+    """Norms before attention and the MLP; or after each; or before both, which then read the same input."""
+    bias: Literal["none", "qkv", "all"] = "none"
+    """`all` is every matrix but the head, and the norms."""
+    gated: bool = True
+    """SwiGLU, or else a plain GELU."""
+    rotary_share: float = 1.0
+    """The part of each head that RoPE turns."""
+    no_rope: tuple[int, ...] = ()
+    """The layers that get no positions."""
+    window: int | None = None
+    """Of sliding attention, which the transformer lacks. So no row may be longer."""
+    base: Base | None = None
+
+    @model_serializer(mode="wrap")
+    def _as_stored(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        """A copy of an old manifest must keep its bytes, so the options from `family` on are left out while unused."""
+        fields = type(self).model_fields
+        later = list(fields)[list(fields).index("family") :]
+        unused = {name for name in later if getattr(self, name) == fields[name].default}
+        return {name: value for name, value in dump(self).items() if name not in unused}
+
+    @property
+    def model_type(self) -> str:
+        return self.family or ("olmoe" if self.qk_norm else "llama")
+
+    @property
+    def pretrained(self) -> bool:
+        """Whether it comes from outside. The paper's presets have LayerNorms, and others have a family."""
+        return bool(self.base) or (self.norm == "rms" and not self.family)
+
+    @property
+    def rotary_size(self) -> int:
+        return int(self.head_size * self.rotary_share)
+
+    def base_for(self, length: int) -> float:
+        """The RoPE base at which the slowest rotation covers `length` with the angles that it has now."""
+        return float(self.rope_base * (length / self.max_length) ** (self.rotary_size / max(1, self.rotary_size - 2)))
+
+    def as_qwen3(self) -> "ModelConfig":
+        return self.model_copy(update={"family": "qwen3", "norm": "rms", "per_head_norm": True})
 
     @classmethod
     def preset(cls, name: str, vocab_size: int, max_length: int, rope_base: float | None = None) -> "ModelConfig":
@@ -79,16 +133,23 @@ class ModelConfig(BaseModel):
 
     @property
     def _layer_weights(self) -> int:
-        return 2 * self.width * self.head_size * (self.heads + self.kv_heads) + 3 * self.width * self.hidden
+        return (
+            2 * self.width * self.head_size * (self.heads + self.kv_heads) + (2 + self.gated) * self.width * self.hidden
+        )
 
     @property
     def block_parameters(self) -> int:
-        return self._layer_weights + 2 * self.width + self.qk_norm * self.head_size * (self.heads + self.kv_heads)
+        gains = 2 * self.width + self.qk_norm * self.head_size * (
+            2 if self.per_head_norm else self.heads + self.kv_heads
+        )
+        biases = (self.bias != "none") * self.head_size * (self.heads + 2 * self.kv_heads)
+        biases += (self.bias == "all") * (4 * self.width + (1 + self.gated) * self.hidden)
+        return self._layer_weights + gains + biases
 
     @property
     def parameters(self) -> int:
         embeddings = (1 if self.tied else 2) * self.vocab_size * self.width
-        return self.layers * self.block_parameters + embeddings + self.width
+        return self.layers * self.block_parameters + embeddings + self.width * (1 + (self.bias == "all"))
 
     def heads_of_one(self, ranks: int) -> tuple[int, int]:
         """The heads of queries, and of keys, for each of the ranks that share a row. A group of queries that is cut

@@ -7,6 +7,7 @@ was, so such a model is written untied.
 """
 
 import json
+import re
 import shutil
 import uuid
 from pathlib import Path
@@ -21,25 +22,36 @@ from torch import Tensor
 from ddpipe.data.tokenizer import Tokenizer, TokenizerSpec
 from ddpipe.errors import UserError
 from ddpipe.model.config import ModelConfig
-from ddpipe.model.huggingface import to_transformers, weight_names
+from ddpipe.model.hub import SIDE_FILES, files_of, read_json
+from ddpipe.model.huggingface import BY_HEAD, their_parts, to_transformers
 from ddpipe.model.transformer import Transformer
+from ddpipe.recipe.ids import content_id
 from ddpipe.store.files import FORMAT, PARTIAL
 
-FILES = {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
-_MARK = "ddpipe_format"
+CARD = "README.md"
+_MARK, _WRITTEN = "ddpipe_format", "ddpipe_files"
 
 
-def export(model: Transformer, spec: TokenizerSpec, tokenizer_json: bytes, folder: Path, dtype: str) -> dict[str, Any]:
-    """Write the folder and give its config.json. No file shows until all are written."""
-    markers = {"bos_token_id": spec.start, "eos_token_id": spec.eos}
-    # A padding id in the model's own configuration would freeze that token's embedding.
-    config = to_transformers(_as_written(model.config)) | markers | {"pad_token_id": None, _MARK: FORMAT}
-    config |= {"dtype": dtype, "torch_dtype": dtype}
-    documents = {
-        "config.json": config,
-        "generation_config.json": markers | {"pad_token_id": spec.eos},
-        **_tokenizer_files(model, spec, tokenizer_json),
-    }
+def export(
+    model: Transformer, spec: TokenizerSpec, tokenizer_json: bytes, folder: Path, dtype: str, card: str | None = None
+) -> dict[str, Any]:
+    """Write the folder and give its config.json. No file shows until all are written.
+
+    tokenizer.json is never changed, since converters such as llama.cpp's know a tokenizer by what it gives.
+    """
+    base = model.config.base
+    files = (files_of(base) if base else _side_files(model, spec, tokenizer_json)) | {"tokenizer.json": tokenizer_json}
+    settings = json.loads(files.pop("config.json"))
+    config = to_transformers(model.config, settings) if base else to_transformers(_as_written(model.config)) | settings
+    if base and (described := files.get("tokenizer_config.json")):
+        files["tokenizer_config.json"] = _lengthened(described, model.config.max_length)
+    # A card that the user wrote, or changed, is theirs.
+    earlier = read_json(folder / "config.json" if (folder / "config.json").is_file() else None).get(_WRITTEN, {})
+    if card and (not (folder / CARD).exists() or content_id((folder / CARD).read_bytes()) == earlier.get(CARD)):
+        files[CARD] = card.encode()
+    config |= {"dtype": dtype, "torch_dtype": dtype, _MARK: FORMAT}
+    config[_WRITTEN] = {name: content_id(content) for name, content in files.items()}
+    files["config.json"] = orjson.dumps(config, option=orjson.OPT_INDENT_2)
     weights = {name: weight.to(getattr(torch, dtype), copy=True) for name, weight in _weights(model).items()}
 
     target = folder.resolve()
@@ -47,13 +59,15 @@ def export(model: Transformer, spec: TokenizerSpec, tokenizer_json: bytes, folde
     scratch = (target if target.exists() else target.parent) / f".{uuid.uuid4().hex}{PARTIAL}"
     try:
         scratch.mkdir(parents=True)
-        for name, document in documents.items():
-            (scratch / name).write_bytes(orjson.dumps(document, option=orjson.OPT_INDENT_2))
+        for name, content in files.items():
+            (scratch / name).write_bytes(content)
         save_file(weights, scratch / "model.safetensors", {"format": "pt"})
         shutil.copymode(scratch / "config.json", scratch / "model.safetensors")  # else only its owner reads it
         if scratch.parent == target:
-            for name in sorted(FILES):
-                (scratch / name).replace(target / name)
+            for path in sorted(scratch.iterdir()):
+                path.replace(target / path.name)
+            for name in set(SIDE_FILES).intersection(earlier) - files.keys():  # another model's
+                (target / name).unlink(missing_ok=True)
         else:
             scratch.rename(target)
     except (OSError, SafetensorError) as error:
@@ -68,13 +82,17 @@ def check_replaceable(folder: Path) -> None:
         return
     if folder.is_dir():
         names, config = {path.name for path in folder.iterdir() if path.suffix != PARTIAL}, folder / "config.json"
-        if not names or (names <= FILES and config.exists() and _MARK.encode() in config.read_bytes()):
+        if not names or (config.is_file() and _MARK.encode() in config.read_bytes()):
             return
     raise UserError(f"{folder} holds something other than an earlier export; give a new or empty folder")
 
 
+def _centred(config: ModelConfig) -> bool:
+    return config.norm == "layer" and not config.family
+
+
 def _as_written(config: ModelConfig) -> ModelConfig:
-    return config.model_copy(update={"tied": config.tied and config.norm == "rms"})
+    return config.model_copy(update={"tied": config.tied and not _centred(config)})
 
 
 def _weights(model: Transformer) -> dict[str, Tensor]:
@@ -82,41 +100,51 @@ def _weights(model: Transformer) -> dict[str, Tensor]:
     if config.tied != model.config.tied:
         ours["head.weight"] = ours["embedding.weight"].clone()
     weights: dict[str, Tensor] = {}
-    for name, parts in weight_names(config).items():
-        weights |= dict(zip(parts, ours[name].split([shape[0] for shape in parts.values()]), strict=True))
-    if config.norm == "layer":
+    for name, weight in ours.items():
+        parts = their_parts(config, name, len(weight))
+        for part, rows in zip(parts, weight.split(list(parts.values())), strict=True):
+            weights[part] = regrouped(rows, 3, config.heads) if BY_HEAD in part else rows
+    if _centred(config):
         centred = ("o_proj", "down_proj", *(("q_proj", "k_proj") if config.qk_norm else ()))
         for name, weight in weights.items():
             if (module := name.split(".")[-2]) in ("embed_tokens", *centred):
                 weight -= weight.mean(1 if module == "embed_tokens" else 0, keepdim=True)
-    if config.qk_norm:
+    if config.model_type == "olmoe":
         for layer in range(config.layers):
             weights[f"model.layers.{layer}.mlp.gate.weight"] = torch.zeros(1, config.width)
     return weights
 
 
-def _tokenizer_files(model: Transformer, spec: TokenizerSpec, tokenizer_json: bytes) -> dict[str, Any]:
-    """The tokenizer, made to put the start marker first, so that prompts start as the training text did."""
-    tokenizer = Tokenizer(tokenizer_json)
-    start, end = tokenizer.token_of(spec.start), tokenizer.token_of(spec.eos)
-    marker = {"SpecialToken": {"id": start, "type_id": 0}}
-    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
-    template = {
-        "type": "TemplateProcessing",
-        "single": [marker, first],
-        "pair": [marker, first, second],
-        "special_tokens": {start: {"id": start, "ids": [spec.start], "tokens": [start]}},
-    }
-    changes = {"post_processor": template, "truncation": None, "padding": None}
+def regrouped(weight: Tensor, outer: int, inner: int) -> Tensor:
+    """Rows that lie in `outer` groups of `inner` runs, as `inner` groups of `outer` runs."""
+    return torch.unflatten(weight, 0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2)
+
+
+def _side_files(model: Transformer, spec: TokenizerSpec, tokenizer_json: bytes) -> dict[str, bytes]:
+    """For a model that has no base to take them from."""
+    tokenizer, markers = Tokenizer(tokenizer_json), {"bos_token_id": spec.start, "eos_token_id": spec.eos}
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "bos_token": start,
-        "eos_token": end,
-        "pad_token": end,
+        "bos_token": tokenizer.token_of(spec.start),
+        "add_bos_token": spec.bos is not None or not model.config.pretrained,
+        "eos_token": tokenizer.token_of(spec.eos),
+        "pad_token": tokenizer.token_of(spec.eos),
         "model_max_length": model.config.max_length,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
     if model.config.chat_template:
         settings["chat_template"] = model.config.chat_template
-    return {"tokenizer.json": json.loads(tokenizer_json) | changes, "tokenizer_config.json": settings}
+    documents = {
+        # A padding id in the model's own configuration would freeze that token's embedding.
+        "config.json": markers | {"pad_token_id": None},
+        "generation_config.json": markers | {"pad_token_id": spec.eos},
+        "tokenizer_config.json": settings,
+    }
+    return {name: orjson.dumps(document, option=orjson.OPT_INDENT_2) for name, document in documents.items()}
+
+
+def _lengthened(tokenizer_config: bytes, length: int) -> bytes:
+    """Its one change: with the old `model_max_length`, `truncation=True` would cut texts at the old context."""
+    pattern = rb'("model_max_length"\s*:\s*)(\d+)(?=\s*[,}])'
+    return re.sub(pattern, lambda found: b"%s%d" % (found[1], max(length, int(found[2]))), tokenizer_config)

@@ -1,12 +1,17 @@
-"""The files of a pretrained model, in a folder or on the Hugging Face hub. Needs no torch."""
+"""The files of a pretrained model, in a folder or on the Hugging Face hub. Needs no torch.
 
+A hub name may end in `@REVISION`.
+"""
+
+import base64
 import json
 import re
+import zlib
 from pathlib import Path
 from typing import Any
 
 from ddpipe.errors import UserError
-from ddpipe.model.config import ModelConfig
+from ddpipe.model.config import Base, ModelConfig
 from ddpipe.model.huggingface import from_transformers
 
 
@@ -14,17 +19,19 @@ def find_file(name: str, file: str) -> Path | None:
     """A file of the model, downloaded if need be. None if the model has no such file."""
     if Path(name).is_dir():
         return Path(name) / file if (Path(name) / file).is_file() else None
-    if Path(name).exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    if Path(name).exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", name):
         raise UserError(f"{name} is not a folder; give a checkpoint's or a model's folder, or a hub name")
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
+    repository, _, revision = name.partition("@")
     try:
-        return Path(hf_hub_download(name, file))
+        return Path(hf_hub_download(repository, file, revision=revision or None))
     except errors.RemoteEntryNotFoundError:
         return None
     except Exception as error:  # HTTP, offline and naming errors share no base class
         # Offline, a model that was downloaded is what the cache holds of it.
-        if isinstance(error, errors.LocalEntryNotFoundError) and try_to_load_from_cache(name, "config.json"):
+        offline = isinstance(error, errors.LocalEntryNotFoundError)
+        if offline and try_to_load_from_cache(repository, "config.json", revision=revision or None):
             return None
         cause = (str(error).strip() or repr(error)).splitlines()[0]
         raise UserError(
@@ -51,16 +58,43 @@ def read_json(path: Path | None) -> dict[str, Any]:
 
 
 def hub_config(name: str) -> ModelConfig:
-    config = from_transformers(read_json(need_file(name, "config.json")), name)
-    return config.model_copy(update={"chat_template": _chat_template(name)})
+    return from_transformers(read_json(need_file(name, "config.json")), name)
 
 
-def _chat_template(name: str) -> str | None:
-    template = read_json(find_file(name, "tokenizer_config.json")).get("chat_template")
-    if isinstance(template, str):
-        return template
-    path = find_file(name, "chat_template.jinja")
-    return path.read_text(encoding="utf-8") if path else None
+def pinned(name: str) -> str:
+    """A hub name with the commit that it stands for now. A folder stays as it is."""
+    return name if Path(name).exists() else f"{name.partition('@')[0]}@{need_file(name, 'config.json').parent.name}"
+
+
+SIDE_FILES = (
+    *("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("added_tokens.json", "chat_template.jinja", "tokenizer.model", "vocab.json", "merges.txt"),
+)
+
+
+def base_of(name: str) -> Base:
+    found = {file: path.read_bytes() for file in SIDE_FILES if (path := find_file(name, file))}
+    packed = {file: base64.b64encode(zlib.compress(content)).decode() for file, content in found.items()}
+    return Base(name=Path(name).name if Path(name).exists() else name, files=packed)
+
+
+def files_of(base: Base) -> dict[str, bytes]:
+    return {file: zlib.decompress(base64.b64decode(packed)) for file, packed in base.files.items()}
+
+
+def check_weights(name: str) -> None:
+    """That it has weights which can be read, without downloading them. If the hub cannot say, training will."""
+    if not Path(name).exists():
+        from huggingface_hub import file_exists
+
+        repository, _, revision = name.partition("@")
+        files = "model.safetensors", "model.safetensors.index.json"
+        try:
+            if any(file_exists(repository, file, revision=revision or None) for file in files):
+                return
+        except Exception:  # as in `find_file`
+            return
+    weight_files(name)
 
 
 def weight_files(name: str) -> list[Path]:

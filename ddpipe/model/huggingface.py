@@ -1,28 +1,83 @@
 """Our configuration and weights' names in the terms of transformers, and back. Needs no torch.
 
-A model without query and key norms is a Llama. One with them is an OLMoE with a single expert.
+A family of models is a row of `FAMILIES`: options of the one transformer, and the names of its weights. The paper's
+model is an OLMoE with a single expert.
 """
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
 from ddpipe.errors import UserError
 from ddpipe.model.config import ModelConfig
 
-# Options of those architectures that our transformer lacks, with the value that turns each off.
-_OFF = {
+# Each of our modules, and theirs that are stacked in it.
+_LLAMA = {
+    "blocks": "model.layers",
+    "embedding": "model.embed_tokens",
+    "norm": "model.norm",
+    "head": "lm_head",
+    "attention_norm": "input_layernorm",
+    "qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
+    "query_norm": "self_attn.q_norm",
+    "key_norm": "self_attn.k_norm",
+    "out": "self_attn.o_proj",
+    "mlp_norm": "post_attention_layernorm",
+    "gate_up": "mlp.gate_proj mlp.up_proj",
+    "down": "mlp.down_proj",
+}
+_OLMOE = _LLAMA | {"gate_up": "mlp.experts.0.gate_proj mlp.experts.0.up_proj", "down": "mlp.experts.0.down_proj"}
+_OLMO2 = _LLAMA | {"attention_norm": "post_attention_layernorm", "mlp_norm": "post_feedforward_layernorm"}
+BY_HEAD = "attention.query_key_value"
+"""Its rows are each head's query, key and value in turn."""
+_NEOX = _LLAMA | {"blocks": "gpt_neox.layers", "embedding": "gpt_neox.embed_in", "norm": "gpt_neox.final_layer_norm"}
+_NEOX |= {"head": "embed_out", "qkv": BY_HEAD, "out": "attention.dense"}
+_NEOX |= {"gate_up": "mlp.dense_h_to_4h", "down": "mlp.dense_4h_to_h"}
+
+
+class Family(NamedTuple):
+    architecture: str
+    options: Mapping[str, Any] = {}
+    """Where it differs from Llama."""
+    defaults: Mapping[str, Any] = {}
+    """What transformers takes for a key that its config.json lacks, where that differs from Llama's."""
+    names: Mapping[str, str] = _LLAMA
+
+
+_QWEN = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
+FAMILIES = {
+    "llama": Family("LlamaForCausalLM"),
+    "mistral": Family("MistralForCausalLM", {}, {"sliding_window": 4096}),
+    "qwen2": Family("Qwen2ForCausalLM", {"bias": "qkv"}, _QWEN),
+    "qwen3": Family("Qwen3ForCausalLM", {"qk_norm": True, "per_head_norm": True}, _QWEN | {"head_dim": 128}),
+    "smollm3": Family(
+        "SmolLM3ForCausalLM",
+        {},
+        {"tie_word_embeddings": True, "rope_theta": 2e6, "no_rope_layer_interval": 4, "use_sliding_window": False},
+    ),
+    "olmo2": Family("Olmo2ForCausalLM", {"qk_norm": True, "residual": "post"}, {"rms_norm_eps": 1e-5}, _OLMO2),
+    "olmoe": Family("OlmoeForCausalLM", {"qk_norm": True}, {"rms_norm_eps": 1e-5}, _OLMOE),
+    "gpt_neox": Family(
+        "GPTNeoXForCausalLM",
+        {"norm": "layer", "bias": "all", "gated": False},
+        {"hidden_act": "gelu", "attention_bias": True, "use_parallel_residual": True, "rotary_pct": 0.25}
+        | {"layer_norm_eps": 1e-5, "rotary_emb_base": 10_000},
+        _NEOX,
+    ),
+}
+# Options that our transformer has only one way: this, or the family's default.
+_FIXED = {
     "hidden_act": "silu",
     "attention_bias": False,
     "mlp_bias": False,
     "clip_qkv": None,
-    "partial_rotary_factor": 1,
     "rope_interleaved": False,
     "quantization_config": None,
-    "sliding_window": None,
     "auto_map": None,
 }
+_LENGTH = "max_position_embeddings"
 _ORIGINAL = "original_max_position_embeddings"
 # For each kind of RoPE scaling, the keys that it needs and those that it may have.
 _SCALINGS = {
@@ -38,37 +93,61 @@ _SCALINGS = {
 
 def from_transformers(values: dict[str, Any], name: str) -> ModelConfig:
     """The model that a config.json describes. What we would compute differently is refused."""
-    kind = values.get("model_type")
-    if kind != "llama" and (kind, values.get("num_experts")) != ("olmoe", 1):
+    kind = str(values.get("model_type"))
+    if kind not in FAMILIES or values.get("num_experts", 1 if kind != "olmoe" else 64) != 1:
         raise UserError(
-            f"{name} has the architecture {(values.get('architectures') or [kind])[0]} ({kind}), which is "
-            "not supported. ddpipe continues LlamaForCausalLM models, and its own checkpoints and exports."
+            f"{name} has the architecture {(values.get('architectures') or [kind])[0]} ({kind}), which is not "
+            f"supported. ddpipe continues {', '.join(own for own in FAMILIES if own != 'olmoe')}, and its own "
+            "checkpoints and exports."
         )
+    family = FAMILIES[kind]
+    values, neox = {**family.defaults, **values}, kind == "gpt_neox"
     rope = dict(values.get("rope_scaling") or values.get("rope_parameters") or {})
-    for key, off in _OFF.items():
-        if (value := rope.pop(key, values.get(key))) not in (off, None):
-            raise UserError(f"{name} has {key} = {value!r:.80}, which is not supported; use a plain Llama")
+    share = rope.pop("partial_rotary_factor", values.get("rotary_pct" if neox else "partial_rotary_factor"))
+    fixed = {key: (values.get(key), family.defaults.get(key, only)) for key, only in _FIXED.items()}
+    for key, (value, only) in (fixed | {"partial_rotary_factor": (share, share if neox else 1)}).items():
+        if value not in (only, None):
+            raise UserError(f"{name} has {key} = {value!r:.80}, which is not supported for {kind}")
     try:
-        heads, length = values["num_attention_heads"], values["max_position_embeddings"]
-        base = rope.pop("rope_theta", values.get("rope_theta", 10_000))
+        heads, layers, length = (values[key] for key in ("num_attention_heads", "num_hidden_layers", _LENGTH))
+        every = values["no_rope_layer_interval"] if kind == "smollm3" else None
+        with_rope = (values.get("no_rope_layers") or [(at + 1) % every for at in range(layers)]) if every else []
+        options = {"norm": "rms", "qk_norm": False, **family.options}
+        if neox and values["use_parallel_residual"]:
+            options["residual"] = "parallel"
+        base = rope.pop("rope_theta", values.get("rotary_emb_base" if neox else "rope_theta", 10_000))
         return ModelConfig(
             vocab_size=values["vocab_size"],
             width=values["hidden_size"],
-            layers=values["num_hidden_layers"],
+            layers=layers,
             heads=heads,
             kv_heads=values.get("num_key_value_heads") or heads,
             head_size=values.get("head_dim") or values["hidden_size"] // heads,
             hidden=values["intermediate_size"],
             max_length=length,
-            norm="rms",
-            norm_eps=values.get("rms_norm_eps", 1e-6 if kind == "llama" else 1e-5),
-            qk_norm=kind == "olmoe",
+            norm_eps=values.get("layer_norm_eps" if neox else "rms_norm_eps", 1e-6),
             tied=values.get("tie_word_embeddings", False),
             rope_base=base,
             rope_scaling=checked_scaling(rope, length, f"the RoPE scaling of {name}", strict=False),
+            family=None if kind in ("llama", "olmoe") else kind,
+            rotary_share=share or 1,
+            no_rope=tuple(at for at, used in enumerate(with_rope[:layers]) if not used),
+            window=values.get("sliding_window") if _slides(values) else None,
+            **options,
         )
     except (KeyError, TypeError, ZeroDivisionError, ValidationError) as error:
         raise UserError(f"the config.json of {name} lacks a value or has a wrong one: {error}") from None
+
+
+def _slides(values: dict[str, Any]) -> bool:
+    """Whether any layer may have the sliding window. Mistral's all do, whatever else its config.json says."""
+    if values["model_type"] == "mistral":
+        return True
+    if kinds := values.get("layer_types"):
+        return any(kind != "full_attention" for kind in kinds)
+    return bool(
+        values.get("use_sliding_window", True) and values.get("max_window_layers", 0) < values["num_hidden_layers"]
+    )
 
 
 def checked_scaling(scaling: dict[str, Any], length: int, where: str, strict: bool = True) -> dict[str, Any] | None:
@@ -93,13 +172,23 @@ def checked_scaling(scaling: dict[str, Any], length: int, where: str, strict: bo
     return {"rope_type": kind} | values | {"factor": float(values["factor"])}
 
 
-def to_transformers(config: ModelConfig) -> dict[str, Any]:
-    """A config.json, with RoPE in the spelling that both transformers 4 and 5 read."""
-    architecture: dict[str, Any] = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
-    if config.qk_norm:
-        architecture = {"architectures": ["OlmoeForCausalLM"], "model_type": "olmoe"}
-        architecture |= {"num_experts": 1, "num_experts_per_tok": 1, "router_aux_loss_coef": 0.0}
-    return architecture | {
+def to_transformers(config: ModelConfig, base: dict[str, Any] | None = None) -> dict[str, Any]:
+    """A config.json: the base model's with the new positions, or else one for a preset. RoPE is in the spelling that
+    both transformers 4 and 5 read."""
+    kind = config.model_type
+    positions = {_LENGTH: config.max_length, "rope_theta": config.rope_base, "rope_scaling": config.rope_scaling}
+    if kind == "gpt_neox":
+        positions |= {"rotary_emb_base": config.rope_base}
+        positions |= dict.fromkeys(["rotary_pct", "partial_rotary_factor"], config.rotary_share)
+    if base:
+        return {
+            key: value for key, value in base.items() if key not in ("rope_parameters", "_name_or_path")
+        } | positions
+    one_expert = {"num_experts": 1, "num_experts_per_tok": 1, "router_aux_loss_coef": 0.0} if kind == "olmoe" else {}
+    return {
+        "architectures": [FAMILIES[kind].architecture],
+        "model_type": kind,
+        **one_expert,
         "vocab_size": config.vocab_size,
         "hidden_size": config.width,
         "intermediate_size": config.hidden,
@@ -108,42 +197,16 @@ def to_transformers(config: ModelConfig) -> dict[str, Any]:
         "num_key_value_heads": config.kv_heads,
         "head_dim": config.head_size,
         "hidden_act": "silu",
-        "max_position_embeddings": config.max_length,
         "rms_norm_eps": config.norm_eps,
         "tie_word_embeddings": config.tied,
-        "rope_theta": config.rope_base,
-        "rope_scaling": config.rope_scaling,
+        **positions,
     }
 
 
-def weight_names(config: ModelConfig) -> dict[str, dict[str, tuple[int, ...]]]:
-    """For each of our weights, the names and shapes of those that it is made of, stacked."""
-    width, hidden = config.width, config.hidden
-    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-    mlp = "mlp.experts.0" if config.qk_norm else "mlp"
-    block: dict[str, dict[str, tuple[int, ...]]] = {
-        "attention_norm": {"input_layernorm": (width,)},
-        "qkv": {
-            "self_attn.q_proj": (queries, width),
-            "self_attn.k_proj": (keys, width),
-            "self_attn.v_proj": (keys, width),
-        },
-        "out": {"self_attn.o_proj": (width, queries)},
-        "mlp_norm": {"post_attention_layernorm": (width,)},
-        "gate_up": {f"{mlp}.gate_proj": (hidden, width), f"{mlp}.up_proj": (hidden, width)},
-        "down": {f"{mlp}.down_proj": (width, hidden)},
-    }
-    if config.qk_norm:
-        block |= {"query_norm": {"self_attn.q_norm": (queries,)}, "key_norm": {"self_attn.k_norm": (keys,)}}
-    names = {
-        f"blocks.{layer}.{ours}.weight": {
-            f"model.layers.{layer}.{theirs}.weight": shape for theirs, shape in parts.items()
-        }
-        for layer in range(config.layers)
-        for ours, parts in block.items()
-    }
-    names["embedding.weight"] = {"model.embed_tokens.weight": (config.vocab_size, width)}
-    names["norm.weight"] = {"model.norm.weight": (width,)}
-    if not config.tied:
-        names["head.weight"] = {"lm_head.weight": (config.vocab_size, width)}
-    return names
+def their_parts(config: ModelConfig, ours: str, rows: int) -> dict[str, int]:
+    """The names of the weights that are stacked in one of ours, with their rows."""
+    names, (*block, module, kind) = FAMILIES[config.model_type].names, ours.split(".")
+    parts, keys = names[module].split(), config.kv_heads * config.head_size
+    sizes = [rows - 2 * keys, keys, keys] if len(parts) == 3 else [rows // len(parts)] * len(parts)
+    prefix = f"{names['blocks']}.{block[1]}." if block else ""
+    return {f"{prefix}{part}.{kind}": size for part, size in zip(parts, sizes, strict=True)}

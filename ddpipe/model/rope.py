@@ -12,7 +12,7 @@ from ddpipe.model.config import ModelConfig
 
 def frequencies(config: ModelConfig) -> tuple[Tensor, float]:
     """Radians per position for each pair of a head's features, and the length of the rotated vector."""
-    size, base = config.head_size, config.rope_base
+    size, base = config.rotary_size, config.rope_base
     plain = 1.0 / base ** (torch.arange(0, size, 2, dtype=torch.float32, device="cpu") / size)
     scaling = config.rope_scaling or {}
     match scaling.get("rope_type") or scaling.get("type") or "default":
@@ -44,7 +44,7 @@ def _yarn(plain: Tensor, config: ModelConfig, scaling: dict[str, Any]) -> tuple[
     low, high = pair_with(scaling.get("beta_fast") or 32), pair_with(scaling.get("beta_slow") or 1)
     if scaling.get("truncate", True):
         low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, config.head_size - 1)
+    low, high = max(low, 0), min(high, config.rotary_size - 1)
     stretched = ((torch.arange(len(plain), device="cpu") - low) / (high - low or 1e-3)).clamp(0, 1)
     weights = scaling.get("mscale"), scaling.get("mscale_all_dim")
     length = growth(weights[0]) / growth(weights[1]) if weights[0] and weights[1] else growth(1)
@@ -58,12 +58,15 @@ class Rope:
         self.frequencies, self.length = frequencies(config)
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Cosines and sines in fp32, each [tokens, 1, head size / 2]."""
+        """Cosines and sines in fp32, each [tokens, 1, rotary size / 2]."""
         self.frequencies = self.frequencies.to(positions.device)
         angles = positions.reshape(-1, 1, 1).float() * self.frequencies
         return angles.cos() * self.length, angles.sin() * self.length
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = heads.chunk(2, dim=-1)
-    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1)
+    """Features beyond those that have an angle stay as they are."""
+    half = cos.size(-1)
+    rest = heads.size(-1) - 2 * half
+    first, second, *still = heads.split([half, half, rest] if rest else half, dim=-1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin, *still), dim=-1)

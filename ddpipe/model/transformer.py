@@ -1,4 +1,5 @@
-"""The paper's decoder, with the options that make it a Llama. It knows nothing of parallelism.
+"""The paper's decoder, with the options that make it a Llama, a Qwen and so on.
+It knows nothing of parallelism.
 
 Rows are laid end to end, so every tensor outside attention is [tokens, features]. A step has the same
 number of tokens at every length, and so one compilation serves all lengths.
@@ -27,46 +28,60 @@ def at_once(function: Callable[..., Any], *tensors: Tensor) -> Any:
 
 
 class Norm(nn.Module):
-    """A gain-only LayerNorm or RMSNorm, computed in fp32 whatever comes in."""
+    """A LayerNorm or RMSNorm, computed in fp32 whatever comes in."""
 
     def __init__(self, config: ModelConfig, size: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(size))
+        self.bias = nn.Parameter(torch.zeros(size)) if config.bias == "all" else None
         self.centred, self.eps = config.norm == "layer", config.norm_eps
 
     def forward(self, x: Tensor) -> Tensor:
-        normalise = F.layer_norm if self.centred else F.rms_norm
-        return normalise(x.float(), x.shape[-1:], self.weight.float(), eps=self.eps).to(x.dtype)
+        if not self.centred:
+            return F.rms_norm(x.float(), x.shape[-1:], self.weight.float(), self.eps).to(x.dtype)
+        bias = None if self.bias is None else self.bias.float()
+        return F.layer_norm(x.float(), x.shape[-1:], self.weight.float(), bias, self.eps).to(x.dtype)
 
 
 class Block(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+        queries, keys, bias = config.heads * config.head_size, config.kv_heads * config.head_size, config.bias == "all"
         self.sizes, self.head_size, self.qk_norm = [queries, keys, keys], config.head_size, config.qk_norm
+        self.normed = [config.head_size] * 2 if config.per_head_norm else [queries, keys]
+        self.residual, self.gated = config.residual, config.gated
         self.attention_norm = Norm(config, config.width)
-        self.qkv = nn.Linear(config.width, sum(self.sizes), bias=False)
-        self.query_norm = Norm(config, queries) if config.qk_norm else nn.Identity()
-        self.key_norm = Norm(config, keys) if config.qk_norm else nn.Identity()
-        self.out = nn.Linear(queries, config.width, bias=False)
+        self.qkv = nn.Linear(config.width, sum(self.sizes), bias=config.bias != "none")
+        self.query_norm = Norm(config, self.normed[0]) if config.qk_norm else nn.Identity()
+        self.key_norm = Norm(config, self.normed[1]) if config.qk_norm else nn.Identity()
+        self.out = nn.Linear(queries, config.width, bias=bias)
         self.mlp_norm = Norm(config, config.width)
-        self.gate_up = nn.Linear(config.width, 2 * config.hidden, bias=False)
-        self.down = nn.Linear(config.hidden, config.width, bias=False)
+        self.gate_up = nn.Linear(config.width, (1 + config.gated) * config.hidden, bias=bias)
+        self.down = nn.Linear(config.hidden, config.width, bias=bias)
         self.by_token = at_once
 
     def before_attention(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = self.qkv(self.attention_norm(x)).split(self.sizes, dim=-1)
+        q, k, v = self.qkv(x if self.residual == "post" else self.attention_norm(x)).split(self.sizes, dim=-1)
         heads = len(x), -1, self.head_size
-        q = rotate(self.query_norm(q).view(heads), cos, sin)
-        k = rotate(self.key_norm(k).view(heads), cos, sin)
+        q = rotate(self.query_norm(q.view(len(x), -1, self.normed[0])).view(heads), cos, sin)
+        k = rotate(self.key_norm(k.view(len(x), -1, self.normed[1])).view(heads), cos, sin)
         # `v` is a view, and so keeps the whole projection alive. The norms of `q` and `k` keep that anyway;
         # without them, a copy frees the rest.
         return q.to(v.dtype), k.to(v.dtype), (v if self.qk_norm else v.contiguous()).view(heads)
 
     def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = x + self.out(attended)
-        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=-1)
-        result: Tensor = x + self.down(F.silu(gate) * up)
+        added: Tensor = self.out(attended)
+        if self.residual == "parallel":
+            return self.mlp(self.mlp_norm(x)) + added + x
+        if self.residual == "post":
+            x = x + self.attention_norm.forward(added)
+            return x + self.mlp_norm.forward(self.mlp(x))
+        x = x + added
+        return x + self.mlp(self.mlp_norm(x))
+
+    def mlp(self, x: Tensor) -> Tensor:
+        gate, *up = self.gate_up(x).chunk(1 + self.gated, dim=-1)
+        result: Tensor = self.down(F.silu(gate) * up[0] if self.gated else F.gelu(gate))
         return result
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attention: Callable[..., Tensor]) -> Tensor:
@@ -117,7 +132,9 @@ class Transformer(nn.Module):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         attention = partial(attend, backend=self.backend, within=segments or length)
         for layer, block in enumerate(self.blocks):
-            x = block(x, cos, sin, partial(cache.attend, layer) if cache else attention)
+            # No turn at all is the same graph as any other.
+            turn = (torch.ones_like(cos), torch.zeros_like(sin)) if layer in self.config.no_rope else (cos, sin)
+            x = block(x, *turn, partial(cache.attend, layer) if cache else attention)
         states: Tensor = self.by_token(self.norm, x)
         return states.view(rows, length, -1)
 
@@ -125,7 +142,7 @@ class Transformer(nn.Module):
         """The blocks' 2-D weights, each with the rows of the matrices that are stacked in it."""
         config = self.config
         queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-        parts = {"qkv": [queries, keys, keys], "gate_up": [config.hidden] * 2, "out": [config.width]}
+        parts = {"qkv": [queries, keys, keys], "gate_up": [config.hidden] * (1 + config.gated), "out": [config.width]}
         parts["down"] = [config.width]
         return {f"blocks.{layer}.{name}.weight": rows for name, rows in parts.items() for layer in range(config.layers)}
 
@@ -163,7 +180,7 @@ class Transformer(nn.Module):
 def first_weights(model: Transformer, seed: int, device: torch.device) -> Iterator[tuple[str, Tensor]]:
     """The paper's initial weights, whole and one at a time, so that sharding changes none of them."""
     for name, parameter in model.named_parameters():
-        weight = torch.ones(parameter.shape, device=device)
+        weight = torch.full(parameter.shape, float(name.endswith("weight")), device=device)
         if weight.ndim == 2:
             deviation = weight.size(1) ** -0.5
             if name.endswith((".out.weight", ".down.weight")):

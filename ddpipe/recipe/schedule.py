@@ -31,6 +31,8 @@ class LayoutSettings(Settings):
     """Keep a baseline's attention inside documents. Default: on, except for `concat`."""
     long_documents: Literal["longest", "spread"] = "longest"
     """Cut long documents into `max_length` pieces, or spread their tokens evenly over the buckets."""
+    lead: Literal["previous", "start"] = "previous"
+    """The first input of a piece from inside a document: the token before it, or the start marker."""
     transform: Transform | None = None
     """The paper's length-bias transforms."""
 

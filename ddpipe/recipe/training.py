@@ -16,7 +16,9 @@ class ModelSettings(Settings):
     preset: Preset | None = None
     """The size of the paper's model. Default: `160m`, unless `from_pretrained` is given."""
     from_pretrained: str | None = None
-    """Continue this model: a hub name or folder in the Llama architecture, or a ddpipe checkpoint."""
+    """Continue this model: a hub name, with `@REVISION` if you like, a model's folder or a ddpipe checkpoint."""
+    architecture: Literal["paper", "qwen3"] = "paper"
+    """The preset's blocks: the paper's, or with RMSNorm and per-head QK-norm, which export as plain Qwen3."""
     width: Count | None = Field(None, le=2**20)
     """Another width for the preset: a multiple of the size of its heads, unless `heads` is given."""
     layers: Count | None = Field(None, le=10_000)
@@ -38,6 +40,8 @@ class ModelSettings(Settings):
             raise ValueError("give `preset` or `from_pretrained`, not both")
         if self.from_pretrained and (self.width or self.layers or self.heads or self.kv_heads or self.tied):
             raise ValueError("a pretrained model keeps its own `width` and `layers`, `heads`, `kv_heads` and `tied`")
+        if self.from_pretrained and self.architecture != "paper":
+            raise ValueError("a pretrained model keeps its own `architecture`")
         return self
 
 

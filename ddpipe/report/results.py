@@ -16,6 +16,8 @@ from ddpipe.store.arrow import Array
 from ddpipe.store.files import Store
 
 _PER_STEP = ("step", "length", "loss", "seconds", "tokens_per_s", "data_wait")
+BEFORE = "before", "untrained"
+"""The model that a run starts from: as it is, and with the run's RoPE settings."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Results:
     trainer: dict[str, Any]
     scores: dict[str, Any]
     samples: list[dict[str, str]]
+    before: dict[str, dict[str, Any]]
+    """The starting model's scores, by the names in `BEFORE`."""
 
     @classmethod
     def load(cls, run: Run, site: Site) -> Self:
@@ -49,7 +53,12 @@ class Results:
             orjson.loads(b"".join(lines(metrics.TRAINER)) or b"{}"),
             orjson.loads(b"".join(lines("eval/scores.json")) or b"{}"),
             orjson.loads(b"".join(lines(metrics.SAMPLES)) or b"[]"),
+            {name: orjson.loads(own) for name in BEFORE if (own := b"".join(lines(f"eval/{name}/scores.json")))},
         )
+
+    @property
+    def models(self) -> dict[str, dict[str, Any]]:
+        return self.before | {"after": self.scores}
 
     @property
     def tokens(self) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ddpipe.recipe import Site
+from ddpipe.report.context import MODELS, context_sections
 from ddpipe.report.page import (
     Report,
     Section,
@@ -59,6 +60,7 @@ def run_report(run: Run, site: Site) -> Report:
         rows = [[name, own["tokens"], own["loss"], own["bits_per_byte"]] for name, own in sets.items()]
         draw = functools.partial(_draw_validation, results)
         sections.append(Section("Validation sets", [], draw, ["Set", "Tokens", "Loss", "Bits per byte"], rows))
+    sections += context_sections(results)
     if results.samples:
         texts = [f"[{own['prompt']}]{own['text']}" if own["prompt"] else own["text"] for own in results.samples]
         why = "The last model goes on from the starts of held-out documents, in brackets. `ddpipe sample` writes more."
@@ -67,14 +69,20 @@ def run_report(run: Run, site: Site) -> Report:
         rows = [[name, score_text(own), own["examples"], own["shots"], own["truncated"]] for name, own in tasks.items()]
         means = results.scores.get("means", {})
         rows += [[f"Mean: {name}", score_text(own), None, None, None] for name, own in means.items()]
-        sections.append(
-            Section("Scores", header=["Task", "Score ± standard error", "Examples", "Shots", "Truncated"], rows=rows)
-        )
+        header = ["Task", "Score ± standard error", "Examples", "Shots", "Truncated"]
+        for name, scores in results.before.items():
+            header.append(MODELS[name])
+            for row, group, task in zip(
+                rows, ["tasks"] * len(tasks) + ["means"] * len(means), [*tasks, *means], strict=True
+            ):
+                row.append(score_text(scores[group][task]) if task in scores[group] else None)
+        sections.append(Section("Scores", header=header, rows=rows))
     return Report(f"Run {run.name}", facts, [*sections, ledger_section(results.plan)], results.plan.warnings)
 
 
 def score_text(own: dict[str, Any]) -> str:
-    return f"{100 * own['score']:.1f}" + ("" if own.get("stderr") is None else f" ± {100 * own['stderr']:.1f}")
+    text = f"{100 * own['score']:.1f}" + ("" if own.get("stderr") is None else f" ± {100 * own['stderr']:.1f}")
+    return text + (f" (log p {own['log_probability']:.1f})" if "log_probability" in own else "")
 
 
 def _draw_loss(results: Results, figure: Any) -> None:

@@ -12,10 +12,11 @@ import numpy as np
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.tokenizer import TokenizerSpec, resolve_tokenizer
 from ddpipe.errors import UserError
+from ddpipe.layout.holdout import longest_held_out
 from ddpipe.recipe import Recipe, Site, override
 from ddpipe.recipe.training import Branch
 from ddpipe.runs.checkpoints import Checkpoints
-from ddpipe.runs.models import model_config, peak_lr, run_config
+from ddpipe.runs.models import model_config, peak_lr, pretrained_config, run_config
 from ddpipe.runs.run import Run, all_runs, find_run
 from ddpipe.schedule.plan import Ancestor, Plan
 from ddpipe.schedule.rates import in_steps, rates_of
@@ -94,7 +95,7 @@ def _check_alike(recipe: Recipe, parent: Run, site: Site) -> None:
     positions = {"rope_base", "rope_scaling"}
     if recipe.model.model_dump(exclude=positions) != parent.recipe.model.model_dump(exclude=positions):
         ours, theirs = model_config(recipe.model, spec.vocab_size, 1), run_config(parent, site)
-        shape = theirs.model_dump(exclude={*positions, "max_length", "chat_template"})
+        shape = {key: own for key, own in theirs if key not in {*positions, "max_length", "chat_template", "base"}}
         if differing := [
             f"{key} {own}, not {getattr(ours, key)}" for key, own in shape.items() if getattr(ours, key) != own
         ]:
@@ -122,7 +123,12 @@ def _check_read_alike(recipe: Recipe, ancestors: list[Run]) -> None:
 
 def warnings_on(recipe: Recipe, plan: Plan, site: Site) -> list[str]:
     """The plan's own, and those that depend on how it is trained. Raises if the learning rates do not fit it."""
-    return [*plan.warnings, *_on_training(recipe, plan), *_on_earlier_runs(recipe, plan, site)]
+    return [
+        *plan.warnings,
+        *_on_training(recipe, plan),
+        *_on_context(recipe, plan, site),
+        *_on_earlier_runs(recipe, plan, site),
+    ]
 
 
 def _on_training(recipe: Recipe, plan: Plan) -> Iterator[str]:
@@ -139,6 +145,25 @@ def _on_training(recipe: Recipe, plan: Plan) -> Iterator[str]:
         yield "train.cooldown has no effect without `train.lr_schedule: wsd`."
     if late := [str(step) for step in train.milestones if step > plan.steps and not train.branch]:
         yield f"The run ends at step {plan.steps:,}, before the milestones {', '.join(late[:9])}."
+
+
+def _on_context(recipe: Recipe, plan: Plan, site: Site) -> Iterator[str]:
+    store, model, longest = Store.of(site), recipe.model, plan.max_length
+    if plan.ledger.held_out and (reach := longest_held_out(store, plan.snapshot, recipe.data.holdout)) < longest:
+        yield (
+            f"The longest held-out document has {reach:,} tokens, so no score shows what rows of {longest} teach. "
+            "Raise data.holdout, or add long documents to eval.validation."
+        )
+    if not model.from_pretrained or plan.ancestors:
+        return
+    old, new = pretrained_config(model.from_pretrained), model_config(model, 1, longest)
+    stretch = [(own.rope_scaling or {}).get("factor", 1) for own in (old, new)]
+    covered = old.max_length * stretch[1] / stretch[0]
+    if longest > covered and new.rope_base < 0.9 * (base := old.base_for(round(longest * old.max_length / covered))):
+        yield (
+            f"Rows of {longest} outgrow the {old.max_length} positions of {model.from_pretrained}, and its RoPE is not "
+            f"stretched to fit. Set model.rope_base to {float(f'{base:.2g}'):.0f} or more, or give model.rope_scaling."
+        )
 
 
 def _on_changed_documents(plan: Plan, earlier: list[Plan]) -> Iterator[str]:

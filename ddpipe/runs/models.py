@@ -7,7 +7,7 @@ from typing import Any
 
 from ddpipe.errors import UserError
 from ddpipe.model.config import PRESETS, ModelConfig
-from ddpipe.model.hub import hub_config, need_file
+from ddpipe.model.hub import base_of, check_weights, hub_config, need_file
 from ddpipe.model.huggingface import checked_scaling
 from ddpipe.recipe import Recipe, Site
 from ddpipe.recipe.training import DEFAULT_PRESET, ModelSettings
@@ -32,10 +32,17 @@ def model_config(settings: ModelSettings, vocab_size: int, max_length: int) -> M
         config = ModelConfig.preset(settings.preset or DEFAULT_PRESET, vocab_size, max_length)
         size = settings.width or config.width, settings.layers or config.layers
         config = config.resized(*size, settings.heads, settings.kv_heads, settings.tied)
-    return _with_positions(config, settings, max_length)
+        config = config.as_qwen3() if settings.architecture == "qwen3" else config
+    return with_positions(config, settings, max_length)
 
 
-def _with_positions(config: ModelConfig, settings: ModelSettings, max_length: int) -> ModelConfig:
+def with_positions(config: ModelConfig, settings: ModelSettings, max_length: int) -> ModelConfig:
+    if config.window and max_length > config.window:
+        raise UserError(
+            f"the model attends through a sliding_window of {config.window} tokens, which ddpipe cannot apply to "
+            f"rows of {max_length}. Use rows of at most {config.window}. Or, to lengthen its attention, give a copy of "
+            "the model whose config.json has `sliding_window: null`."
+        )
     changes: dict[str, Any] = {
         "max_length": max(config.max_length, max_length),
         "rope_base": settings.rope_base or config.rope_base,
@@ -107,8 +114,32 @@ def run_config(run: Run, site: Site) -> ModelConfig:
         if saved := next(filter(None, map(checkpoints.manifest, checkpoints.steps())), None):
             # A branch may move its positions, as for longer rows.
             moved = {key: value for key, value in run.recipe.model if value != getattr(own.recipe.model, key)}
-            return _with_positions(saved.config, ModelSettings.model_construct(**moved), longest)
-    return model_config(run.recipe.model, Plan.load(store, run.plan).tokenizer.vocab_size, longest)
+            return with_positions(saved.config, ModelSettings.model_construct(**moved), longest)
+    settings = run.recipe.model.model_copy(update={"from_pretrained": run.source})
+    config = model_config(settings, Plan.load(store, run.plan).tokenizer.vocab_size, longest)
+    return (
+        config.model_copy(update={"base": base_of(run.source)})
+        if run.source and not is_checkpoint(run.source)
+        else config
+    )
+
+
+def starting_model(run: Run, site: Site) -> str | None:
+    """Where the run's first weights lie, unless they are random or gone."""
+    if not run.continues:
+        return run.source
+    if not (parents := run.lineage(Store.of(site))[1:]):
+        return None
+    checkpoints = Checkpoints(parents[0], site)
+    folder = checkpoints.model(run.parent_step or max(checkpoints.steps(marked=True), default=0))
+    return str(folder) if folder else None
+
+
+def check_model(recipe: Recipe) -> None:
+    """All that can be known about the model before the corpus is tokenized."""
+    model_config(recipe.model, 1, recipe.layout.max_length)
+    if (name := recipe.model.from_pretrained) and not is_checkpoint(name):
+        check_weights(name)
 
 
 def starts_as_before(store: Store, run: Run) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 from pydantic import BaseModel
 
 from ddpipe.errors import UserError
-from ddpipe.model.hub import need_file, weight_files
+from ddpipe.model.hub import need_file, pinned, weight_files
 from ddpipe.recipe import Recipe, Site
 from ddpipe.recipe.ids import make_id
 from ddpipe.runs.checkpoints import MANIFEST, file_id, is_checkpoint
@@ -29,6 +29,8 @@ class Run(BaseModel):
     """The name of the run whose checkpoint this one starts from: its parent."""
     parent_step: int | None = None
     """That checkpoint's step. None is the parent's last."""
+    pretrained: str | None = None
+    """`model.from_pretrained`, with the revision that a hub model had when the run started."""
     tokens_before: int = 0
     """Those that its ancestors trained on, repeats included."""
     validation: str | None = None
@@ -63,6 +65,9 @@ class Run(BaseModel):
         )
         if earlier := store.find(_record(run.name), cls):
             run.finished, run.created, run.restarted = earlier.finished, earlier.created, run.created
+            run.pretrained = earlier.pretrained
+        elif recipe.model.from_pretrained and not continues:
+            run.pretrained = pinned(recipe.model.from_pretrained)
         run.save(store)
         return run
 
@@ -90,6 +95,11 @@ class Run(BaseModel):
         while (name := runs[-1].continues) and (earlier := store.find(_record(name), type(self))):
             runs.append(earlier)
         return runs
+
+    @property
+    def source(self) -> str | None:
+        """The pretrained model that it, or its first ancestor, started from."""
+        return self.pretrained or self.recipe.model.from_pretrained
 
     @property
     def name(self) -> str:
@@ -206,7 +216,11 @@ class Outcome(BaseModel):
 
 
 def evaluation_id(run: Run) -> str:
-    return make_id(run.recipe.eval.model_dump(mode="json", include={"tasks", "shots", "limit"}))
+    return make_id(
+        run.recipe.eval.model_dump(
+            mode="json", include={"tasks", "shots", "limit", *["before"] * run.recipe.eval.before}
+        )
+    )
 
 
 def is_done(store: Store, run: Run, export: bool = True) -> bool:

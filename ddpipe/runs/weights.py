@@ -14,8 +14,9 @@ from torch import Tensor
 from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.errors import UserError
 from ddpipe.model import hub
-from ddpipe.model.export import check_replaceable, export
-from ddpipe.model.huggingface import weight_names
+from ddpipe.model.config import Base
+from ddpipe.model.export import check_replaceable, export, regrouped
+from ddpipe.model.huggingface import BY_HEAD, their_parts
 from ddpipe.model.transformer import Transformer
 from ddpipe.runs.checkpoints import TOKENIZER, file_id, is_checkpoint, read_manifest
 from ddpipe.store.files import FORMAT, replacing
@@ -61,8 +62,8 @@ def load_model(folder: Path) -> tuple[Transformer, TokenizerSpec, bytes]:
     return model.eval(), manifest.tokenizer, _checked(folder, TOKENIZER)[0].read_bytes()
 
 
-# Older Llamas saved their rotary frequencies, and a router with one expert has nothing to choose.
-_WITHOUT_EFFECT = ("rotary_emb.inv_freq", "mlp.gate.weight")
+# Older models saved their rotary frequencies and masks, and a router with one expert has nothing to choose.
+_WITHOUT_EFFECT = ("rotary_emb.inv_freq", "attention.bias", "attention.masked_bias", "mlp.gate.weight")
 
 
 def pretrained_weights(name: str) -> dict[str, Tensor]:
@@ -76,19 +77,25 @@ def pretrained_weights(name: str) -> dict[str, Tensor]:
             stored |= load_file(path)
         except SafetensorError as error:
             raise UserError(f"{path} is damaged ({error}); copy or download it again") from None
-    if config.tied and "lm_head.weight" in stored:
-        head = stored.pop("lm_head.weight")
-        if not torch.equal(head, stored.setdefault("model.embed_tokens.weight", head)):
+    [head_name], [table_name] = (their_parts(config, f"{ours}.weight", 0) for ours in ("head", "embedding"))
+    if "lm_head.weight" in stored:  # transformers also takes this name for GPT-NeoX's
+        stored[head_name] = stored.pop("lm_head.weight")
+    if config.tied and head_name in stored:
+        head = stored.pop(head_name)
+        if not torch.equal(head, stored.setdefault(table_name, head)):
             raise UserError(f"{name} has a head of its own; set tie_word_embeddings to false in its config.json")
 
     def take(part: str, shape: tuple[int, ...]) -> Tensor:
         if part not in stored or stored[part].shape != shape:
             raise UserError(f"{name} has no weight {part} of the shape {shape}, as its config.json needs")
-        return stored.pop(part)
+        weight = stored.pop(part)
+        return regrouped(weight, config.heads, 3) if BY_HEAD in part else weight
 
+    with torch.device("meta"):
+        shapes = {ours: weight.shape for ours, weight in Transformer(config).state_dict().items()}
     weights = {
-        ours: torch.cat([take(part, shape) for part, shape in parts.items()])
-        for ours, parts in weight_names(config).items()
+        ours: torch.cat([take(part, (rows, *shape[1:])) for part, rows in their_parts(config, ours, shape[0]).items()])
+        for ours, shape in shapes.items()
     }
     if unused := [part for part in stored if not part.endswith(_WITHOUT_EFFECT)]:
         raise UserError(f"{name} has the weight {unused[0]}, which its config.json has no place for")
@@ -112,6 +119,11 @@ def _vocabulary(tokenizer: dict[str, Any]) -> dict[str, int]:
     return dict(pieces) | {token["content"]: token["id"] for token in tokenizer.get("added_tokens", [])}
 
 
-def export_checkpoint(checkpoint: Path, folder: Path, dtype: str = "float32") -> dict[str, Any]:
+def export_checkpoint(
+    checkpoint: Path, folder: Path, dtype: str = "float32", card: str | None = None, base: Base | None = None
+) -> dict[str, Any]:
+    """`base` is for a continued model whose checkpoint does not hold its own."""
     check_replaceable(folder)
-    return export(*load_model(checkpoint), folder, dtype)
+    model, spec, tokenizer_json = load_model(checkpoint)
+    model.config = model.config.model_copy(update={"base": model.config.base or base})
+    return export(model, spec, tokenizer_json, folder, dtype, card)

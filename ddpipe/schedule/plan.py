@@ -79,6 +79,7 @@ class Plan(BaseModel, validate_by_name=True, serialize_by_alias=True):
     average_context_length: float
     warnings: list[str] = []
     ancestors: list[Ancestor] = []
+    lead: str = "previous"
     passes_before: int = 0
     """The most times that a branch's ancestors trained on any token."""
     replays: bool = False

@@ -1,5 +1,6 @@
 """The metrics that MLflow gets, under their names there. Its UI makes a section of each part before a slash."""
 
+import itertools
 import math
 import re
 import shutil
@@ -49,7 +50,17 @@ def of_scores(scores: Record) -> dict[str, float]:
         for name, result in scores.get(key, {}).items():
             values[f"{group}/{plain(name)}"] = result["score"]
             values[f"score_errors/{plain(name)}"] = result.get("stderr")
+    values["scores/ruler_log_probability"] = scores.get("tasks", {}).get("ruler", {}).get("log_probability")
     return _numbers(values)
+
+
+def by_length(models: Mapping[str, Record]) -> dict[int, dict[str, float]]:
+    """Each model's measures of long context, to be logged with the length as their step."""
+    found: dict[int, dict[str, float]] = {}
+    for (model, scores), task in itertools.product(models.items(), ("context_gain", "copy")):
+        for length, own in scores.get(task, {}).get("by_length", {}).items():
+            found.setdefault(int(length), {})[f"{task}_by_length/{model}"] = own["loss"]
+    return found
 
 
 def plain(name: str) -> str:

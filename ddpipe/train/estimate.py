@@ -82,7 +82,7 @@ class Estimate:
         moved = queries * (ranks > 1 or (self.work.masked and not self.gpu.cuda))
         # The norms' inputs, the matmuls' inputs and the gate's two halves. A norm of queries keeps the values too.
         normed = 2 * width + model.qk_norm * (queries + keys)
-        dense = normed + 2 * width + 3 * model.hidden + model.qk_norm * keys * bool(ranks > 1 or tile)
+        dense = normed + 2 * width + (2 + model.gated) * model.hidden + model.qk_norm * keys * bool(ranks > 1 or tile)
         # Unfused, the gate keeps its result too, and a norm keeps fp32 copies.
         extra = 0 if setup.compiled else model.hidden + normed * ((4 if model.norm == "layer" else 8) / size - 1)
         full, light = attention + moved + dense + extra, attention + moved + width

@@ -84,7 +84,7 @@ class Loader:
             )
         read, at = self.rows.tokens(spans)
         inputs, targets = _shifted(read, at, int(spans.length[0]))
-        inputs[spans.first, 0] = plan.tokenizer.start
+        inputs[spans.first | (plan.lead == "start"), 0] = plan.tokenizer.start
         sources = self._sources[spans.shard[:: length // inputs.shape[1]]].tolist()
         tensors = _tensor(inputs, length), _tensor(targets, length)
         return Batch(step, *tensors, plan.tokens_per_step, length, sources=tuple(sources), shared_by=shared_by)
@@ -99,7 +99,7 @@ class Loader:
         for at, lead, count in zip(edges.tolist(), leads.tolist(), spans.length.tolist(), strict=True):
             inputs[at : at + count] = tokens[lead : lead + count]
             targets[at : at + count] = tokens[lead + 1 : lead + 1 + count]
-        inputs[edges[spans.first]] = plan.tokenizer.start
+        inputs[edges[spans.first | (plan.lead == "start")]] = plan.tokenizer.start
         padded = plan.kind == "best-fit"
         count = int(self.rows.spans(step).length.sum()) if padded else plan.tokens_per_step
         batch = Batch(step, _tensor(inputs, length), _tensor(targets, length), count, length, shared_by=shared_by)

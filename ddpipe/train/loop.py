@@ -117,7 +117,7 @@ def _start(stepper: Stepper, run: Run, plan: Plan, site: Site) -> int:
         log.info(f"Continuing from the weights{' and optimizer state' * bool(updates)} of {run.continues}.")
         return updates
     weights: Iterable[tuple[str, Tensor]] = first_weights(stepper.model, run.recipe.seed, world.device)
-    if name := run.recipe.model.from_pretrained:
+    if name := run.source:
         check_tokenizer(name, tokenizer_json(store, plan.tokenizer))
         log.info("Starting from the weights of %s.", name)
         weights = pretrained_weights(name).items()

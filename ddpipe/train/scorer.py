@@ -10,8 +10,9 @@ import orjson
 
 from ddpipe.data.tokenizer import Tokenizer, load_tokenizer
 from ddpipe.eval.generation import continuation, until_end
-from ddpipe.eval.held_out import Texts, run_texts, score_held_out, score_texts
+from ddpipe.eval.held_out import score_held_out, score_texts
 from ddpipe.eval.loading import language_model
+from ddpipe.eval.texts import Texts, run_texts
 from ddpipe.ranks import rows
 from ddpipe.recipe import Site
 from ddpipe.runs import metrics

@@ -128,11 +128,12 @@ def test_deploying_again_replaces_the_schedule_and_keeps_a_pause(up, tmp_path, c
     assert up.prefect(f"deployments/{made['id']}", "GET")["schedules"] == deployment["schedules"]
 
 
-def test_a_branch_is_linked_to_its_parent_and_scored_on_its_own_set(up, tmp_path, corpus):
+def test_a_branch_is_linked_to_its_parent_and_scored_beside_it(up, tmp_path, corpus):
     train = {"optimizer": "muon", "lr_schedule": "wsd", "cooldown": 0}
     with up.run(write_recipe(tmp_path, "trunk", corpus, 8, train=train)) as command:
         trunk = command.result()
     sets = {"validation": {"legal": str(write(tmp_path / "legal.txt", "So ordered."))}, "every": 4}
+    sets |= {"before": True, "tasks": ["copy"], "limit": 2}
     train |= {"cooldown": 8, "branch": {"run": trunk["run"]}}
     with up.run(write_recipe(tmp_path, "twig", corpus, 8, train=train, eval=sets)) as command:
         twig = command.result()
@@ -140,4 +141,11 @@ def test_a_branch_is_linked_to_its_parent_and_scored_on_its_own_set(up, tmp_path
     assert (tags["mlflow.parentRunId"], tags["ddpipe.parent_step"]) == (trunk["mlflow_run_id"], "8")
     assert [step for step, _ in up.history(twig["mlflow_run_id"], "validation/legal")] == [4, 8]
     assert twig["held_out_loss"] < trunk["held_out_loss"]
+    before = json.loads(Path(twig["run_dir"], "eval/before/scores.json").read_text())
+    assert before["held_out"]["loss"] == pytest.approx(trunk["held_out_loss"])
+    assert "Short-context loss changed by -0." in tags["context"]
+    assert up.history(twig["mlflow_run_id"], "copy_by_length/before") == [
+        (int(length), pytest.approx(own["loss"])) for length, own in before["copy"]["by_length"].items()
+    ]
+    assert "<h2>Context</h2>" in Path(twig["run_dir"], "report.html").read_text()
     assert list(ddpipe_json("dashboard", "twig", "--workspace", up.workspace)["runs"]) == [trunk["run"], twig["run"]]

@@ -6,17 +6,25 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file, save_file
 
+from ddpipe.data.tokenizer import BUILTIN, find_tokenizer
 from ddpipe.errors import UserError
+from ddpipe.eval import loading
+from ddpipe.jobs.init import suggest_recipe
+from ddpipe.jobs.pipeline import choose_run, plan_recipe
+from ddpipe.model import hub
 from ddpipe.model.transformer import Transformer
-from ddpipe.recipe import load_recipe
+from ddpipe.recipe import load_recipe, override, parse_recipe
+from ddpipe.recipe.data import Data
 from ddpipe.recipe.training import ModelSettings
+from ddpipe.runs.branches import warnings_on
 from ddpipe.runs.models import model_config
 from ddpipe.runs.weights import check_tokenizer, load_model, load_weights, pretrained_weights
 from ddpipe.runs.weights import export_checkpoint as export
 from tests.eval.helpers import END, TOKENIZER, checkpoint_in, encode, plain_logits, slow_line
-from tests.helpers import ddpipe, ddpipe_json, write
+from tests.helpers import ddpipe, ddpipe_json, recipe_for, write
 
 ROOT = Path(__file__).parents[2]
 
@@ -27,8 +35,8 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def found(folder, peers):
-    command = [sys.executable, "-m", "tests.model.peer_huggingface", folder]
+def found(folder, peers, corpus):
+    command = [sys.executable, "-m", "tests.model.peer_huggingface", folder, corpus]
     done = subprocess.run(command, env=peers | {"HF_HUB_OFFLINE": "1"}, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
@@ -49,25 +57,115 @@ def config_of(name, max_length=128, vocab_size=4096, **settings):
     return model_config(ModelSettings(from_pretrained=str(name), **settings), vocab_size, max_length)
 
 
-@pytest.mark.parametrize("name", ["tied", "linear", "yarn", "llama3"])
-def test_a_llama_has_the_logits_of_transformers_after_import_and_after_export(name, found, folder):
-    assert found[f"import {name}"] < 1e-4 and found[f"export {name}"] < 1e-4
-    assert json.loads((folder / f"{name}-export/config.json").read_text())["model_type"] == "llama"
+LLAMAS = ["tied", "linear", "yarn", "llama3"]
+
+
+@pytest.mark.parametrize(
+    "name", [*LLAMAS, "mistral", "qwen2", "qwen3", "smollm3", "olmo2", "gpt_neox", "sequential-neox"]
+)
+def test_each_family_has_the_logits_of_transformers_on_import_and_after_training(name, found, folder):
+    assert found[f"import {name}"] < 1e-4 and found[f"export {name}"] < 1e-4 and found[f"moved {name}"]
+    assert len(set(found[f"count {name}"])) == 1
+    before, after = (json.loads((folder / own / "config.json").read_text()) for own in (name, f"{name}-export"))
+    assert all(after[key] == before[key] for key in ("model_type", "architectures", "bos_token_id", "eos_token_id"))
+
+
+def test_an_export_keeps_its_bases_tokenizer_and_generation_settings(found, folder):
+    before, after = folder / "qwen2", folder / "qwen2-export"
+    for name in ("tokenizer.json", "generation_config.json", "chat_template.jinja"):
+        assert (after / name).read_bytes() == (before / name).read_bytes()
+    settings = (before / "tokenizer_config.json").read_text()
+    assert (after / "tokenizer_config.json").read_text() == settings.replace(": 256", ": 512") != settings
+
+
+def test_a_continued_model_is_prompted_as_its_base_and_so_is_its_export(found, folder, llama):
+    names = [llama, found["checkpoint tied"], folder / "tied-export", folder / "paper", folder / "paper-export"]
+    assert [loading.load(str(name), torch.device("cpu")).start for name in names] == [[], [], [], [END], [END]]
+
+
+def test_a_start_marker_that_only_the_tokenizers_settings_add_is_used_in_training_and_scoring(llama, corpus):
+    data = Data(tokenizer=str(llama), sources=[{"path": str(corpus)}])
+    assert find_tokenizer(data)[0].start == END  # it names a bos_token, but does not add it
+    settings = llama / "tokenizer_config.json"
+    write(settings, json.dumps(json.loads(settings.read_text()) | {"add_bos_token": True}))
+    assert [find_tokenizer(data)[0].start] == loading.load(str(llama), torch.device("cpu")).start == encode("a")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model_type": "mistral"},
+        {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1},
+        {"model_type": "qwen3", "layer_types": ["full_attention", "sliding_attention"]},
+        {"model_type": "smollm3", "use_sliding_window": True, "sliding_window": 4096},
+    ],
+    ids=lambda changes: changes["model_type"],
+)
+def test_a_sliding_window_is_refused_once_rows_outgrow_it(changes, llama):
+    assert config_of(configured(llama, **changes), 4096).window == 4096
+    with pytest.raises(UserError, match="sliding_window of 4096"):
+        config_of(llama, 8192)
+
+
+def test_a_model_without_safetensors_is_refused_before_the_corpus_is_tokenized(llama, corpus, site):
+    (llama / "model.safetensors").rename(llama / "pytorch_model.bin")
+    recipe = parse_recipe({"data": {"sources": [{"path": str(corpus)}]}, "model": {"from_pretrained": str(llama)}})
+    with pytest.raises(UserError, match="no safetensors weights"):
+        choose_run(recipe, site)
+    assert not (site.workspace / "shards").exists()
+
+
+@pytest.mark.parametrize(
+    ("positions", "warned"),
+    [({}, True), ({"rope_base": 20_000}, True), ({"rope_base": 45_000}, False)]
+    + [({"rope_scaling": {"rope_type": "yarn", "factor": factor}}, factor < 4) for factor in (2, 4)],
+)
+def test_plan_warns_of_rows_that_outgrow_the_positions(positions, warned, llama, corpus, site):
+    recipe = recipe_for(corpus, layout__max_length=1024, model__preset=None, model__from_pretrained=str(llama))
+    recipe = override(recipe, {f"model.{key}": value for key, value in positions.items()})
+    warnings = warnings_on(recipe, plan_recipe(recipe, site), site)
+    assert any("outgrow the 256 positions" in warning for warning in warnings) == warned
+
+
+def test_init_writes_an_extension_that_the_corpus_can_supply(llama, corpus, site, tmp_path):
+    def suggested(path):
+        return load_recipe(write(tmp_path / "r.yaml", suggest_recipe(str(path), site, None, None, str(llama))))
+
+    recipe = suggested(corpus)
+    plan = plan_recipe(recipe, site)
+    assert (plan.max_length, recipe.layout.lead, recipe.eval.before) == (1024, "previous", True)
+    assert 0.3 < sum(steps for length, steps in plan.bucket_steps.items() if length <= 256) / plan.steps < 0.5
+    assert not [own for own in warnings_on(recipe, plan, site) if "outgrow" in own or "longest held-out" in own]
+    settings = llama / "tokenizer_config.json"
+    write(settings, json.dumps(json.loads(settings.read_text()) | {"add_bos_token": True}))
+    assert suggested(corpus).layout.lead == "start"
+    with pytest.raises(UserError, match="fewer than 20 documents of 512"):
+        suggested(corpus / "paragraphs.jsonl")
+
+
+def test_the_card_tells_of_the_run_and_names_no_path(found, folder, tmp_path):
+    ddpipe_json("export", found["checkpoint olmo2"], tmp_path / "export")
+    card = (tmp_path / "export/README.md").read_text()
+    assert yaml.safe_load(card.split("---")[1])["library_name"] == "transformers"
+    assert "| olmo2 |" in card and "| 512 | 50.0% |" in card and "| corpus | 1,024 |" in card
+    assert str(folder.parent) not in card
 
 
 def test_the_comparison_notices_wrong_positions(found):
     assert found["unscaled"] > 0.1
 
 
-@pytest.mark.parametrize("name", ["paper", "no-qk-norm", "reshaped"])
+@pytest.mark.parametrize("name", ["paper", "no-qk-norm", "reshaped", "as-qwen3"])
 def test_an_export_with_a_padded_vocabulary_matches_at_the_last_position(name, found):
     assert found[f"export {name}"] < 1e-4
 
 
-def test_an_exports_tokenizer_starts_a_prompt_as_training_did(found, folder):
-    prompt = [END, *encode("Hello, world")]
-    assert found["ids"] == prompt and found["chat"] == "Hi!"
-    assert slow_line(prompt, plain_logits(folder / "paper"), TOKENIZER.decode, END, 5) in found["text"][12:]
+def test_an_exports_tokenizer_adds_nothing_that_the_original_does_not(found, folder):
+    """llama.cpp's converter knows a tokenizer by the ids that it gives."""
+    prompt = encode("Hello, world")
+    assert found["ids"] == [prompt, prompt] and found["chat"] == "Hi!"
+    assert (folder / "paper-export/tokenizer.json").read_bytes() == BUILTIN.read_bytes()
+    assert slow_line([END, *prompt], plain_logits(folder / "paper"), TOKENIZER.decode, END, 5) in found["text"][25:]
 
 
 def test_an_export_imports_as_the_same_function(tmp_path):
@@ -145,16 +243,20 @@ def test_another_vocabulary_of_the_same_size_is_refused(llama):
         check_tokenizer(str(llama), json.dumps(tokenizer).encode())
 
 
-def test_an_export_replaces_only_an_earlier_export(tmp_path):
-    checkpoint = checkpoint_in(tmp_path / "checkpoint", 128)
-    export(checkpoint, tmp_path / "export")
+def test_an_export_replaces_only_what_an_earlier_export_wrote(tmp_path):
+    checkpoint, card = checkpoint_in(tmp_path / "checkpoint", 128), tmp_path / "export/README.md"
+    export(checkpoint, tmp_path / "export", card="first")
+    notes = write(tmp_path / "export/LICENSE", "mine")
     assert ddpipe_json("export", checkpoint, tmp_path / "export", "--dtype", "bfloat16")["path"]
     assert load_file(tmp_path / "export/model.safetensors")["lm_head.weight"].dtype == torch.bfloat16
-    notes = write(tmp_path / "export/README.md", "mine")
-    for target in (tmp_path / "export", checkpoint, notes):
+    assert "ddpipe" in card.read_text()
+    write(card, "edited")
+    for _ in range(2):
+        export(checkpoint, tmp_path / "export", card="third")
+    for target in (tmp_path, checkpoint, notes):
         with pytest.raises(UserError, match="give a new or empty folder"):
             export(checkpoint, target)
-    assert notes.read_text() == "mine" and load_weights(checkpoint)
+    assert (notes.read_text(), card.read_text()) == ("mine", "edited") and load_weights(checkpoint)
     done = ddpipe("export", tmp_path / "export", tmp_path / "other")
     assert done.returncode == 2 and "not a whole ddpipe checkpoint" in done.stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint", "export"]
@@ -178,12 +280,19 @@ def test_the_context_extension_recipe_continues_a_model(start, llama, corpus, tm
 
 
 @pytest.mark.slow
-def test_smollm2_has_the_logits_of_transformers_after_import_and_after_training(corpus, peers, tmp_path):
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-14m"])
+def test_a_real_model_has_the_logits_of_transformers_and_keeps_its_revision_and_files(name, corpus, peers, tmp_path):
     code = (
-        "import sys, pathlib; from benchmarks.huggingface import smol;"
-        "print(max(smol(*map(pathlib.Path, sys.argv[1:]), length=64).values()))"
+        "import sys, pathlib; from benchmarks.huggingface import continued;"
+        "print(max(continued(sys.argv[1], *map(pathlib.Path, sys.argv[2:]), length=64).values()))"
     )
-    command = [sys.executable, "-c", code, tmp_path / "smol", corpus]
+    command = [sys.executable, "-c", code, name, tmp_path / "real", corpus]
     done = subprocess.run(command, env=peers, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert float(done.stdout) < 1e-4
+    original = hub.need_file(name, "config.json").parent
+    [record] = tmp_path.glob("real/workspace/runs/*/run.json")
+    assert f"{name}@{original.name}" in record.read_text()
+    for file in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        assert (tmp_path / "real/export" / file).read_bytes() == hub.need_file(name, file).read_bytes()
+    assert f"base_model: {name}" in (tmp_path / "real/export/README.md").read_text()

@@ -56,6 +56,21 @@ def test_every_target_follows_its_own_input_once_and_the_ledger_adds_up(name, se
         assert plan.sources["long"].trained == pytest.approx(0.75 * ledger.trained, abs=4 * 256)
 
 
+@pytest.mark.parametrize("name", ["decompose", "cut", "concat-masked", "best-fit"])
+def test_lead_start_puts_the_marker_before_every_piece_and_changes_nothing_else(name, counted, site):
+    recipe = counted()[1]
+    plain, led = (
+        served(plan_recipe(recipe(**LAYOUTS[name], layout__lead=own), site), site) for own in ("previous", "start")
+    )
+    assert any((batch.inputs[:, 0] != START).any() for batch in plain)
+    for before, after in zip(plain, led, strict=True):
+        firsts = (
+            before.position_ids == 0 if before.position_ids is not None else torch.arange(before.inputs.size(1)) == 0
+        )
+        assert after.targets.equal(before.targets)
+        assert after.inputs.equal(torch.where(firsts & (before.targets >= 0), START, before.inputs))
+
+
 @pytest.mark.parametrize("name", ["decompose", "spread", "cut"])
 def test_no_decomposed_row_crosses_a_document(name, counted, site):
     for batch in served(plan_recipe(counted()[1](**LAYOUTS[name]), site), site):

@@ -42,7 +42,7 @@ def test_other_machines_resume_from_the_store(recipe, machine, site):
 
     model = ["model.json", "tokenizer.json", "weights-00000.safetensors"]
     assert stored(machine("a"), result.run_dir) == {
-        *("run.json", "metrics.jsonl", "held_out.jsonl", "trainer.json"),
+        *("run.json", "metrics.jsonl", "held_out.jsonl", "trainer.json", "samples.json"),
         *(f"checkpoints/step-00000010/{name}" for name in [*model, "optimizer-00000.safetensors"]),
         *(f"checkpoints/step-00000012/{name}" for name in model),
     }

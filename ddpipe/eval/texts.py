@@ -1,0 +1,96 @@
+"""The documents that a model is scored on, in that model's tokens: a run's held-out ones, or those of any files."""
+
+import heapq
+import logging
+from collections.abc import Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+
+from ddpipe.data.listing import list_source
+from ddpipe.data.readers import read
+from ddpipe.data.tokenizer import load_tokenizer
+from ddpipe.errors import UserError
+from ddpipe.eval.language_model import Ids, LanguageModel
+from ddpipe.layout.holdout import HeldOut, held_out_documents, long_documents, validation_documents
+from ddpipe.recipe.data import Source
+from ddpipe.recipe.ids import content_id
+from ddpipe.runs.run import Run, StoredRun
+from ddpipe.schedule.plan import Plan
+from ddpipe.store.files import Store
+
+log = logging.getLogger(__name__)
+
+Text = StoredRun | Source
+SAMPLE_DOCUMENTS, SAMPLE_TOKENS = 4096, 2**20
+"""The most that is scored of files."""
+
+
+class Texts(NamedTuple):
+    held_out: list[HeldOut]
+    validation: list[HeldOut]
+    """Each set is a source."""
+
+
+def run_texts(store: Store, run: Run) -> Texts:
+    most = run.recipe.eval.held_out_tokens
+    validation = validation_documents(store, run.validation, most) if run.validation else []
+    return Texts(held_out_documents(store, run.corpus, run.recipe.data.holdout, most), validation)
+
+
+def run_name(text: Text) -> str | None:
+    return text.run.name if isinstance(text, StoredRun) else None
+
+
+def sample(model: LanguageModel, text: Text) -> Texts:
+    """Documents are chosen by their content, so that all models get the same."""
+    if isinstance(text, StoredRun):
+        return Texts(*(_in_tokens_of(model, text, documents) for documents in run_texts(*text)))
+    chosen = heapq.nsmallest(SAMPLE_DOCUMENTS, _read(text), key=_hash)
+    # By characters, about four to a token, of which a long document counts only so many.
+    count = np.searchsorted(np.cumsum([min(len(own), 2**15) for own in chosen]), 4 * SAMPLE_TOKENS) + 1
+    return Texts([_document(model, text.name, ids) for ids in model.encode(chosen[:count])], [])
+
+
+def longest(model: LanguageModel, text: Text, count: int) -> list[Ids]:
+    """Documents that fill the model's context, or else the longest that there are. They have no end marker."""
+    if isinstance(text, Source):
+        return list(model.encode(heapq.nlargest(count, _read(text), key=lambda own: (len(own), _hash(own)))))
+    found = long_documents(text.store, text.run.corpus, text.run.recipe.data.holdout, model.max_length + 1, count)
+    return [document.tokens[:-1] for document in _in_tokens_of(model, text, found)]
+
+
+def _in_tokens_of(model: LanguageModel, text: StoredRun, found: list[HeldOut]) -> list[HeldOut]:
+    spec = Plan.load(text.store, text.run.plan).tokenizer
+    if model.tokenizer_id == spec.id or not found:
+        return found
+    decode = load_tokenizer(text.store, spec).decode
+    encoded = model.encode([decode(document.tokens[:-1].tolist()) for document in found])
+    return [_document(model, own.source, ids) for own, ids in zip(found, encoded, strict=True)]
+
+
+def _document(model: LanguageModel, source: str, ids: Ids) -> HeldOut:
+    return HeldOut(source, np.append(ids, model.ends[0]))
+
+
+def _hash(text: str) -> str:
+    return content_id(text.encode(errors="replace"))
+
+
+def _read(source: Source) -> Iterator[str]:
+    good = bad = 0
+    for part in list_source(source)[0]:
+        with closing(read(part, source, None)) as records:
+            for _, record in records:
+                if isinstance(record, str) and record.strip():
+                    good += 1
+                    yield record
+                else:
+                    bad += 1
+    if not good:
+        raise UserError(
+            f"--text {source.path} holds no text. Records need a field `text`, and token files are not read."
+        )
+    if bad:
+        log.warning(f"{source.path}: {bad:,} records are empty or cannot be read. `ddpipe prepare` would list them.")

@@ -1,0 +1,96 @@
+"""What a run did to long and to short context, beside the model that it started from."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ddpipe.report.page import COLOURS, Section, legend, length_axis
+from ddpipe.report.results import Results
+
+MODELS = {"before": "Before", "untrained": "New RoPE, untrained", "after": "After"}
+SHORT = 512
+_SHORT_NAME = f"held-out, first {SHORT} tokens"
+_PANELS = {
+    "context_gain": ("tokens read", "loss on the same last tokens"),
+    "copy": ("distance", "loss on a copied passage"),
+}
+_COLOURS = dict(zip(MODELS, (COLOURS[7], COLOURS[1], COLOURS[0]), strict=True))
+
+
+def short_losses(scores: Mapping[str, Any]) -> dict[str, float]:
+    """On the starts of held-out documents, and on each validation set."""
+    held_out = scores.get("held_out", {})
+    found = {name: own["loss"] for name, own in held_out.get("validation", {}).items()}
+    if spans := [span for span in held_out.get("by_position", ()) if span["end"] <= SHORT]:
+        losses, tokens = ([span[key] for span in spans] for key in ("loss", "tokens"))
+        found = {_SHORT_NAME: float(np.average(losses, weights=tokens))} | found
+    return found
+
+
+def verdict(results: Results) -> str | None:
+    after, before = results.scores, results.before.get("before", {})
+    parts = []
+    if gain := after.get("context_gain"):
+        earlier = f" (before: {before['context_gain']['helps_up_to']:,})" if "context_gain" in before else ""
+        parts.append(f"more context helps up to {gain['helps_up_to']:,} tokens{earlier}")
+    old = short_losses(before)
+    if changes := [f"{loss - old[name]:+.3f} ({name})" for name, loss in short_losses(after).items() if name in old]:
+        parts.append(f"short-context loss changed by {' and '.join(changes)}")
+    sentence = ", and ".join(parts)
+    return f"{sentence[0].upper()}{sentence[1:]}." if sentence else None
+
+
+def context_sections(results: Results) -> list[Section]:
+    models = results.models
+    tasks = [task for task in _PANELS if task in results.scores]
+    short = {name: short_losses(scores) for name, scores in models.items()} if results.before else {}
+    if not tasks and not any(short.values()):
+        return []
+    rows: list[list[object]] = []
+    for task in tasks:
+        for length, last in results.scores[task]["by_length"].items():
+            found = [scores.get(task, {}).get("by_length", {}).get(length) for scores in models.values()]
+            row = [f"{task} at {length}", *(own and f"{own['loss']:.3f} ± {own['stderr']:.3f}" for own in found)]
+            rows.append([*row, *(own and _paired(last, own) for own in found[:-1])])
+    for name, loss in short.get("after", {}).items():
+        losses = [own.get(name) for own in short.values()]
+        rows.append([name, *losses, *(own and f"{loss - own:+.3f}" for own in losses[:-1])])
+    header = ["Loss", *(MODELS[name] for name in models), *(f"After, less {name}" for name in results.before)]
+    text = [
+        *filter(None, [verdict(results)]),
+        "Errors are standard errors over documents, paired where two models meet.",
+    ]
+    return [Section("Context", text, functools.partial(_draw, models, tasks, short), header, rows)]
+
+
+def _paired(after: Mapping[str, Any], before: Mapping[str, Any]) -> str | None:
+    if not 1 < len(after["losses"]) == len(before["losses"]):
+        return None
+    change = np.subtract(after["losses"], before["losses"])
+    return f"{change.mean():+.3f} ± {change.std(ddof=1) / len(change) ** 0.5:.3f}"
+
+
+def _draw(models: Mapping[str, Any], tasks: list[str], short: Mapping[str, dict[str, float]], figure: Any) -> None:
+    sets = list(short.get("after", ()))[:4]
+    panels = figure.subplots(1, len(tasks) + bool(sets), squeeze=False)[0]
+    for axes, task in zip(panels, tasks, strict=False):
+        for name, scores in models.items():
+            found = scores.get(task, {}).get("by_length", {})
+            lengths = list(map(int, found))
+            axes.plot(lengths, [own["loss"] for own in found.values()], ".-", color=_COLOURS[name], label=MODELS[name])
+        length_axis(
+            axes.xaxis, [1 << bit for bit in range(lengths[0].bit_length() - 1, (lengths[-1] - 1).bit_length() + 1)]
+        )
+        axes.set(xlabel=_PANELS[task][0], ylabel=_PANELS[task][1])
+    for at, (name, losses) in enumerate(short.items() if sets else ()):
+        places = np.arange(len(sets)) + (at - (len(short) - 1) / 2) / 8
+        panels[-1].plot(
+            places, [losses.get(own, np.nan) for own in sets], "o", color=_COLOURS[name], label=MODELS[name]
+        )
+    if sets:
+        panels[-1].set_xticks(range(len(sets)), [name.replace(", ", ",\n") for name in sets])
+        panels[-1].set(ylabel="short-context loss", xlim=(-0.5, len(sets) - 0.5))
+    if len(models) > 1:
+        legend(figure, panels[0])
