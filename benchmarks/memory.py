@@ -101,6 +101,7 @@ def fake_h100s(ranks, mode):
             patch.object(torch.nn.Module, "to_empty", to_empty),
             patch.object(device_mesh, "init_device_mesh", unset_fake_temporarily()(device_mesh.init_device_mesh)),
             patch.object(ModelConfig, "loss_chunk", lambda config, cuda: chunk(config, True)),
+            patch.object(World, "gather", lambda _, value: [value]),
             patch.object(steppers, "this_machine", lambda *_: GPUS["h100"]),
             patch.object(compile_fx, "compile_fx", partial(compile_fx.compile_fx, inner_compile=mode.fused)),
             torch._inductor.config.patch(force_disable_caches=True),

@@ -76,19 +76,28 @@ def plan(
     from ddpipe.jobs.pipeline import plan_or_outlook, plan_recipe
     from ddpipe.report.bill import Bill, Rental
     from ddpipe.report.plan import plan_report, plan_summary
+    from ddpipe.runs.models import check_model
     from ddpipe.train.gpus import gpu_named
     from ddpipe.train.launch import time_steps
     from ddpipe.train.setup import check_ranks
 
     rental = Rental(gpus or site.nproc or 1, gpu_named(gpu or "h100")) if gpus or gpu else None
-    for count in filter(None, (rental and rental.gpus, site.nproc)):
-        check_ranks(recipe.schedule.tokens_per_step, recipe.layout.max_length, count, site)
+    step = recipe.schedule.tokens_per_step, recipe.layout.max_length
+    if rental:  # the groups are then meant for those GPUs, and all that are here may be timed
+        check_ranks(*step, rental.gpus, site)
+    here = site.model_copy(
+        update={"shard_group": None, "ranks_per_row": None} if rental else {"nproc": site.nproc or 1}
+    )
+    if site.nproc or (calibrate and not rental):
+        check_ranks(*step, here.nproc or 1, here)
+    if not recipe.train.branch:
+        check_model(recipe)
     with progress() as update:
         planned = (plan_or_outlook if rental else plan_recipe)(recipe, site, update)
         bill = Bill.of(recipe, planned, site, rental)
         if calibrate:
             work = replace(bill.works["concat-masked"], steps=planned.bucket_steps)
-            bill = replace(bill, measured=time_steps(recipe, work, site, update))
+            bill = replace(bill, measured=time_steps(recipe, work, here, update))
     report = plan_report(recipe, planned, site, bill)
     path = report.save(site.workspace / "reports" / f"{recipe.name}-plan.html")
     emit(as_json, plan_summary(recipe, planned, site, bill) | {"report": path}, *shown(report), f"Report: {path}")

@@ -42,6 +42,8 @@ def evaluate(evaluation: Evaluation, world: World, progress: Progress = silent) 
     positions = evaluation.rope_base, evaluation.rope_scaling
     model = loading.load(evaluation.model, device, getattr(torch, dtype), *positions, evaluation.max_length)
     model = _with_length(model, evaluation)
+    if markers := evaluation.markers:
+        model = replace(model, start=model.start if markers.bos is None else [markers.bos], ends=[markers.eos])
     batch_tokens = evaluation.batch_tokens or BATCH_TOKENS[device.type]
     out, first = Store(str(evaluation.out.resolve())), world.rank == 0
     if first:

@@ -21,6 +21,8 @@ from ddpipe.ranks.rows import token_losses as shared_losses
 from ddpipe.ranks.world import ALONE, Team, World
 
 FIRST_SPAN = 16
+SHORT = 512
+"""`short_loss` is on each document's first so many tokens."""
 
 
 def score_texts(texts: Texts, score: Callable[[list[HeldOut]], dict[str, Any] | None]) -> dict[str, Any] | None:
@@ -50,8 +52,8 @@ def score_held_out(
     if not documents:
         return None
     sources = sorted({document.source for document in documents})
-    # Rows: nats, tokens and bytes.
-    by_source = torch.zeros(3, len(sources), dtype=torch.float64)
+    # Rows: nats, tokens and bytes, and the first two again for short context.
+    by_source = torch.zeros(5, len(sources), dtype=torch.float64)
     by_position = torch.zeros(2, max_length, dtype=torch.float64)
 
     def rows_at(length: int) -> int:
@@ -70,7 +72,13 @@ def score_held_out(
         by_position[:, :length] += torch.stack([losses.sum(0), real.sum(0)])
         for row, document in enumerate(group):
             text = decode(document.tokens[:-1][:length].tolist())
-            sums = [losses[row].sum(), real[row].sum(), len(text.encode())]
+            sums = [
+                losses[row].sum(),
+                real[row].sum(),
+                len(text.encode()),
+                losses[row, :SHORT].sum(),
+                real[row, :SHORT].sum(),
+            ]
             by_source[:, sources.index(document.source)] += torch.tensor(sums, dtype=torch.float64)
 
     by_source, by_position = (torch.stack(world.gather(sums)).sum(0) for sums in (by_source, by_position))
@@ -104,8 +112,13 @@ def in_batches(
 
 
 def _figures(sums: Tensor) -> dict[str, Any]:
-    nats, tokens, size = sums.tolist()
-    return {"loss": nats / tokens, "bits_per_byte": nats / math.log(2) / max(size, 1), "tokens": int(tokens)}
+    nats, tokens, size, short_nats, short_tokens = sums.tolist()
+    return {
+        "loss": nats / tokens,
+        "bits_per_byte": nats / math.log(2) / max(size, 1),
+        "tokens": int(tokens),
+        "short_loss": short_nats / short_tokens,
+    }
 
 
 def _spans(by_position: Tensor) -> Iterator[dict[str, Any]]:

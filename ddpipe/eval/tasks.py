@@ -15,6 +15,7 @@ from typing import Any
 
 import httpx
 
+from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.errors import UserError
 from ddpipe.eval import examples
 from ddpipe.eval.catalog import MEANS, TASKS, Pinned, Task, weights
@@ -190,3 +191,5 @@ class Evaluation:
     rope_base: float | None = None
     batch_tokens: int | None = None
     rope_scaling: dict[str, Any] | None = None
+    markers: TokenizerSpec | None = None
+    """Those of a run that continued this model, so that the two are scored alike."""

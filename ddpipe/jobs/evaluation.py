@@ -14,7 +14,7 @@ from ddpipe.data.progress import Progress, silent
 from ddpipe.errors import UserError
 from ddpipe.eval.tasks import Evaluation, check_tasks
 from ddpipe.model import hub
-from ddpipe.model.config import Base
+from ddpipe.model.config import Base, ModelConfig
 from ddpipe.ranks.launch import Job, count_ranks, given_rank, gpu_memory, on_ranks
 from ddpipe.recipe import Site
 from ddpipe.recipe.data import Source
@@ -22,7 +22,7 @@ from ddpipe.recipe.recipe import EvalSettings
 from ddpipe.recipe.values import absolute, explain
 from ddpipe.report.card import model_card
 from ddpipe.report.results import BEFORE
-from ddpipe.runs.checkpoints import is_checkpoint, read_manifest
+from ddpipe.runs.checkpoints import read_manifest
 from ddpipe.runs.models import model_folder, pretrained_config, starting_model
 from ddpipe.runs.run import Run, StoredRun, find_run
 
@@ -79,15 +79,24 @@ def score_run(run: Run, site: Site, checkpoint: Path, tasks: list[str], progress
     )
     start = starting_model(run, site) if before else None
     if before and not start:
-        log.warning(f"eval.before has no effect: {run.name} started from random weights, or its parent's are gone.")
+        log.warning(f"eval.before has no effect: {run.name} started from random weights, or from some that are gone.")
     if start:
         old, new = pretrained_config(start), read_manifest(checkpoint).config
+        markers = read_manifest(checkpoint).tokenizer
         ropes = {name: (own.rope_base, own.rope_scaling or {}) for name, own in zip(BEFORE, (old, new), strict=True)}
         for name in BEFORE[: 1 + (ropes[BEFORE[0]] != ropes[BEFORE[1]])]:
             options: dict[str, Any] = dict(zip(("rope_base", "rope_scaling"), ropes[name], strict=True))
             length = min(new.max_length, new.window or new.max_length)
             score_model(
-                start, settings, site, out / name, run.name, _as_stages_of(name, progress), max_length=length, **options
+                start,
+                settings,
+                site,
+                out / name,
+                run.name,
+                _as_stages_of(name, progress),
+                max_length=length,
+                markers=markers,
+                **options,
             )
     return score_model(str(checkpoint), settings, site, out, run.name, progress)
 
@@ -104,18 +113,19 @@ def sample_model(model: str, site: Site, prompt: str, tokens: int, temperature: 
 def export_model(checkpoint: Path, folder: Path, site: Site, dtype: str = "float32") -> Any:
     """Gives the folder's config.json."""
     config, found = read_manifest(checkpoint).config, find_run(str(checkpoint), None, site)
-    base = config.base or (_base_in_record(found) if config.pretrained else None)
+    base = config.base or (_base_in_record(found, config) if config.pretrained else None)
     arguments = checkpoint, folder, dtype, model_card(checkpoint, base, found, site), base
     return on_ranks(
         Job("ddpipe.runs.weights:export_checkpoint", arguments, ("ddpipe", "export"), alone=True), 1, silent
     )
 
 
-def _base_in_record(found: StoredRun | None) -> Base | None:
+def _base_in_record(found: StoredRun | None, config: ModelConfig) -> Base | None:
     """Checkpoints of format 1 do not hold their base model's files."""
     source = found and found.run.lineage(found.store)[-1].source
     with suppress(UserError):
-        if source and not is_checkpoint(source) and hub.hub_config(source):
+        free = {"max_length", "rope_base", "rope_scaling", "chat_template"}
+        if source and hub.hub_config(source).model_dump(exclude=free) == config.model_dump(exclude=free):
             return hub.base_of(source)
     log.warning(
         "The base model is out of reach. Copy its tokenizer_config.json and generation_config.json into the export."

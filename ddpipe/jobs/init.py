@@ -227,8 +227,12 @@ def suggest_recipe(
     ).strip()
     chosen: dict[str, Any] = choose(lengths, counts, gpus)._asdict()
     if config:
-        marked = find_tokenizer(Data(tokenizer=tokenizer, sources=[surveys[0].source]))[0].bos is not None
-        chosen |= extension(config, lengths, counts, gpus) | {"model": model, "marked": marked, "old": config}
+        spec = find_tokenizer(Data(tokenizer=tokenizer, sources=[surveys[0].source]))[0]
+        chosen |= extension(config, lengths, counts, gpus) | {
+            "model": model,
+            "marked": spec.start != spec.eos,
+            "old": config,
+        }
     return environment.from_string(Path(__file__).with_name("init.yaml.jinja").read_text()).render(
         name=name_for(path if "://" in path else str(absolute(path))),
         sources=[own.source for own in surveys],

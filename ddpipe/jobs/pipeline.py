@@ -225,13 +225,15 @@ def plan_recipe(recipe: Recipe, site: Site, progress: Progress = silent, spawn: 
 def plan_or_outlook(recipe: Recipe, site: Site, progress: Progress = silent) -> Plan | Outlook:
     """For pricing a job from a sample of its corpus."""
     with pipeline(site, progress) as stages:
-        origin_of(recipe, site)
-        snapshot = stages.tokenize(recipe).snapshot
-        stages.histograms(snapshot)
-        supply = supply_of(recipe, stages.layout(recipe, snapshot))
-        if (recipe.schedule.budget or 0) > (filled := largest_budget(supply, recipe.schedule)):
-            return Outlook(snapshot.id, snapshot.tokenizer, unbounded_steps(supply, recipe.schedule), filled)
-        return stages.plan(recipe, snapshot)
+        origin, snapshot = origin_of(recipe, site), stages.tokenize(recipe).snapshot
+        try:
+            return stages.plan(recipe, snapshot, origin)
+        except UserError:
+            left, whole = (stages.layout(recipe, snapshot, own) for own in (origin.ancestors if origin else (), ()))
+            if (recipe.schedule.budget or 0) <= (filled := largest_budget(supply_of(recipe, left), recipe.schedule)):
+                raise
+            steps = unbounded_steps(supply_of(recipe, whole), recipe.schedule)
+            return Outlook(snapshot.id, snapshot.tokenizer, steps, filled)
 
 
 def choose_run(recipe: Recipe, site: Site, fresh: bool = False, progress: Progress = silent) -> Run:

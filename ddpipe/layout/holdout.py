@@ -1,5 +1,6 @@
 """Held-out documents, chosen by a hash of their tokens: the same in every layout, duplicates included."""
 
+import heapq
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from ddpipe.store.files import Store
 
 # Toward the cap a document counts as at most this long, whatever length the model is scored at.
 _COUNTED_LENGTH = 8192
-_SHARDS = 32
+_SHARDS, _MOST_SHARDS = 32, 1024
 _Document = tuple[Shard, int, int, int]  # its start, length and hash
 
 
@@ -43,29 +44,33 @@ def validation_documents(store: Store, snapshot_id: str, max_tokens: int) -> lis
 def long_documents(store: Store, snapshot_id: str, fraction: float, length: int, count: int) -> list[HeldOut]:
     """Some held-out documents of more than `length` tokens, and failing those the longest."""
     snapshot = Snapshot.load(store, snapshot_id)
-    found = sorted(_held_out(store, snapshot, fraction), key=lambda own: (-min(own[1][2], length + 1), own[1][3]))
-    return [
-        HeldOut(name, read_document(store, shard, snapshot.tokenizer, *place))
-        for name, (shard, *place) in found[:count]
-    ]
+    found = _held_out(store, snapshot, fraction, length + 1, count)
+    return [HeldOut(name, read_document(store, shard, snapshot.tokenizer, *place)) for name, (shard, *place) in found]
 
 
-def longest_held_out(store: Store, snapshot_id: str, fraction: float) -> int:
-    return max(
-        (document[2] for _, document in _held_out(store, Snapshot.load(store, snapshot_id), fraction)), default=0
-    )
+def longest_held_out(store: Store, snapshot_id: str, fraction: float, enough: int) -> int:
+    found = _held_out(store, Snapshot.load(store, snapshot_id), fraction, enough, 1)
+    return found[0][1][2] if found else 0
 
 
-def _held_out(store: Store, snapshot: Snapshot, fraction: float) -> list[tuple[str, _Document]]:
-    """The longest of some shards of each source, with duplicates once."""
-    found = {}
-    for name, shards in snapshot.sources.items():
-        for shard in sorted(shards, key=lambda shard: shard.id)[:_SHARDS]:
-            documents = read_documents(store, shard)
-            starts, lengths, hashes = (array[is_held_out(documents.hashes, fraction)] for array in documents)
-            for at in np.argsort(-lengths.astype(np.int64), kind="stable")[:1024]:
-                found[int(hashes[at])] = name, (shard, int(starts[at]), int(lengths[at]), int(hashes[at]))
-    return list(found.values())
+def _held_out(
+    store: Store, snapshot: Snapshot, fraction: float, length: int, count: int
+) -> list[tuple[str, _Document]]:
+    """The `count` longest, up to `length`, with duplicates once. It stops reading shards when that many reach it."""
+
+    def order(own: tuple[str, _Document]) -> tuple[int, int]:
+        return -min(own[1][2], length), own[1][3]
+
+    found: list[tuple[str, _Document]] = []
+    shards = sorted(zip(snapshot.shards, snapshot.shard_sources, strict=True), key=lambda own: own[0].id)
+    for number, (shard, name) in enumerate(shards[:_MOST_SHARDS], 1):
+        documents = read_documents(store, shard)
+        held = zip(*(array[is_held_out(documents.hashes, fraction)].tolist() for array in documents), strict=True)
+        by_hash = {hash: (name, (shard, start, size, hash)) for start, size, hash in held}
+        found = heapq.nsmallest(count, (by_hash | {own[1][3]: own for own in found}).values(), order)
+        if number >= min(count, _SHARDS) and len(found) == count and found[-1][1][2] >= length:
+            break
+    return found
 
 
 def _documents(store: Store, snapshot: Snapshot, fraction: float, quotas: Mapping[str, float]) -> list[HeldOut]:

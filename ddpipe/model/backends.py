@@ -7,7 +7,7 @@ import inspect
 import logging
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -39,6 +39,12 @@ TRIAL_TOKENS = 2**14
 
 Trials = Mapping[int | Segments, float]
 """What a run will attend within, as lengths of plain rows or as samples of masked ones, and how often."""
+Sharing = Callable[[int | Segments], int]
+"""The ranks that share such rows, each with its part of the heads."""
+
+
+def _alone(within: int | Segments) -> int:
+    return 1
 
 
 class UnavailableError(Exception):
@@ -138,13 +144,14 @@ class Problem:
     The check and the timing share them, since some kernels are built anew for every shape.
     """
 
-    def __init__(self, config: ModelConfig, within: int | Segments, device: torch.device) -> None:
+    def __init__(self, config: ModelConfig, within: int | Segments, device: torch.device, ranks: int = 1) -> None:
         self.within, self.device = within, device
         rows = (TRIAL_TOKENS if device.type == "cuda" else 256) // within if isinstance(within, int) else 0
         self.tokens = max(1, rows) * within if isinstance(within, int) else int(within.edges[-1])
         generator = torch.Generator(device).manual_seed(0)
         draw = partial(torch.randn, generator=generator, device=device, dtype=torch.bfloat16)
-        heads = [config.heads, config.kv_heads, config.kv_heads]
+        queries, keys = config.heads_of_one(ranks)
+        heads = [queries, keys, keys]
         q, k, v = draw(self.tokens, sum(heads), config.head_size).split(heads, 1)
         self.parts = [q.contiguous(), k.contiguous(), v if config.qk_norm else v.contiguous(), draw(q.shape)]
 
@@ -178,9 +185,11 @@ def clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def trial(backend: Backend, config: ModelConfig, trials: Trials, device: torch.device) -> tuple[float, float]:
+def trial(
+    backend: Backend, config: ModelConfig, trials: Trials, device: torch.device, ranks_at: Sharing = _alone
+) -> tuple[float, float]:
     """The backend's worst error, and its mean seconds for a token in one layer."""
-    problems = (Problem(config, within, device) for within in trials)
+    problems = (Problem(config, within, device, ranks_at(within)) for within in trials)
     errors, seconds = zip(*((problem.error(backend), problem.seconds(backend)) for problem in problems), strict=True)
     return float(np.max(errors)), float(np.average(seconds, weights=list(trials.values())))
 
@@ -190,7 +199,9 @@ def check_name(wanted: str) -> None:
         raise UserError(f"--attention {wanted}: there is no such backend; use auto, {', '.join(NAMES)}")
 
 
-def choose_backend(wanted: str, config: ModelConfig, trials: Trials, device: torch.device, compiled: bool) -> Backend:
+def choose_backend(
+    wanted: str, config: ModelConfig, trials: Trials, device: torch.device, compiled: bool, ranks_at: Sharing = _alone
+) -> Backend:
     """The backend asked for, or the fastest on these trials."""
     check_name(wanted)
     masked = any(isinstance(within, Segments) for within in trials)
@@ -204,7 +215,7 @@ def choose_backend(wanted: str, config: ModelConfig, trials: Trials, device: tor
         try:
             backend = load(name, device)
             # sdpa only dispatches to the kernels before it, so it is the last resort and no rival.
-            off, taken = (0, math.inf) if backend is SDPA else trial(backend, config, trials, device)
+            off, taken = (0, math.inf) if backend is SDPA else trial(backend, config, trials, device, ranks_at)
             if not off < TOLERANCE:
                 raise ArithmeticError(f"its results are off by {off:.1%}")
             seconds[backend] = taken

@@ -7,9 +7,11 @@ was, so such a model is written untied.
 """
 
 import json
+import logging
 import re
 import shutil
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +27,11 @@ from ddpipe.model.config import ModelConfig
 from ddpipe.model.hub import SIDE_FILES, files_of, read_json
 from ddpipe.model.huggingface import BY_HEAD, their_parts, to_transformers
 from ddpipe.model.transformer import Transformer
-from ddpipe.recipe.ids import content_id
-from ddpipe.store.files import FORMAT, PARTIAL
+from ddpipe.store.files import FORMAT, PARTIAL, Store
 
-CARD = "README.md"
+log = logging.getLogger(__name__)
+
+CARD, _ALWAYS = "README.md", ("model.safetensors", "tokenizer.json")
 _MARK, _WRITTEN = "ddpipe_format", "ddpipe_files"
 
 
@@ -45,13 +48,15 @@ def export(
     config = to_transformers(model.config, settings) if base else to_transformers(_as_written(model.config)) | settings
     if base and (described := files.get("tokenizer_config.json")):
         files["tokenizer_config.json"] = _lengthened(described, model.config.max_length)
-    # A card that the user wrote, or changed, is theirs.
-    earlier = read_json(folder / "config.json" if (folder / "config.json").is_file() else None).get(_WRITTEN, {})
-    if card and (not (folder / CARD).exists() or content_id((folder / CARD).read_bytes()) == earlier.get(CARD)):
-        files[CARD] = card.encode()
+    files |= {CARD: card.encode()} if card else {}
+    # What the user wrote or changed is theirs. Earlier exports kept no record, and wrote no card.
+    earlier = _config_in(folder).get(_WRITTEN)
+    there = {name for name in (CARD, *SIDE_FILES[1:]) if (folder / name).is_file()}
+    theirs = there & {CARD} if earlier is None else {name for name in there if _id(folder / name) != earlier.get(name)}
+    if kept := sorted(theirs & files.keys()):
+        log.warning(f"Kept your own {', '.join(kept)} in {folder}. Delete a file to have it written anew.")
+    files = {name: content for name, content in files.items() if name not in theirs}
     config |= {"dtype": dtype, "torch_dtype": dtype, _MARK: FORMAT}
-    config[_WRITTEN] = {name: content_id(content) for name, content in files.items()}
-    files["config.json"] = orjson.dumps(config, option=orjson.OPT_INDENT_2)
     weights = {name: weight.to(getattr(torch, dtype), copy=True) for name, weight in _weights(model).items()}
 
     target = folder.resolve()
@@ -62,11 +67,13 @@ def export(
         for name, content in files.items():
             (scratch / name).write_bytes(content)
         save_file(weights, scratch / "model.safetensors", {"format": "pt"})
+        config[_WRITTEN] = {path.name: _id(path) for path in sorted(scratch.iterdir())}
+        (scratch / "config.json").write_bytes(orjson.dumps(config, option=orjson.OPT_INDENT_2))
         shutil.copymode(scratch / "config.json", scratch / "model.safetensors")  # else only its owner reads it
         if scratch.parent == target:
             for path in sorted(scratch.iterdir()):
                 path.replace(target / path.name)
-            for name in set(SIDE_FILES).intersection(earlier) - files.keys():  # another model's
+            for name in there - theirs - files.keys() - {CARD}:  # another model's
                 (target / name).unlink(missing_ok=True)
         else:
             scratch.rename(target)
@@ -81,10 +88,23 @@ def check_replaceable(folder: Path) -> None:
     if not folder.exists():
         return
     if folder.is_dir():
-        names, config = {path.name for path in folder.iterdir() if path.suffix != PARTIAL}, folder / "config.json"
-        if not names or (config.is_file() and _MARK.encode() in config.read_bytes()):
+        names, config = {path.name for path in folder.iterdir() if path.suffix != PARTIAL}, _config_in(folder)
+        # transformers keeps our keys when it saves a model that was trained on from an export.
+        weights = config.get(_WRITTEN, {}).get("model.safetensors")
+        ours = _id(folder / "model.safetensors") == weights if weights else names <= {*SIDE_FILES, *_ALWAYS, CARD}
+        if not names or (_MARK in config and ours):
             return
     raise UserError(f"{folder} holds something other than an earlier export; give a new or empty folder")
+
+
+def _config_in(folder: Path) -> dict[str, Any]:
+    with suppress(UserError, OSError):
+        return read_json(folder / "config.json")
+    return {}
+
+
+def _id(path: Path) -> str | None:
+    return Store(str(path.parent.resolve())).id_of(path.name)
 
 
 def _centred(config: ModelConfig) -> bool:

@@ -5,6 +5,7 @@ A hub name may end in `@REVISION`.
 
 import base64
 import json
+import logging
 import re
 import zlib
 from pathlib import Path
@@ -13,6 +14,8 @@ from typing import Any
 from ddpipe.errors import UserError
 from ddpipe.model.config import Base, ModelConfig
 from ddpipe.model.huggingface import from_transformers
+
+log = logging.getLogger(__name__)
 
 
 def find_file(name: str, file: str) -> Path | None:
@@ -74,6 +77,17 @@ SIDE_FILES = (
 
 def base_of(name: str) -> Base:
     found = {file: path.read_bytes() for file in SIDE_FILES if (path := find_file(name, file))}
+    if not Path(name).exists():
+        from huggingface_hub import try_to_load_from_cache
+
+        # The cache also remembers which files the hub has said that a model lacks.
+        repository, _, revision = name.partition("@")
+        if unknown := [
+            own for own in SIDE_FILES if not try_to_load_from_cache(repository, own, revision=revision or None)
+        ]:
+            log.warning(
+                f"The hub cannot say whether {name} has {', '.join(unknown)}. Exports will lack any that it has."
+            )
     packed = {file: base64.b64encode(zlib.compress(content)).decode() for file, content in found.items()}
     return Base(name=Path(name).name if Path(name).exists() else name, files=packed)
 

@@ -11,7 +11,7 @@ from ddpipe.data.histogram import Histogram
 from ddpipe.recipe import Recipe, Site
 from ddpipe.report.page import Section, duration, percent
 from ddpipe.runs.models import model_config
-from ddpipe.schedule.plan import Outlook, Plan
+from ddpipe.schedule.plan import Outlook, Plan, skyladder_window
 from ddpipe.store.files import Store
 from ddpipe.train.estimate import USABLE, Estimate, choose, no_room
 from ddpipe.train.gpus import Gpu, recognise
@@ -56,6 +56,10 @@ class Bill:
         masked = replace(concat, masked_context=masked_context(histogram, longest))
         if isinstance(plan, Plan):
             own = Work.planned(recipe, model, plan)
+        elif recipe.layout.kind == "skyladder":
+            windows = [skyladder_window(step, 100, longest) for step in range(100)]
+            contexts = [masked_context(histogram, own) if recipe.layout.masked else (own - 1) / 2 for own in windows]
+            own = replace(concat, masked_context=float(np.mean(contexts)))
         else:
             own = masked if recipe.layout.masked else replace(concat, steps=plan.bucket_steps)
         return cls({"plan": own, "concat": concat, "concat-masked": masked}, site, rental)

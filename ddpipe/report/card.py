@@ -1,5 +1,6 @@
 """An export's model card. It is meant to be published, so it names no path."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from ddpipe.report.run import score_text
 from ddpipe.runs.checkpoints import read_manifest
 from ddpipe.runs.models import peak_lr
 from ddpipe.runs.run import StoredRun
+from ddpipe.store.files import DamagedError
 
 
 def model_card(checkpoint: Path, base: Base | None, found: StoredRun | None, site: Site) -> str:
@@ -35,10 +37,10 @@ def model_card(checkpoint: Path, base: Base | None, found: StoredRun | None, sit
             f"Every text began with the token {manifest.tokenizer.start} in training, so put it before a prompt."
         )
     sections = [Section("Use", text)]
-    if found:
-        results = Results.load(found.run, site.model_copy(update={"store": found.store.address}))
+    with suppress(DamagedError):  # a run's folder may have been copied without its plan
+        results = found and Results.load(found.run, site.model_copy(update={"store": found.store.address}))
         done = checkpoint.name.removeprefix("step-")
-        sections += _training(results, int(done)) if done.isdigit() else []
+        sections += _training(results, int(done)) if results and done.isdigit() else []
     report = Report(found.run.recipe.name if found else "A ddpipe model", facts, sections)
     return f"---\n{yaml.safe_dump(about)}---\n\n{report.markdown}\n"
 

@@ -10,8 +10,6 @@ from ddpipe.report.page import COLOURS, Section, legend, length_axis
 from ddpipe.report.results import Results
 
 MODELS = {"before": "Before", "untrained": "New RoPE, untrained", "after": "After"}
-SHORT = 512
-_SHORT_NAME = f"held-out, first {SHORT} tokens"
 _PANELS = {
     "context_gain": ("tokens read", "loss on the same last tokens"),
     "copy": ("distance", "loss on a copied passage"),
@@ -20,13 +18,10 @@ _COLOURS = dict(zip(MODELS, (COLOURS[7], COLOURS[1], COLOURS[0]), strict=True))
 
 
 def short_losses(scores: Mapping[str, Any]) -> dict[str, float]:
-    """On the starts of held-out documents, and on each validation set."""
+    """On the first 512 tokens of held-out documents, and of those in each validation set."""
     held_out = scores.get("held_out", {})
-    found = {name: own["loss"] for name, own in held_out.get("validation", {}).items()}
-    if spans := [span for span in held_out.get("by_position", ()) if span["end"] <= SHORT]:
-        losses, tokens = ([span[key] for span in spans] for key in ("loss", "tokens"))
-        found = {_SHORT_NAME: float(np.average(losses, weights=tokens))} | found
-    return found
+    sets = {"held-out text": held_out} | held_out.get("validation", {})
+    return {name: own["short_loss"] for name, own in sets.items() if "short_loss" in own}
 
 
 def verdict(results: Results) -> str | None:
@@ -56,7 +51,7 @@ def context_sections(results: Results) -> list[Section]:
             rows.append([*row, *(own and _paired(last, own) for own in found[:-1])])
     for name, loss in short.get("after", {}).items():
         losses = [own.get(name) for own in short.values()]
-        rows.append([name, *losses, *(own and f"{loss - own:+.3f}" for own in losses[:-1])])
+        rows.append([f"first 512 tokens of {name}", *losses, *(own and f"{loss - own:+.3f}" for own in losses[:-1])])
     header = ["Loss", *(MODELS[name] for name in models), *(f"After, less {name}" for name in results.before)]
     text = [
         *filter(None, [verdict(results)]),
@@ -90,7 +85,7 @@ def _draw(models: Mapping[str, Any], tasks: list[str], short: Mapping[str, dict[
             places, [losses.get(own, np.nan) for own in sets], "o", color=_COLOURS[name], label=MODELS[name]
         )
     if sets:
-        panels[-1].set_xticks(range(len(sets)), [name.replace(", ", ",\n") for name in sets])
-        panels[-1].set(ylabel="short-context loss", xlim=(-0.5, len(sets) - 0.5))
+        panels[-1].set_xticks(range(len(sets)), sets)
+        panels[-1].set(ylabel="loss on the first 512 tokens", xlim=(-0.5, len(sets) - 0.5))
     if len(models) > 1:
         legend(figure, panels[0])

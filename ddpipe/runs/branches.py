@@ -16,7 +16,7 @@ from ddpipe.layout.holdout import longest_held_out
 from ddpipe.recipe import Recipe, Site, override
 from ddpipe.recipe.training import Branch
 from ddpipe.runs.checkpoints import Checkpoints
-from ddpipe.runs.models import model_config, peak_lr, pretrained_config, run_config
+from ddpipe.runs.models import model_config, peak_lr, pretrained_config, run_config, with_positions
 from ddpipe.runs.run import Run, all_runs, find_run
 from ddpipe.schedule.plan import Ancestor, Plan
 from ddpipe.schedule.rates import in_steps, rates_of
@@ -149,19 +149,26 @@ def _on_training(recipe: Recipe, plan: Plan) -> Iterator[str]:
 
 def _on_context(recipe: Recipe, plan: Plan, site: Site) -> Iterator[str]:
     store, model, longest = Store.of(site), recipe.model, plan.max_length
-    if plan.ledger.held_out and (reach := longest_held_out(store, plan.snapshot, recipe.data.holdout)) < longest:
+    if (
+        plan.ledger.held_out
+        and (reach := longest_held_out(store, plan.snapshot, recipe.data.holdout, longest)) < longest
+    ):
         yield (
-            f"The longest held-out document has {reach:,} tokens, so no score shows what rows of {longest} teach. "
-            "Raise data.holdout, or add long documents to eval.validation."
+            f"The longest held-out document found has {reach:,} tokens, so no score shows what rows of {longest} "
+            "teach. Raise data.holdout, or add long documents to eval.validation."
         )
-    if not model.from_pretrained or plan.ancestors:
+    if origin := origin_of(recipe, site):
+        old, name = run_config(Run.load(store, origin.parent), site), origin.parent
+    elif model.from_pretrained and not plan.ancestors:
+        old, name = pretrained_config(model.from_pretrained), model.from_pretrained
+    else:
         return
-    old, new = pretrained_config(model.from_pretrained), model_config(model, 1, longest)
+    new = with_positions(old, model, longest)
     stretch = [(own.rope_scaling or {}).get("factor", 1) for own in (old, new)]
     covered = old.max_length * stretch[1] / stretch[0]
     if longest > covered and new.rope_base < 0.9 * (base := old.base_for(round(longest * old.max_length / covered))):
         yield (
-            f"Rows of {longest} outgrow the {old.max_length} positions of {model.from_pretrained}, and its RoPE is not "
+            f"Rows of {longest} outgrow the {old.max_length} positions of {name}, and its RoPE is not "
             f"stretched to fit. Set model.rope_base to {float(f'{base:.2g}'):.0f} or more, or give model.rope_scaling."
         )
 

@@ -127,7 +127,8 @@ def run_config(run: Run, site: Site) -> ModelConfig:
 def starting_model(run: Run, site: Site) -> str | None:
     """Where the run's first weights lie, unless they are random or gone."""
     if not run.continues:
-        return run.source
+        gone = bool(run.source and Path(run.source).is_absolute() and not Path(run.source).is_dir())
+        return None if gone or not starts_as_before(Store.of(site), run) else run.source
     if not (parents := run.lineage(Store.of(site))[1:]):
         return None
     checkpoints = Checkpoints(parents[0], site)

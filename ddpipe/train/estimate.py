@@ -191,9 +191,9 @@ def no_room(estimate: Estimate, site: Site) -> str:
     """Why the work does not fit, and what would."""
     work, gpu, ranks = estimate.work, estimate.gpu, estimate.setup.ranks
     free, ways = Site(compile=site.compile), []
-    if choose(work, gpu, ranks, free).fits:
-        given = [name for name in ("micro_batch", "shard_group") if getattr(site, name)]
-        ways += [f"leaving out {' and '.join('--' + name.replace('_', '-') for name in given)}"] * bool(given)
+    flags = " and ".join(
+        f"--{name.replace('_', '-')}" for name in ("micro_batch", "shard_group") if getattr(site, name)
+    )
     counts = [count for count in divisors(work.tokens) if ranks < count <= 4096] if gpu.cuda else []
     if counts and choose(work, gpu, counts[-1], free).fits:
         ways.append(f"{next(count for count in counts if choose(work, gpu, count, free).fits)} such GPUs")
@@ -204,9 +204,13 @@ def no_room(estimate: Estimate, site: Site) -> str:
         if length >= 256 and choose(replace(work, steps={length: 1}), gpu, ranks, free).fits:
             ways.append(f"a layout.max_length of {length}")
             break
+    remedy = f"{f'Without {flags}, any' if flags else 'Any'} of these would fit: {'; '.join(ways)}."
+    if flags and choose(work, gpu, ranks, free).fits:
+        remedy = f"It would fit without {flags}."
+    elif not ways:
+        remedy = "Use more GPUs or a smaller model."
     return (
         f"training {work.model.parameters:,} parameters on rows of {work.longest} tokens does not fit in memory on "
         f"{ranks} x {gpu.name}. It takes an estimated {estimate.memory / 1e9:,.1f} GB on each, where "
-        f"{USABLE * gpu.memory / 1e9:,.1f} GB can be used. "
-        + (f"Any of these would fit: {'; '.join(ways)}." if ways else "Use more GPUs or a smaller model.")
+        f"{USABLE * gpu.memory / 1e9:,.1f} GB can be used. " + remedy
     )

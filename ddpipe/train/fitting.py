@@ -53,11 +53,12 @@ def fit(stepper: Stepper, attention: str = "auto", masked: Sequence[Batch] = ())
     """Ready the stepper for its work. If rows are masked, `masked` has some batches, on which the kernels are timed."""
     work, setup, world = stepper.work, stepper.setup, stepper.world
 
+    def ranks_at(within: int | Segments) -> int:
+        return setup.ranks_at(within if isinstance(within, int) else work.longest)
+
     def choose() -> str:
         trials = masked_trials(masked, world.device) or dict(work.steps.items())
-        heads, kv_heads = work.model.heads_of_one(setup.ranks_at(work.longest))
-        config = work.model.model_copy(update={"heads": heads, "kv_heads": kv_heads})
-        return backends.choose_backend(attention, config, trials, world.device, setup.compiled).name
+        return backends.choose_backend(attention, work.model, trials, world.device, setup.compiled, ranks_at).name
 
     stepper.model.backend = backends.load(world.first(choose), world.device)  # near ties must not part the ranks
     own, sizes, lengths = work.tokens // world.size, set(), [work.longest] if masked else sorted(work.steps)[::-1]

@@ -54,6 +54,12 @@ class Stepper:
     ) -> None:
         self.work, self.world, self.clip, self.z_loss = work, world, clip, z_loss
         self.dtype = dtype or compute_dtype(world.device)
+        if len(set(world.gather(world.device_name))) > 1:  # they draw other first weights, and round differently
+            if site.shard_group not in (None, world.size):
+                raise UserError(
+                    "the GPUs are of several kinds, whose copies would drift apart. Leave out --shard-group."
+                )
+            site = site.model_copy(update={"shard_group": world.size})
         self.estimate = choose(work, this_machine(world, self.dtype), world.size, site)
         self.setup = setup = self.estimate.setup
         if self.estimate.memory > (1 + ERROR) * self.estimate.gpu.memory:  # nearer than that, a trial decides

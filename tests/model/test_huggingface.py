@@ -251,9 +251,12 @@ def test_an_export_replaces_only_what_an_earlier_export_wrote(tmp_path):
     assert load_file(tmp_path / "export/model.safetensors")["lm_head.weight"].dtype == torch.bfloat16
     assert "ddpipe" in card.read_text()
     write(card, "edited")
+    settings = write(tmp_path / "export/generation_config.json", "{}")
     for _ in range(2):
         export(checkpoint, tmp_path / "export", card="third")
-    for target in (tmp_path, checkpoint, notes):
+    assert settings.read_text() == "{}"
+    save_file({"tuned": torch.ones(1)}, tmp_path / "export/model.safetensors")
+    for target in (tmp_path, checkpoint, notes, tmp_path / "export"):
         with pytest.raises(UserError, match="give a new or empty folder"):
             export(checkpoint, target)
     assert (notes.read_text(), card.read_text()) == ("mine", "edited") and load_weights(checkpoint)

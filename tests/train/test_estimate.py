@@ -79,7 +79,9 @@ def test_what_is_said_to_fit_does_and_nothing_less():
     assert choose(work, H100, 2, ANY).fits and choose(work, GPUS["h200"], 1, ANY).fits
     assert [choose(own, H100, 1, ANY).fits for own in short] == [True, False]
     replicated = Site(shard_group=1)
-    assert "fit: leaving out --shard-group" in no_room(choose(decomposed("7b", 8192), H100, 8, replicated), replicated)
+    assert "would fit without --shard-group." in no_room(
+        choose(decomposed("7b", 8192), H100, 8, replicated), replicated
+    )
 
 
 @pytest.mark.parametrize(("ranks", "nearest"), [(6, 516_096), (24, 516_096), (7, 516_096), (100, 614_400)])
