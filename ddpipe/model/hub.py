@@ -8,6 +8,7 @@ import json
 import logging
 import re
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,8 @@ from ddpipe.model.huggingface import from_transformers
 log = logging.getLogger(__name__)
 
 
-def find_file(name: str, file: str) -> Path | None:
-    """A file of the model, downloaded if need be. None if the model has no such file."""
+def find_file(name: str, file: str, unsure: Callable[[str], None] = lambda file: None) -> Path | None:
+    """A file of the model, downloaded if need be. None if the model has no such file, as far as can be told."""
     if Path(name).is_dir():
         return Path(name) / file if (Path(name) / file).is_file() else None
     if Path(name).exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", name):
@@ -35,6 +36,8 @@ def find_file(name: str, file: str) -> Path | None:
         # Offline, a model that was downloaded is what the cache holds of it.
         offline = isinstance(error, errors.LocalEntryNotFoundError)
         if offline and try_to_load_from_cache(repository, "config.json", revision=revision or None):
+            if not try_to_load_from_cache(repository, file, revision=revision or None):  # it remembers absences too
+                unsure(file)
             return None
         cause = (str(error).strip() or repr(error)).splitlines()[0]
         raise UserError(
@@ -76,18 +79,10 @@ SIDE_FILES = (
 
 
 def base_of(name: str) -> Base:
-    found = {file: path.read_bytes() for file in SIDE_FILES if (path := find_file(name, file))}
-    if not Path(name).exists():
-        from huggingface_hub import try_to_load_from_cache
-
-        # The cache also remembers which files the hub has said that a model lacks.
-        repository, _, revision = name.partition("@")
-        if unknown := [
-            own for own in SIDE_FILES if not try_to_load_from_cache(repository, own, revision=revision or None)
-        ]:
-            log.warning(
-                f"The hub cannot say whether {name} has {', '.join(unknown)}. Exports will lack any that it has."
-            )
+    unknown: list[str] = []
+    found = {file: path.read_bytes() for file in SIDE_FILES if (path := find_file(name, file, unknown.append))}
+    if unknown:
+        log.warning(f"The hub is out of reach. If {name} has any of {', '.join(unknown)}, exports will lack them.")
     packed = {file: base64.b64encode(zlib.compress(content)).decode() for file, content in found.items()}
     return Base(name=Path(name).name if Path(name).exists() else name, files=packed)
 

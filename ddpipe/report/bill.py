@@ -13,7 +13,7 @@ from ddpipe.report.page import Section, duration, percent
 from ddpipe.runs.models import model_config
 from ddpipe.schedule.plan import Outlook, Plan, skyladder_window
 from ddpipe.store.files import Store
-from ddpipe.train.estimate import USABLE, Estimate, choose, no_room
+from ddpipe.train.estimate import Estimate, choose, no_room
 from ddpipe.train.gpus import Gpu, recognise
 from ddpipe.train.setup import Work
 
@@ -169,7 +169,7 @@ class Bill:
             else "These are estimates, which no GPU has confirmed. Times rest on published runs, whose attention "
             "kernels were slower than today's; --calibrate on such a GPU measures them."
         )
-        room = _gigabytes(USABLE * gpu.memory)
+        room = _gigabytes(gpu.room)
         return Section(
             f"On {count} x {gpu.name}",
             [f"{basis} Compiling, saving and scoring are left out. Each GPU has room for {room}."],

@@ -17,8 +17,6 @@ LARGEST_MICRO_BATCH = 2**15
 """More tokens make no kernel faster, and twice as many rows of one token overflow a CUDA grid."""
 CPU_MICRO_BATCH = 2048
 SMALLEST_MICRO_BATCH = 512
-USABLE = 0.9
-"""Of a device's memory. The rest is for fragments, and for the workspaces of kernels and collectives."""
 ERROR = 0.15
 """The most that the count of memory is off by, as far as the tests know."""
 HOP = 1e-5
@@ -38,7 +36,7 @@ class Estimate:
 
     @property
     def fits(self) -> bool:
-        return self.memory <= USABLE * self.gpu.memory
+        return self.memory <= self.gpu.room
 
     @property
     def seconds(self) -> float:
@@ -172,7 +170,7 @@ def _micro_batches(work: Work, gpu: Gpu, setup: Setup, site: Site) -> list[int]:
 
 def _recomputing(estimate: Estimate, site: Site) -> Estimate:
     """With the least recomputation that each length needs. A pass of several rows should be made smaller instead."""
-    setup, most, room = estimate.setup, 2 * estimate.work.model.layers, USABLE * estimate.gpu.memory
+    setup, most, room = estimate.setup, 2 * estimate.work.model.layers, estimate.gpu.room
 
     def with_(recompute: dict[int, int]) -> Estimate:
         return replace(estimate, setup=replace(setup, recompute=recompute))
@@ -212,5 +210,5 @@ def no_room(estimate: Estimate, site: Site) -> str:
     return (
         f"training {work.model.parameters:,} parameters on rows of {work.longest} tokens does not fit in memory on "
         f"{ranks} x {gpu.name}. It takes an estimated {estimate.memory / 1e9:,.1f} GB on each, where "
-        f"{USABLE * gpu.memory / 1e9:,.1f} GB can be used. " + remedy
+        f"{gpu.room / 1e9:,.1f} GB can be used. " + remedy
     )

@@ -22,6 +22,11 @@ class Gpu(NamedTuple):
     itemsize: int = 2
     """The bytes of an activation."""
 
+    @property
+    def room(self) -> float:
+        """The rest is for workspaces of kernels and collectives, and for fragments, of which malloc leaves many."""
+        return self.memory * (0.9 if self.cuda else 0.6)
+
 
 GIB = 2**30
 _HOPPER = 0.58, 0.17
