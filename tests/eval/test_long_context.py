@@ -112,8 +112,10 @@ def within_16(q, k, v):
 
 
 @pytest.mark.slow
-def test_each_fails_for_a_real_model_whose_attention_is_cut_short(text):
-    model = replace(loading.load("EleutherAI/pythia-70m", torch.device("cpu")), max_length=1024)
+def test_each_fails_for_a_real_model_whose_attention_is_cut_short(tmp_path):
+    """Each text ends on a passage that stood some 600 tokens earlier."""
+    text = Source(path=str(write(tmp_path / "t.jsonl", jsonl([own[:6000] + own[3800:4800] for own in TEXTS]))))
+    model = replace(loading.load("EleutherAI/pythia-14m", torch.device("cpu")), max_length=1024)
 
     def measured():
         gain, copy = (score_by_length(model, name, text, None, 1024) for name in ("context_gain", "copy"))
@@ -124,10 +126,9 @@ def test_each_fails_for_a_real_model_whose_attention_is_cut_short(text):
     whole = measured()
     model.network.backend = SDPA._replace(rows=within_16)
     short = measured()
-    print(whole, short)
-    assert whole[0] > 0.05 > 10 * abs(short[0])
-    assert whole[1] > 2 > 4 * abs(short[1])
-    assert whole[2] > short[2] + 20
+    assert whole[0] > 0.5 > 1000 * abs(short[0])
+    assert whole[1] > 1 > 3 * abs(short[1])
+    assert whole[2] > short[2] + 10
 
 
 def test_any_model_is_scored_on_files_with_new_positions_and_no_run(checkpoint, text, site):
