@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -110,15 +111,10 @@ def score_passkey(
     progress: Progress = silent,
     world: World = ALONE,
 ) -> list[Result]:
-    def work(some: Sequence[passkey.Probe]) -> Iterator[tuple[int, Result]]:
-        return scoring.score(model, [passkey.encode(model, probe, text) for probe in some], batch_tokens)
-
     probes = passkey.probes(model.max_length, limit)
-    found = _shared_out(work, probes, "passkey", progress, world)
-    return [
-        {"index": index, "length": probe.length, "depth": probe.depth, **result}
-        for index, (probe, result) in enumerate(zip(probes, found, strict=True))
-    ]
+    return _score_probes(
+        model, "passkey", probes, partial(passkey.encode, model, text=text), batch_tokens, progress, world
+    )
 
 
 def score_ruler(
@@ -129,17 +125,26 @@ def score_ruler(
     progress: Progress = silent,
     world: World = ALONE,
 ) -> list[Result]:
-    def work(some: Sequence[ruler.Probe]) -> Iterator[tuple[int, Result]]:
-        encoded = [ruler.encode(model, probe, text) for probe in some]
+    probes = ruler.probes(model.max_length, limit)
+    return _score_probes(model, "ruler", probes, partial(ruler.encode, model, text=text), batch_tokens, progress, world)
+
+
+def _score_probes(
+    model: LanguageModel,
+    name: str,
+    probes: Sequence[Any],
+    encode: Callable[[Any], scoring.Encoded],
+    batch_tokens: int,
+    progress: Progress,
+    world: World,
+) -> list[Result]:
+    def work(some: Sequence[Any]) -> Iterator[tuple[int, Result]]:
+        encoded = list(map(encode, some))
         for index, result in scoring.score(model, encoded, batch_tokens):
             yield index, result | {"log_probability": -result["loss"] * len(encoded[index].pairs[0][1])}
 
-    probes = ruler.probes(model.max_length, limit)
-    found = _shared_out(work, probes, "ruler", progress, world)
-    return [
-        {"index": index, "task": probe.task, "length": probe.length, **result}
-        for index, (probe, result) in enumerate(zip(probes, found, strict=True))
-    ]
+    found = _shared_out(work, probes, name, progress, world)
+    return [{"index": index, **probes[index]._asdict(), **result} for index, result in enumerate(found)]
 
 
 def score_by_length(

@@ -210,6 +210,8 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
             node = node[int(part) if isinstance(node, list) else part]
         for section, rivals in _RIVALS:
             if parents == [section] and last in rivals and value is not None:
+                if last == "from_pretrained":
+                    node.pop("architecture", None)  # it was the preset's
                 if section == "model" and node.get(other := min(rivals - {last})):
                     log.warning(
                         f"model.{last} takes the place of model.{other} ({node[other]}), which is ignored: a "

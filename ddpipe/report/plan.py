@@ -64,8 +64,8 @@ def _warnings(recipe: Recipe, plan: Plan | Outlook, site: Site, bill: Bill) -> l
     if isinstance(plan, Plan):
         return [*warnings_on(recipe, plan, site), *bill.warnings()]
     beyond = (
-        f"The budget is larger than this corpus, which fills {plan.filled:,} steps. So these figures follow from the "
-        "mixture alone, and training needs more text."
+        f"The budget is larger than this corpus, which fills {plan.filled:,} of its steps. So these figures follow "
+        "from the mixture alone, and training needs more text."
     )
     return [beyond, *bill.warnings()]
 

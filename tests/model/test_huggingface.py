@@ -163,7 +163,7 @@ def test_an_export_with_a_padded_vocabulary_matches_at_the_last_position(name, f
 def test_an_exports_tokenizer_adds_nothing_that_the_original_does_not(found, folder):
     """llama.cpp's converter knows a tokenizer by the ids that it gives."""
     prompt = encode("Hello, world")
-    assert found["ids"] == [prompt, prompt] and found["chat"] == "Hi!"
+    assert found["ids"] == [prompt, prompt] and found["marked"] == [END, *prompt] and found["chat"] == "Hi!"
     assert (folder / "paper-export/tokenizer.json").read_bytes() == BUILTIN.read_bytes()
     assert slow_line([END, *prompt], plain_logits(folder / "paper"), TOKENIZER.decode, END, 5) in found["text"][25:]
 
