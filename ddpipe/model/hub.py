@@ -82,7 +82,7 @@ def base_of(name: str) -> Base:
     unknown: list[str] = []
     found = {file: path.read_bytes() for file in SIDE_FILES if (path := find_file(name, file, unknown.append))}
     if unknown:
-        log.warning(f"The hub is out of reach. If {name} has any of {', '.join(unknown)}, exports will lack them.")
+        log.warning(f"The hub did not say whether {name} has {', '.join(unknown)}. Exports go without them.")
     packed = {file: base64.b64encode(zlib.compress(content)).decode() for file, content in found.items()}
     return Base(name=Path(name).name if Path(name).exists() else name, files=packed)
 
