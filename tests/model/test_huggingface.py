@@ -20,9 +20,11 @@ from ddpipe.recipe import load_recipe, override, parse_recipe
 from ddpipe.recipe.data import Data
 from ddpipe.recipe.training import ModelSettings
 from ddpipe.runs.branches import warnings_on
-from ddpipe.runs.models import model_config
+from ddpipe.runs.checkpoints import read_manifest
+from ddpipe.runs.models import model_config, starting_model
 from ddpipe.runs.weights import check_tokenizer, load_model, load_weights, pretrained_weights
 from ddpipe.runs.weights import export_checkpoint as export
+from ddpipe.store.files import Store
 from tests.eval.helpers import END, TOKENIZER, checkpoint_in, encode, plain_logits, slow_line
 from tests.helpers import ddpipe, ddpipe_json, recipe_for, write
 
@@ -299,3 +301,23 @@ def test_a_real_model_has_the_logits_of_transformers_and_keeps_its_revision_and_
     for file in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
         assert (tmp_path / "real/export" / file).read_bytes() == hub.need_file(name, file).read_bytes()
     assert f"base_model: {name}" in (tmp_path / "real/export/README.md").read_text()
+
+
+def test_a_starting_model_that_was_replaced_or_removed_is_not_scored_as_before(llama, corpus, site):
+    run = choose_run(recipe_for(corpus, model__preset=None, model__from_pretrained=str(llama)), site)
+    assert starting_model(run, site) == str(llama)
+    configured(llama, rms_norm_eps=0.1)
+    assert starting_model(run, site) is None
+    shutil.rmtree(llama)
+    assert starting_model(run, site) is None
+
+
+def test_a_continued_checkpoint_without_its_bases_files_gets_them_from_its_runs_record(found, folder, tmp_path):
+    """As one of format 1, and in a run's folder that was copied without its plan."""
+    run_dir = Path(found["checkpoint tied"]).parents[1]
+    checkpoint = Path(shutil.copytree(run_dir, tmp_path / "runs" / run_dir.name), "checkpoints/step-00000002")
+    manifest = read_manifest(checkpoint)
+    manifest.config = manifest.config.model_copy(update={"base": None})
+    Store(str(checkpoint)).save("model.json", manifest)
+    ddpipe_json("export", checkpoint, tmp_path / "export", "--workspace", tmp_path / "other")
+    assert json.loads((tmp_path / "export/generation_config.json").read_text())["temperature"] == 0.6

@@ -12,15 +12,17 @@ import pytest
 
 from benchmarks import memory
 from ddpipe.errors import UserError
-from ddpipe.jobs.pipeline import choose_run, plan_recipe
+from ddpipe.jobs.pipeline import choose_run, plan_or_outlook, plan_recipe
 from ddpipe.model.config import ModelConfig
-from ddpipe.recipe import Site
+from ddpipe.recipe import Site, override
 from ddpipe.report.bill import Bill, Rental
+from ddpipe.runs.branches import warnings_on
+from ddpipe.schedule.plan import Outlook
 from ddpipe.train.estimate import choose, no_room
 from ddpipe.train.gpus import GPUS, gpu_named
 from ddpipe.train.setup import Work, check_ranks
 from tests.helpers import ddpipe, ddpipe_json
-from tests.train.runs import small_recipe
+from tests.train.runs import small_recipe, train
 
 H100, ANY = GPUS["h100"], Site()
 
@@ -207,3 +209,24 @@ def test_steps_timed_on_the_same_kind_of_gpu_take_the_place_of_the_rates(corpus,
 def test_plan_refuses_what_train_would_before_it_reads_the_corpus(flags, recipe_file, site):
     done = ddpipe("plan", recipe_file, "--workspace", site.workspace, *flags)
     assert done.returncode == 2 and "Traceback" not in done.stderr and not (site.workspace / "shards").exists()
+
+
+@pytest.mark.parametrize(
+    "layout", [{}, {"layout__kind": "skyladder"}, {"layout__kind": "skyladder", "layout__mask": False}]
+)
+def test_a_budget_beyond_the_corpus_is_priced_as_one_within_it(layout, corpus, site):
+    recipes = [small_recipe(corpus, schedule__steps=600, schedule__max_repeats=n, **layout) for n in (0, 20)]
+    beyond, within = (plan_or_outlook(recipe, site) for recipe in recipes)
+    assert isinstance(beyond, Outlook) and beyond.bucket_steps == within.bucket_steps
+    contexts = [Bill.of(recipes[0], own, site).summary()["cost"]["plan"]["context"] for own in (beyond, within)]
+    assert contexts[0] == pytest.approx(contexts[1], rel=0.1)
+
+
+def test_a_branch_is_priced_beyond_what_its_parent_left_and_warned_of_longer_rows(corpus, site):
+    settings = {"train__lr_schedule": "wsd", "train__cooldown": 0, "schedule__max_repeats": 0}
+    recipe = small_recipe(corpus, schedule__mixture="natural", **settings)
+    whole = plan_recipe(override(recipe, {"schedule.steps": None}), site).steps
+    branch = override(recipe, {"train.branch": {"run": train(recipe, site).run_dir.name}})
+    assert plan_or_outlook(override(branch, {"schedule.steps": whole}), site).filled == whole - 12
+    longer = override(branch, {"layout.max_length": 512})
+    assert any("outgrow the 128 positions" in own for own in warnings_on(longer, plan_recipe(longer, site), site))
