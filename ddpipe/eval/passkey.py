@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ddpipe.eval.context import doublings
 from ddpipe.eval.language_model import Ids, LanguageModel
 from ddpipe.eval.scoring import Encoded, fitted
 from ddpipe.recipe.ids import make_key
@@ -23,10 +24,9 @@ class Probe(NamedTuple):
 
 
 def probes(max_length: int, limit: int | None) -> list[Probe]:
-    lengths = [1 << bit for bit in range(max_length.bit_length()) if SHORTEST <= 1 << bit < max_length]
     return [
         Probe(length, depth, trial)
-        for length in [*lengths, max_length]
+        for length in doublings(SHORTEST, max_length)
         for depth in DEPTHS
         for trial in range(TRIALS)[:limit]
     ]

@@ -81,8 +81,8 @@ def score_run(run: Run, site: Site, checkpoint: Path, tasks: list[str], progress
     if before and not start:
         log.warning(f"eval.before has no effect: {run.name} started from random weights, or from some that are gone.")
     if start:
-        old, new = pretrained_config(start), read_manifest(checkpoint).config
-        markers = read_manifest(checkpoint).tokenizer
+        manifest = read_manifest(checkpoint)
+        old, new, markers = pretrained_config(start), manifest.config, manifest.tokenizer
         ropes = {name: (own.rope_base, own.rope_scaling or {}) for name, own in zip(BEFORE, (old, new), strict=True)}
         for name in BEFORE[: 1 + (ropes[BEFORE[0]] != ropes[BEFORE[1]])]:
             options: dict[str, Any] = dict(zip(("rope_base", "rope_scaling"), ropes[name], strict=True))

@@ -175,5 +175,10 @@ def _round_up(size: int) -> int:
     return -(-size // 256) * 256
 
 
+def divisors(number: int) -> list[int]:
+    small = [own for own in range(1, math.isqrt(number) + 1) if number % own == 0]
+    return sorted({*small, *(number // own for own in small)})
+
+
 def _divisors(number: int) -> str:
-    return ", ".join(str(own) for own in range(1, number + 1) if number % own == 0)
+    return ", ".join(map(str, divisors(number)))

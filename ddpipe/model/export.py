@@ -27,7 +27,7 @@ from ddpipe.model.config import ModelConfig
 from ddpipe.model.hub import SIDE_FILES, files_of, read_json
 from ddpipe.model.huggingface import BY_HEAD, their_parts, to_transformers
 from ddpipe.model.transformer import Transformer
-from ddpipe.store.files import FORMAT, PARTIAL, Store
+from ddpipe.store.files import FORMAT, PARTIAL, file_id
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,9 @@ def export(
     # What the user wrote or changed is theirs. Earlier exports kept no record, and wrote no card.
     earlier = _config_in(folder).get(_WRITTEN)
     there = {name for name in (CARD, *SIDE_FILES[1:]) if (folder / name).is_file()}
-    theirs = there & {CARD} if earlier is None else {name for name in there if _id(folder / name) != earlier.get(name)}
+    theirs = (
+        there & {CARD} if earlier is None else {name for name in there if file_id(folder / name) != earlier.get(name)}
+    )
     if kept := sorted(theirs & files.keys()):
         log.warning(f"Kept your own {', '.join(kept)} in {folder}. Delete a file to have it written anew.")
     files = {name: content for name, content in files.items() if name not in theirs}
@@ -67,7 +69,7 @@ def export(
         for name, content in files.items():
             (scratch / name).write_bytes(content)
         save_file(weights, scratch / "model.safetensors", {"format": "pt"})
-        config[_WRITTEN] = {path.name: _id(path) for path in sorted(scratch.iterdir())}
+        config[_WRITTEN] = {path.name: file_id(path) for path in sorted(scratch.iterdir())}
         (scratch / "config.json").write_bytes(orjson.dumps(config, option=orjson.OPT_INDENT_2))
         shutil.copymode(scratch / "config.json", scratch / "model.safetensors")  # else only its owner reads it
         if scratch.parent == target:
@@ -91,7 +93,7 @@ def check_replaceable(folder: Path) -> None:
         names, config = {path.name for path in folder.iterdir() if path.suffix != PARTIAL}, _config_in(folder)
         # transformers keeps our keys when it saves a model that was trained on from an export.
         weights = config.get(_WRITTEN, {}).get("model.safetensors")
-        ours = _id(folder / "model.safetensors") == weights if weights else names <= {*SIDE_FILES, *_ALWAYS, CARD}
+        ours = file_id(folder / "model.safetensors") == weights if weights else names <= {*SIDE_FILES, *_ALWAYS, CARD}
         if not names or (_MARK in config and ours):
             return
     raise UserError(f"{folder} holds something other than an earlier export; give a new or empty folder")
@@ -101,10 +103,6 @@ def _config_in(folder: Path) -> dict[str, Any]:
     with suppress(UserError, OSError):
         return read_json(folder / "config.json")
     return {}
-
-
-def _id(path: Path) -> str | None:
-    return Store(str(path.parent.resolve())).id_of(path.name)
 
 
 def _centred(config: ModelConfig) -> bool:

@@ -22,7 +22,7 @@ from ddpipe.errors import UserError
 from ddpipe.model.config import ModelConfig
 from ddpipe.recipe import Site
 from ddpipe.runs.metrics import HELD_OUT, METRICS, SAMPLES, TRAINER
-from ddpipe.store.files import DamagedError, Store
+from ddpipe.store.files import DamagedError, Store, file_id
 
 if TYPE_CHECKING:
     from ddpipe.runs.run import Run
@@ -61,10 +61,6 @@ def read_manifest(folder: Path) -> Manifest:
 def is_checkpoint(name: str) -> bool:
     """One whose manifest was never written counts too, so that it is refused as what it is."""
     return (Path(name) / MANIFEST).is_file() or any(Path(name).glob("weights-*.safetensors"))
-
-
-def file_id(path: Path) -> str | None:
-    return Store(str(path.parent.resolve())).id_of(path.name)
 
 
 def _name(step: int) -> str:

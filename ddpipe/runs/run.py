@@ -11,8 +11,8 @@ from ddpipe.errors import UserError
 from ddpipe.model.hub import need_file, pinned, weight_files
 from ddpipe.recipe import Recipe, Site
 from ddpipe.recipe.ids import make_id
-from ddpipe.runs.checkpoints import MANIFEST, file_id, is_checkpoint
-from ddpipe.store.files import Store
+from ddpipe.runs.checkpoints import MANIFEST, is_checkpoint
+from ddpipe.store.files import Store, file_id
 
 
 class Run(BaseModel):

@@ -214,3 +214,7 @@ class Store:
 
 def _checksum(body: Any) -> str:
     return content_id(orjson.dumps(body))
+
+
+def file_id(path: Path) -> str | None:
+    return Store(str(path.parent.resolve())).id_of(path.name)

@@ -18,9 +18,9 @@ from torch import Tensor
 
 from ddpipe.data.tokenizer import TokenizerSpec, tokenizer_json
 from ddpipe.ranks.world import Team, host_group
-from ddpipe.runs.checkpoints import MANIFEST, TOKENIZER, Checkpoints, Manifest, file_id
+from ddpipe.runs.checkpoints import MANIFEST, TOKENIZER, Checkpoints, Manifest
 from ddpipe.runs.weights import write_part
-from ddpipe.store.files import Store
+from ddpipe.store.files import Store, file_id
 from ddpipe.train.stepper import Stepper
 
 log = logging.getLogger(__name__)

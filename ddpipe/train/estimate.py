@@ -9,9 +9,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from ddpipe.model.config import divisors
 from ddpipe.recipe import Site
 from ddpipe.train.gpus import GPUS, NETWORK, Gpu
-from ddpipe.train.setup import Setup, Work, divisors
+from ddpipe.train.setup import Setup, Work
 
 LARGEST_MICRO_BATCH = 2**15
 """More tokens make no kernel faster, and twice as many rows of one token overflow a CUDA grid."""

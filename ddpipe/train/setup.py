@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from ddpipe.errors import UserError
-from ddpipe.model.config import ModelConfig
+from ddpipe.model.config import ModelConfig, divisors
 from ddpipe.ranks.launch import ranks_per_row
 from ddpipe.recipe import Recipe, Site
 from ddpipe.schedule.plan import Plan
@@ -134,8 +134,3 @@ def check_ranks(tokens: int, longest: int, ranks: int, site: Site) -> None:
                 f"{flag} {wanted} must divide the number of ranks, {ranks}{',' * bool(row)}{row}. "
                 f"Use {', '.join(map(str, divisors(whole)))}, or leave it out."
             )
-
-
-def divisors(number: int) -> list[int]:
-    small = [own for own in range(1, math.isqrt(number) + 1) if number % own == 0]
-    return sorted({*small, *(number // own for own in small)})
