@@ -97,13 +97,18 @@ def report_data(run: Run, stages: Pipeline) -> None:
     site, store, name = stages.site, stages.store, run.recipe.name
     snapshot, plan = Snapshot.load(store, run.snapshot), Plan.load(store, run.plan)
     histogram, layout = stages.histograms(snapshot), Layout.load(store, plan.layout)
+    marks = stages.duplicates(snapshot), stages.contamination(run.recipe, snapshot)
     rows = [
         {"length": length, **counts, "steps": plan.bucket_steps.get(length, 0)}
         for length, counts in layout.buckets().items()
     ]
     show(f"buckets-{name}", rows, "Sequences, tokens and planned steps by length.", "table")
     for kind, made, about in (
-        ("dataset", dataset_report(site, snapshot, layout, histogram), "Sources, length histogram and buckets."),
+        (
+            "dataset",
+            dataset_report(site, snapshot, layout, histogram, *marks),
+            "Sources, length histogram and buckets.",
+        ),
         ("plan", plan_report(run.recipe, plan, site), "Steps, curriculum and ledger."),
     ):
         show(f"{kind}-{name}", made.markdown, about)

@@ -16,7 +16,7 @@ from ddpipe.flows.prepare import recipe_name
 from ddpipe.flows.site import SiteFlags
 from ddpipe.flows.supervision import current, patiently, stage, supervised
 from ddpipe.flows.tracked import insistently, take_up
-from ddpipe.jobs.comparison import arm_recipes, plan_comparison
+from ddpipe.jobs.comparison import arm_recipes, design
 from ddpipe.jobs.pipeline import pipeline
 from ddpipe.recipe import Recipe, Site
 from ddpipe.runs.run import Comparison, Run, is_done
@@ -39,27 +39,42 @@ def compare(
     arms: list[str] | None = None,
     seeds: int | None = None,
 ) -> State[Any]:
-    """Tokenize once, then have the "gpu" pool train each arm with each seed, on equal tokens.
+    """Tokenize once, then have the "gpu" pool train each arm with each seed.
 
     Args:
         recipe: The experiment. Give paths in full, as the worker sees them.
         site: Where to run it. What is left empty comes from the worker.
-        arms: The arms' names. Default: the recipe's, or the five built-in ones.
+        arms: The arms' names. Default: the recipe's, or the built-in ones.
         seeds: How many seeds each arm is trained with. Default: the recipe's.
     """
     from ddpipe.tracking.runs import TrackedRun
 
     client, flow_run = current()
     here, url, recipes = site.here(), site.tracking_url(), arm_recipes(recipe, arms or (), seeds)
-    with artifacts.live_progress() as progress:
-        with pipeline(here, progress, stage) as stages:
-            comparison = plan_comparison(recipe, recipes, stages)
+    flags = site.model_copy(update={"store": Store.of(here).address})
+
+    def train(comparison: Comparison, progress: Progress) -> "TrackedRun":
         patiently(lambda: client.update_flow_run_labels(flow_run.id, {LABEL: comparison.id}))
-        parent = insistently(lambda: TrackedRun.open(url, recipe.name, f"compare-{comparison.id}", None, flow_run.id))
+        name = f"compare-{comparison.id}"
+        parent = insistently(lambda: TrackedRun.open(url, comparison.name, name, None, flow_run.id))
         insistently(lambda: take_up(parent, flow_run.id))
         if link := parent.link():
             artifacts.show_link(client, flow_run.id, link)
-        _train_arms(comparison, site.model_copy(update={"store": Store.of(here).address}), parent, progress)
+        _train_arms(comparison, flags, parent, progress)
+        return parent
+
+    with artifacts.live_progress() as progress:
+        with pipeline(here, progress, stage) as stages:
+            planned = design(recipe, recipes, stages)
+            planned.announce(here)
+            if recipe.compare.match == "time":
+                log.info("A short pilot of each arm comes first, to time its steps.")
+                timed = train(pilots := planned.pilots(stages).start(stages), progress)
+                insistently(lambda: timed.set_status("FINISHED"))
+                planned = planned.in_equal_time(pilots, stages)
+                planned.announce(here)
+            comparison = planned.start(stages)
+        parent = train(comparison, progress)
     return Completed(message=stage("report", lambda: _report(comparison, here, parent)))
 
 

@@ -1,7 +1,7 @@
 """Commands on a corpus and its store: `init`, `prepare`, `plan`, `trace`, `verify` and `gc`."""
 
 import logging
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -9,6 +9,7 @@ from ddpipe.cli.app import DASK, TRAINER, Json, command
 from ddpipe.cli.output import emit, fail, progress, shown
 
 if TYPE_CHECKING:
+    from ddpipe.data.marks import Marks
     from ddpipe.recipe import Recipe, Site
 
 log = logging.getLogger(__name__)
@@ -17,7 +18,9 @@ log = logging.getLogger(__name__)
 @command()
 def init(
     site: "Site",
-    path: Annotated[str, typer.Argument(metavar="PATH", help="A file, folder, glob or s3:// address.")],
+    path: Annotated[
+        str, typer.Argument(metavar="PATH", help="A file, folder or glob, also at s3://, gs:// or hf://datasets/.")
+    ],
     tokenizer: Annotated[str | None, typer.Option(help="A hub name, a tokenizer.json or builtin-4k.")] = None,
     text_field: Annotated[str | None, typer.Option(help="The field with the text. Default: guessed.")] = None,
     model: Annotated[str | None, typer.Option("--from", metavar="MODEL", help="Extend this model's context.")] = None,
@@ -40,8 +43,8 @@ def prepare(recipe: "Recipe", site: "Site", as_json: Json = False) -> None:
 
     with progress() as update:
         prepared = pipeline.prepare(recipe, site, update)
-    tokenized, snapshot = prepared.tokenized, prepared.tokenized.snapshot
-    report = dataset_report(site, snapshot, prepared.layout, prepared.histogram)
+    tokenized, snapshot, found = prepared.tokenized, prepared.tokenized.snapshot, prepared.contamination
+    report = dataset_report(site, snapshot, *prepared[1:])
     path = report.save(site.workspace / "reports" / f"{recipe.name}-dataset.html")
     result = {
         "snapshot": snapshot.id,
@@ -51,14 +54,21 @@ def prepare(recipe: "Recipe", site: "Site", as_json: Json = False) -> None:
         "rejected_list": tokenized.rejects_file,
         "left_out": tokenized.rejects.files,
         "warnings": tokenized.rejects.warnings,
+        "revisions": snapshot.revisions,
+        "duplicates": _counted(prepared.duplicates, snapshot.tokens),
+        "contaminated": found and _counted(found, snapshot.tokens) | found.model_dump(include={"tasks", "matches"}),
         "units": {"built": tokenized.built, "reused": tokenized.reused},
         "buckets": prepared.layout.buckets(),
         "report": path,
     }
-    summary = shown(report, "Buckets", "Sources", "Files left out")
+    summary = shown(report, "Buckets", "Sources", "Grouping", "Duplicates", "Contamination", "Files left out")
     emit(
         as_json, result, *summary, f"Work units: {tokenized.built} built, {tokenized.reused} reused", f"Report: {path}"
     )
+
+
+def _counted(marks: "Marks", tokens: int) -> dict[str, Any]:
+    return {"documents": marks.documents, "tokens": marks.tokens, "share": marks.tokens / tokens}
 
 
 @command(*DASK, *TRAINER)
@@ -123,12 +133,16 @@ def trace(
     spans = trace_step(planned, site, step)
     length = int(planned.lengths[step])
     lines = (
-        f"row {span.row}  {span.source}  {span.file!r} record {span.record}, "
+        f"row {span.row}  {span.source}  {_named(span.records)}, "
         f"tokens {span.offset} to {span.offset + span.tokens}\n    {span.text if full else span.text[:200]!r}"
         for span in spans
     )
     result = {"plan": planned.id, "step": step, "length": length, "rows": [span._asdict() for span in spans]}
     emit(as_json, result, f"Step {step}: length {length}", *lines)
+
+
+def _named(records: list[tuple[str, int]]) -> str:
+    return ", ".join(f"{file!r} record {number}" for file, number in records)
 
 
 @command()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ddpipe.cli.app import DASK, TRAINER, Fresh, Json, command
-from ddpipe.cli.output import emit, fail, progress, shown
+from ddpipe.cli.output import emit, fail, progress, shown, table
 from ddpipe.errors import UserError
 
 if TYPE_CHECKING:
@@ -123,17 +123,23 @@ def summarize(flow_run: "FlowRun", site: "Site", found: "Services", seconds: flo
 def compare(
     recipe: "Recipe",
     site: "Site",
-    arms: Annotated[str, typer.Option(metavar="A,B", help="Default: the recipe's, or the five built-in arms.")] = "",
+    arms: Annotated[str, typer.Option(metavar="A,B", help="Default: the recipe's, or all built in but iclm.")] = "",
     seeds: Annotated[int | None, typer.Option(metavar="N", min=1, max=100, help="Default: 3.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what it would cost, and train nothing.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Train decomposition and its baselines on equal tokens, and give a verdict."""
-    from ddpipe.jobs.comparison import arm_recipes
+    """Train decomposition and its baselines on equal tokens or time, and give a verdict."""
+    from ddpipe.jobs.comparison import arm_recipes, design
+    from ddpipe.jobs.pipeline import pipeline
     from ddpipe.report.comparison import arm_summaries, comparison_report, load_arms
     from ddpipe.runs.run import Comparison
     from ddpipe.store.files import Store
 
-    names = list(arm_recipes(recipe, [name.strip() for name in arms.split(",") if name.strip()], seeds))
+    names = list(recipes := arm_recipes(recipe, [name.strip() for name in arms.split(",") if name.strip()], seeds))
+    if dry_run:
+        with progress() as update, pipeline(site, update) as stages:
+            cost = design(recipe, recipes, stages).announce(site)
+        return emit(as_json, cost, table(["Arm", "Steps"], cost["steps"].items()))
     with flow_services(site) as found, progress() as update:
         from ddpipe.flows.compare import DEPLOYMENT, LABEL
         from ddpipe.flows.follow import run_and_follow
@@ -148,4 +154,5 @@ def compare(
     report = comparison_report(comparison, results)
     path = report.save(site.workspace / "reports" / f"{recipe.name}-comparison-{comparison.id}.html")
     result = {"report": path, "arms": arm_summaries(results), "verdict": report.sections[0].text}
-    emit(as_json, result, *shown(report, "Verdict", "Results"), f"Report: {path}")
+    result["warnings"] = report.warnings
+    emit(as_json, result, *shown(report, "Verdict", "Results", "Long context"), f"Report: {path}")

@@ -23,7 +23,11 @@ class Histogram(BaseModel):
 
 
 def _count(shard: Shard, store: Store) -> Array:
-    lengths = read_documents(store, shard).lengths
+    return count_lengths(read_documents(store, shard).lengths)
+
+
+def count_lengths(lengths: Array) -> Array:
+    """A row of documents and a row of tokens."""
     bins = np.frexp(lengths)[1] - 1
     return np.array([np.bincount(bins, None, BINS), np.bincount(bins, lengths, BINS)], np.int64)
 

@@ -16,6 +16,7 @@ from ddpipe.data.readers.tokens import LLMC_TYPES, NUMPY_MAGIC
 from ddpipe.data.strays import LITTER, without_notes, without_working_files
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source
+from ddpipe.store import hub
 from ddpipe.store.files import locate
 
 _INDEXES = {".bin": [".idx"], ".ds": [".ds.index"], ".npy": [".csv.gz", ".csv"]}
@@ -23,17 +24,23 @@ _INDEXES = {".bin": [".idx"], ".ds": [".ds.index"], ".npy": [".csv.gz", ".csv"]}
 
 def list_source(source: Source, own: tuple[str, ...] = ()) -> tuple[list[Part], list[str]]:
     """A source's files in order of name, and the names of those left out. `own` are ddpipe's folders."""
+    path = pinned(source.path)
     own = tuple(folder for folder in own if not real_address(source.path).startswith(folder))
-    files = {file.name: file for file in _find(source.path) if not real_address(file.address).startswith(own)}
+    files = {file.name: file for file in _find(path) if not real_address(file.address).startswith(own)}
     if not files:
         raise UserError(f"source {source.name!r}: there are no files at {source.path}. Check its path.")
-    named_outright = [file.address for file in files.values()] == [source.path]
+    named_outright = [file.address for file in files.values()] == [path]
     kept = files if named_outright else without_working_files(dict(sorted(files.items())))
     parts = without_notes(_with_indexes(kept), source)
     if not parts:
         raise UserError(f"source {source.name!r}: {source.path} holds no data, only {', '.join(list(files)[:5])}.")
     used = {file.name for part in parts for file in (part.file, *part.sidecars)}
     return _chained(parts), sorted(set(files) - used)
+
+
+def pinned(address: str) -> str:
+    """On the hub, with today's commit in place of a branch."""
+    return str(hub.pinned(address)) if address.startswith(hub.SCHEME) else address
 
 
 def real_address(address: str) -> str:
@@ -71,10 +78,13 @@ def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[File]:
 
 def stat_file(address: str, name: str) -> File:
     name = os.fsencode(name).decode(errors="backslashreplace")
+    if address.startswith(hub.SCHEME) and (known := hub.stat(address)):
+        return File(address, name, *known)
     if "://" in address:
         system, path = locate(address)
         with system.open_input_file(path) as file:
-            return File(address, name, file.size(), file.metadata()["ETag"].decode())
+            about = file.metadata()
+            return File(address, name, file.size(), (about.get("ETag") or about["generation"]).decode())
     if not Path(address).is_file():
         if LITTER.search(name):
             return File(address, name, 0, "")
@@ -84,18 +94,32 @@ def stat_file(address: str, name: str) -> File:
     return File(address, name, stat.st_size, f"{stat.st_mtime_ns}-{stat.st_ctime_ns}")
 
 
-def _find_remote(address: str) -> Iterator[File]:
+def _is_file(address: str) -> bool:
+    if address.startswith(hub.SCHEME):
+        return hub.stat(address) is not None
     system, path = locate(address)
-    if not re.search(r"[*?]", path) and system.get_file_info(path).is_file:
-        return iter([stat_file(address, PurePosixPath(path).name)])
-    root, paths = _matches(system, path, r"\*\*/?|\*|\?")
-    if not paths and "[" in path:  # as on a disk, brackets are a pattern only if nothing has them in its name
-        root, paths = _matches(system, path, r"\*\*/?|\*|\?|\[!?[^/][^\]/]*\]")
+    return bool(system.get_file_info(path).is_file)
+
+
+def _files_under(address: str) -> list[str]:
+    if address.startswith(hub.SCHEME):
+        return hub.files_under(address)
+    system, path = locate(address)
+    found = system.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=True))
+    return [f"{address.partition('://')[0]}://{info.path}" for info in found if info.is_file]
+
+
+def _find_remote(address: str) -> Iterator[File]:
+    if not re.search(r"[*?]", address) and _is_file(address):
+        return iter([stat_file(address, PurePosixPath(address).name)])
+    root, found = _matches(address.rstrip("/"), r"\*\*/?|\*|\?")
+    if not found and "[" in address:  # as on a disk, brackets are a pattern only if nothing has them in its name
+        root, found = _matches(address.rstrip("/"), r"\*\*/?|\*|\?|\[!?[^/][^\]/]*\]")
     with ThreadPoolExecutor(32) as pool:
-        return pool.map(lambda path: stat_file(f"s3://{path}", path[len(root) + 1 :]), paths)
+        return pool.map(lambda own: stat_file(own, own[len(root) + 1 :]), found)
 
 
-def _matches(system: fs.FileSystem, path: str, wildcard: str) -> tuple[str, list[str]]:
+def _matches(path: str, wildcard: str) -> tuple[str, list[str]]:
     """The folder above the first wildcard, and the files that match. fsspec's `glob_translate` refuses `**.jsonl`,
     which recipes in use may have."""
     known, pieces = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}, re.split(f"({wildcard})", path)
@@ -104,8 +128,7 @@ def _matches(system: fs.FileSystem, path: str, wildcard: str) -> tuple[str, list
         for at, piece in enumerate(pieces)
     )
     root = re.split(r"[*?\[]", path)[0].rpartition("/")[0] if pieces[1:] else path
-    found = system.get_file_info(fs.FileSelector(root, allow_not_found=True, recursive=True))
-    return root, [info.path for info in found if info.is_file and re.fullmatch(f"{pattern}(/.*)?", info.path)]
+    return root, [own for own in _files_under(root) if re.fullmatch(f"{pattern}(/.*)?", own)]
 
 
 def _with_indexes(files: dict[str, File]) -> list[Part]:
@@ -115,8 +138,7 @@ def _with_indexes(files: dict[str, File]) -> list[Part]:
         suffix = name[name.rfind(".") :]
         for ending in _INDEXES.get(suffix, ()):
             address = file.address.removesuffix(suffix) + ending
-            system, path = locate(address)
-            if name not in sidecars and system.get_file_info(path).is_file:
+            if name not in sidecars and _is_file(address):
                 sidecars[name] = stat_file(address, name.removesuffix(suffix) + ending)
     taken = {file.name for file in sidecars.values()}
     return [

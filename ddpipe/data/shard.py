@@ -16,8 +16,8 @@ from ddpipe.store.files import DamagedError, Store
 
 SHARD_BYTES = 2**26
 SHARD_DOCUMENTS = 2**20
-_COLUMNS = ["tokens", "length", "hash", "text_bytes", "file", "place"]
-"""`place` is a document's record number: its line or row in its file."""
+_COLUMNS = ["tokens", "length", "hash", "text_bytes", "file", "place", "records"]
+"""`place` is a document's record number: its line or row in its file. Only joined documents have `records`."""
 
 
 class Shard(BaseModel, validate_by_name=True, serialize_by_alias=True):
@@ -29,6 +29,7 @@ class Shard(BaseModel, validate_by_name=True, serialize_by_alias=True):
     """The byte at which the ids start, so that a row can be read without parsing the file."""
     records_before: int = Field(0, alias="place_base")
     """The lines or rows before this shard's work unit, in a file that was shared among several."""
+    joined: bool = False
 
     @property
     def key(self) -> str:
@@ -48,11 +49,14 @@ class ShardWriter:
         self._tokens = bytearray()
         self._files: dict[str, int] = {}
         self._rows = array("Q")
+        self._records: list[str] = []
 
-    def add(self, ids: Ids, text_bytes: int, file: str, record_number: int) -> None:
+    def add(self, ids: Ids, text_bytes: int, file: str, record_number: int, records: str = "") -> None:
         """Add a document. Its end-of-text id is added here."""
         data = ids.astype(self.spec.dtype).tobytes() + self._eos
         self._tokens += data
+        if records:
+            self._records.append(records)
         file_number = self._files.setdefault(file, len(self._files))
         self._rows.extend((len(ids) + 1, xxhash.xxh3_64_intdigest(data), text_bytes, file_number, record_number))
         if len(self._tokens) >= SHARD_BYTES or len(self._rows) >= 5 * SHARD_DOCUMENTS:
@@ -70,11 +74,17 @@ class ShardWriter:
             column(text_bytes.astype(np.uint32)),
             pa.DictionaryArray.from_arrays(column(files.astype(np.int32)), text_column(list(self._files))),
             column(record_numbers.astype(np.int64)),
+            *([text_column(self._records)] if self._records else []),
         ]
-        data = serialize(dict(zip(_COLUMNS, columns, strict=True)))
+        data = serialize(dict(zip(_COLUMNS, columns, strict=False)))
         tokens_at = deserialize(data, "a new shard")["tokens"].values.buffers()[1].address - data.address
         shard = Shard(
-            id=content_id(data), size=data.size, documents=len(lengths), tokens=len(tokens), tokens_at=tokens_at
+            id=content_id(data),
+            size=data.size,
+            documents=len(lengths),
+            tokens=len(tokens),
+            tokens_at=tokens_at,
+            joined=bool(self._records),
         )
         save_sums(self.store, shard.id, data)
         self.store.write(shard.key, data)

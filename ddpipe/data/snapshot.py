@@ -6,12 +6,14 @@ from typing import Self
 import numpy as np
 from pydantic import BaseModel
 
+from ddpipe.data.duplicates import find_duplicates
+from ddpipe.data.marks import read_marks
 from ddpipe.data.progress import Mapper, Progress
 from ddpipe.data.shard import Shard, ShardWriter, read_documents, read_whole
 from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.recipe import Site
 from ddpipe.recipe.ids import make_id
-from ddpipe.store.arrow import Array, deserialize, view
+from ddpipe.store.arrow import deserialize, view
 from ddpipe.store.files import Store
 
 
@@ -20,6 +22,10 @@ class Snapshot(BaseModel):
     tokenizer: TokenizerSpec
     sources: dict[str, list[Shard]]
     """In order of name."""
+    revisions: dict[str, str] = {}
+    """The commit that each source on the hub was read at."""
+    records: dict[str, list[list[int]]] = {}
+    """For each source with `group_by`: the histogram of its records, before they were joined."""
 
     @classmethod
     def of(cls, tokenizer: TokenizerSpec, sources: dict[str, list[Shard]]) -> Self:
@@ -58,23 +64,26 @@ class Head(BaseModel):
     snapshot: str
 
 
-def new_documents(site: Site, snapshot: Snapshot, since: str, cluster: Mapper, progress: Progress) -> Snapshot:
+def new_documents(
+    site: Site, snapshot: Snapshot, since: str, cluster: Mapper, progress: Progress, deduplicate: bool = False
+) -> Snapshot:
     """A new shard may hold old documents: those of a file that grew, moved or was grouped anew.
 
-    Their old shards are then gone from the snapshot, so only those shards' hashes are compared.
+    Their old shards are then gone from the snapshot, so only those are compared, unless copies are unwanted too.
     """
     store = Store.of(site)
     before = {shard.id: shard for shard in Snapshot.load(store, since).shards}
     now = {shard.id for shard in snapshot.shards}
-    gone = [read_documents(store, shard).hashes for id, shard in before.items() if id not in now]
-    seen = np.concatenate([np.empty(0, np.uint64), *gone])
+    old = [shard for id, shard in before.items() if deduplicate or id not in now]
     added = [pair for pair in zip(snapshot.shard_sources, snapshot.shards, strict=True) if pair[1].id not in before]
     kept = {number: [shard] for number, (_, shard) in enumerate(added)}
-    if len(seen):
-        work = functools.partial(_without, seen=seen, store=store, spec=snapshot.tokenizer)
-        for done, (number, shards) in enumerate(cluster.map(work, [shard for _, shard in added], len(added) / 20), 1):
-            kept[number] = shards
-            progress("new documents", done, len(added))
+    if old and added:
+        seen = find_duplicates(store, [shard for _, shard in added], cluster, progress, old)
+        numbers, work = list(seen.shards), functools.partial(_without, store=store, spec=snapshot.tokenizer)
+        jobs = [(added[number][1], seen.files(number)) for number in numbers]
+        for done, (at, shards) in enumerate(cluster.map(work, jobs, len(jobs) / 20), 1):
+            kept[numbers[at]] = shards
+            progress("new documents", done, len(jobs))
     sources: dict[str, list[Shard]] = {}
     for number, (source, _) in enumerate(added):
         if kept[number]:
@@ -84,17 +93,16 @@ def new_documents(site: Site, snapshot: Snapshot, since: str, cluster: Mapper, p
     return fresh
 
 
-def _without(shard: Shard, seen: Array, store: Store, spec: TokenizerSpec) -> list[Shard]:
-    starts, lengths, hashes = read_documents(store, shard)
-    new = np.flatnonzero(~np.isin(hashes, seen))
-    if len(new) == shard.documents:
-        return [shard]
+def _without(marked: tuple[Shard, list[str]], store: Store, spec: TokenizerSpec) -> list[Shard]:
+    shard, seen = marked
+    (starts, lengths, _), new = read_documents(store, shard), np.flatnonzero(~read_marks(store, seen, shard.documents))
     writer = ShardWriter(store, spec)
     batch = deserialize(read_whole(store, shard), store.path(shard.key))  # or damage would get a new, valid id
     tokens, files = view(batch["tokens"].values), batch["file"].to_pylist()
     sizes, record_numbers = view(batch["text_bytes"]).tolist(), view(batch["place"]).tolist()
     for row in new.tolist():
         ids = tokens[starts[row] : starts[row] + lengths[row] - 1]
-        writer.add(ids, sizes[row], files[row], shard.records_before + record_numbers[row])
+        records = batch["records"][row].as_py() if shard.joined else ""
+        writer.add(ids, sizes[row], files[row], shard.records_before + record_numbers[row], records)
     writer.flush()
     return writer.shards

@@ -29,6 +29,7 @@ Ids = NDArray[np.integer[Any]]
 LIBRARY_VERSION: str = tokenizers.__version__
 FAST = hasattr(tokenizers, "CompiledTokenizer")
 
+BATCH_CHARACTERS = 2**19
 # The library needs 50 to 100 bytes for each character, so a long text is encoded in parts.
 PART = 2**20
 LONGEST_PART = 2**22
@@ -102,6 +103,15 @@ class Tokenizer:
         """Each text's ids, with no markers."""
         short = iter(self._encode([text for text in texts if len(text) <= PART]))
         return [next(short) if len(text) <= PART else self._encode_long(text) for text in texts]
+
+    def encode_documents(self, texts: Sequence[str], eos: int) -> list[Ids]:
+        """None of whose ids is `eos`."""
+        spelling, encoded = self.token_of(eos) or "", self.encode(texts)
+        if not (np.concatenate(encoded) == eos).any():
+            return encoded
+        return [
+            self.encode_without(eos, own) if spelling in own else ids for own, ids in zip(texts, encoded, strict=True)
+        ]
 
     def encode_without(self, marker: int, text: str) -> Ids:
         """Encode a text that spells a marker which is also an ordinary piece, as in Unigram models."""

@@ -2,24 +2,28 @@
 receipt that lets a rerun skip it.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 
-import numpy as np
 import xxhash
 from pydantic import BaseModel, Field
 
 from ddpipe.data.doubts import has_64_bit_ids, inspect
+from ddpipe.data.grouping import RunWriter
 from ddpipe.data.listing import stat_file
 from ddpipe.data.readers import format_of, naming, read
+from ddpipe.data.readers.fields import Fields
 from ddpipe.data.readers.records import MAX_RECORD_BYTES, File, Part, Rejected
 from ddpipe.data.readers.streams import HEAD, chunks, is_plain, open_raw
 from ddpipe.data.readers.tables import split_parquet
 from ddpipe.data.shard import Shard, ShardWriter
-from ddpipe.data.tokenizer import LIBRARY_VERSION, TokenizerSpec, load_tokenizer
+from ddpipe.data.sorting import Run, files_of
+from ddpipe.data.tokenizer import BATCH_CHARACTERS, LIBRARY_VERSION, TokenizerSpec, load_tokenizer
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source
 from ddpipe.recipe.ids import make_id, make_key
+from ddpipe.store import hub
 from ddpipe.store.files import FORMAT, Store
 
 UNIT_BYTES = 2**26
@@ -54,11 +58,12 @@ class Unit:
         return make_id(*self.source.reading, parts)
 
 
-def make_units(source: Source, parts: list[Part]) -> Iterator[Unit]:
+def make_units(source: Source, parts: list[Part], store: Store) -> Iterator[Unit]:
     group: list[Part] = []
+    pieces = _pieces(source, [part for part in parts if part.file.size > UNIT_BYTES // 4], store)
     for part in parts:
         if part.file.size >= TINY_BYTES:
-            yield from (Unit(source, (piece,)) for piece in _split(part, source))
+            yield from (Unit(source, (piece,)) for piece in pieces.get(part, [part]))
             continue
         group.append(part)
         # A hash of the name ends a group, so a new file changes one group and not all that follow.
@@ -69,10 +74,31 @@ def make_units(source: Source, parts: list[Part]) -> Iterator[Unit]:
         yield Unit(source, tuple(group))
 
 
+class Splits(BaseModel):
+    """The bytes and row groups of large files' parts, so that an untouched file is not even opened."""
+
+    known: dict[str, list[tuple[tuple[int, int] | None, tuple[int, int] | None]]] = {}
+
+
+def _pieces(source: Source, large: list[Part], store: Store) -> dict[Part, list[Part]]:
+    key = f"fingerprints/{make_id('splits', source.path, source.name)}.json"
+    earlier = (large and store.find(key, Splits)) or Splits()
+    stamps = [make_id(*source.reading, own.file.name, own.file.size, own.file.stamp, UNIT_BYTES) for own in large]
+
+    def split(part: Part, stamp: str) -> list[Part]:
+        known = earlier.known.get(stamp, ())
+        return [replace(part, bytes=span, row_groups=groups) for span, groups in known] or _split(part, source)
+
+    with ThreadPoolExecutor(16 if "://" in source.path else 1) as pool:
+        pieces = dict(zip(stamps, pool.map(split, large, stamps), strict=True))
+    now = Splits(known={stamp: [(part.bytes, part.row_groups) for part in own] for stamp, own in pieces.items()})
+    if now != earlier:
+        store.save(key, now)
+    return dict(zip(large, pieces.values(), strict=True))
+
+
 def _split(part: Part, source: Source) -> list[Part]:
     size = part.file.size
-    if size <= UNIT_BYTES // 4:
-        return [part]
     with naming(part.file), open_raw(part.file.address) as stream:
         kind = format_of(part, source) if is_plain(stream.peek(HEAD)[:HEAD]) else None
         if kind == "parquet":
@@ -83,6 +109,8 @@ def _split(part: Part, source: Source) -> list[Part]:
 
 
 def _hash(file: File, part: Part) -> str:
+    if file.pinned:
+        return file.stamp
     digest = xxhash.xxh3_128()
     with naming(file), open_raw(file.address) as stream:
         if not part.bytes:
@@ -107,7 +135,6 @@ def _hash(file: File, part: Part) -> str:
     return digest.hexdigest()
 
 
-_BATCH_CHARACTERS = 2**19
 LISTED = 10_000
 """Rejected records are listed up to this many for each unit, file and reason. The rest are only counted."""
 _LARGEST_CORPUS = 10**9  # records
@@ -123,6 +150,19 @@ class Receipt(BaseModel, validate_by_name=True, serialize_by_alias=True):
     """The last line or row read."""
     doubts: dict[str, str] | None = None
     """What `inspect` said of each file. None in a receipt from before there was such a look."""
+    unseen: list[str] = []
+    """The fields that the source names, and that no record had."""
+    fields: list[str] = []
+    """Then, some that they had."""
+    runs: list[Run] = []
+    """With `group_by`: its texts, in place of shards."""
+    texts: int = 0
+    filtered: int = 0
+    """By `where`. They are not listed."""
+
+    def is_whole(self, size_of: Callable[[str], int | None], with_texts: bool = True) -> bool:
+        stored = all(size_of(shard.key) == shard.size for shard in self.shards)
+        return stored and (not with_texts or all(map(size_of, files_of(self.runs))))
 
     def reject(self, file: str, reason: str, record_numbers: list[int]) -> None:
         listed = self.rejected.setdefault(file, {}).setdefault(reason, [])
@@ -139,10 +179,12 @@ def receipt_key(fingerprint: str, spec: TokenizerSpec) -> str:
 
 def build_unit(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: float) -> tuple[str, Receipt, bool]:
     """The unit's fingerprint and receipt, and whether it had to be tokenized."""
+    files = [file for part in unit.parts for file in (part.file, *part.sidecars)]
+    hub.listed.update({file.address: (file.size, file.stamp) for file in files if file.pinned})
     fingerprint = unit.fingerprint()
     key = receipt_key(fingerprint, spec)
     receipt = store.find(key, Receipt)
-    if receipt and not all(store.size(shard.key) == shard.size for shard in receipt.shards):
+    if receipt and not receipt.is_whole(store.size):
         receipt = None
     if receipt and receipt.doubts is None:
         receipt = _brought_up_to_date(receipt, unit, spec)
@@ -152,7 +194,7 @@ def build_unit(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: 
         receipt = receipt or _tokenize(unit, store, spec, max_bad_fraction)
         receipt.doubts = doubts
     assert receipt
-    for file in (file for part in unit.parts for file in (part.file, *part.sidecars)):
+    for file in (file for file in files if not file.pinned):
         # Times differ between machines that mount one disk, so the content has the last word.
         with naming(file):
             now = stat_file(file.address, file.name)
@@ -177,16 +219,12 @@ def _brought_up_to_date(old: Receipt, unit: Unit, spec: TokenizerSpec) -> Receip
 def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: float) -> Receipt:
     receipt, writer = Receipt(), ShardWriter(store, spec)
     batch: list[tuple[Part, int, str]] = []
-    empty = Rejected.empty.name
+    empty, fields = Rejected.empty.name, Fields(unit.source) if unit.source.fields else None
+    grouped = RunWriter(store)
 
     def encode() -> None:
-        tokenizer = load_tokenizer(store, spec)
-        spelling = tokenizer.token_of(spec.eos) or ""
-        encoded = tokenizer.encode([text for _, _, text in batch])
-        suspect = (np.concatenate(encoded) == spec.eos).any()
+        encoded = load_tokenizer(store, spec).encode_documents([text for _, _, text in batch], spec.eos)
         for (part, record_number, text), ids in zip(batch, encoded, strict=True):
-            if suspect and spelling in text:
-                ids = tokenizer.encode_without(spec.eos, text)
             if len(ids):
                 writer.add(ids, len(text) if text.isascii() else len(text.encode()), part.file.name, record_number)
             else:
@@ -197,8 +235,11 @@ def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: f
     most_bad = max(10**6, max_bad_fraction * _LARGEST_CORPUS)  # no corpus has enough good records to make up for more
     for part in unit.parts:
         blank: list[int] = []  # a file may have millions, so they are noted in bulk
-        for record_number, record in read(part, unit.source, spec):
-            if isinstance(record, Rejected):
+        filtered = 0
+        for record_number, record in read(part, unit.source, spec, fields):
+            if record is Rejected.filtered:
+                filtered += 1
+            elif isinstance(record, Rejected):
                 receipt.reject(part.file.name, record.name, [record_number])
                 if (bad := bad + 1) > most_bad:
                     raise UserError(
@@ -213,18 +254,25 @@ def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: f
                 if len(blank) == LISTED:
                     receipt.reject(part.file.name, empty, blank)
                     blank = []
+            elif isinstance(record, str) and fields and unit.source.group_by:
+                grouped.add(record, fields, part, record_number)
+                receipt.texts += 1
             elif isinstance(record, str):
                 batch.append((part, record_number, record))
                 characters += len(record) + 64
-                if characters >= _BATCH_CHARACTERS:
+                if characters >= BATCH_CHARACTERS:
                     encode()
                     characters = 0
             else:
                 writer.add(record, 0, part.file.name, record_number)
         if blank:
             receipt.reject(part.file.name, empty, blank)
+        receipt.filtered += filtered
     if batch:
         encode()
     writer.flush()
-    receipt.shards, receipt.last_record = writer.shards, record_number
+    grouped.flush()
+    receipt.shards, receipt.runs, receipt.last_record = writer.shards, grouped.runs, record_number
+    if fields:
+        receipt.unseen, receipt.fields = sorted(fields.unseen), list(fields.others)[:40] if fields.unseen else []
     return receipt

@@ -9,7 +9,7 @@ import os
 import re
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -20,7 +20,7 @@ from ddpipe.errors import UserError
 from ddpipe.eval import examples
 from ddpipe.eval.catalog import MEANS, TASKS, Pinned, Task, weights
 from ddpipe.eval.examples import Example, content_of
-from ddpipe.recipe import Site
+from ddpipe.recipe import Recipe, Site
 from ddpipe.recipe.data import Source
 from ddpipe.recipe.recipe import EvalSettings
 from ddpipe.runs.run import StoredRun
@@ -57,6 +57,22 @@ class ReadyTask:
                     found += examples.few_shot(path, self.task.cue, self.shots, self.limit)
         return found
 
+    def solved(self) -> list[tuple[str, str]]:
+        """Each question with its right answer, and with no shots and no retrieved passages."""
+        bare = replace(self, task=replace(self.task, cue=""), shots=0, limit=None)
+        if self.task.kind == "mdqa":  # its files differ only in their passages
+            bare = replace(bare, task=replace(self.task, files=self.task.files[:1]), paths=self.paths[:1])
+            return [(own.candidates[0][0].rpartition("\n\n")[2], own.answers[0]) for own in bare.examples()]
+        return [own.candidates[own.gold] for own in bare.examples()]
+
+
+def sought_tasks(recipe: Recipe, site: Site) -> list[ReadyTask]:
+    """Those of `data.decontaminate` that have examples to look for."""
+    tasks = [task for task in named_tasks(recipe.data.decontaminate) if task.files]
+    if recipe.data.decontaminate and not tasks:
+        raise UserError(f"data.decontaminate: {recipe.data.decontaminate[0]} has no fixed examples to look for.")
+    return [_ready(task, EvalSettings(data=recipe.eval.data, shots=0), site, read=False) for task in tasks]
+
 
 def check_tasks(settings: EvalSettings, site: Site) -> list[ReadyTask]:
     """Find, download and read the tasks' files, so that nothing about them can fail after training."""
@@ -89,7 +105,7 @@ def _tasks_of(name: str) -> list[Task]:
     )
 
 
-def _ready(task: Task, settings: EvalSettings, site: Site) -> ReadyTask:
+def _ready(task: Task, settings: EvalSettings, site: Site, read: bool = True) -> ReadyTask:
     paths, checks = [], []
     for file in task.files:
         if isinstance(file, Path):
@@ -104,7 +120,7 @@ def _ready(task: Task, settings: EvalSettings, site: Site) -> ReadyTask:
             checks.append(True)
     shots = task.shots if settings.shots is None or task.kind != "few-shot" else settings.shots
     ready = ReadyTask(task, paths, shots, settings.limit, all(checks) if checks else None)
-    if not ready.verified or shots != task.shots:
+    if not ready.verified or (read and shots != task.shots):
         ready.examples()
     return ready
 

@@ -1,23 +1,38 @@
-"""A comparison: several arms, each trained with several seeds on one snapshot and one token budget."""
+"""A comparison: several arms, each trained with several seeds on one snapshot, for equal tokens or equal time."""
 
+import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ddpipe.data.progress import silent
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.errors import UserError
 from ddpipe.jobs.pipeline import Pipeline, plainly
-from ddpipe.recipe import Recipe, override
+from ddpipe.layout.holdout import long_documents
+from ddpipe.recipe import Recipe, Site, override
 from ddpipe.recipe.ids import make_key
-from ddpipe.recipe.recipe import BUILT_IN_ARMS
-from ddpipe.runs.branches import origin_of
-from ddpipe.runs.run import Comparison
+from ddpipe.recipe.recipe import BUILT_IN_ARMS, DEFAULT_ARMS
+from ddpipe.report.bill import Bill
+from ddpipe.report.page import duration, short
+from ddpipe.report.results import Results, step_times
+from ddpipe.runs.branches import Origin, origin_of
+from ddpipe.runs.run import Comparison, Run
+from ddpipe.schedule.advice import design_warnings
 from ddpipe.schedule.mixture import largest_budget
+from ddpipe.schedule.plan import Plan
 from ddpipe.schedule.planner import supply_of
 from ddpipe.schedule.rates import rates_of
+from ddpipe.store.files import Store
+from ddpipe.train.gpus import GPUS
+
+log = logging.getLogger(__name__)
+
+Arms = dict[str, list[Recipe]]
+PILOT_STEPS = 32
+_USUAL_MFU = 0.4
 
 
 @contextmanager
@@ -28,15 +43,17 @@ def _naming(arm: str) -> Iterator[None]:
         raise UserError(f"arm {arm}: {error}") from None
 
 
-def arm_recipes(recipe: Recipe, names: Sequence[str] = (), seeds: int | None = None) -> dict[str, list[Recipe]]:
+def arm_recipes(recipe: Recipe, names: Sequence[str] = (), seeds: int | None = None) -> Arms:
     """Each arm's recipe for each seed. The first seed is the recipe's own."""
     own = recipe.compare.arms
-    names = list(dict.fromkeys(names or own or BUILT_IN_ARMS))
+    names = list(dict.fromkeys(names or own or DEFAULT_ARMS))
     if unknown := [name for name in names if name not in BUILT_IN_ARMS and own.get(name) is None]:
         known = ", ".join(dict.fromkeys([*BUILT_IN_ARMS, *(name for name in own if own[name] is not None)]))
         raise UserError(f"there is no arm {unknown[0]!r}. Use {known}, or give its overrides under compare.arms.")
     if len(names) < 2:
         raise UserError("a comparison needs two arms at least, such as --arms decompose,concat-masked")
+    if recipe.compare.match == "time" and not recipe.schedule.budget:
+        raise UserError("matching by time needs a budget that leaves text for the faster arms. Set schedule.steps.")
     if not recipe.data.holdout:
         raise UserError("a comparison scores held-out documents. Set data.holdout above 0.")
     later = [make_key("seed", recipe.seed, number) % 10**9 for number in range(1, seeds or recipe.compare.seeds)]
@@ -48,43 +65,150 @@ def arm_recipes(recipe: Recipe, names: Sequence[str] = (), seeds: int | None = N
     return arms
 
 
-def plan_comparison(recipe: Recipe, arms: dict[str, list[Recipe]], stages: Pipeline) -> Comparison:
+class Design(NamedTuple):
+    """Every run of a comparison, planned and not yet started."""
+
+    recipe: Recipe
+    baseline: str
+    runs: dict[str, list[tuple[Recipe, Plan]]]
+    origins: dict[str, Origin | None]
+    step_seconds: Mapping[str, float] = {}
+    """By arm, as its pilot measured."""
+
+    def summary(self, site: Site) -> dict[str, Any]:
+        """What it will cost, and what may keep it from deciding."""
+        every = [(name, *run) for name, runs in self.runs.items() for run in runs]
+        flops = sum(Bill.of(recipe, plan, site).summary()["cost"]["plan"]["flops"] for _, recipe, plan in every)
+        plans = {name: runs[0][1] for name, runs in self.runs.items()}
+        return {
+            "runs": len(every),
+            "steps": {name: plan.steps for name, plan in plans.items()},
+            "tokens": sum(plan.steps * plan.tokens_per_step for *_, plan in every),
+            "flops": flops,
+            "h100_hours": flops / (_USUAL_MFU * GPUS["h100"].flops) / 3600,
+            "seconds": sum(self.step_seconds.get(name, 0) * plan.steps for name, _, plan in every) or None,
+            "warnings": list(design_warnings(plans, len(self.runs[self.baseline]))),
+        }
+
+    def announce(self, site: Site) -> dict[str, Any]:
+        own = self.summary(site)
+        time = f"an estimated {duration(own['h100_hours'] * 3600)} of one H100, at {_USUAL_MFU:.0%} of its peak"
+        if own["seconds"]:
+            time = f"about {duration(own['seconds'])} of training, by the pilots' steps"
+        log.info(
+            f"The comparison is {own['runs']} runs, {short(own['tokens'])} tokens and {own['flops']:.2g} FLOPs: {time}."
+        )
+        for warning in own["warnings"]:
+            log.warning(warning)
+        return own
+
+    def start(self, stages: Pipeline) -> Comparison:
+        quietly, names = _quietly(stages), dict[str, list[str]]()
+        for arm, runs in self.runs.items():
+            for recipe, plan in runs:
+                corpus = Snapshot.load(stages.store, plan.snapshot)
+                quietly.add_validation(run := stages.start(recipe, plan, corpus, self.origins[arm], quiet=True))
+                names.setdefault(arm, []).append(run.name)
+        match = "time" if self.step_seconds else "tokens"
+        comparison = Comparison(name=self.recipe.name, baseline=self.baseline, arms=names, match=match)
+        comparison.save(stages.store)
+        return comparison
+
+    def pilots(self, stages: Pipeline) -> "Design":
+        """A short run of each arm, only to be timed."""
+        name = f"{self.recipe.name[:74]}-pilot"
+        changes: dict[str, Any] = {
+            "name": name,
+            "eval": {"held_out_tokens": 1, "every": PILOT_STEPS},
+            "train.milestones": [],
+        }
+        changes |= {"train.warmup": 0.5, "train.cooldown": 0.2}
+        arms = {
+            arm: [override(recipe, changes | {"schedule.steps": min(PILOT_STEPS, plan.steps)})]
+            for arm, [(recipe, plan), *_] in self.runs.items()
+        }
+        return self._replace(recipe=override(self.recipe, {"name": name}))._planned(arms, stages)
+
+    def in_equal_time(self, pilots: Comparison, stages: Pipeline) -> "Design":
+        """Each arm gets the steps that take as long as the baseline's."""
+        store, plans = Store.of(stages.site), {arm: runs[0][1] for arm, runs in self.runs.items()}
+        timed = [Results.load(Run.load(store, pilots.arms[arm][0]), stages.site) for arm in plans]
+        seconds = {
+            arm: _mean_step(plan, own.steps["length"], times)
+            for (arm, plan), own, times in zip(plans.items(), timed, step_times(timed)[0], strict=True)
+        }
+        total = seconds[self.baseline] * plans[self.baseline].steps
+        arms = {
+            arm: [override(recipe, {"schedule.steps": max(1, round(total / seconds[arm]))}) for recipe, _ in runs]
+            for arm, runs in self.runs.items()
+        }
+        return self._replace(step_seconds=seconds)._planned(arms, stages)
+
+    def _planned(self, arms: Arms, stages: Pipeline) -> "Design":
+        snapshot = Snapshot.load(stages.store, self.runs[self.baseline][0][1].snapshot)
+        return self._replace(runs=_plan_arms(arms, snapshot, self.origins, stages))
+
+
+def _mean_step(plan: Plan, lengths: Any, seconds: Any) -> float:
+    """Over the plan's lengths. A first step is slow, and a length that is too rare for the pilot counts as its mean."""
+    lengths, seconds = (lengths[1:], seconds[1:]) if len(lengths) > 1 else (lengths, seconds)
+    by_length = {length: (seconds[lengths == length] if length in lengths else seconds) for length in plan.bucket_steps}
+    return float(sum(count * by_length[length].mean() for length, count in plan.bucket_steps.items()) / plan.steps)
+
+
+def design(recipe: Recipe, arms: Arms, stages: Pipeline) -> Design:
     """Tokenize once, and plan every arm before any is trained."""
     snapshot = stages.tokenize(recipe, scored=True, new=[recipes[0] for recipes in arms.values()]).snapshot
     stages.histograms(snapshot)
-    return stages.stage("plan", lambda: _plan_arms(recipe, arms, snapshot, stages))
+    changes = _shared_settings(recipe, arms, snapshot, stages.store)
+    arms = {name: [override(own, changes) for own in recipes] for name, recipes in arms.items()}
+    origins = {name: origin_of(recipes[0], stages.site) for name, recipes in arms.items()}
+    runs = stages.stage("plan", lambda: _plan_arms(arms, snapshot, origins, stages))
+    baseline = next(name for name in (recipe.compare.baseline, "concat", *arms) if name in arms)
+    return Design(recipe, baseline, runs, origins)
 
 
-def _plan_arms(recipe: Recipe, arms: dict[str, list[Recipe]], snapshot: Snapshot, stages: Pipeline) -> Comparison:
+def _shared_settings(recipe: Recipe, arms: Arms, snapshot: Snapshot, store: Store) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    if recipe.compare.same_mix and not recipe.data.weights:
+        if weighted := [name for name, recipes in arms.items() if recipes[0].data.weights]:
+            raise UserError(f"arm {weighted[0]} sets weights, and compare.same_mix would replace them. Remove one.")
+        for number, source in enumerate(recipe.data.sources):
+            share = sum(shard.tokens for shard in snapshot.sources[source.name]) / snapshot.tokens
+            changes[f"data.sources.{number}.weight"] = float(f"{share:.3g}")
+    longest = max(recipes[0].layout.max_length for recipes in arms.values())
+    held = long_documents(store, snapshot.id, recipe.data.holdout, longest + 1, 2)
+    if sum(len(own.tokens) > longest + 1 for own in held) == 2:
+        changes["eval.tasks"] = list(dict.fromkeys([*recipe.eval.tasks, "context_gain"]))
+    return changes
+
+
+def _quietly(stages: Pipeline) -> Pipeline:
+    return replace(stages, progress=silent, stage=plainly)
+
+
+def _plan_arms(
+    arms: Arms, snapshot: Snapshot, origins: Mapping[str, Origin | None], stages: Pipeline
+) -> dict[str, list[tuple[Recipe, Plan]]]:
     """Arms with no budget get the largest that fits them all."""
-    site, store, quietly = stages.site, stages.store, replace(stages, progress=silent, stage=plainly)
-    jobs = [(name, own) for name, recipes in arms.items() for own in recipes]
-    fits, origins = [], {name: origin_of(recipes[0], site) for name, recipes in arms.items()}
+    quietly, jobs, fits = _quietly(stages), [(name, own) for name, recipes in arms.items() for own in recipes], []
     for done, (name, own) in enumerate(jobs, 1):
         origin = origins[name]
-        layout = quietly.layout(own, snapshot, origin.ancestors if origin else ())
-        if not own.schedule.budget:
-            with _naming(name):
+        with _naming(name):
+            layout = quietly.layout(own, snapshot, origin.ancestors if origin else ())
+            if not own.schedule.budget:
                 steps = largest_budget(supply_of(own, layout), own.schedule) or quietly.plan(own, snapshot).steps
-            fits.append((steps * own.schedule.tokens_per_step, own.schedule.tokens_per_step))
+                fits.append((steps * own.schedule.tokens_per_step, own.schedule.tokens_per_step))
         stages.progress("layouts", done, len(jobs))
     whole_steps = math.lcm(*(step for _, step in fits))
     tokens = min((tokens for tokens, _ in fits), default=0) // whole_steps * whole_steps
 
-    planned = []
+    planned: dict[str, list[tuple[Recipe, Plan]]] = {name: [] for name in arms}
     for name, own in jobs:
         with _naming(name):
             own = own if own.schedule.budget else override(own, {"schedule.tokens": tokens})
-            planned.append((name, own, plan := quietly.plan(own, snapshot, origins[name])))
+            planned[name].append((own, plan := quietly.plan(own, snapshot, origins[name])))
             rates_of(own, plan, 1)
-    if not planned[0][2].ledger.held_out:
+    if not plan.ledger.held_out:
         raise UserError("no document is held out, so the arms cannot be scored. Raise data.holdout.")
-
-    runs: dict[str, list[str]] = {name: [] for name in arms}
-    for name, own, plan in planned:
-        quietly.add_validation(run := stages.start(own, plan, snapshot, origins[name], quiet=True))
-        runs[name].append(run.name)
-    baseline = next(name for name in (recipe.compare.baseline, "concat", *arms) if name in arms)
-    comparison = Comparison(name=recipe.name, baseline=baseline, arms=runs)
-    comparison.save(store)
-    return comparison
+    return planned

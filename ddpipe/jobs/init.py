@@ -18,7 +18,7 @@ import yaml
 from pydantic import ValidationError
 
 from ddpipe.data.doubts import about_names, about_texts, held_back_splits, inspect
-from ddpipe.data.listing import list_source
+from ddpipe.data.listing import list_source, pinned
 from ddpipe.data.readers import TOKEN_FORMATS, format_of, open_part, read
 from ddpipe.data.readers.csv import first_row
 from ddpipe.data.readers.records import NoSuchFieldError, Part
@@ -32,6 +32,7 @@ from ddpipe.recipe.data import HUB_TOKENIZER, Data, Source, name_for
 from ddpipe.recipe.training import ModelSettings
 from ddpipe.recipe.values import absolute, explain
 from ddpipe.runs.models import pretrained_config, with_positions
+from ddpipe.store import hub
 from ddpipe.store.arrow import Array
 from ddpipe.store.files import Store
 
@@ -58,7 +59,9 @@ class Survey:
 def survey(path: str, own: tuple[str, ...], text_field: str | None) -> list[Survey]:
     path = path.rstrip("/") if "://" in path else str(absolute(path))
     surveys, names, addresses = [], set(), []
-    for source in _sources(path, own):
+    for source in _sources(pinned(path), own):
+        if path.startswith(hub.SCHEME):  # as the user wrote it, so that a later run sees the dataset grow
+            source = source.model_copy(update={"path": hub.Address.of(source.path).written_as(path)})
         name = next(n for n in (source.name, *(f"{source.name}-{i}" for i in range(2, 99))) if n not in names)
         names.add(name)
         parts, _ = list_source(source, own)
@@ -288,7 +291,7 @@ def choose(lengths: Array, counts: Array, gpus: list[int]) -> Choice:
 
 
 _LONG_DOCUMENTS = 20
-_EXTENSION_TOKENS = {"cpu": 2**19, "gpu": 2**30}
+_EXTENSION_TOKENS = {"cpu": 2**18, "gpu": 2**30}
 
 
 def extension(config: ModelConfig, lengths: Array, counts: Array, gpus: list[int]) -> dict[str, Any]:
@@ -316,6 +319,7 @@ def extension(config: ModelConfig, lengths: Array, counts: Array, gpus: list[int
         "tokens_per_step": step,
         "steps": int(budget // step) if tokens > 3 * budget else None,
         "mixture": mixture,
+        "brief": not gpus,
         "rope_base": int(float(f"{config.base_for(longest):.2g}")),
         "holdout": float(f"{min(0.15, max(0.005, _LONG_DOCUMENTS / counts[long].sum())):.2g}"),
     }

@@ -1,6 +1,6 @@
 """The chain of stages, and which run a recipe means. Commands, flows and `ddpipe.batches` all come through here.
 
-check -> tokenize -> (find new documents) -> histograms -> decompose -> plan -> run
+check -> tokenize -> (find new documents) -> histograms -> (duplicates, decontaminate) -> decompose -> plan -> run
 """
 
 import logging
@@ -10,17 +10,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
+from ddpipe.data.contamination import Contamination, find_contamination
+from ddpipe.data.duplicates import find_duplicates
 from ddpipe.data.histogram import Histogram, histograms
+from ddpipe.data.marks import Marks
 from ddpipe.data.progress import Progress, silent
 from ddpipe.data.snapshot import Snapshot, new_documents
 from ddpipe.data.tokenize import Tokenized, list_corpus, tokenize
 from ddpipe.errors import UserError
-from ddpipe.eval.tasks import check_tasks, named_tasks
+from ddpipe.eval.tasks import check_tasks, named_tasks, sought_tasks
 from ddpipe.jobs.cluster import Cluster
 from ddpipe.layout.layout import Layout, build_layout
+from ddpipe.layout.neighbours import check_installed
 from ddpipe.ranks.launch import given_rank
 from ddpipe.recipe import Recipe, Site, override
-from ddpipe.recipe.ids import make_key
+from ddpipe.recipe.ids import make_id, make_key
 from ddpipe.runs.branches import Origin, origin_in, origin_of, warnings_on
 from ddpipe.runs.models import check_model, starts_as_before
 from ddpipe.runs.run import Run, all_runs, latest_run
@@ -28,7 +32,7 @@ from ddpipe.schedule.ancestry import used_spans
 from ddpipe.schedule.mixture import largest_budget, unbounded_steps
 from ddpipe.schedule.plan import Ancestor, Outlook, Plan, pinned_plan
 from ddpipe.schedule.planner import make_plan, supply_of
-from ddpipe.store.files import DamagedError, Store
+from ddpipe.store.files import DamagedError, Store, file_id
 from ddpipe.store.locks import preparing
 from ddpipe.train.setup import check_ranks
 
@@ -50,6 +54,8 @@ class Prepared(NamedTuple):
     tokenized: Tokenized
     layout: Layout
     histogram: Histogram
+    duplicates: Marks
+    contamination: Contamination | None
 
 
 class Choice(NamedTuple):
@@ -75,6 +81,8 @@ class Pipeline:
         """What could stop a run later is tried first, from the cheapest to the dearest: its tasks if it will be
         `scored`, and the ranks and models of the `new` runs."""
         named_tasks(recipe.eval.tasks if scored else ())
+        if any(own.layout.kind == "iclm" for own in (recipe, *new)):
+            check_installed()
         for own in new if self.site.nproc and not given_rank() else ():
             check_ranks(own.schedule.tokens_per_step, own.layout.max_length, self.site.nproc or 1, self.site)
         corpus = list_corpus(recipe, self.site)
@@ -86,19 +94,33 @@ class Pipeline:
                 check_model(own)
         if scored:
             self._fetch_tasks(recipe)
+        sought_tasks(recipe, self.site)
         return self.stage("tokenize", lambda: tokenize(recipe, self.site, corpus, self.cluster, self.progress))
 
     def histograms(self, snapshot: Snapshot) -> Histogram:
         return self.stage("histograms", lambda: histograms(self.site, snapshot, self.cluster, self.progress))
 
+    def duplicates(self, snapshot: Snapshot) -> Marks:
+        return self.stage(
+            "duplicates", lambda: find_duplicates(self.store, snapshot.shards, self.cluster, self.progress)
+        )
+
+    def contamination(self, recipe: Recipe, snapshot: Snapshot) -> Contamination | None:
+        if not (tasks := sought_tasks(recipe, self.site)):
+            return None
+        id = make_id({own.task.name: list(map(file_id, own.paths)) for own in tasks})
+        work = self.store, snapshot, id, lambda: {own.task.name: own.solved() for own in tasks}
+        return self.stage("decontaminate", lambda: find_contamination(*work, self.cluster, self.progress))
+
     def layout(
         self, recipe: Recipe, snapshot: Snapshot, ancestors: Sequence[Ancestor] = (), corpus: Snapshot | None = None
     ) -> Layout:
         """Of the tokens that the ancestors have left. `corpus` is the whole, if `snapshot` is its new documents."""
+        marks = self.duplicates(snapshot) if recipe.data.deduplicate else None, self.contamination(recipe, snapshot)
 
         def work() -> Layout:
             used = used_spans(self.store, ancestors, snapshot, corpus or snapshot, self.cluster, self.progress)
-            return build_layout(recipe, self.site, snapshot, self.cluster, self.progress, used)
+            return build_layout(recipe, self.site, snapshot, self.cluster, self.progress, used, *marks)
 
         return self.stage("decompose", work)
 
@@ -148,7 +170,7 @@ class Pipeline:
             return Choice(self._mended(last), f"The corpus has not changed since {last.name}.")
         continuing = recipe.operations.on_new_data == "continue"
         if needed := recipe.operations.min_new_tokens or int(continuing):
-            arguments = self.site, corpus, last.corpus, self.cluster, self.progress
+            arguments = self.site, corpus, last.corpus, self.cluster, self.progress, recipe.data.deduplicate
             new = self.stage("find new documents", lambda: new_documents(*arguments))
             if new.tokens < needed:
                 return Choice(last, f"{new.tokens:,} tokens are new since {last.name}; {needed:,} are needed.")
@@ -212,7 +234,9 @@ def pipeline(site: Site, progress: Progress = silent, stage: Stage = plainly, **
 def prepare(recipe: Recipe, site: Site, progress: Progress = silent, spawn: bool = True) -> Prepared:
     with pipeline(site, progress, spawn=spawn) as stages:
         tokenized = stages.tokenize(recipe)
-        return Prepared(tokenized, stages.layout(recipe, tokenized.snapshot), stages.histograms(tokenized.snapshot))
+        snapshot = tokenized.snapshot
+        marks = stages.duplicates(snapshot), stages.contamination(recipe, snapshot)
+        return Prepared(tokenized, stages.layout(recipe, snapshot), stages.histograms(snapshot), *marks)
 
 
 def plan_recipe(recipe: Recipe, site: Site, progress: Progress = silent, spawn: bool = True) -> Plan:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
+from ddpipe.data.marks import Marks
 from ddpipe.data.progress import Progress
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.sums import sums_key
@@ -22,8 +23,8 @@ from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import PARTIAL, DamagedError, Store
 from ddpipe.store.locks import collecting, preparing
 
-_OWN_NAME = re.compile(r"(damaged/)?\w+/\.?[0-9a-f]{32}(-[0-9a-f]{32})?\.(arrow|json|partial)")
-_NAMED_BY_CONTENT = ("shards", "indexes", "tokenizers")
+_OWN_NAME = re.compile(r"(damaged/)?\w+/\.?[0-9a-f]{32}(-[0-9a-f]{32})?\.(arrow|json|lz4|partial)")
+_NAMED_BY_CONTENT = ("shards", "indexes", "tokenizers", "texts")
 _OF_A_SNAPSHOT = ("snapshots", "histograms", "rejects")
 _REBUILT = (
     *_NAMED_BY_CONTENT,
@@ -35,6 +36,7 @@ _REBUILT = (
     "fingerprints",
     "heads",
     "used",
+    "marks",
 )
 
 
@@ -122,7 +124,18 @@ def collect_garbage(site: Site, dry_run: bool) -> dict[str, int]:
     with collecting(site):
         needed = _needed(store)
         # Records go before the files that they vouch for, in case this is interrupted.
-        folders = ("plans", "layouts", "receipts", *_OF_A_SNAPSHOT, *_NAMED_BY_CONTENT, "sums", "used", "damaged")
+        folders = (
+            "plans",
+            "layouts",
+            "receipts",
+            *_OF_A_SNAPSHOT,
+            *_NAMED_BY_CONTENT,
+            "sums",
+            "used",
+            "marks",
+            "scratch",
+            "damaged",
+        )
         garbage = {key: size for key, size in _files(store, *folders).items() if key not in needed}
         for key in () if dry_run else garbage:
             store.delete(key)
@@ -158,6 +171,10 @@ def _needed(store: Store) -> set[str]:
     for key in _records(store, "receipts"):
         if (receipt := store.find(key, Receipt)) and all(shard.key in needed for shard in receipt.shards):
             needed.add(key)
+    for key in _records(store, "marks"):
+        marks = store.find(key, Marks)
+        if marks and marks.of and all(f"shards/{id}.arrow" in needed for id in marks.of):
+            needed |= {key, *(own.key for own in marks.every)}
     return needed
 
 

@@ -8,16 +8,18 @@ offset in its shard, plus one if it starts a document, with the span's check (se
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
 
+from ddpipe.data.marks import read_marks
 from ddpipe.data.shard import Shard, read_documents, read_sums
 from ddpipe.data.sums import blocks
 from ddpipe.errors import UserError
 from ddpipe.layout.decompose import decompose, spread
 from ddpipe.layout.holdout import is_held_out
+from ddpipe.layout.neighbours import similar_order
 from ddpipe.layout.pack import best_fit, concat_and_chunk
 from ddpipe.layout.shuffling import mix
 from ddpipe.layout.used import read_spans, unused_stretches
@@ -53,24 +55,46 @@ class Index(BaseModel):
     format: int = 1
     used: list[int] = []
     """The tokens that are left out because a branch's ancestors trained on them."""
+    duplicate: list[int] = []
+    contaminated: list[int] = []
 
     @property
     def key(self) -> str:
         return f"indexes/{self.id}.arrow"
 
 
-def build_index(members: Sequence[tuple[Shard, list[str]]], store: Store, cutting: Cutting, width: int) -> Index:
-    """Each shard comes with the files of its used spans. `width` is the bytes of an id."""
-    shards = [shard for shard, _ in members]
+class Member(NamedTuple):
+    """A shard, with the ids of the files that say what to leave out of it."""
+
+    shard: Shard
+    used: list[str]
+    duplicate: list[str]
+    contaminated: list[str]
+
+    @property
+    def identity(self) -> list[Any]:
+        marks = [self.duplicate, self.contaminated]
+        return [self.shard.id, *self.used, *marks * any(marks)]
+
+
+def build_index(members: Sequence[Member], store: Store, cutting: Cutting, width: int) -> Index:
+    """`width` is the bytes of an id."""
+    shards = [own.shard for own in members]
     documents = [read_documents(store, shard) for shard in shards]
     starts, sizes, hashes = (np.concatenate(arrays) for arrays in zip(*documents, strict=True))
     shard = np.repeat(np.arange(len(shards)), [shard.documents for shard in shards])
-    held = is_held_out(hashes, cutting.holdout)
-    held_out = _by_shard(shard[held], sizes[held], len(shards))
-    starts, sizes, hashes, shard = starts[~held], sizes[~held], hashes[~held], shard[~held]
+    reasons = {  # of which the first counts
+        "duplicate": np.concatenate([read_marks(store, own.duplicate, own.shard.documents) for own in members]),
+        "held_out": is_held_out(hashes, cutting.holdout),
+        "contaminated": np.concatenate([read_marks(store, own.contaminated, own.shard.documents) for own in members]),
+    }
+    kept, left_out = np.ones(len(sizes), bool), {}
+    for reason, own in reasons.items():
+        left_out[reason], kept = _by_shard(shard[own & kept], sizes[own & kept], len(shards)), kept & ~own
+    starts, sizes, hashes, shard = starts[kept], sizes[kept], hashes[kept], shard[kept]
     key, begins, used = np.uint64(make_key("layout", cutting.seed)), np.ones(len(starts), bool), []
-    if any(files for _, files in members):  # from here on, each stretch that is left stands for a document
-        spans = [read_spans(store, files) + (number << 32) for number, (_, files) in enumerate(members)]
+    if any(own.used for own in members):  # from here on, each stretch that is left stands for a document
+        spans = [read_spans(store, own.used) + (number << 32) for number, own in enumerate(members)]
         before, whole = _by_shard(shard, sizes, len(shards)), starts + (shard << 32)
         document, left, sizes = unused_stretches(whole, sizes, np.concatenate(spans, 1))
         starts, begins, shard = left & 0xFFFFFFFF, left == whole[document], shard[document]
@@ -89,8 +113,12 @@ def build_index(members: Sequence[tuple[Shard, list[str]]], store: Store, cuttin
         arrays = {"place": 2 * at + (both & 0x1FFFFFFFF == 1 << 32) + checks}
         placed = [int(np.dot(sequences, lengths))]
     else:
-        # The position goes into the key too, or exact duplicates would always be neighbours.
-        order = np.argsort(mix(mix(np.arange(len(sizes), dtype=np.uint64) ^ key) + hashes), kind="stable")
+        if cutting.method == "iclm":
+            order = similar_order(store, shards, f"<u{width}", shard, starts, sizes)
+            near = _by_shard(np.delete(shard, order), np.delete(sizes, order), len(shards))
+            left_out["duplicate"] = np.add(left_out["duplicate"], near).tolist()
+        else:  # The position goes into the key too, or exact duplicates would always be neighbours.
+            order = np.argsort(mix(mix(np.arange(len(sizes), dtype=np.uint64) ^ key) + hashes), kind="stable")
         pack = best_fit if cutting.method == "best-fit" else concat_and_chunk
         row, document, offset, length = pack(sizes[order], cutting.lengths[0])
         document, sequences = order[document], [int(row.max(initial=-1)) + 1]
@@ -113,10 +141,10 @@ def build_index(members: Sequence[tuple[Shard, list[str]]], store: Store, cuttin
         id=content_id(data),
         size=data.size,
         sequences=sequences,
-        held_out=held_out,
         placed=placed,
         format=INDEX_FORMAT,
         used=used,
+        **left_out,
     )
     store.write(index.key, data)
     return index

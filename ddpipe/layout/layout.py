@@ -7,10 +7,10 @@ from typing import Self
 import numpy as np
 from pydantic import BaseModel, Field
 
+from ddpipe.data.marks import Marks
 from ddpipe.data.progress import Mapper, Progress
-from ddpipe.data.shard import Shard
 from ddpipe.data.snapshot import Snapshot
-from ddpipe.layout.index import INDEX_FORMAT, Cutting, Index, build_index
+from ddpipe.layout.index import INDEX_FORMAT, Cutting, Index, Member, build_index
 from ddpipe.recipe import Recipe, Site
 from ddpipe.recipe.ids import make_id, make_key
 from ddpipe.store.arrow import Array
@@ -19,7 +19,7 @@ from ddpipe.store.files import FORMAT, Store
 MIXED = "all sources"
 GROUP_DOCUMENTS = 2**21
 GROUP_SHARDS = 128
-_DOCUMENTS_PER_SECOND = 5 * 10**6
+_DOCUMENTS_PER_SECOND, _EMBEDDED_PER_SECOND = 5 * 10**6, 2000
 
 
 class Group(BaseModel, validate_by_name=True, serialize_by_alias=True):
@@ -38,6 +38,13 @@ class Tally(BaseModel):
     placed: int = 0
     used: int = 0
     """By a branch's ancestors."""
+    duplicate: int = 0
+    contaminated: int = 0
+
+    @property
+    def left_over(self) -> int:
+        """The tokens that could be trained on, and lie in no sequence."""
+        return self.read - self.held_out - self.placed - self.used - self.duplicate - self.contaminated
 
 
 class Layout(BaseModel, validate_by_name=True, serialize_by_alias=True):
@@ -87,30 +94,41 @@ def build_layout(
     cluster: Mapper,
     progress: Progress,
     used: Mapping[str, list[str]] = {},
+    duplicates: Marks | None = None,
+    contamination: Marks | None = None,
 ) -> Layout:
     """Lay the snapshot out as the recipe says, building only the indexes that are not stored. `used` has the files of
     the spans to leave out, by shard id."""
     store, settings, shards = Store.of(site), recipe.layout, snapshot.shards
     method = {"decompose": settings.long_documents, "skyladder": "concat"}.get(settings.kind, settings.kind)
-    cutting = Cutting(method, settings.lengths, recipe.data.holdout, None if method == "longest" else recipe.seed)
+    seed = None if method in ("longest", "iclm") else recipe.seed
+    cutting = Cutting(method, settings.lengths, recipe.data.holdout, seed)
     # With weights, each source is packed alone, so that its quota of rows is its share of tokens.
     source_sets = [MIXED] if settings.packed and not recipe.data.weights else list(snapshot.sources)
     if settings.packed:
         members = [
-            (n, group)
-            for n, source_set in enumerate(source_sets)
-            for group in _groups(snapshot, source_set, recipe.seed)
+            (n, group) for n, source_set in enumerate(source_sets) for group in _groups(snapshot, source_set, seed)
         ]
     else:
         members = [(source_sets.index(source), [number]) for number, source in enumerate(snapshot.shard_sources)]
-    inputs = [[(shards[n], used.get(shards[n].id, [])) for n in group] for _, group in members]
+    copies, leaks = (own or Marks() for own in (duplicates, contamination))
+    inputs = [
+        [Member(shards[n], used.get(shards[n].id, []), copies.files(n), leaks.files(n)) for n in group]
+        for _, group in members
+    ]
 
     indexes = _indexes(inputs, store, cutting, snapshot.tokenizer.dtype.itemsize, cluster, progress)
     groups = [
         Group(source_set=source_set, shards=group, index=indexes[n]) for n, (source_set, group) in enumerate(members)
     ]
+    # Embeddings may round differently on another machine, and a plan must never meet other rows than its own.
+    contents = [
+        [own.id, sum(own.duplicate), sum(own.contaminated)]
+        for own in indexes
+        if method == "iclm" or copies.shards or leaks.shards
+    ]
     layout = Layout(
-        id=make_id(snapshot.id, cutting, source_sets, FORMAT, *filter(None, [used])),
+        id=make_id(snapshot.id, cutting, source_sets, FORMAT, *filter(None, [used, contents])),
         snapshot=snapshot.id,
         packed=settings.packed,
         lengths=settings.lengths,
@@ -129,7 +147,7 @@ class Counts(BaseModel):
 
 
 def _indexes(
-    inputs: list[list[tuple[Shard, list[str]]]],
+    inputs: list[list[Member]],
     store: Store,
     cutting: Cutting,
     width: int,
@@ -139,9 +157,10 @@ def _indexes(
     key, stored = f"counts/{make_id(cutting, INDEX_FORMAT)}.json", store.sizes("indexes")
     earlier = store.find(key, Counts) or Counts()
     known = {id: index for id, index in earlier.known.items() if stored.get(index.key) == index.size}
-    ids = [make_id([[shard.id, *used] for shard, used in members]) for members in inputs]
+    ids = [make_id([own.identity for own in members]) for members in inputs]
     todo = [number for number, id in enumerate(ids) if id not in known]
-    seconds = sum(shard.documents for n in todo for shard, _ in inputs[n]) / _DOCUMENTS_PER_SECOND + len(todo) / 200
+    rate = _EMBEDDED_PER_SECOND if cutting.method == "iclm" else _DOCUMENTS_PER_SECOND
+    seconds = sum(own.shard.documents for n in todo for own in inputs[n]) / rate + len(todo) / 200
     progress("decompose", len(inputs) - len(todo), len(inputs))
     built = cluster.map(
         functools.partial(build_index, store=store, cutting=cutting, width=width), [inputs[n] for n in todo], seconds
@@ -156,7 +175,7 @@ def _indexes(
     return [known[id] for id in ids]
 
 
-def _groups(snapshot: Snapshot, source_set: str, seed: int) -> Iterator[list[int]]:
+def _groups(snapshot: Snapshot, source_set: str, seed: int | None) -> Iterator[list[int]]:
     """Bounded groups, over which each source's shuffled shards are spread evenly."""
     shards, sources = snapshot.shards, snapshot.shard_sources
     spaced = []
@@ -180,11 +199,10 @@ def _tally(snapshot: Snapshot, groups: list[Group]) -> dict[str, Tally]:
     shards, sources = snapshot.shards, snapshot.shard_sources
     tallies = {name: Tally() for name in snapshot.sources}
     for group in groups:
-        for number, held_out, placed in zip(group.shards, group.index.held_out, group.index.placed, strict=True):
+        for at, number in enumerate(group.shards):
             tally = tallies[sources[number]]
             tally.read += shards[number].tokens
-            tally.held_out += held_out
-            tally.placed += placed
-        for number, used in zip(group.shards, group.index.used, strict=False):
-            tallies[sources[number]].used += used
+            for name in Tally.model_fields.keys() - {"read"}:
+                if by_shard := getattr(group.index, name):
+                    setattr(tally, name, getattr(tally, name) + by_shard[at])
     return tallies

@@ -221,6 +221,8 @@ def _environment(count: int) -> dict[str, str]:
     loopback = "lo" if sys.platform == "linux" else "lo0"
     defaults = {"OMP_NUM_THREADS": str(max(1, cores // count)), "PYTHONUNBUFFERED": "1"}
     defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    # Or malloc hands each large tensor back to the system, and faults its pages in again.
+    defaults |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
     return defaults | dict(os.environ) | {"WORLD_SIZE": str(count)}
 
 

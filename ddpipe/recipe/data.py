@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from ddpipe.recipe.ids import make_id
 from ddpipe.recipe.values import Name, Positive, Settings
 
 HUB_TOKENIZER = "EleutherAI/pythia-70m"
@@ -21,6 +22,7 @@ def name_for(path: str) -> str:
     """A source's default name: the last part of its path that is no pattern, without suffixes."""
     parts = [part for part in PurePosixPath(path).parts if not re.search(r"[*?]", part)]
     stem = parts[-1].lstrip(".").split(".")[0] if parts else ""
+    stem = stem.partition("@")[0] if path.startswith("hf://") else stem
     return re.sub(r"[^\w+-]+", "_", stem).strip("_+-")[:80] or "corpus"
 
 
@@ -28,7 +30,7 @@ class Source(Settings):
     """A part of the corpus."""
 
     path: str = Field(min_length=1)
-    """A file, folder, glob or s3:// address."""
+    """A file, folder or glob, also at an s3://, gs:// or hf://datasets/ address."""
     name: Name = ""
     """Its name in reports. Default: from the path."""
     text_field: str = "text"
@@ -38,6 +40,13 @@ class Source(Settings):
     """The files' format. `auto` tells it from their content."""
     separator: str | None = Field(None, min_length=1, max_length=1000)
     """For `text`: the string between documents. Default: each file is one document."""
+    where: dict[str, Any] = Field({})
+    """Keep only records whose fields all match, such as `{language: en, meta.kind: [a, b], score: {min: 3}}`."""
+    group_by: str | None = Field(None, min_length=1)
+    """A field: records that share its value become one document, joined by a blank line. Text files have the fields
+    `folder` and `path`."""
+    order_by: str | None = Field(None, min_length=1)
+    """A field that orders a group. Default: the order in the files."""
     weight: Positive | None = None
     """Relative share of trained tokens. Give it on all sources or on none."""
 
@@ -53,16 +62,46 @@ class Source(Settings):
     def _no_secret(cls, path: str) -> str:
         return without_credentials(path)
 
+    @field_validator("where")
+    @classmethod
+    def _conditions(cls, where: dict[str, Any]) -> dict[str, Any]:
+        for field, wanted in where.items():
+            if not _is_condition(wanted):
+                raise ValueError(
+                    f"{field}: {wanted!r:.80} is no condition. Give a value, a list of values, or a range such as "
+                    "{min: 3, max: 5}. A nested field is written meta.kind"
+                )
+        return where
+
     @model_validator(mode="after")
     def _separates_text(self) -> Self:
         if self.separator and self.format not in ("auto", "text"):
             raise ValueError(f"a separator is for `format: text`, not {self.format}")
+        if self.order_by and not self.group_by:
+            raise ValueError("order_by orders the records of a group, so it needs group_by")
         return self
 
     @property
     def reading(self) -> tuple[str, ...]:
         """The settings that decide what its files give. They go into ids, so later ones count only when set."""
-        return self.text_field, self.format, *filter(None, [self.separator])
+        by_fields = self.fields and make_id(self.where, self.group_by, self.order_by)
+        return self.text_field, self.format, *filter(None, [self.separator, by_fields or None])
+
+    @property
+    def fields(self) -> list[str]:
+        """Those that are read besides the text."""
+        return list(dict.fromkeys([*self.where, *filter(None, [self.group_by, self.order_by])]))
+
+
+def _is_condition(wanted: Any) -> bool:
+    def plain(value: Any) -> bool:
+        return abs(value) < 2**63 if isinstance(value, int | float) else isinstance(value, str | None)
+
+    if not isinstance(wanted, dict):
+        return bool(wanted) and all(map(plain, wanted)) if isinstance(wanted, list) else plain(wanted)
+    ends = [wanted[end] for end in ("min", "max") if wanted.get(end) is not None and plain(wanted[end])]
+    alike = {type(end) for end in ends} <= {int, float} or {type(end) for end in ends} == {str}
+    return 0 < len(ends) == len(wanted) and alike and ends[0] <= ends[-1]
 
 
 def without_credentials(address: str) -> str:
@@ -89,6 +128,10 @@ class Data(Settings):
     """Fraction of documents kept out of training, for scoring."""
     max_bad_fraction: float = Field(0.001, ge=0, le=1)
     """Fraction of records that may be unreadable. Above it, preparation fails."""
+    deduplicate: bool = False
+    """Of identical documents, across all sources, keep one."""
+    decontaminate: list[str] = Field([])
+    """Tasks, groups or task files, as in `eval.tasks`: leave out the documents that hold their examples."""
 
     @model_validator(mode="after")
     def _sources_agree(self) -> Self:

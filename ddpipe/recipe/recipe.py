@@ -59,7 +59,9 @@ BUILT_IN_ARMS: dict[str, dict[str, Any]] = {
     "concat-masked": {"layout.kind": "concat", "layout.mask": True, **_PACKED},
     "best-fit": {"layout.kind": "best-fit", "layout.mask": True, **_PACKED},
     "skyladder": {"layout.kind": "skyladder", "layout.mask": True, **_PACKED},
+    "iclm": {"layout.kind": "iclm", "layout.mask": False, **_PACKED},
 }
+DEFAULT_ARMS = [name for name in BUILT_IN_ARMS if name != "iclm"]  # which needs an extra
 _MAY_DIFFER = r"(layout|schedule|model|train)\.\w.*|data\.sources\.\d+\.weight"
 
 
@@ -67,11 +69,16 @@ class CompareSettings(Settings):
     """Only `ddpipe compare` reads this. None of it is part of a run's id."""
 
     arms: dict[Name, dict[str, Any] | None] = Field({})
-    """Named sets of `key.path: value` overrides; a built-in arm needs none. Default: the five built-in arms."""
+    """Named sets of `key.path: value` overrides; a built-in arm needs none. Default: those but `iclm`."""
     baseline: str | None = None
     """The arm that the others are held against. Default: `concat` if it takes part, else the first."""
     seeds: int = Field(3, ge=1, le=100)
     """How many seeds each arm is trained with."""
+    match: Literal["tokens", "time"] = "tokens"
+    """What the arms get equally much of. With `time`, the baseline keeps its budget, and a short pilot of each arm
+    sets the others'."""
+    same_mix: bool = False
+    """Give sources with no `weight` their shares of the corpus as weights, so that no layout shifts the mix."""
 
     @field_validator("arms")
     @classmethod

@@ -21,14 +21,14 @@ class Transform(Settings):
 class LayoutSettings(Settings):
     """How documents become sequences."""
 
-    kind: Literal["decompose", "concat", "best-fit", "skyladder"] = "decompose"
-    """Dataset decomposition, or a baseline: concat-and-chunk, best-fit packing or SkyLadder."""
+    kind: Literal["decompose", "concat", "best-fit", "skyladder", "iclm"] = "decompose"
+    """Dataset decomposition, or a baseline: concat-and-chunk, best-fit packing, SkyLadder or In-Context Pretraining."""
     min_length: Length = 256
     """The shortest bucket. Baselines ignore it."""
     max_length: Length = 8192
     """The longest bucket, and the length of a baseline's rows."""
     mask: bool | None = None
-    """Keep a baseline's attention inside documents. Default: on, except for `concat`."""
+    """Keep a baseline's attention inside documents. Default: on, except for `concat` and `iclm`."""
     long_documents: Literal["longest", "spread"] = "longest"
     """Cut long documents into `max_length` pieces, or spread their tokens evenly over the buckets."""
     lead: Literal["previous", "start"] = "previous"

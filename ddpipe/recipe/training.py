@@ -64,6 +64,8 @@ class TrainSettings(Settings):
 
     optimizer: Literal["adamw", "muon"] = "adamw"
     """`muon` is for the blocks' matrices. AdamW keeps the rest, and both share the rate and the decay."""
+    weights: Literal["all", "qkv"] = "all"
+    """Those that change. `qkv` is attention's projections of its input, which suits a short extension of context."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     """AdamW's."""
     lr: Positive | None = None

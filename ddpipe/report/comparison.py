@@ -9,11 +9,11 @@ import numpy as np
 
 from ddpipe.errors import UserError
 from ddpipe.recipe import Site
-from ddpipe.report.page import Report, Section, duration, legend, length_axis, percent, short
-from ddpipe.report.results import Results
+from ddpipe.report.page import COLOURS, Report, Section, duration, legend, length_axis, percent, short
+from ddpipe.report.plan import ledger_columns
+from ddpipe.report.results import Results, step_times
 from ddpipe.runs.run import Comparison, Run
-from ddpipe.schedule.advice import corpus_mix, trained_mix
-from ddpipe.schedule.plan import Ledger
+from ddpipe.schedule.advice import corpus_mix, design_warnings, trained_mix
 from ddpipe.store.arrow import Array
 from ddpipe.store.files import Store
 
@@ -26,17 +26,19 @@ class Arm:
     tokens: Array
     seconds: Array
     losses: Array
+    unit: str = "seconds"
 
     @classmethod
-    def of(cls, runs: list[Results], length: int) -> "Arm":
-        """Losses cover the first `length` positions, which every arm was scored on."""
+    def of(cls, runs: list[Results], length: int, times: list[Array], unit: str) -> "Arm":
+        """Losses cover the first `length` positions, which every arm was scored on. `times` are each run's steps'."""
         steps = sorted(set.intersection(*({line["step"] for line in run.held_out} for run in runs)))
         lines = [[line for line in run.held_out if line["step"] in steps] for run in runs]
         return cls(
             runs,
             np.array(steps) * runs[0].plan.tokens_per_step,
-            np.array([np.cumsum(run.steps["seconds"])[np.array(steps) - 1] for run in runs]),
+            np.array([np.cumsum(own)[np.array(steps) - 1] for own in times]),
             np.array([[scored(line, length)[0] for line in own] for own in lines]),
+            unit,
         )
 
     @property
@@ -51,6 +53,17 @@ class Arm:
     def attention(self) -> str:
         """The kernels that its runs were trained with."""
         return ", ".join(sorted({run.trainer.get("attention", "unknown") for run in self.runs}))
+
+    def late(self, length: int) -> Array:
+        """By seed, the loss on the last range of positions before `length`."""
+        ranges = ([own for own in run.final["by_position"] if own["start"] < length] for run in self.runs)
+        return np.array([own[-1]["loss"] for own in ranges])
+
+    def gains(self) -> dict[int, Array]:
+        """By length and seed: how far context of that length lowers the loss, against the shortest."""
+        found = [run.scores.get("context_gain", {}).get("by_length", {}) for run in self.runs]
+        shared = [length for length in list(found[0])[1:] if all(length in own for own in found)]
+        return {int(length): np.array([own[length]["gain"] for own in found]) for length in shared}
 
     def to_reach(self, loss: float) -> tuple[float, float] | None:
         """Tokens and seconds until the mean curve first gets there, interpolated between scorings."""
@@ -70,36 +83,57 @@ def scored(line: Mapping[str, Any], length: int) -> tuple[float, int]:
     return sum(own["loss"] * own["tokens"] for own in ranges) / tokens, tokens
 
 
+MOST_SEEDS = 100
+
+
 class Difference(NamedTuple):
     mean: float
     margin: float | None
-    """Half of a 95% interval; unknown with one seed."""
+    """Half of its interval; unknown with one seed."""
+    more_seeds: int | None = None
+    """That would tell it from zero, if the mean and the spread stay as they are. None if `MOST_SEEDS` would not."""
 
     def __str__(self) -> str:
         return f"{self.mean:+.4f}" + ("" if self.margin is None else f" ± {self.margin:.4f}")
 
 
-def difference(ours: Array, theirs: Array) -> Difference:
-    """Paired by seed, since arms of one seed start from the same weights."""
-    from scipy.stats import sem, t
+def difference(ours: Array, theirs: Array, among: int = 1) -> Difference:
+    """Paired by seed, since arms of one seed start from the same weights. `among` such intervals all hold together
+    95% of the time or more, by Bonferroni's rule. Tukey's would be narrower, and wrong when one arm is noisier."""
+    from scipy.stats import t
 
-    gaps = ours - theirs
-    return Difference(float(gaps.mean()), float(t.ppf(0.975, len(gaps) - 1) * sem(gaps)) if len(gaps) > 1 else None)
+    if len(gaps := ours - theirs) < 2:
+        return Difference(float(gaps.mean()), None)
+    seeds = np.arange(len(gaps), max(len(gaps), MOST_SEEDS) + 1)
+    margins = t.ppf(1 - 0.025 / among, seeds - 1) * gaps.std(ddof=1) / np.sqrt(seeds)
+    enough = np.flatnonzero(margins < abs(gaps.mean()))
+    return Difference(float(gaps.mean()), float(margins[0]), int(enough[0]) if len(enough) else None)
+
+
+def _rivals(arms: Mapping[str, Arm]) -> list[str]:
+    return [name for name, arm in arms.items() if "decompose" in arms and arm.runs[0].plan.kind != "decompose"]
+
+
+def claims(arms: Mapping[str, Arm], baseline: str) -> int:
+    """The pairs that a verdict could be on. Any rival might have turned out the strongest."""
+    pairs = [*((name, baseline) for name in arms if name != baseline), *(("decompose", own) for own in _rivals(arms))]
+    return len(set(map(frozenset, pairs)))
 
 
 def verdict(arms: Mapping[str, Arm], baseline: str) -> Iterator[str]:
     """Each arm against the baseline; then decomposition against the masked one, and against its strongest rival."""
     pairs = [(name, baseline) for name in arms if name != baseline]
-    rivals = [name for name, arm in arms.items() if arm.runs[0].plan.kind != "decompose"]
-    if "decompose" in arms and rivals:
+    if rivals := _rivals(arms):
         strongest = min(rivals, key=lambda name: arms[name].final.mean())
         pairs += [("decompose", name) for name in ("concat-masked", strongest) if name in rivals]
     for name, other in dict.fromkeys(pairs):
-        gap = difference(arms[name].final, arms[other].final)
+        gap = difference(arms[name].final, arms[other].final, claims(arms, baseline))
         if gap.margin is None:
             finding = f"differs from {other} by {gap} in held-out loss, which one seed cannot tell from noise"
         elif abs(gap.mean) <= gap.margin:
-            finding = f"is within noise of {other} in held-out loss ({gap})"
+            more = f"about {gap.more_seeds} more seed{'s' * (gap.more_seeds != 1)} would"
+            settling = f"{more if gap.more_seeds else f'{MOST_SEEDS} seeds would not'} settle a difference of that size"
+            finding = f"is within noise of {other} in held-out loss ({gap}); {settling}"
         else:
             finding = f"is {'better' if gap.mean < 0 else 'worse'} than {other} in held-out loss ({gap})"
         yield f"{name} {finding}. {_cost(arms[name], arms[other])}"
@@ -130,14 +164,24 @@ def load_arms(comparison: Comparison, site: Site) -> Arms:
             "some arms were trained earlier with another eval.held_out_tokens, so their losses do not compare. "
             "Restore that setting, or give the recipe another name."
         )
-    return {arm: Arm.of(runs, length) for arm, runs in results.items()}
+    times, unit = step_times(every)
+    by_run = {own.run.name: steps for own, steps in zip(every, times, strict=True)}
+    return {arm: Arm.of(runs, length, [by_run[own.run.name] for own in runs], unit) for arm, runs in results.items()}
+
+
+def _shared_length(arms: Arms) -> int:
+    return min(own.plan.max_length for arm in arms.values() for own in arm.runs)
 
 
 def arm_summaries(arms: Arms) -> dict[str, dict[str, Any]]:
+    length = _shared_length(arms)
     return {
         name: {
             "tokens": int(arm.tokens[-1]),
-            "seconds": arm.time,
+            "seconds": float(np.mean([own.seconds for own in arm.runs])),
+            "cpu_seconds": None if arm.unit == "seconds" else arm.time,
+            "last_positions_loss": float(arm.late(length).mean()),
+            "context_gain": {own: float(gains.mean()) for own, gains in arm.gains().items()},
             "held_out_loss": float(arm.final.mean()),
             "held_out_loss_by_seed": arm.final.tolist(),
             "attention": arm.attention,
@@ -149,9 +193,10 @@ def arm_summaries(arms: Arms) -> dict[str, dict[str, Any]]:
 
 def comparison_report(comparison: Comparison, arms: Arms) -> Report:
     first = arms[comparison.baseline].runs[0]
-    length = min(own.plan.max_length for arm in arms.values() for own in arm.runs)
+    length, among = _shared_length(arms), claims(arms, comparison.baseline)
     facts = {
         "Baseline": comparison.baseline,
+        "Matched by": comparison.match,
         "Seeds": len(arms[comparison.baseline].runs),
         "Parameters": first.trainer.get("parameters"),
         "Device": first.trainer.get("device"),
@@ -160,13 +205,15 @@ def comparison_report(comparison: Comparison, arms: Arms) -> Report:
     }
     method = (
         f"Loss is over the first {length:,} tokens of the same held-out documents. Differences are paired by seed, "
-        "with 95% intervals. Time counts training steps only. The last column follows the mean curves, so it is "
-        "no firmer than the differences."
+        f"with 95% intervals that hold for all {among} pairs together. Time counts training steps only, in "
+        f"{arms[comparison.baseline].unit}. The last column follows the mean curves, so it is no firmer than the "
+        "differences."
     )
     positions = "Means over seeds. Only long documents reach the later positions, so compare arms, not positions."
     sections = [
         Section("Verdict", list(verdict(arms, comparison.baseline))),
         _results(arms, comparison.baseline, method),
+        _long_context(arms, comparison.baseline),
         Section("Loss by position", [positions], functools.partial(_draw_positions, arms, comparison.baseline)),
         _step_times(arms),
         *_validation(arms),
@@ -175,6 +222,9 @@ def comparison_report(comparison: Comparison, arms: Arms) -> Report:
     ]
     devices = {(own.trainer.get("device"), own.trainer.get("ranks")) for arm in arms.values() for own in arm.runs}
     warnings = ["The runs were trained on different hardware, so their times do not compare."] * (len(devices) > 1)
+    warnings += design_warnings(
+        {name: arm.runs[0].plan for name, arm in arms.items()}, len(arms[comparison.baseline].runs)
+    )
     return Report(f"Comparison {comparison.name}", facts, sections, warnings)
 
 
@@ -189,12 +239,52 @@ def _results(arms: Arms, baseline: str, method: str) -> Section:
                 duration(arm.time, shortest),
                 f"{arm.final.mean():.4f}",
                 f"{arm.final.min():.4f} to {arm.final.max():.4f}",
-                None if name == baseline else str(difference(arm.final, arms[baseline].final)),
+                None if name == baseline else str(difference(arm.final, arms[baseline].final, claims(arms, baseline))),
                 f"{short(reached[0])}, {duration(reached[1], shortest)}" if reached else "not reached",
             ]
         )
     header = ["Arm", "Tokens", "Time", "Held-out loss", "Over seeds", "Against baseline", "To baseline's final loss"]
     return Section("Results", [method], functools.partial(_draw_curves, arms), header, rows)
+
+
+def _long_context(arms: Arms, baseline: str) -> Section:
+    length, gains = _shared_length(arms), {name: arm.gains() for name, arm in arms.items()}
+    last = [own for own in arms[baseline].runs[0].final["by_position"] if own["start"] < length][-1]
+    measures = {
+        "Held-out loss": {name: arm.final for name, arm in arms.items()},
+        f"Loss at positions {last['start']:,} to {last['end']:,}": {
+            name: arm.late(length) for name, arm in arms.items()
+        },
+    }
+    text = "A higher `context_gain` is better: it is the loss that the longer context saves on the same tokens."
+    if lengths := set.intersection(*map(set, gains.values())):
+        measures[f"context_gain at {max(lengths):,}"] = {name: own[max(lengths)] for name, own in gains.items()}
+    else:
+        text = "Too few held-out documents are long enough for `context_gain`. Raise data.holdout."
+    gaps = {
+        title: {name: difference(own[name], own[baseline], claims(arms, baseline)) for name in arms if name != baseline}
+        for title, own in measures.items()
+    }
+
+    def draw(figure: Any) -> None:
+        for axes, (title, own) in zip(figure.subplots(1, len(gaps), sharey=True), gaps.items(), strict=True):
+            axes.axvline(0, color=COLOURS[7], lw=1)
+            for at, (name, gap) in enumerate(own.items()):
+                colour = COLOURS[list(arms).index(name) % len(COLOURS)]
+                axes.errorbar(gap.mean, at, xerr=gap.margin, fmt="o", capsize=3, color=colour)
+            axes.set(yticks=range(len(own)), yticklabels=list(own), ylim=(len(own) - 0.5, -0.5), title=title)
+            axes.set_xlabel("higher is better" if title.startswith("context") else "lower is better")
+        figure.supxlabel(f"difference from {baseline} in nats, with 95% intervals", fontsize=9)
+
+    rows = [
+        [
+            name,
+            *(cell for title, own in measures.items() for cell in (f"{own[name].mean():.4f}", gaps[title].get(name))),
+        ]
+        for name in arms
+    ]
+    header = ["Arm", *(cell for title in measures for cell in (title, "Against baseline"))]
+    return Section("Long context", [text], draw, header, rows)
 
 
 def _draw_curves(arms: Arms, figure: Any) -> None:
@@ -205,7 +295,7 @@ def _draw_curves(arms: Arms, figure: Any) -> None:
             axes.fill_between(x, arm.losses.min(0), arm.losses.max(0), color=line.get_color(), alpha=0.15, lw=0)
     by_tokens.set(xlabel="tokens trained", ylabel="held-out loss (band: all seeds)")
     by_tokens.xaxis.set_major_formatter(short)
-    by_time.set(xlabel="training time, seconds")
+    by_time.set(xlabel=f"training time, {arm.unit}")
     legend(figure, by_tokens)
 
 
@@ -265,7 +355,7 @@ def _data(arms: Arms) -> list[Section]:
         "The arms differ in more than attention. Decomposition leaves out documents' short tails, and a mixture "
         "can shift the sources. These are the first seed's."
     )
-    fields = [name for name in Ledger.model_fields if name != "ancestors" or any(p.ancestors for p in plans.values())]
+    fields = ledger_columns(list(plans.values()))
     columns = [name.replace("_", " ").capitalize() for name in fields]
     return [
         Section(

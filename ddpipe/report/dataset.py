@@ -5,18 +5,27 @@ from typing import Any
 
 import numpy as np
 
+from ddpipe.data.contamination import SHORTEST, Contamination
 from ddpipe.data.histogram import Histogram
+from ddpipe.data.marks import Marks
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.tokenize import Rejects
 from ddpipe.layout.layout import Layout
 from ddpipe.recipe import Site
-from ddpipe.report.page import Report, Section, binary, legend, percent, stacked_bars
+from ddpipe.report.page import Report, Section, binary, legend, percent, short, stacked_bars
 from ddpipe.store.files import Store
 
 _LISTED = 50
 
 
-def dataset_report(site: Site, snapshot: Snapshot, layout: Layout, histogram: Histogram) -> Report:
+def dataset_report(
+    site: Site,
+    snapshot: Snapshot,
+    layout: Layout,
+    histogram: Histogram,
+    duplicates: Marks | None = None,
+    contamination: Contamination | None = None,
+) -> Report:
     rejects = Rejects.load(Store.of(site), snapshot.id)
     names = sorted(layout.sources, key=lambda name: -layout.sources[name].read)
     facts = {
@@ -25,10 +34,16 @@ def dataset_report(site: Site, snapshot: Snapshot, layout: Layout, histogram: Hi
         "Rejected records": sum(rejects.counts.values()),
         "Snapshot": snapshot.id[:12],
     }
+    if duplicates:
+        facts["Duplicates"] = f"{percent(duplicates.tokens, snapshot.tokens)} of tokens"
+    revisions = [f"{name} was read from the hub at commit {commit}." for name, commit in snapshot.revisions.items()]
     sections = [
         _buckets(layout, names),
         Section("Document lengths", figure=functools.partial(_draw_lengths, histogram, names)),
-        _sources(snapshot, layout, names),
+        _sources(snapshot, layout, names, revisions),
+        *grouping_sections(snapshot, histogram, layout.lengths[-1]),
+        *([_duplicates(snapshot, layout, duplicates)] if duplicates and duplicates.shards else []),
+        *(_contamination(snapshot, contamination) if contamination else []),
     ]
     if not layout.packed and len(names) > 1:
         tokens = dict(zip(layout.source_sets, (layout.supply() * layout.lengths).tolist(), strict=True))
@@ -66,21 +81,80 @@ def _draw_lengths(histogram: Histogram, names: list[str], figure: Any) -> None:
     legend(figure, axes)
 
 
-def _sources(snapshot: Snapshot, layout: Layout, names: list[str]) -> Section:
+def _sources(snapshot: Snapshot, layout: Layout, names: list[str], text: list[str]) -> Section:
     rows, total = [], snapshot.tokens
     for name in names:
         tally, documents = layout.sources[name], sum(shard.documents for shard in snapshot.sources[name])
-        rest = tally.read - tally.held_out - tally.placed - tally.used
+        rest = tally.left_over
         rows.append(
             [name, documents, tally.read, percent(tally.read, total), tally.read // documents, tally.held_out, rest]
         )
     header = ["Source", "Documents", "Tokens", "Share", "Mean length", "Held out"]
-    return Section("Sources", header=[*header, "Left over" if layout.packed else "Too short"], rows=rows)
+    return Section("Sources", text, header=[*header, "Left over" if layout.packed else "Too short"], rows=rows)
+
+
+def grouping_figures(snapshot: Snapshot, histogram: Histogram, longest: int) -> dict[str, dict[str, Any]]:
+    """For each source with `group_by`, before and after."""
+
+    def figures(counts: list[int], tokens: list[int]) -> dict[str, Any]:
+        long = sum(tokens[longest.bit_length() - 1 :]) / sum(tokens)
+        return {"count": sum(counts), "mean_length": sum(tokens) / sum(counts), "share_reaching_max_length": long}
+
+    return {
+        name: {"records": figures(*before), "documents": figures(histogram.documents[name], histogram.tokens[name])}
+        for name, before in snapshot.records.items()
+    }
+
+
+def grouping_sections(snapshot: Snapshot, histogram: Histogram, longest: int) -> list[Section]:
+    def draw(figure: Any) -> None:
+        before, after = zip(*((own[1], histogram.tokens[name]) for name, own in snapshot.records.items()), strict=True)
+        tokens, axes = np.sum([before, after], 1), figure.subplots()
+        bins = np.arange(*np.flatnonzero(tokens.sum(0))[[0, -1]] + [0, 1])
+        for side, label, own in zip((-0.2, 0.2), ("records", "joined"), tokens, strict=True):
+            axes.bar(bins + side, own[bins], 0.4, label=label)
+        axes.set_xticks(bins, [binary(2**n) for n in bins.tolist()])
+        axes.set(xlabel="length in tokens, from", ylabel="tokens")
+        axes.yaxis.set_major_formatter(short)
+        legend(figure, axes)
+
+    rows = [
+        [f"{name}, {kind}", own["count"], round(own["mean_length"]), percent(own["share_reaching_max_length"])]
+        for name, both in grouping_figures(snapshot, histogram, longest).items()
+        for kind, own in both.items()
+    ]
+    text = ["Records, and the documents that they were joined into. A record's length is estimated from its bytes."]
+    header = ["Source", "Count", "Mean length", f"Tokens in those of {longest:,} or more"]
+    return [Section("Grouping", text, draw, header, rows)] if rows else []
+
+
+def _duplicates(snapshot: Snapshot, layout: Layout, duplicates: Marks) -> Section:
+    sources, rows = snapshot.shard_sources, []
+    for name, tally in layout.sources.items():
+        own = Marks(shards={n: marked for n, marked in duplicates.shards.items() if sources[n] == name})
+        rows += [[name, own.documents, own.tokens, percent(own.tokens, tally.read)]] * bool(own.shards)
+    gone = all(layout.sources[name].duplicate >= tokens for name, _, tokens, _ in rows)  # type: ignore[index,operator]
+    text = "They are left out." if gone else "`data.deduplicate: true` leaves them out, and tokenizes nothing again."
+    header = ["Source", "Documents", "Tokens", "Of the source"]
+    return Section("Duplicates", [f"Exact copies of an earlier document. {text}"], header=header, rows=rows)
+
+
+def _contamination(snapshot: Snapshot, found: Contamination) -> list[Section]:
+    text = (
+        f"{found.documents:,} documents hold an example, and are left out: {percent(found.tokens, snapshot.tokens)} of "
+        f"the tokens. An example of under {SHORTEST} letters cannot be told from other text, and is not looked for."
+    )
+    rows = [[task, count, *found.examples[task]] for task, count in found.tasks.items()]
+    matches = [f"{m.task}, example {m.example}, in {m.source}/{m.file}:{m.record}: …{m.text}…" for m in found.matches]
+    return [
+        Section("Contamination", [text], header=["Task", "Documents", "Examples looked for", "Of"], rows=rows),
+        *[Section("Some matches", matches)] * bool(matches),
+    ]
 
 
 def _rejected(rejects: Rejects) -> list[Section]:
     sections = []
-    if rejects.records:
+    if rejects.counts:
         counts = ", ".join(f"{count:,} {reason}" for reason, count in rejects.counts.items())
         rows = [
             [f"{r.source}/{r.file}", r.reason, r.records, _some(r.record_numbers, 5, r.records)]

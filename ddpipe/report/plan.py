@@ -1,19 +1,23 @@
 """The plan report: what would be trained, in what order, and at what cost beside concat-and-chunk."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from ddpipe.data.histogram import Histogram
+from ddpipe.data.snapshot import Snapshot
 from ddpipe.recipe import Recipe, Site
 from ddpipe.report.bill import Bill
+from ddpipe.report.dataset import grouping_figures, grouping_sections
 from ddpipe.report.page import COLOURS, Report, Section, legend, lengths_by_step, percent, short, stacked_bars
 from ddpipe.runs.branches import origin_of, warnings_on
 from ddpipe.runs.models import peak_lr
 from ddpipe.schedule.advice import corpus_mix, mix_by_bucket, mix_through_cycle, trained_mix
 from ddpipe.schedule.plan import Ledger, Outlook, Plan
 from ddpipe.schedule.rates import Rates, rates_of
+from ddpipe.store.files import Store
 
 _QUARTERS = ["1st quarter", "2nd", "3rd", "4th"]
 
@@ -28,6 +32,7 @@ def plan_summary(recipe: Recipe, plan: Plan | Outlook, site: Site, bill: Bill | 
         "tokens_per_step": work.tokens,
         "parameters": work.model.parameters,
         **bill.summary(),
+        "grouping": grouping_figures(*_lengths(recipe, plan, site)),
         "warnings": _warnings(recipe, plan, site, bill),
     }
     if isinstance(plan, Outlook):
@@ -60,6 +65,12 @@ def plan_summary(recipe: Recipe, plan: Plan | Outlook, site: Site, bill: Bill | 
     }
 
 
+def _lengths(recipe: Recipe, plan: Plan | Outlook, site: Site) -> tuple[Snapshot, Histogram, int]:
+    store = Store.of(site)
+    histogram = store.load(f"histograms/{plan.snapshot}.json", Histogram)
+    return Snapshot.load(store, plan.snapshot), histogram, recipe.layout.max_length
+
+
 def _warnings(recipe: Recipe, plan: Plan | Outlook, site: Site, bill: Bill) -> list[str]:
     if isinstance(plan, Plan):
         return [*warnings_on(recipe, plan, site), *bill.warnings()]
@@ -89,6 +100,7 @@ def plan_report(recipe: Recipe, plan: Plan | Outlook, site: Site, bill: Bill | N
     if origin := origin_of(recipe, site):
         facts["Branch of"] = f"{origin.parent} at step {origin.step:,}"
     sections = [
+        *grouping_sections(*_lengths(recipe, plan, site)),
         _buckets(plan),
         *_order(plan, rates_of(recipe, plan, peak_lr(recipe))),
         ledger_section(plan),
@@ -157,14 +169,20 @@ def _order(plan: Plan, rates: Rates) -> list[Section]:
     return [Section("Attention window" if plan.kind == "skyladder" else "Order of lengths", text, draw)]
 
 
+def ledger_columns(plans: Sequence[Plan]) -> list[str]:
+    """The rarer ones only where they count something."""
+    usual, totals = ("read", "trained", "held_out", "too_short", "unused"), [plan.ledger for plan in plans]
+    return [name for name in Ledger.model_fields if name in usual or any(getattr(own, name) for own in totals)]
+
+
 def ledger_section(plan: Plan) -> Section:
     ledgers = (plan.sources if len(plan.sources) > 1 else {}) | {"All": plan.ledger}
-    total = ledgers["All"].model_dump()
-    columns = [name for name in Ledger.model_fields if total[name] or name not in ("repeated", "padding", "ancestors")]
+    total, columns = ledgers["All"].model_dump(), ledger_columns([plan])
+    parts = [name.replace("_", " ") for name in columns[1:] if name not in ("repeated", "padding", "ancestors")]
     beside = " The last column stands beside that sum: what this branch's ancestors trained on."
     return Section(
         "Ledger",
-        ["Tokens read = trained + held out + too short + unused." + beside * bool(total["ancestors"])],
+        [f"Tokens read = {' + '.join(parts)}." + beside * bool(total["ancestors"])],
         header=["Source", *(name.replace("_", " ").capitalize() for name in columns)],
         rows=[[name, *(getattr(ledger, column) for column in columns)] for name, ledger in ledgers.items()],
     )

@@ -1,7 +1,7 @@
 """What a run has written so far."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from ddpipe.schedule.plan import Plan
 from ddpipe.store.arrow import Array
 from ddpipe.store.files import Store
 
-_PER_STEP = ("step", "length", "loss", "seconds", "tokens_per_s", "data_wait")
+_PER_STEP = ("step", "length", "loss", "seconds", "cpu_seconds", "tokens_per_s", "data_wait")
 BEFORE = "before", "untrained"
 """The model that a run starts from: as it is, and with the run's RoPE settings."""
 
@@ -98,3 +98,10 @@ class Results:
         """The median step time, by length."""
         lengths = self.steps["length"]
         return {int(n): float(np.median(self.steps["seconds"][lengths == n])) for n in np.unique(lengths)}
+
+
+def step_times(runs: Sequence[Results]) -> tuple[list[Array], str]:
+    """Each run's steps on the firmest clock that they all have, and its unit."""
+    if all(np.isfinite(run.steps["cpu_seconds"]).all() for run in runs):
+        return [run.steps["cpu_seconds"] for run in runs], "CPU seconds"
+    return [run.steps["seconds"] for run in runs], "seconds"

@@ -86,6 +86,11 @@ def _check_alike(recipe: Recipe, parent: Run, site: Site) -> None:
             f"train.branch: {parent.name} has the optimizer {parent.recipe.train.optimizer}, whose state "
             f"{recipe.train.optimizer} cannot use. {remedy} Or take its weights alone, with model.from_pretrained."
         )
+    if recipe.train.weights != parent.recipe.train.weights:
+        raise UserError(
+            f"train.branch: {parent.name} has `train.weights: {parent.recipe.train.weights}`, and optimizer state for "
+            f"just those. {remedy} Or take its weights alone, with model.from_pretrained."
+        )
     spec: TokenizerSpec = Plan.load(store, parent.plan).tokenizer
     if resolve_tokenizer(recipe.data, store) != spec:
         raise UserError(
@@ -112,12 +117,12 @@ def _check_read_alike(recipe: Recipe, ancestors: list[Run]) -> None:
                 f"{a.path}/".startswith(re.split(r"[*?]", f"{b.path}/")[0]) for a, b in ((ours, theirs), (theirs, ours))
             )
             known = any(ours.reading == own.reading for own in run.recipe.data.sources if own.path == ours.path)
-            cuts = [(own.separator, own.format == "lines") for own in (ours, theirs)]
+            cuts = [(own.separator, own.format == "lines", own.group_by, own.order_by) for own in (ours, theirs)]
             if overlap and not known and cuts[0] != cuts[1]:
                 raise UserError(
                     f"train.branch: source {ours.name!r} cuts files that {run.name} trained on into other documents, "
-                    "by its `separator` or `format`, so their used tokens cannot be told. Read them as that run did, "
-                    "or start from its weights with model.from_pretrained."
+                    "by its `separator`, `format` or grouping, so their used tokens cannot be told. Read them as that "
+                    "run did, or start from its weights with model.from_pretrained."
                 )
 
 

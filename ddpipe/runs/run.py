@@ -242,10 +242,11 @@ class Comparison(BaseModel):
     baseline: str
     arms: dict[str, list[str]]
     """Each arm's runs, by seed."""
+    match: str = "tokens"
 
     @property
     def id(self) -> str:
-        return make_id(self.model_dump())[:12]
+        return make_id(self.model_dump(exclude_defaults=True))[:12]
 
     @classmethod
     def load(cls, store: Store, id: str) -> Self:

@@ -1,6 +1,6 @@
 """What a plan does to the mix of sources, and what else its user should hear before paying for it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from ddpipe.store.arrow import Array
 
 _SHIFT = 0.05
 _DRIFT = 0.15
+_FEW_ROWS, _FEW_STEPS, _FEW_SEEDS, _OTHER_MIX = 8, 100, 3, 0.03
 
 
 def _normalized(table: Array) -> Array:
@@ -19,7 +20,9 @@ def _normalized(table: Array) -> Array:
 
 
 def corpus_mix(plan: Plan) -> Array:
-    return _normalized(np.array([own.read - own.held_out for own in plan.sources.values()]))
+    return _normalized(
+        np.array([own.read - own.held_out - own.duplicate - own.contaminated for own in plan.sources.values()])
+    )
 
 
 def trained_mix(plan: Plan) -> Array:
@@ -72,5 +75,27 @@ def warnings_for(plan: Plan, recipe: Recipe) -> Iterator[str]:
         yield "No document is held out, so there will be no held-out loss. Raise data.holdout to get one."
     if ledger.repeated:
         yield f"{ledger.repeated:,} tokens ({ledger.repeated / (ledger.trained + ledger.repeated):.0%}) are repeats."
-    if plan.steps < 100 and not schedule.budget:
+    if plan.steps < _FEW_STEPS and not schedule.budget:
         yield f"The run has only {plan.steps} steps. A smaller schedule.tokens_per_step gives more."
+
+
+def design_warnings(plans: Mapping[str, Plan], seeds: int) -> Iterator[str]:
+    """On a comparison that is unlikely to decide anything, or would decide another question. `plans` are by arm."""
+    rows = {name: plan.tokens_per_step // plan.max_length for name, plan in plans.items()}
+    if rows[name := min(rows, key=rows.__getitem__)] < _FEW_ROWS:
+        yield (
+            f"A step of {name} has only {rows[name]} of its longest rows, so it sees few documents, and noise may hide "
+            f"any difference. Set schedule.tokens_per_step to {_FEW_ROWS * plans[name].max_length} or more."
+        )
+    if (steps := min(plan.steps for plan in plans.values())) < _FEW_STEPS:
+        yield f"A run has only {steps} steps, so a few batches decide its loss. Give it {_FEW_STEPS} or more."
+    if seeds < _FEW_SEEDS:
+        yield f"With fewer than {_FEW_SEEDS} seeds, hardly any difference can be told from noise."
+    mixes, arms = np.array(list(map(trained_mix, plans.values()))), list(plans)
+    if abs(mixes[:, None] - mixes).sum(2).max() / 2 > _OTHER_MIX:
+        shares = mixes[:, source := np.ptp(mixes, 0).argmax()]
+        yield (
+            f"The arms train on different mixes of sources: {list(plans[arms[0]].sources)[source]} is "
+            f"{shares.min():.0%} of {arms[shares.argmin()]} and {shares.max():.0%} of {arms[shares.argmax()]}. "
+            "Unless that is the question, set compare.same_mix."
+        )

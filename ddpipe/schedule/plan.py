@@ -28,13 +28,15 @@ FULL_WINDOW_AT = 0.64
 
 
 class Ledger(BaseModel):
-    """What becomes of every token: read = trained + held_out + too_short + unused."""
+    """What becomes of every token: read = trained + held_out + too_short + unused + duplicate + contaminated."""
 
     read: int
     trained: int
     held_out: int
     too_short: int
     unused: int
+    duplicate: int = 0
+    contaminated: int = 0
     repeated: int
     """Targets that are trained on again. Like padding, they stand beside the sum."""
     padding: int

@@ -141,14 +141,16 @@ class Usage:
     def ledgers(self, layout: Layout) -> dict[str, Ledger]:
         ledgers = {}
         for number, (name, tally) in enumerate(layout.sources.items()):
-            too_short = 0 if layout.packed else tally.read - tally.held_out - tally.placed - tally.used
+            too_short = 0 if layout.packed else tally.left_over
             trained = int(self.distinct[number])
             ledgers[name] = Ledger(
                 read=tally.read,
                 trained=trained,
                 held_out=tally.held_out,
                 too_short=too_short,
-                unused=tally.read - tally.held_out - too_short - trained,
+                unused=tally.read - tally.held_out - too_short - trained - tally.duplicate - tally.contaminated,
+                duplicate=tally.duplicate,
+                contaminated=tally.contaminated,
                 repeated=int(self.targets[number]) - trained,
                 padding=int(self.padding[number]),
             )

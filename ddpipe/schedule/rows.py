@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ddpipe.data.shard import read_columns, read_documents
+from ddpipe.data.grouping import records_within
+from ddpipe.data.shard import read_columns, read_document, read_documents
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.tokenizer import load_tokenizer
 from ddpipe.layout.access import Access
@@ -133,6 +134,8 @@ class Origin(NamedTuple):
     """Of the span's first token in its document."""
     tokens: int
     text: str
+    records: list[tuple[str, int]]
+    """Each file and record that it touches: several in a joined document, of which the above is the first."""
 
 
 def trace_step(plan: Plan, site: Site, step: int) -> list[Origin]:
@@ -146,16 +149,16 @@ def trace_step(plan: Plan, site: Site, step: int) -> list[Origin]:
     origins = {}
     for number in set(spans.shard.tolist()):
         shard = shards[number]
-        starts, columns = read_documents(store, shard).starts, read_columns(store, shard, "file", "place")
+        documents = read_documents(store, shard)
+        columns = read_columns(store, shard, "file", "place", *["records"] * shard.joined)
         for at in np.flatnonzero(spans.shard == number).tolist():
-            document = int(np.searchsorted(starts, spans.start[at], "right")) - 1
-            origins[at] = Origin(
-                row=int(spans.row[at]),
-                source=sources[number],
-                file=columns["file"][document].as_py(),
-                record=shard.records_before + columns["place"][document].as_py(),
-                offset=int(spans.start[at] - starts[document]),
-                tokens=int(spans.length[at]),
-                text=texts[at],
-            )
+            document = int(np.searchsorted(documents.starts, spans.start[at], "right")) - 1
+            offset = int(spans.start[at] - documents.starts[document])
+            records = [(columns["file"][document].as_py(), shard.records_before + columns["place"][document].as_py())]
+            if shard.joined:
+                ids = read_document(store, shard, plan.tokenizer, *(int(own[document]) for own in documents))
+                whole, before = tokenizer.decode(ids), tokenizer.decode(ids[:offset])
+                records = records_within(columns["records"][document].as_py(), whole, before, texts[at])
+            place = int(spans.row[at]), sources[number], *records[0], offset, int(spans.length[at])
+            origins[at] = Origin(*place, texts[at], records)
     return [origins[at] for at in sorted(origins)]

@@ -27,6 +27,16 @@ def text_column(texts: list[str]) -> Any:
     return pa.Array.from_buffers(pa.string(), len(texts), [None, *map(pa.py_buffer, (offsets, b"".join(encoded)))])
 
 
+def bytes_column(data: bytes, offsets: Array) -> Any:
+    buffers = [None, pa.py_buffer(offsets.astype(np.int64)), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+
+
+def offsets_of(array: Any) -> Array:
+    """Of such a column."""
+    return np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, 8 * array.offset)
+
+
 def view(array: Any) -> Array:
     dtype = str(array.type)
     return np.frombuffer(array.buffers()[1] or b"", dtype, len(array), array.offset * np.dtype(dtype).itemsize)

@@ -41,7 +41,7 @@ class Meter:
 
     def restart(self) -> None:
         """Leave the time since the last step out of the next."""
-        self._since = self._now()
+        self._since, self._worked = self._now(), time.process_time()
 
     def _now(self) -> Any:
         if not self.cuda:
@@ -53,7 +53,11 @@ class Meter:
     def record(self, batch: Batch, result: Tensor, lr: float, data_wait: float) -> None:
         copy = result.to("cpu", non_blocking=True)
         start, self._since = self._since, self._now()
-        self._pending.append((batch, {"lr": lr, "data_wait": data_wait}, copy, start, self._since))
+        known = {"lr": lr, "data_wait": data_wait}
+        if not self.cuda:  # other work on the machine moves this far less than the wall clock
+            worked, self._worked = self._worked, time.process_time()
+            known["cpu_seconds"] = self._worked - worked
+        self._pending.append((batch, known, copy, start, self._since))
         self.flush(leave=int(self.cuda))
 
     def flush(self, leave: int = 0) -> None:

@@ -51,7 +51,9 @@ class Stepper:
         z_loss: float = 1e-4,
         dtype: torch.dtype | None = None,
         betas: tuple[float, float] = (0.9, 0.95),
+        changing: str = "",
     ) -> None:
+        """Only the weights with `changing` in their names are updated."""
         self.work, self.world, self.clip, self.z_loss = work, world, clip, z_loss
         self.dtype = dtype or compute_dtype(world.device)
         if len(set(world.gather(world.device_name))) > 1:  # they draw other first weights, and round differently
@@ -74,15 +76,19 @@ class Stepper:
             compiling.compile_model(self.model)
         self.compiled_error: float | None = None
         self.mix_order_off = False
-        shared = self.parameters, decay, betas
-        self.optimizer = Muon(*shared, self.model.matrices(), self.shards, self.dtype) if work.muon else AdamW(*shared)
+        self.changing = {name: weight for name, weight in self.parameters.items() if changing in name}
+        shared, matrices = (
+            (self.changing, decay, betas),
+            {n: r for n, r in self.model.matrices().items() if changing in n},
+        )
+        self.optimizer = Muon(*shared, matrices, self.shards, self.dtype) if work.muon else AdamW(*shared)
 
     @classmethod
     def for_recipe(cls, recipe: Recipe, work: Work, site: Site, world: World) -> Self:
         train = recipe.train
         check_ranks(work.tokens, recipe.layout.max_length, world.size, site)
         settings = {"decay": weight_decay(recipe), "clip": train.clip, "z_loss": train.z_loss, "betas": train.betas}
-        return cls(work, site, world, **settings)  # type: ignore[arg-type]
+        return cls(work, site, world, changing={"all": "", "qkv": ".qkv."}[train.weights], **settings)  # type: ignore[arg-type]
 
     @property
     def precision(self) -> str:
@@ -106,7 +112,7 @@ class Stepper:
         return self.update(self.accumulate(batch), lr)
 
     def update(self, loss: Tensor, lr: float) -> Tensor:
-        gradients = [parallel.local(weight.grad) for weight in self.parameters.values()]
+        gradients = [parallel.local(weight.grad) for weight in self.changing.values()]
         copies = self.world.size // self.shards.size
         sums = torch.stack([loss, torch.nn.utils.get_total_norm(gradients).square() / copies])
         if self.world.size > 1:

@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 import pytest
 
 from ddpipe.errors import UserError
-from ddpipe.jobs.comparison import arm_recipes, plan_comparison
+from ddpipe.jobs.comparison import arm_recipes, design
 from ddpipe.jobs.pipeline import pipeline
 from ddpipe.recipe import override
 from ddpipe.runs.run import Run
@@ -126,6 +126,6 @@ def test_what_is_cheap_to_check_is_refused_first(compared, folder, site, tmp_pat
         ("DDPIPE_TASK_MIRROR must be", {}),
     ]:
         with pytest.raises(UserError, match=cause), pipeline(site) as stages:
-            plan_comparison(recipe, arm_recipes(recipe), stages) if compared else stages.choose_run(recipe)
+            design(recipe, arm_recipes(recipe), stages) if compared else stages.choose_run(recipe)
         recipe = override(recipe, mended)
     assert not Store.of(site).sizes("shards")

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from ddpipe.errors import UserError
-from ddpipe.jobs.comparison import arm_recipes, plan_comparison
+from ddpipe.jobs.comparison import arm_recipes, design
 from ddpipe.jobs.pipeline import pipeline, plan_recipe
 from ddpipe.recipe import Site, load_recipe
 from ddpipe.recipe.files import packaged_recipes
@@ -23,7 +23,7 @@ PAPER = [name for name in packaged_recipes() if name.startswith("paper/")]
 
 def comparison_of(recipe, site, *choice):
     with pipeline(site, spawn=False) as stages:
-        return plan_comparison(recipe, arm_recipes(recipe, *choice), stages)
+        return design(recipe, arm_recipes(recipe, *choice), stages).start(stages)
 
 
 def plans_of(recipe, site, *choice):

@@ -10,8 +10,9 @@ from contextlib import contextmanager
 from pathlib import PurePosixPath
 
 from ddpipe.data.readers.csv import is_table, read_csv
+from ddpipe.data.readers.fields import Fields
 from ddpipe.data.readers.json import read_jsonl, read_values
-from ddpipe.data.readers.records import File, Part, Records
+from ddpipe.data.readers.records import File, Part, Records, Rejected
 from ddpipe.data.readers.streams import DAMAGE, HEAD, Stream, as_utf8, open_bytes
 from ddpipe.data.readers.tables import read_arrow, read_parquet
 from ddpipe.data.readers.text import read_lines, read_text, read_wet
@@ -135,8 +136,8 @@ def format_of(part: Part, source: Source) -> str:
         return kind
 
 
-def read(part: Part, source: Source, spec: TokenizerSpec | None) -> Records:
-    """Without a tokenizer, token files give nothing."""
+def read(part: Part, source: Source, spec: TokenizerSpec | None, fields: Fields | None = None) -> Records:
+    """Without a tokenizer, token files give nothing. Without `fields`, no record is filtered."""
     field = source.text_field
     with open_part(part, source) as (kind, stream):
         if source.separator and kind != "text":
@@ -144,22 +145,32 @@ def read(part: Part, source: Source, spec: TokenizerSpec | None) -> Records:
                 f"{part.file.address} looks like {kind}, and its source has a separator, which is for plain text. "
                 "Remove that, or set `format: text`."
             )
+        if source.group_by and kind in TOKEN_FORMATS:
+            raise UserError(f"{part.file.address} holds tokens, and group_by joins texts. Remove group_by.")
         match kind:
             case "jsonl":
-                yield from read_jsonl(stream, part, field)
+                yield from read_jsonl(stream, part, field, fields)
             case "json":
-                yield from read_values(stream, part, field)
+                yield from read_values(stream, part, field, fields)
             case "csv" | "tsv":
-                yield from read_csv(stream, part, field, quoted=kind == "csv")
+                yield from read_csv(stream, part, field, kind == "csv", fields)
             case "parquet":
-                yield from read_parquet(part, field)
+                yield from read_parquet(part, field, fields)
             case "arrow":
-                yield from read_arrow(stream, part, field)
-            case "wet":
-                yield from read_wet(stream, part)
-            case "text":
-                yield from read_text(stream, part, source.separator)
-            case "lines":
-                yield from read_lines(stream, part)
-            case _ if spec and kind in TOKEN_FORMATS:
-                yield from read_tokens(kind, part, spec)
+                yield from read_arrow(stream, part, field, fields)
+            case _:
+                records = _without_fields(kind, stream, part, source, spec)
+                kept = not fields or fields.keeps_file(part.file.name)
+                yield from records if kept else ((n, None if own is None else Rejected.filtered) for n, own in records)
+
+
+def _without_fields(kind: str, stream: Stream, part: Part, source: Source, spec: TokenizerSpec | None) -> Records:
+    match kind:
+        case "wet":
+            yield from read_wet(stream, part)
+        case "text":
+            yield from read_text(stream, part, source.separator)
+        case "lines":
+            yield from read_lines(stream, part)
+        case _ if spec and kind in TOKEN_FORMATS:
+            yield from read_tokens(kind, part, spec)

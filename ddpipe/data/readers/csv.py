@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from ddpipe.data.readers.fields import ABSENT, Fields
 from ddpipe.data.readers.records import (
     MAX_RECORD_BYTES,
     NoSuchFieldError,
@@ -108,7 +109,7 @@ def is_table(head: bytes, field: str) -> bool:
     return len(rows) > 1 and {len(row) for row in whole} == {len(header.names)}
 
 
-def read_csv(stream: Stream, part: Part, field: str, quoted: bool) -> Records:
+def read_csv(stream: Stream, part: Part, field: str, quoted: bool, fields: Fields | None) -> Records:
     head = stream.peek(HEAD)
     header = (field.isdigit() and _numbered(head, field)) or _find_header(head, field)
     if not header:
@@ -126,13 +127,20 @@ def read_csv(stream: Stream, part: Part, field: str, quoted: bool) -> Records:
         skipinitialspace=f"{header.delimiter} " in _lines_of(head)[header.line] and header.line >= 0,
         strict=True,
     )
-    line = header.line + 2
+    line, columns = header.line + 2, {name.casefold(): at for at, name in enumerate(header.names)}
+    wanted = [columns.get(name.casefold()) for name in fields.names] if fields else []
     try:
         for row in rows:
             cells = [cell.strip() for cell in row]
             if any(cells) and (cells != header.names or header.line < 0):  # `cat` repeats the header
-                fits = len(row) >= width and not any(row[width:])
-                yield (line, well_formed(row[header.column], Rejected.invalid_utf8) if fits else Rejected.wrong_columns)
+                if len(row) < width or any(row[width:]):
+                    yield line, Rejected.wrong_columns
+                elif fields and not fields.keeps(
+                    [ABSENT if at is None else cells[at] for at in wanted], header.names.copy
+                ):
+                    yield line, Rejected.filtered
+                else:
+                    yield line, well_formed(row[header.column], Rejected.invalid_utf8)
             line = header.line + 2 + rows.line_num
     except csv.Error as error:
         if "limit" in str(error):

@@ -1,7 +1,9 @@
 """JSON lines, and JSON arrays or indented objects."""
 
 import codecs
+import functools
 import json
+import operator
 import re
 import shlex
 from collections.abc import Iterator
@@ -9,6 +11,7 @@ from typing import Any
 
 import orjson
 
+from ddpipe.data.readers.fields import ABSENT, Fields
 from ddpipe.data.readers.records import (
     HOPELESS,
     MAX_RECORD_BYTES,
@@ -25,7 +28,7 @@ from ddpipe.data.readers.streams import HEAD, Stream
 from ddpipe.data.readers.text import numbered_lines
 from ddpipe.errors import UserError
 
-_DECODER = json.JSONDecoder(strict=False, parse_int=float)
+_DECODER = json.JSONDecoder(strict=False, parse_int=lambda digits: int(digits) if len(digits) < 40 else float(digits))
 _BETWEEN = re.compile(r"[\s,\ufeff\x1a\x1e]*")
 _MARKS = b",:[{"
 _BLANK = object()
@@ -34,14 +37,19 @@ _BLANK = object()
 class _Field:
     """Takes the text from records, and notices when a whole file lacks the field."""
 
-    def __init__(self, name: str, part: Part) -> None:
-        self.name, self.path, self.part = name, name.split("."), part
+    def __init__(self, name: str, part: Part, fields: Fields | None) -> None:
+        self.name, self.path, self.part, self.fields = name, name.split("."), part, fields
         self.found, self.missed = False, 0
         self.seen: dict[str, None] = {}
         self.records, self.wrapping = 0, ""
 
     def text(self, record: Any) -> str | Rejected:
         self.records += 1
+        if (fields := self.fields) and not fields.keeps(
+            [_value(record, n) for n in fields.names], lambda: _fields(record)
+        ):
+            self.found = self.found or _value(record, self.name) is not ABSENT
+            return Rejected.filtered
         if type(record) is dict and type(plain := record.get(self.name)) is str:  # nearly every record
             self.found = True
             return plain
@@ -51,14 +59,7 @@ class _Field:
         return text
 
     def _text(self, record: Any) -> str | Rejected:
-        try:
-            if self.name in record:
-                value = record[self.name]
-            else:
-                value = record
-                for key in self.path:
-                    value = value[key]
-        except (KeyError, TypeError):
+        if (value := _value(record, self.name)) is ABSENT:
             self.missed += 1
             if self.missed <= 100:
                 self.seen |= dict.fromkeys(_fields(record))
@@ -74,6 +75,13 @@ class _Field:
         telling = not self.part.bytes or self.missed >= 1000  # the last range of a file may be a few lines
         if self.missed and not self.found and telling:
             raise NoSuchFieldError(self.part.file, self.name, list(self.seen))
+
+
+def _value(record: Any, name: str) -> Any:
+    try:
+        return record[name] if name in record else functools.reduce(operator.getitem, name.split("."), record)
+    except (KeyError, TypeError):
+        return ABSENT
 
 
 def _wrapping(record: dict[str, Any], field: str) -> str:
@@ -106,8 +114,8 @@ def _fields(record: Any, depth: int = 3) -> Iterator[str]:
         yield from [f"{key}.{name}" for name in inner] or [key]
 
 
-def read_jsonl(stream: Stream, part: Part, text_field: str) -> Records:
-    field = _Field(text_field, part)
+def read_jsonl(stream: Stream, part: Part, text_field: str, fields: Fields | None) -> Records:
+    field = _Field(text_field, part, fields)
     for number, line in numbered_lines(stream, part):
         if len(line) > HEAD:
             check_values(line, _MARKS, part.file, number)
@@ -120,34 +128,36 @@ def read_jsonl(stream: Stream, part: Part, text_field: str) -> Records:
     field.check()
 
 
-def _read_leniently(line: bytes, field: _Field) -> list[str | Rejected | None]:
+def _read_leniently(line: bytes, field: _Field) -> Iterator[str | Rejected | None]:
     """A line that strict JSON refuses may be blank, hold NaN, or be two records joined by `cat`."""
     try:
         text = line.decode()
     except UnicodeDecodeError:
-        return [Rejected.invalid_utf8]
-    found: list[str | Rejected | None] = []
-    at = 0
-    while (at := _skip(text, at)) < len(text):
+        yield Rejected.invalid_utf8
+        return
+    if (at := _skip(text, 0)) == len(text):
+        yield None
+    while at < len(text):
         try:
             record, at = _DECODER.raw_decode(text, at)
         except (ValueError, RecursionError):
             record = None
         if not isinstance(record, dict):
-            return [*found, Rejected.invalid_json]
-        found.append(well_formed(field.text(record), Rejected.lone_surrogate))
-    return found or [None]
+            yield Rejected.invalid_json
+            return
+        yield well_formed(field.text(record), Rejected.lone_surrogate)
+        at = _skip(text, at)
 
 
 def _skip(text: str, at: int) -> int:
     return _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
 
 
-def read_values(stream: Stream, part: Part, text_field: str) -> Records:
+def read_values(stream: Stream, part: Part, text_field: str, fields: Fields | None) -> Records:
     """The elements of arrays, or objects one after another. A string element is itself the text."""
-    field = _Field(text_field, part)
+    field = _Field(text_field, part, fields)
     for number, record in enumerate(_values(stream, part), 1):
-        text = record if isinstance(record, str) else field.text(record)
+        text = field.text({text_field: record} if isinstance(record, str) else record)
         escaped_byte = isinstance(text, str) and not text.isascii() and re.search("[\udc80-\udcff]", text)
         yield number, well_formed(text, Rejected.invalid_utf8 if escaped_byte else Rejected.lone_surrogate)
     field.check()

@@ -9,6 +9,7 @@ import numpy as np
 
 from ddpipe.data.tokenizer import Ids
 from ddpipe.errors import UserError
+from ddpipe.store import hub
 
 HOPELESS = 20_000
 """A file that starts with so many records which lack the field, or cannot be read, is given up."""
@@ -25,6 +26,11 @@ class File:
     size: int
     stamp: str
     """Changes whenever the content may have."""
+
+    @property
+    def pinned(self) -> bool:
+        """Whether it cannot change, and its stamp is a hash of its content."""
+        return self.address.startswith(hub.SCHEME)
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,7 @@ class Rejected(enum.Enum):
     """Why a record is no document."""
 
     empty = enum.auto()
+    filtered = enum.auto()
     null = enum.auto()
     missing = enum.auto()
     not_text = enum.auto()

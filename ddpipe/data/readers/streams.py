@@ -16,6 +16,7 @@ from typing import Any
 import pyarrow as pa
 
 from ddpipe.errors import UserError
+from ddpipe.store import hub
 from ddpipe.store.files import locate
 
 if sys.version_info >= (3, 14):
@@ -44,8 +45,16 @@ def compression_of(head: bytes) -> str | None:
 def open_raw(address: str) -> Stream:
     if "://" not in address:
         return Path(address).open("rb", buffering=HEAD)  # type: ignore[return-value]
+    if address.startswith(hub.SCHEME):
+        return io.BufferedReader(hub.open_file(address), HEAD)
+    return io.BufferedReader(_open_file(address), 2**23)
+
+
+def _open_file(address: str) -> Any:
+    if address.startswith(hub.SCHEME):
+        return pa.PythonFile(open_raw(address), "r")
     system, path = locate(address)
-    return io.BufferedReader(system.open_input_file(path), 2**23)
+    return system.open_input_file(path)
 
 
 def is_plain(head: bytes) -> bool:
@@ -94,8 +103,7 @@ def _unxz(stream: Stream) -> Iterator[bytes]:
 @contextmanager
 def seekable(address: str) -> Iterator[Any]:
     """For random access. A compressed file is unpacked to a temporary one."""
-    system, path = locate(address)
-    with system.open_input_file(path) as file:
+    with _open_file(address) as file:
         if not compression_of(file.read_at(16, 0)):
             file.seek(0)
             yield file

@@ -5,7 +5,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from ddpipe.data.readers.records import MAX_RECORD_BYTES, NoSuchFieldError, Part, Records, as_text, too_large
+from ddpipe.data.readers.fields import ABSENT, Fields
+from ddpipe.data.readers.records import MAX_RECORD_BYTES, NoSuchFieldError, Part, Records, Rejected, as_text, too_large
 from ddpipe.data.readers.streams import Stream, seekable
 from ddpipe.errors import UserError
 
@@ -18,20 +19,21 @@ def _open_parquet(file: Any) -> Any:
     return parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
 
 
-def read_parquet(part: Part, field: str) -> Records:
+def read_parquet(part: Part, field: str, fields: Fields | None) -> Records:
     with seekable(part.file.address) as file:
         table = _open_parquet(file)
         if not table.metadata.num_rows:  # an empty frame's columns are missing, or of no real type
             return
         _find(table.schema_arrow, part, field)
-        record_number = 0
+        record_number, present = 0, _paths(table.schema_arrow)
+        wanted = [name for name in dict.fromkeys([field, *(fields.names if fields else ())]) if name in present]
         for number in range(*part.row_groups or (table.num_row_groups,)):
             group = table.metadata.row_group(number)
             if group.total_byte_size > MAX_RECORD_BYTES * max(1, group.num_rows):
                 raise too_large(part.file, record_number + 1)
             rows = min(1024, max(1, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
-            batches = table.iter_batches(rows, [number], [field], use_threads=False)
-            yield from _texts(batches, field, part, record_number)
+            batches = table.iter_batches(rows, [number], wanted, use_threads=False)
+            yield from _texts(batches, field, part, fields, record_number, present)
             record_number += group.num_rows
 
 
@@ -51,19 +53,19 @@ def split_parquet(part: Part, size: int) -> Iterator[Part]:
             first, held, offsets = number + 1, 0, []
 
 
-def read_arrow(stream: Stream, part: Part, field: str) -> Records:
+def read_arrow(stream: Stream, part: Part, field: str, fields: Fields | None) -> Records:
     if not stream.peek(6).startswith(b"ARROW1"):
         record_number = 0
         while stream.peek(1):  # streams may be joined by `cat`
             reader = pa.ipc.open_stream(stream)
-            for record in _texts(reader, field, part, record_number):
+            for record in _texts(reader, field, part, fields, record_number):
                 record_number = record[0]
                 yield record
         return
     with seekable(part.file.address) as file:
         reader = pa.ipc.open_file(file)
         batches = map(reader.get_batch, range(reader.num_record_batches))
-        yield from _texts(batches, field, part)
+        yield from _texts(batches, field, part, fields)
 
 
 def _columns(fields: Iterable[Any]) -> Iterator[tuple[list[str], Any]]:
@@ -74,9 +76,12 @@ def _columns(fields: Iterable[Any]) -> Iterator[tuple[list[str], Any]]:
             yield [field.name], field.type.value_type if pa.types.is_dictionary(field.type) else field.type
 
 
+def _paths(schema: Any) -> dict[str, tuple[list[str], Any]]:
+    return {".".join(path): (path, kind) for path, kind in _columns(schema)}
+
+
 def _find(schema: Any, part: Part, field: str) -> list[str]:
-    columns = {".".join(path): (path, kind) for path, kind in _columns(schema)}
-    if field not in columns:
+    if field not in (columns := _paths(schema)):
         raise NoSuchFieldError(part.file, field, list(columns))
     path, kind = columns[field]
     if not str(kind).removeprefix("large_").startswith(("string", "binary", "null")):
@@ -84,16 +89,36 @@ def _find(schema: Any, part: Part, field: str) -> list[str]:
     return path
 
 
-def _texts(batches: Iterable[Any], field: str, part: Part, record_number: int = 0) -> Records:
-    for batch in filter(len, batches):
-        path = _find(batch.schema, part, field)
-        column = batch.column(path[0])
-        for name in path[1:]:
-            column = column.flatten()[column.type.get_field_index(name)]
-        for start in range(0, len(column), 1024):
+def _column(batch: Any, path: list[str]) -> Any:
+    column = batch.column(path[0])
+    for name in path[1:]:
+        column = column.flatten()[column.type.get_field_index(name)]
+    return column
+
+
+def _texts(
+    batches: Iterable[Any],
+    field: str,
+    part: Part,
+    fields: Fields | None,
+    record_number: int = 0,
+    present: Iterable[str] = (),
+) -> Records:
+    """`present` are the file's columns, if the batches have only some."""
+    for whole in filter(len, batches):
+        path, paths = _find(whole.schema, part, field), _paths(whole.schema)
+        for batch in (whole.slice(start, 1024) for start in range(0, len(whole), 1024)):
             # As bytes, so that invalid UTF-8 costs one record and not the batch.
-            for value in column.slice(start, 1024).cast(pa.large_binary()).to_pylist():
+            texts = _column(batch, path).cast(pa.large_binary()).to_pylist()
+            others = [
+                _column(batch, paths[name][0]).to_pylist() if name in paths else [ABSENT] * len(batch)
+                for name in (fields.names if fields else ())
+            ]
+            for text, *values in zip(texts, *others, strict=True):
                 record_number += 1
-                if value and len(value) > MAX_RECORD_BYTES:
+                if fields and not fields.keeps(values, (present or paths).__iter__):
+                    yield record_number, Rejected.filtered
+                elif text and len(text) > MAX_RECORD_BYTES:
                     raise too_large(part.file, record_number)
-                yield record_number, as_text(value)
+                else:
+                    yield record_number, as_text(text)

@@ -1,0 +1,202 @@
+"""`where`, `group_by` and `order_by`."""
+
+import csv
+import io
+import json
+import random
+
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from ddpipe.data import grouping, sorting, units
+from ddpipe.data.progress import silent
+from ddpipe.errors import UserError
+from ddpipe.jobs.pipeline import plan_recipe, prepare
+from ddpipe.jobs.upkeep import collect_garbage, verify
+from ddpipe.report.plan import plan_report, plan_summary
+from ddpipe.schedule.rows import trace_step
+from tests.helpers import encoded, recipe_for, stored_documents, write
+
+RECORDS = [
+    {"text": "Zero.", "lang": "en", "score": 1, "day": "2024-01-31T09:00", "id": 2**60},
+    {"text": "One.", "lang": "no", "score": 10, "day": "2024-02-01T09:00", "id": 2**60 + 1},
+    {"text": "Two.", "lang": "en", "score": 3, "day": "2023-12-01T09:00", "id": 2**60},
+    {"text": "Three.", "lang": None, "score": None, "day": None, "id": None},
+    {"text": "Four.", "lang": "sv", "score": 2.5, "day": "2024-01-02T09:00", "id": 2**60 + 1},
+]
+
+
+def saved(folder, kind, records=RECORDS, name="a"):
+    path = write(folder / f"{name}.{kind}", "")
+    if kind == "csv":
+        writer = csv.DictWriter(text := io.StringIO(), list(records[0]))
+        writer.writeheader()
+        writer.writerows(records)
+        return write(path, text.getvalue())
+    if kind in ("json", "jsonl"):
+        return write(path, json.dumps(records) if kind == "json" else "".join(f"{json.dumps(r)}\n" for r in records))
+    table = pa.Table.from_pylist(records)
+    if kind == "parquet":
+        parquet.write_table(table, path, row_group_size=2)
+    else:
+        with pa.ipc.new_file(path, table.schema) as writer:
+            writer.write_table(table)
+    return path
+
+
+def reading(path, **settings):
+    return recipe_for(path, data__sources=[{"path": str(path), **settings}])
+
+
+def documents(site, path, **settings):
+    return stored_documents(site, prepare(reading(path, **settings), site, spawn=False).tokenized.snapshot)
+
+
+KINDS = ["jsonl", "json", "csv", "parquet", "arrow"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_format_filters_and_joins_alike(kind, tmp_path, site):
+    path = saved(tmp_path, kind)
+    for where, kept in [
+        ({"lang": "en"}, [0, 2]),
+        ({"lang": [False, "sv"]}, [1, 4]),  # as YAML reads [no, sv]
+        ({"score": {"min": 3}}, [1, 2]),
+        ({"lang": "en", "score": {"min": 1, "max": 2.5}}, [0]),
+        ({"score": 10}, [1]),
+        ({"lang": None}, [3]),
+        ({"day": {"min": "2024", "max": "2024-01-31"}}, [0, 4]),
+    ]:
+        tokenized = prepare(reading(path, where=where), site, spawn=False).tokenized
+        assert stored_documents(site, tokenized.snapshot) == encoded(RECORDS[at]["text"] for at in kept), where
+        assert tokenized.rejects.counts == {"filtered": 5 - len(kept)}
+    joined = documents(site, path, group_by="id", order_by="score")
+    assert sorted(joined) == sorted(encoded(["Zero.\n\nTwo.", "Four.\n\nOne.", "Three."]))
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_nested_fields_and_lists_match(kind, tmp_path, site):
+    records = [{"text": f"Text {n}.", "meta": {"kind": "ab"[n % 2], "tags": ["x", str(n)]}} for n in range(4)]
+    where = {"meta.kind": ["b", "c"], "meta.tags": ["0", "3"]}
+    assert documents(site, saved(tmp_path, kind, records), where=where) == encoded(["Text 3."])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("settings", [{"where": {"language": "en"}}, {"group_by": "language"}])
+def test_a_field_that_no_record_has_is_an_error_that_lists_the_others(kind, settings, tmp_path, site):
+    for _ in range(2):
+        with pytest.raises(UserError, match=r"the field 'language'\. The fields found are: 'text', 'lang', 'score'"):
+            documents(site, saved(tmp_path, kind), **settings)
+
+
+def test_a_field_may_be_in_only_some_files_and_a_filter_that_leaves_nothing_says_so(tmp_path, site):
+    saved(tmp_path / "c", "jsonl")
+    saved(tmp_path / "c", "parquet", [{"text": "Other."}], "b")
+    assert len(documents(site, tmp_path / "c", where={"lang": "en"})) == 2
+    assert len(documents(site, tmp_path / "c", group_by="lang")) == 5
+    with pytest.raises(UserError, match="no text that passes its `where`"):
+        documents(site, tmp_path / "c", where={"lang": "eng"})
+
+
+@pytest.mark.parametrize("wanted", [{"least": 3}, {}, [], {"min": 5, "max": 1}, {"min": "a", "max": 1}, [[1]]])
+def test_a_wrong_condition_is_refused(wanted):
+    with pytest.raises(UserError, match="is no condition"):
+        reading("corpus", where={"score": wanted})
+
+
+def test_two_filters_on_the_same_files_weight_by_a_column_with_no_warning(tmp_path, site):
+    path = str(saved(tmp_path, "jsonl", [{"text": f"{n} word" * 40, "lang": "ab"[n % 2]} for n in range(400)]))
+    sources = [{"path": path, "name": n, "where": {"lang": n}, "weight": w} for n, w in (("a", 1), ("b", 3))]
+    recipe = recipe_for(path, data__sources=sources, schedule__steps=16)
+    assert not prepare(recipe, site).tokenized.rejects.warnings
+    trained = [own.trained for own in plan_recipe(recipe, site).sources.values()]
+    assert trained[1] / trained[0] == pytest.approx(3, 0.1)
+
+
+def test_parquet_reads_only_the_columns_needed(tmp_path, site):
+    path = saved(tmp_path, "parquet")
+    column, data = parquet.read_metadata(path).row_group(0).column(3), bytearray(path.read_bytes())
+    start = column.dictionary_page_offset
+    data[start : start + column.total_compressed_size] = bytes(column.total_compressed_size)
+    assert len(documents(site, write(path, bytes(data)), where={"lang": "en"})) == 2
+    with pytest.raises(UserError, match="cannot read"):
+        documents(site, path, group_by="day")
+
+
+def test_a_folder_becomes_one_document_with_its_chapters_in_order(tmp_path, site):
+    for name in ("b/ch10.txt", "b/ch2.txt", "a/z.txt", "a/in/x.txt", "loose.txt"):
+        write(tmp_path / "books" / name, name)
+    wanted = ["b/ch2.txt\n\nb/ch10.txt", "a/in/x.txt\n\na/z.txt", "loose.txt"]
+    assert sorted(documents(site, tmp_path / "books", group_by="folder", order_by="path")) == sorted(encoded(wanted))
+    assert documents(site, tmp_path / "books", where={"folder": "a"}) == encoded(["a/in/x.txt", "a/z.txt"])
+
+
+@pytest.fixture
+def small_slices(monkeypatch):
+    """So that a small corpus takes several passes, and large files are shared among units."""
+    for name, value in {"BLOCK_BYTES": 500, "SLICE_BYTES": 4000, "FAN_IN": 3, "WHOLE_BYTES": 20_000}.items():
+        monkeypatch.setattr(sorting, name, value)
+    monkeypatch.setattr(grouping, "SLICE_BYTES", 4000)
+    monkeypatch.setattr(units, "UNIT_BYTES", 9000)
+    monkeypatch.setattr(units, "TINY_BYTES", 1000)
+
+
+def threads(folder, count, groups):
+    rng = random.Random(count)
+    posts = [
+        {"text": f"Post <{n}>\nof mine.", "thread": rng.randrange(groups), "at": rng.gauss()} for n in range(count)
+    ]
+    for file in range(3):
+        saved(folder, "jsonl", posts[file::3], f"part-{file}")
+    return posts
+
+
+def test_groups_that_are_spread_over_files_are_joined_traced_and_reported(small_slices, tmp_path, site):
+    posts, settings = threads(tmp_path / "c", 900, 40), {"group_by": "thread", "order_by": "at"}
+    ordered = sorted(posts, key=lambda post: post["at"])
+    wanted = ["\n\n".join(post["text"] for post in ordered if post["thread"] == n) for n in range(40)]
+    assert sorted(documents(site, tmp_path / "c", **settings)) == sorted(encoded(wanted))
+    assert not list(site.workspace.glob("scratch/*"))
+
+    plan = plan_recipe(recipe := reading(tmp_path / "c", **settings), site)
+    for span in (span for step in range(plan.steps) for span in trace_step(plan, site, step)):
+        named = [
+            json.loads((tmp_path / "c" / file).read_text().splitlines()[n - 1])["text"] for file, n in span.records
+        ]
+        text = span.text.removesuffix("<|endoftext|>").strip()
+        assert text in "\n\n".join(named)
+        assert len(named) == text.count("\n\n") + 1
+    before, after = plan_summary(recipe, plan, site)["grouping"]["c"].values()
+    assert (before["count"], after["count"], before["share_reaching_max_length"]) == (900, 40, 0)
+    assert after["mean_length"] > 15 * before["mean_length"]
+    assert "grouping" in plan_report(recipe, plan, site).figures
+
+
+def test_a_huge_group_is_cut_between_records_and_keeps_its_order(small_slices, tmp_path, site):
+    posts = sorted(threads(tmp_path / "c", 900, 1), key=lambda post: post["at"])
+    found = documents(site, tmp_path / "c", group_by="thread", order_by="at")
+    assert len(found) > 2
+    for ids in found:
+        prefixes = encoded("\n\n".join(post["text"] for post in posts[:n]) for n in range(1, min(400, len(posts)) + 1))
+        posts = posts[prefixes.index(ids) + 1 :]
+    assert not posts
+
+
+def test_sorted_texts_are_needed_again_only_when_the_source_changes_and_damage_is_found(tmp_path, site):
+    threads(tmp_path / "c", 30, 4)
+    recipe, first = reading(tmp_path / "c", group_by="thread"), documents(site, tmp_path / "c", group_by="thread")
+    assert [key for key in collect_garbage(site, False) if key.startswith("texts/")]
+    assert prepare(recipe, site).tokenized.built == 0
+    assert not list(site.workspace.glob("texts/*"))
+    for file in site.workspace.glob("shards/*"):
+        file.unlink()
+    assert documents(site, tmp_path / "c", group_by="thread") == first
+
+    [text], [shard] = site.workspace.glob("texts/*"), site.workspace.glob("shards/*")
+    shard.unlink()
+    write(text, text.read_bytes().replace(b"Post", b"Past"))
+    with pytest.raises(UserError, match="is damaged"):
+        prepare(recipe, site)
+    verify(site, silent)
+    assert documents(site, tmp_path / "c", group_by="thread") == first

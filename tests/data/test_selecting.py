@@ -1,0 +1,136 @@
+"""Duplicates and contamination."""
+
+import json
+import random
+from collections import Counter
+from pydoc_data.topics import topics
+
+import pytest
+from distributed import LocalCluster
+
+from ddpipe.data import duplicates, sorting
+from ddpipe.errors import UserError
+from ddpipe.jobs.pipeline import choose_run, plan_recipe, prepare
+from ddpipe.jobs.upkeep import collect_garbage
+from ddpipe.recipe import override
+from ddpipe.report import dataset_report
+from ddpipe.schedule.plan import Plan
+from ddpipe.schedule.rows import trace_step
+from ddpipe.store.files import Store
+from tests.helpers import ddpipe_json, encoded, jsonl, recipe_for, write
+from tests.train.runs import train
+
+
+def adds_up(ledger):
+    parts = "trained", "held_out", "too_short", "unused", "duplicate", "contaminated"
+    return ledger.read == sum(getattr(ledger, name) for name in parts) and ledger.unused >= 0
+
+
+def trained_on(plan, site):
+    return {(own.source, own.file, own.record) for step in range(plan.steps) for own in trace_step(plan, site, step)}
+
+
+def every_token(*paths, **changes):
+    return recipe_for(*paths, layout={"kind": "best-fit", "max_length": 256}, schedule__tokens_per_step=256, **changes)
+
+
+@pytest.mark.parametrize("passes", ["one", "many"])
+def test_the_first_copy_stays_and_nothing_is_tokenized_again(passes, tmp_path, site, monkeypatch):
+    if passes == "many":
+        for name, value in {"BLOCK_BYTES": 200, "SLICE_BYTES": 900, "FAN_IN": 2, "WHOLE_BYTES": 900}.items():
+            monkeypatch.setattr(sorting, name, value)
+        monkeypatch.setattr(duplicates, "SLICE_BYTES", 900)
+    rng = random.Random(0)
+    texts = {name: [f"Text {max(0, rng.randrange(-150, 150))}." for _ in range(120)] for name in "abcd"}
+    texts["e"] = texts["a"]  # the same shard twice
+    paths = [write(tmp_path / name / "x.jsonl", jsonl(own)).parent for name, own in texts.items()]
+    first = {text: (name, "x.jsonl", at + 1) for name in "edcba" for at, text in reversed(list(enumerate(texts[name])))}
+    extra = Counter(text for own in texts.values() for text in own) - Counter(list(first))
+
+    found = prepare(every_token(*paths), site, spawn=False)
+    assert found.duplicates.documents == extra.total()
+    assert not plan_recipe(every_token(*paths), site).ledger.duplicate
+    assert "leaves them out" in dataset_report(site, found.tokenized.snapshot, *found[1:]).html
+    for order in (paths, paths[::-1]):
+        recipe = every_token(*order, data__deduplicate=True)
+        assert prepare(recipe, site).tokenized.built == 0
+        assert trained_on(plan := plan_recipe(recipe, site), site) == set(first.values())
+    assert plan.ledger.duplicate == found.duplicates.tokens == sum(map(len, encoded(extra.elements())))
+    for kind in ("decompose", "concat"):
+        changes = {"layout.kind": kind, "layout.min_length": 2, "layout.max_length": 8, "data.holdout": 0.2}
+        assert adds_up(plan_recipe(override(recipe, changes), site).ledger)
+
+
+def test_workers_change_nothing_and_prepare_reports_the_share(corpus, tmp_path, recipe_file):
+    def prepared(*flags):
+        sources = f"data.sources=[{corpus}, {{path: {corpus}, name: again}}]"
+        return ddpipe_json("prepare", recipe_file, "--set", sources, "--set", "data.deduplicate=true", *flags)
+
+    alone = prepared("--workspace", tmp_path / "a")
+    assert 0.5 <= alone["duplicates"]["share"] < 0.55
+    with LocalCluster(
+        n_workers=2, processes=False, host="127.0.0.1", protocol="tcp", dashboard_address=None
+    ) as cluster:
+        prepared("--workspace", tmp_path / "b", "--dask-address", cluster.scheduler_address)
+    assert len({tuple(path.name for path in (tmp_path / own).glob("layouts/*")) for own in "ab"}) == 1
+
+
+def test_a_continued_run_trains_on_no_copy_of_an_old_document(tmp_path, site):
+    old, new = ([f"{word} number {n} " * 20 for n in range(6)] for word in ("old", "new"))
+    paths = [write(tmp_path / name / "m.jsonl", jsonl(own)).parent for name, own in (("a", ["A."]), ("b", old))]
+    recipe = every_token(*paths, data__deduplicate=True, operations__on_new_data="continue", model__layers=1)
+    train(recipe, site)
+    write(tmp_path / "a" / "first.jsonl", jsonl([*old, *new, *new]))  # its copies come before the originals
+    run = choose_run(recipe, site)
+    assert trained_on(Plan.load(Store.of(site), run.plan), site) == {("a", "first.jsonl", n) for n in range(7, 13)}
+
+
+STOCK = "We hold these truths to be self-evident, that all men are created equal, that they are endowed"
+EXAMPLES = [
+    {"context": "The zoologist Émile Straße kept eleven lame geese in his", "continuation": "father’s disused brewery"},
+    {"query": "Question: Why did the violet kettle whistle twice?", "choices": ["rust", "cold marmalade"], "gold": 1},
+    {"context": "Медведь купил в лавке одиннадцать зелёных фонарей и пошёл", "continuation": "домой через болото"},
+    {"context": "张三昨天在集市上买了十一只绿色的灯笼然后穿过沼泽地慢慢走回了自己的", "continuation": "小木屋里面"},
+    {
+        "context": f"The parrot at the inn squawked '{STOCK}' whenever the cook fetched the onions from the",
+        "continuation": "cellar",
+    },
+    {"context": "The capital of Peru is", "continuation": "Lima"},
+]
+HELD = [
+    "The zoologist Émile Straße kept eleven lame geese in his father’s disused brewery",
+    "THE ZOOLOGIST, EMILE STRASSE, KEPT ELEVEN  LAME-GEESE\nIN HIS FATHER'S DIS-\nUSED BREWERY!",
+    "Q: Why did the violet kettle whistle twice?\nA. rust\nB. cold marmalade",
+    "МЕДВЕДЬ купил в лавке, одиннадцать зелёных фонарей — и пошёл домой через болото",
+    "张三昨天在集市上，买了十一只绿色的灯笼，然后穿过沼泽地，慢慢走回了自己的小木屋里面。",
+]
+INNOCENT = [STOCK, "The capital of Peru is Lima", "Why did the violet kettle whistle twice? Nobody knows.", ""]
+
+
+def test_documents_that_hold_an_example_are_left_out_and_a_stock_phrase_drops_nothing(tmp_path, site):
+    task = write(tmp_path / "quiz.jsonl", "".join(json.dumps(own) + "\n" for own in EXAMPLES))
+    filler = topics["types"]
+    texts = [f"{filler[: 300 + shift]} {own} {filler[900:1100]}" for own in HELD + INNOCENT for shift in range(12)]
+    texts += [HELD[0], HELD[0][:40], HELD[0][40:]]  # a whole document, and one cut over two
+    plain = every_token(write(tmp_path / "a.jsonl", jsonl(texts)))
+    prepare(plain, site)
+    found = prepare(recipe := override(plain, {"data.decontaminate": [str(task)]}), site)
+    dirty = [*range(12 * len(HELD)), len(texts) - 3]
+    plan = plan_recipe(recipe, site)
+    assert found.tokenized.built == 0
+    assert {record - 1 for *_, record in trained_on(plan, site)} == set(range(len(texts))) - set(dirty)
+    assert plan.ledger.contaminated == sum(map(len, encoded(texts[at] for at in dirty)))
+    assert adds_up(plan.ledger)
+    assert (found.contamination.tasks, found.contamination.examples) == ({"quiz": len(dirty)}, {"quiz": (5, 6)})
+    assert "quiz, example 1, in a/a.jsonl:1: " in dataset_report(site, found.tokenized.snapshot, *found[1:]).html
+    assert not [key for key in collect_garbage(site, True) if key.startswith("marks/") and key.endswith(".arrow")]
+
+    write(task, json.dumps(EXAMPLES[-1]))
+    assert not plan_recipe(recipe, site).ledger.contaminated
+
+
+@pytest.mark.parametrize(("name", "message"), [("piqaa", "did you mean 'piqa'"), ("passkey", "no fixed examples")])
+def test_a_wrong_task_is_refused_before_tokenizing(name, message, corpus, site):
+    with pytest.raises(UserError, match=message):
+        prepare(recipe_for(corpus, data__decontaminate=[name]), site)
+    assert not (site.workspace / "shards").exists()
