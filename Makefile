@@ -4,22 +4,35 @@ BIN := .venv/bin
 NODE := .venv/node
 PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
 
+# uv reads none of pip's settings, and leaves bytecode to be compiled, once, when it is first needed.
+UV := $(BIN)/uv pip install $(PIP_FIND_LINKS:%=--find-links %) $(PIP_INDEX_URL:%=--default-index %)
+PINNED := --python $(BIN)/python --constraint infra/constraints.txt
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test test-slow test-node lint bundle
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml infra/constraints.txt
+$(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ddpipe needs Python 3.11 or newer: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint infra/constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint infra/constraints.txt uv
+
+# Without what only the tests need.
+.venv/usable: pyproject.toml infra/constraints.txt | $(BIN)/uv
+	$(UV) $(PINNED) --editable .
+	touch $@
+
+.venv/installed: pyproject.toml infra/constraints.txt | $(BIN)/uv
+	$(UV) $(PINNED) --editable '.[dev]'
 	touch $@
 
 .venv/peers/installed: infra/peers.txt | install
 	rm -rf .venv/peers
-	$(BIN)/pip install --quiet --no-deps --target .venv/peers --requirement infra/peers.txt
+	$(UV) --quiet --python $(BIN)/python --no-deps --target .venv/peers --requirement infra/peers.txt
 	touch $@
 
-demo: install
+demo: .venv/usable
 	$(BIN)/ddpipe demo
 
 test: install .venv/peers/installed
@@ -38,9 +51,9 @@ bundle: install
 	cp infra/bundle/run.py infra/bundle/node.txt dist/bundle/
 
 # Such a node, less its GPU: 5 GB.
-$(NODE)/installed: infra/bundle/node.txt
+$(NODE)/installed: infra/bundle/node.txt | $(BIN)/uv
 	test -x $(NODE)/bin/python || micromamba create --quiet --yes --prefix $(CURDIR)/$(NODE) --channel conda-forge python=3.12 pip
-	$(NODE)/bin/python -m pip install --quiet --no-compile --requirement $< pytest pytest-xdist
+	$(UV) --quiet --python $(NODE)/bin/python --requirement $< pytest pytest-xdist
 	touch $@
 
 # The bundle's script and the trainer's tests on that node, and the CUDA branches on a stand-in for its GPU.

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
-import httpx
 import orjson
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate
@@ -23,6 +22,7 @@ from ddpipe.recipe import Site
 from ddpipe.runs.run import REPORT, Run
 from ddpipe.schedule.plan import Plan
 from ddpipe.services.environment import redact
+from ddpipe.services.flow_runs import UNANSWERED
 from ddpipe.store.files import Store
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def live_progress() -> Iterator[Progress]:
             last = over.wait(UPDATE_SECONDS)
             for stage, counts in list(latest.items()):
                 if shown.get(stage) != counts:
-                    with suppress(httpx.HTTPError):
+                    with suppress(*UNANSWERED):
                         send(stage, *counts)
 
     thread = threading.Thread(target=keep_sending, daemon=True)

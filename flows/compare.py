@@ -14,8 +14,8 @@ from ddpipe.flows.artifacts import report_files
 from ddpipe.flows.follow import train_on_gpu
 from ddpipe.flows.prepare import recipe_name
 from ddpipe.flows.site import SiteFlags
-from ddpipe.flows.supervision import current, patiently, stage, supervised
-from ddpipe.flows.tracked import insistently, take_up
+from ddpipe.flows.supervision import current, named, patiently, stage, supervised
+from ddpipe.flows.tracked import check_tracking, insistently, take_up
 from ddpipe.jobs.comparison import arm_recipes, design
 from ddpipe.jobs.pipeline import pipeline
 from ddpipe.recipe import Recipe, Site
@@ -27,11 +27,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-DEPLOYMENT = "compare/any-recipe"
 LABEL = "ddpipe.comparison"
 
 
-@flow(flow_run_name=lambda: f"compare {recipe_name()}", persist_result=False)
+@flow(flow_run_name=named(lambda given: f"compare {recipe_name(given)}"), persist_result=False)
 @supervised
 def compare(
     recipe: Recipe,
@@ -63,6 +62,7 @@ def compare(
         _train_arms(comparison, flags, parent, progress)
         return parent
 
+    check_tracking(url, recipe.name, export=False)
     with artifacts.live_progress() as progress:
         with pipeline(here, progress, stage) as stages:
             planned = design(recipe, recipes, stages)

@@ -25,24 +25,17 @@ from ddpipe.flows.train import train
 from ddpipe.recipe import Recipe
 from ddpipe.recipe.values import Name, explain
 from ddpipe.services.flow_runs import TAG
-from ddpipe.services.pools import create_pools
+from ddpipe.services.pools import Kind, create_pools, pool_name, standing
 
 ANY_RECIPE = "any-recipe"
-MAIN_JOB = f"prepare/{ANY_RECIPE}"
-
-_STANDING: list[tuple[Flow[..., Any], str, str]] = [
-    (prepare, ANY_RECIPE, "cpu"),
-    (compare, ANY_RECIPE, "cpu"),
-    (train, "any-run", "gpu"),
-    (evaluate, "any-run", "gpu"),
-]
 
 
 def register() -> None:
     """Create or update the pools and the standing deployments."""
     create_pools()
-    for flow, name, pool in _STANDING:
-        apply(flow, name, pool)
+    flows: list[tuple[Flow[..., Any], Kind]] = [(prepare, "cpu"), (compare, "cpu"), (train, "gpu"), (evaluate, "gpu")]
+    for flow, kind in flows:
+        apply(flow, standing(flow.name, pool_name(kind)).partition("/")[2], pool_name(kind))
 
 
 def main_job_parameters(recipe: Recipe, site: SiteFlags, fresh: bool = False) -> dict[str, Any]:
@@ -70,7 +63,7 @@ def deploy(name: str, recipe: Recipe, site: SiteFlags, cron: str | None, timezon
     made = apply(
         prepare,
         name,
-        "cpu",
+        pool_name("cpu"),
         parameters=main_job_parameters(recipe, site),
         description=f"The main job on the recipe `{recipe.name}`: prepare what is new, train, evaluate.",
     )
@@ -101,12 +94,12 @@ def _deployed() -> dict[str, DeploymentResponse]:
             flow_filter=FlowFilter.model_validate({"name": {"any_": [prepare.name]}}),
             deployment_filter=DeploymentFilter.model_validate({"tags": {"all_": [TAG]}}),
         )
-    return {deployment.name: deployment for deployment in found if deployment.name != ANY_RECIPE}
+    return {own.name: own for own in found if f"prepare/{own.name}" != standing("prepare", own.work_pool_name or "cpu")}
 
 
 def _check_name(name: str) -> None:
-    if name == ANY_RECIPE:
-        raise UserError(f"{ANY_RECIPE} names the deployment that `ddpipe run` uses. Give another --name.")
+    if name == ANY_RECIPE or name.startswith(f"{ANY_RECIPE} on "):
+        raise UserError(f"{name} names the deployment that `ddpipe run` uses. Give another --name.")
     try:
         TypeAdapter(Name).validate_python(name)
     except ValidationError as error:

@@ -8,22 +8,22 @@ from datetime import datetime, timedelta
 from typing import Any, cast
 from uuid import UUID, uuid4
 
-import httpx
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.filters import ArtifactFilter, LogFilter
 from prefect.client.schemas.objects import FlowRun
 from prefect.client.schemas.sorting import ArtifactSort, LogSort
 from prefect.deployments import run_deployment
-from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Crashed
 
 from ddpipe.data.progress import Progress
 from ddpipe.errors import UserError
+from ddpipe.flows.publish import publish_run
 from ddpipe.flows.site import SiteFlags
 from ddpipe.flows.supervision import LOGGER, Ended, current, patiently
-from ddpipe.runs.run import Run
+from ddpipe.runs.run import Outcome, Run
 from ddpipe.services import flow_runs
-from ddpipe.services.pools import TEMPORARY
+from ddpipe.services.pools import TEMPORARY, pool_name, standing
+from ddpipe.store.files import Store
 
 log = logging.getLogger(__name__)
 
@@ -72,9 +72,10 @@ def follow(client: SyncPrefectClient, root: UUID, progress: Progress) -> FlowRun
             if over := flow_runs.ended(family[0]):
                 time.sleep(0.6)  # logs travel in batches, apart from states
             view.update([run.id for run in family])
-        except ObjectNotFound:
-            raise FlowCrashed("The flow run was deleted.") from None
-        except httpx.HTTPError as error:
+        except flow_runs.UNANSWERED as error:
+            if flow_runs.is_deleted(error):
+                raise FlowCrashed("The flow run was deleted.") from None
+            time.sleep(flow_runs.retry_after(error))
             if time.monotonic() - answered > OUTAGE_SECONDS:  # giving up would stop this command's workers
                 log.warning("Prefect has not answered for 5 minutes (%r). Still waiting; Ctrl-C stops.", error)
                 answered = time.monotonic()
@@ -83,7 +84,7 @@ def follow(client: SyncPrefectClient, root: UUID, progress: Progress) -> FlowRun
             if over:
                 return family[0]
             if answered - started > 30 and not told and family[0].state and family[0].state.is_scheduled():
-                log.info('Waiting for a free worker of the "cpu" pool.')
+                log.info('Waiting for a free worker of the "%s" pool.', pool_name("cpu"))
                 told = True
         time.sleep(min(1 + (time.monotonic() - started) / 100, 4))
 
@@ -127,7 +128,7 @@ def _completed(flow_run: FlowRun) -> FlowRun:
 def _cancel(client: SyncPrefectClient, root: UUID) -> None:
     log.info("Cancelling; the trainer saves first. Press Ctrl-C again not to wait.")
     deadline = time.monotonic() + CANCEL_SECONDS
-    with suppress(httpx.HTTPError, ObjectNotFound):
+    with suppress(*flow_runs.UNANSWERED):
         while time.monotonic() < deadline:
             if not (active := [run for run in flow_runs.family(client, root) if not flow_runs.ended(run)]):
                 return
@@ -136,26 +137,25 @@ def _cancel(client: SyncPrefectClient, root: UUID) -> None:
             time.sleep(0.5)
 
 
-TRAINING = "train/any-run"
-
-
-def train_on_gpu(run: Run, site: SiteFlags, mlflow_parent: str | None = None, export: bool = True) -> None:
+def train_on_gpu(run: Run, site: SiteFlags, mlflow_parent: str | None = None, export: bool = True) -> Outcome:
     """Trigger the training deployment as a child of this flow run, and wait. A crash is retried.
 
-    Afterwards the store has the run's `Outcome`. Otherwise this raises, and the flow ends as the child did.
+    The uploads follow here, where they hold no GPU. If the training fails, the flow ends as the child did.
     """
     parameters = {
         "run": run.name,
         "site": site.model_dump(mode="json", exclude_none=True),
         "mlflow_parent": mlflow_parent,
         "export": export,
+        "publish": not site.known_tracking_url(),
     }
     retries = run.recipe.operations.retries
     for attempt in range(retries + 1):
-        state = _wait(_start(run, parameters, attempt)).state
+        state = _wait(_start(run, standing("train", site.here().gpu_pool), parameters, attempt)).state
         assert state
         if state.is_completed():
-            return
+            published = parameters["publish"] and Outcome.find(Store.of(site.here()), run)
+            return published if isinstance(published, Outcome) else publish_run(run, site, mlflow_parent, export)
         if state.is_cancelled():
             raise Ended(Cancelled(message=f"The training of {run.name} was cancelled."))
         if state.is_failed():
@@ -168,17 +168,17 @@ def train_on_gpu(run: Run, site: SiteFlags, mlflow_parent: str | None = None, ex
     raise Ended(Crashed(message=f"Training crashed, with no retry left of {retries}. {state.message}"))
 
 
-def _start(run: Run, parameters: dict[str, Any], attempt: int) -> FlowRun:
+def _start(run: Run, deployment: str, parameters: dict[str, Any], attempt: int) -> FlowRun:
     _, parent = current()
     queue = parent.work_queue_name or ""
     started = patiently(
         lambda: run_deployment(
-            TRAINING,
+            deployment,
             parameters=parameters,
             flow_run_name=run.name,
             timeout=0,
             # A request that is sent twice, because its answer was lost, must not train twice.
-            idempotency_key=f"{parent.id}/{parent.run_count}/{run.name}/{attempt}",
+            idempotency_key=f"{parent.id}/{parent.state_id}/{run.name}/{attempt}",
             work_queue_name=queue if queue.startswith(TEMPORARY) else None,
         )
     )
@@ -192,12 +192,12 @@ def _wait(child: FlowRun) -> FlowRun:
         while not flow_runs.ended(child):
             waited = time.monotonic() - started
             if waited > 20 and not told and child.state and child.state.is_scheduled():
-                log.info('Waiting for a free worker of the "gpu" pool.')
+                log.info('Waiting for a free worker of the "%s" pool.', child.work_pool_name)
                 told = True
             time.sleep(min(1 + waited / 300, 10))
-            child = patiently(lambda: client.read_flow_run(child.id))  # noqa: B023
+            child = patiently(lambda: client.read_flow_run(child.id), refusals=())  # noqa: B023
     except BaseException:
-        with suppress(httpx.HTTPError):
+        with suppress(*flow_runs.UNANSWERED):
             flow_runs.cancel(client, client.read_flow_run(child.id), "Its parent was stopped.")
         raise
     return child

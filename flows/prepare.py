@@ -1,10 +1,11 @@
 """The main job."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from prefect import flow, runtime
+from prefect import flow
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.states import Completed
 from pydantic import ValidationError
@@ -13,21 +14,22 @@ from ddpipe.flows import artifacts
 from ddpipe.flows.artifacts import report_data
 from ddpipe.flows.follow import train_on_gpu
 from ddpipe.flows.site import SiteFlags
-from ddpipe.flows.supervision import current, patiently, stage, supervised
+from ddpipe.flows.supervision import current, named, patiently, stage, supervised
+from ddpipe.flows.tracked import check_tracking
 from ddpipe.jobs.pipeline import pipeline, plainly
 from ddpipe.recipe import Recipe
-from ddpipe.runs.run import Outcome, is_done
+from ddpipe.runs.run import is_done
 from ddpipe.services import flow_runs
 from ddpipe.store.files import Store
 
 
-def recipe_name() -> str:
+def recipe_name(parameters: Mapping[str, Any]) -> str:
     """Of the flow run that is starting, whose recipe may not be parsed yet."""
-    recipe = runtime.flow_run.parameters["recipe"]
+    recipe = parameters["recipe"]
     return str(recipe.name if isinstance(recipe, Recipe) else recipe.get("name", "ddpipe"))
 
 
-@flow(flow_run_name=recipe_name, persist_result=False)
+@flow(flow_run_name=named(recipe_name), persist_result=False)
 @supervised
 def prepare(recipe: Recipe, site: SiteFlags = SiteFlags(), fresh: bool = False) -> State[Any]:  # noqa: B008
     """Prepare what is new in a corpus, then have the "gpu" pool train and evaluate a model.
@@ -40,8 +42,8 @@ def prepare(recipe: Recipe, site: SiteFlags = SiteFlags(), fresh: bool = False) 
     client, flow_run = current()
     here = site.here()
     store = Store.of(here)
-    if earlier := _earlier_run(recipe, store):
-        client.update_flow_run_labels(flow_run.id, {flow_runs.YIELDED_TO: str(earlier.id)})
+    if earlier := patiently(lambda: _earlier_run(recipe, store)):
+        patiently(lambda: client.update_flow_run_labels(flow_run.id, {flow_runs.YIELDED_TO: str(earlier.id)}))
         return flow_runs.skipped()
 
     with artifacts.live_progress() as progress, pipeline(here, progress, stage, always=True) as stages:
@@ -51,11 +53,13 @@ def prepare(recipe: Recipe, site: SiteFlags = SiteFlags(), fresh: bool = False) 
             return Completed(name="Nothing to do", message=f"Nothing to do. {reason}")
         stage("report", lambda: report_data(run, replace(stages, stage=plainly)))
 
-    train_on_gpu(run, site.model_copy(update={"store": store.address}))
-    outcome = Outcome.find(store, run)
-    if outcome and outcome.mlflow_link:
+    if url := site.known_tracking_url():
+        check_tracking(url, recipe.name)
+    outcome = train_on_gpu(run, site.model_copy(update={"store": store.address}))
+    if outcome.mlflow_link:
         artifacts.show_link(client, flow_run.id, outcome.mlflow_link)
-    return Completed(message=f"Trained {run.name}.")
+    loss = "" if outcome.held_out_loss is None else f" Held-out loss: {outcome.held_out_loss:.4f}."
+    return Completed(message=f"Trained {run.name}.{loss}")
 
 
 def _earlier_run(recipe: Recipe, store: Store) -> FlowRun | None:

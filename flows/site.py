@@ -41,7 +41,10 @@ class SiteFlags(Unset):
     def here(self) -> Site:
         return Site.load(**self.model_dump(exclude={"mlflow_url"}))
 
+    def known_tracking_url(self) -> str | None:
+        return self.mlflow_url or os.environ.get("MLFLOW_TRACKING_URI")
+
     def tracking_url(self) -> str:
-        if url := self.mlflow_url or os.environ.get("MLFLOW_TRACKING_URI"):
+        if url := self.known_tracking_url():
             return url
         raise UserError("this worker knows no MLflow server. Start it with MLFLOW_TRACKING_URI set.")

@@ -10,6 +10,8 @@ from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_de
 
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.errors import UserError
+from ddpipe.recipe import Site
+from ddpipe.runs.models import settings_used
 from ddpipe.runs.run import Run
 from ddpipe.schedule.plan import Plan
 from ddpipe.services import flow_runs
@@ -21,21 +23,23 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 PATIENCE = 600
-"""Seconds that a finished training keeps its GPUs while MLflow is away."""
+"""Seconds that a finished training waits for MLflow."""
 
 Result = TypeVar("Result")
 
 
-def open_tracked(run: Run, store: Store, url: str, parent: str | None, flow_run: UUID) -> "TrackedRun":
+def open_tracked(run: Run, site: Site, url: str, parent: str | None, flow_run: UUID) -> "TrackedRun":
     """The run in MLflow, with its recipe and its dataset."""
     from ddpipe.tracking.runs import TrackedRun
 
+    store = Store.of(site)
     recipe, plan, snapshot = run.recipe, Plan.load(store, run.plan), Snapshot.load(store, run.snapshot)
     tracked = TrackedRun.open(url, recipe.name, run.name, parent, flow_run)
-    settings = recipe.model_dump(mode="json", include={"seed", "data", "layout", "schedule", "model"})
+    used = settings_used(run, site)
+    settings = {name: used[name] for name in ("seed", "data", "layout", "schedule", "model")}
     settings["data"]["sources"] = ", ".join(source.name for source in recipe.data.sources)
     settings["data"]["weights"] = recipe.data.weights
-    settings["train"] = recipe.train.identity()
+    settings["train"] = {key: used["train"][key] for key in recipe.train.identity()}
     settings["plan"] = {
         "steps": plan.steps,
         "tokens": plan.steps * plan.tokens_per_step,
@@ -60,6 +64,14 @@ def open_tracked(run: Run, store: Store, url: str, parent: str | None, flow_run:
     return tracked
 
 
+def check_tracking(url: str, name: str, export: bool = True) -> None:
+    """Before a GPU is taken. A server that is only away stops nothing."""
+    from ddpipe.tracking.trial import try_server
+
+    if absence := try_server(url, name, export):
+        log.warning("MLflow does not answer, so it was not tried: %s", absence)
+
+
 def take_up(tracked: "TrackedRun", flow_run: UUID) -> None:
     """Mark the run as running under this flow run, with a link back to it."""
     from ddpipe.tracking.runs import FLOW_RUN_TAG
@@ -82,7 +94,7 @@ def insistently(call: Callable[[], Result]) -> Result:
     try:
         return Retrying(retry=retry_if_exception(is_outage), reraise=True, **rules)(call)
     except Exception as error:
-        if not type(error).__module__.startswith(("mlflow", "requests", "urllib3")):
+        if not type(error).__module__.startswith(("mlflow", "requests", "urllib3", "boto")):
             raise
         raise UserError(
             f"MLflow did not take the run: {error}. The checkpoint and metrics are safe in the "

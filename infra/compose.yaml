@@ -22,10 +22,11 @@ x-environment: &environment
   AWS_ENDPOINT_URL:
   AWS_REGION:
   HF_TOKEN:
+  DDPIPE_S3_ADDRESSING:
 
 x-ddpipe: &ddpipe
   image: ddpipe:cpu
-  build: {context: .., dockerfile: infra/docker/cpu.Dockerfile}
+  pull_policy: never  # the prefect service builds it
   init: true
   restart: unless-stopped
   environment: *environment
@@ -35,7 +36,7 @@ x-ddpipe: &ddpipe
 
 x-worker: &worker
   <<: *ddpipe
-  stop_grace_period: 60s  # the trainer saves first
+  stop_grace_period: 11m  # the trainer saves first
   depends_on:
     prefect: {condition: service_healthy}
     mlflow: {condition: service_healthy}
@@ -56,6 +57,8 @@ services:
 
   prefect:
     <<: *ddpipe
+    build: {context: .., dockerfile: infra/docker/cpu.Dockerfile}
+    pull_policy: build
     command: [ddpipe, serve, prefect, --host, 0.0.0.0, --port, "4200"]
     environment:
       <<: *environment
@@ -100,6 +103,7 @@ services:
     <<: *worker
     image: ddpipe:cuda
     build: {context: .., dockerfile: infra/docker/cuda.Dockerfile}
+    pull_policy: build
     command: [ddpipe, worker, gpu]
     shm_size: 8gb  # NCCL passes data between GPUs through it
     deploy:

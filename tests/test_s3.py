@@ -1,9 +1,13 @@
 """Corpora and stores on a real S3 server."""
 
+import os
+import subprocess
+import sys
 import threading
 import time
 
 import pytest
+from pyarrow import fs
 
 from ddpipe.data.progress import silent
 from ddpipe.data.sums import BLOCK
@@ -12,10 +16,13 @@ from ddpipe.jobs.pipeline import plan_recipe, prepare
 from ddpipe.jobs.upkeep import verify
 from ddpipe.recipe import Site
 from ddpipe.store import locks
-from ddpipe.store.files import Store
+from ddpipe.store.files import Store, locate
 from ddpipe.store.locks import Lease, collecting, preparing
 from ddpipe.train.loader import Loader
+from tests.conftest import free_ports
+from tests.flows.stack import Background
 from tests.helpers import jsonl, recipe_for, wait_for, write
+from tests.proxy import page, proxy
 
 pytestmark = pytest.mark.slow
 
@@ -123,3 +130,50 @@ def test_a_preparation_waits_for_gc(s3, tmp_path, monkeypatch):
         assert not began.wait(2 * locks.PATIENCE * locks.RENEWAL)
     assert began.wait(60)
     thread.join()
+
+
+STORING = """
+import sys
+from ddpipe.store.files import Store
+store = Store(sys.argv[1])
+for size in (10, 12 * 2**20):
+    store.write("file", bytes(size))
+    assert store.size("file") == size
+"""
+
+
+@pytest.mark.parametrize("style", ["path", "virtual"])
+def test_a_store_that_refuses_checksums_or_wants_the_bucket_in_its_host_name(style, s3):
+    requests = []
+
+    def strictly(request):
+        requests.append(request[:2000])
+        return (b"crc64nvme" in request[:2000].lower() or style == "virtual") and page(400)
+
+    with proxy(os.environ["AWS_ENDPOINT_URL"], strictly) as front:
+        env = {name: value for name, value in os.environ.items() if "CHECKSUM" not in name}
+        env |= {"AWS_ENDPOINT_URL": front.url.replace("127.0.0.1", "localhost"), "DDPIPE_S3_ADDRESSING": style}
+        done = subprocess.run([sys.executable, "-c", STORING, s3], env=env, capture_output=True, text=True)
+    assert style == "virtual" or done.returncode == 0, done.stderr
+    assert (b"host: bucket.localhost" in requests[0].lower()) == (style == "virtual")
+
+
+def test_a_bucket_is_reached_in_its_own_region(monkeypatch):
+    for name, value in {"AWS_REGION": "us-east-1", "AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(fs, "resolve_s3_region", {"far-away": "eu-west-3"}.get)  # Amazon's answer
+    assert locate("s3://far-away/prefix")[0].region == "eu-west-3"
+
+
+def test_a_corpus_and_a_store_on_google_cloud_storage(corpus, tmp_path, site, monkeypatch):
+    [port] = free_ports(1)
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
+    flags = "--host", "127.0.0.1", "--port", port, "--in-memory", "--default-bucket", "bucket"
+    with Background("start", *flags, program=[sys.executable, "-m", "gcp_storage_emulator"]):
+        for file in corpus.iterdir():
+            Store("gs://bucket/corpus").upload(file.name, file)
+        remote = Site(workspace=tmp_path / "machine", store="gs://bucket/store")
+        plan = plan_recipe(recipe_for("gs://bucket/corpus"), remote)
+        assert plan.id == plan_recipe(recipe_for(corpus), site).id
+        with Loader(plan, site) as local, Loader(plan, remote) as loader:
+            assert local.batch(3).targets.equal(loader.batch(3).targets)

@@ -22,4 +22,4 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a corpus's text must print under any locale
         sys.stdout.reconfigure(errors="backslashreplace")
-    load_commands(with_site=sys.argv[1:] not in ([], ["--help"]))(prog_name="ddpipe")
+    load_commands(with_site=sys.argv[1:] not in ([], ["--help"], ["--version"]))(prog_name="ddpipe")

@@ -10,7 +10,8 @@ import typer
 
 from ddpipe.errors import UserError
 
-DASK = ("workers", "dask_address")
+DASK = ("workers", "dask_address", "dask_wait")
+POOLS = ("cpu_pool", "gpu_pool")
 TRAINER = ("nproc", "micro_batch", "ranks_per_row", "shard_group", "attention", "recompute", "compile", "cache_size")
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on one line.")]
@@ -46,6 +47,14 @@ def command(*flags: str, name: str | None = None) -> Callable[[Function], None]:
     return lambda function: _commands.update({name or function.__name__: (function, ("workspace", "store", *flags))})
 
 
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"ddpipe {version('ddpipe')}")
+        raise typer.Exit
+
+
 def make_app(with_site: bool) -> typer.Typer:
     """The site's flags need pydantic, which a bare list of the commands should not wait for."""
     app = typer.Typer(
@@ -55,6 +64,13 @@ def make_app(with_site: bool) -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
+
+    @app.callback()
+    def options(
+        version: Annotated[bool, typer.Option("--version", help="Print it.", is_eager=True, callback=_version)] = False,
+    ) -> None:
+        pass
+
     for name, (function, flags) in _commands.items():
         app.command(name)(_for_typer(function, flags if with_site else ()))
     return app

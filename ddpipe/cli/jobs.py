@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ddpipe.cli.app import DASK, TRAINER, Fresh, Json, command
+from ddpipe.cli.app import DASK, POOLS, TRAINER, Fresh, Json, command
 from ddpipe.cli.output import emit, fail, progress, shown, table
 from ddpipe.errors import UserError
 
@@ -38,7 +38,7 @@ def flow_services(site: "Site") -> Iterator["Services"]:
         fail("Interrupted. The same command resumes.", 130)
 
 
-@command(*DASK, *TRAINER)
+@command(*DASK, *TRAINER, *POOLS)
 def demo(site: "Site", as_json: Json = False) -> None:
     """Run the main job on a built-in recipe and corpus, offline."""
     from ddpipe.jobs.demo import demo_recipe
@@ -46,7 +46,7 @@ def demo(site: "Site", as_json: Json = False) -> None:
     _main_job(demo_recipe(site), site, False, as_json)
 
 
-@command(*DASK, *TRAINER)
+@command(*DASK, *TRAINER, *POOLS)
 def run(recipe: "Recipe", site: "Site", fresh: Fresh = False, as_json: Json = False) -> None:
     """The main job: prepare, train and evaluate, under Prefect and MLflow."""
     _main_job(recipe, site, fresh, as_json)
@@ -58,19 +58,21 @@ def _main_job(recipe: "Recipe", site: "Site", fresh: bool, as_json: bool) -> Non
     named_tasks(recipe.eval.tasks)  # a slip need not wait for the servers
     started = time.monotonic()
     with flow_services(site) as found:
-        from ddpipe.flows.deployments import MAIN_JOB, main_job_parameters
+        from ddpipe.flows.deployments import main_job_parameters
         from ddpipe.flows.follow import run_and_follow
         from ddpipe.flows.site import SiteFlags
+        from ddpipe.services.pools import standing
 
         parameters = main_job_parameters(recipe, SiteFlags.of(site, found.mlflow_for_flows), fresh)
         with progress() as update:
-            flow_run = run_and_follow(MAIN_JOB, parameters, recipe.name, found.queue, update)
+            flow_run = run_and_follow(standing("prepare", site.cpu_pool), parameters, recipe.name, found.queue, update)
         result, text = summarize(flow_run, site, found, time.monotonic() - started)
         emit(as_json, result, text)
 
 
 def summarize(flow_run: "FlowRun", site: "Site", found: "Services", seconds: float) -> tuple[dict[str, Any], str]:
     """The result as JSON, and for a person."""
+    from ddpipe.report.results import Results
     from ddpipe.runs.metrics import METRICS
     from ddpipe.runs.run import REPORT, Outcome, Run
     from ddpipe.services import flow_runs
@@ -103,7 +105,12 @@ def summarize(flow_run: "FlowRun", site: "Site", found: "Services", seconds: flo
     scores = (
         outcome.scores if outcome.held_out_loss is None else {"Held-out loss": outcome.held_out_loss} | outcome.scores
     )
-    rows = {name: f"{score:.4f}" for name, score in scores.items()} | {
+    results = Results.load(run, site)
+    learnt = {f"Loss at step {at:,}": results.steps["loss"][at] for at in (0, outcome.steps - 1)} | scores
+    rows: dict[str, object] = {name: f"{score:.4f}" for name, score in learnt.items()}
+    if results.samples:
+        rows["Sample"] = repr("[{prompt}]{text}".format_map(results.samples[0]))
+    rows |= {
         "Checkpoint": result["checkpoint"],
         "Model": f"{run.recipe.name}, version {outcome.model_version}, in MLflow's registry",
         "Report": result["report"],
@@ -119,7 +126,7 @@ def summarize(flow_run: "FlowRun", site: "Site", found: "Services", seconds: flo
     return result, "\n".join(lines)
 
 
-@command(*DASK, *TRAINER)
+@command(*DASK, *TRAINER, *POOLS)
 def compare(
     recipe: "Recipe",
     site: "Site",
@@ -141,13 +148,16 @@ def compare(
             cost = design(recipe, recipes, stages).announce(site)
         return emit(as_json, cost, table(["Arm", "Steps"], cost["steps"].items()))
     with flow_services(site) as found, progress() as update:
-        from ddpipe.flows.compare import DEPLOYMENT, LABEL
+        from ddpipe.flows.compare import LABEL
         from ddpipe.flows.follow import run_and_follow
         from ddpipe.flows.site import SiteFlags
+        from ddpipe.services.pools import standing
 
         flags = SiteFlags.of(site, found.mlflow_for_flows).model_dump(mode="json", exclude_none=True)
         parameters = {"recipe": recipe.model_dump(mode="json"), "site": flags, "arms": names, "seeds": seeds}
-        flow_run = run_and_follow(DEPLOYMENT, parameters, f"compare {recipe.name}", found.queue, update)
+        flow_run = run_and_follow(
+            standing("compare", site.cpu_pool), parameters, f"compare {recipe.name}", found.queue, update
+        )
 
     comparison = Comparison.load(Store.of(site), str(flow_run.labels[LABEL]))
     results = load_arms(comparison, site)

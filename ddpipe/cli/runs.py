@@ -1,5 +1,6 @@
 """Commands on a workspace's runs: `runs`, `remove` and `dashboard`."""
 
+import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -86,8 +87,10 @@ def dashboard(
     pages = {run.name: run_report(run, site).save(run.folder(site) / "report.html") for run in runs}
     emit(
         as_json,
-        {"report": path, "runs": pages},
+        {"report": path, "runs": pages, "warnings": report.warnings},
         *shown(report, "Runs"),
         f"Report: {path}",
         "Each run's own is report.html in its folder.",
     )
+    for warning in report.warnings:
+        logging.getLogger(__name__).warning(warning)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ddpipe.cli.app import DASK, TRAINER, Json, command
+from ddpipe.cli.app import DASK, POOLS, TRAINER, Json, command
 from ddpipe.cli.output import emit, table
 from ddpipe.errors import UserError
 
@@ -18,7 +18,7 @@ Host = Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen. Bey
 Port = Annotated[int | None, typer.Option(metavar="N", help="Default: the workspace's last, or a free one.")]
 
 
-@command(*DASK, *TRAINER)
+@command(*DASK, *TRAINER, *POOLS)
 def up(
     site: "Site", host: Host = "127.0.0.1", prefect_port: Port = None, mlflow_port: Port = None, as_json: Json = False
 ) -> None:
@@ -46,7 +46,7 @@ class Pool(StrEnum):
     gpu = "gpu"
 
 
-@command(*DASK, *TRAINER)
+@command(*DASK, *TRAINER, *POOLS)
 def worker(
     pool: Annotated[Pool, typer.Argument(metavar="POOL", help="cpu prepares; gpu trains and evaluates.")],
     site: "Site",
@@ -72,7 +72,8 @@ def worker(
 
         wait_for("prefect", url.rstrip("/"))
         deployments.register()
-    emit(as_json, {"pool": pool.value}, f'Working for the "{pool.value}" pool.')
+    name = getattr(site, f"{pool.value}_pool")
+    emit(as_json, {"pool": name}, f'Working for the "{name}" pool.')
     asyncio.run(work(pool.value, queue))
 
 
@@ -106,7 +107,7 @@ def serve(
         servers.serve(name, site, listener)
 
 
-@command(*DASK, *TRAINER)
+@command(*DASK, *TRAINER, *POOLS)
 def deploy(
     recipe: "Recipe",
     site: "Site",

@@ -157,12 +157,12 @@ def _cut(runs: Sequence[Run], prefix: int | None) -> Iterator[Slice]:
             bounds.append(bound)
             held, in_group = 0, in_group * (bound == head)
         held, in_group = held + block.size, in_group + block.size
-    firsts = [np.array([block.first for block in run], object) for run in runs]
+    firsts = [[block.first for block in run] for run in runs]
     for low, high in itertools.zip_longest(bounds, bounds[1:]):
         blocks = [
             block
             for run, own in zip(runs, firsts, strict=True)
-            for block in run[max(0, own.searchsorted(low) - 1) : own.searchsorted(high or "g")]
+            for block in run[max(0, bisect_left(own, low) - 1) : bisect_left(own, high or "g")]
         ]
         if blocks:
             yield Slice(blocks, bytes.fromhex(low), None if high is None else bytes.fromhex(high))

@@ -263,10 +263,12 @@ def _receipts(
     built, heard = 0, {units[number].source.name for number in receipts}
     progress("tokenize", len(receipts), len(units))
     try:
-        for at, (fingerprint, receipt, fresh) in cluster.map(work, [units[number] for number in todo], seconds):
+        for at, (fingerprint, key, receipt, fresh) in cluster.map(work, [units[number] for number in todo], seconds):
             number = todo[at]
             current[units[number].source.name].known[stamps[number]] = fingerprint
             receipts[number] = receipt
+            if key != (own := receipt_key(fingerprint, spec)):  # the worker has another version of tokenizers
+                store.save(own, receipt)
             built += fresh
             source = units[number].source
             if source.name not in heard and len(todo) > 8 and (problem := _unseen_field(source, [receipt])):

@@ -177,8 +177,10 @@ def receipt_key(fingerprint: str, spec: TokenizerSpec) -> str:
     return f"receipts/{make_id(fingerprint, spec.model_dump(), LIBRARY_VERSION, FORMAT)}.json"
 
 
-def build_unit(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: float) -> tuple[str, Receipt, bool]:
-    """The unit's fingerprint and receipt, and whether it had to be tokenized."""
+def build_unit(
+    unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: float
+) -> tuple[str, str, Receipt, bool]:
+    """The unit's fingerprint, its receipt with its key, and whether it had to be tokenized."""
     files = [file for part in unit.parts for file in (part.file, *part.sidecars)]
     hub.listed.update({file.address: (file.size, file.stamp) for file in files if file.pinned})
     fingerprint = unit.fingerprint()
@@ -202,7 +204,7 @@ def build_unit(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: 
             raise UserError(f"{file.address} changed while it was read. Run again once it is written.")
     if looked:
         store.save(key, receipt)
-    return fingerprint, receipt, built
+    return fingerprint, key, receipt, built
 
 
 def _brought_up_to_date(old: Receipt, unit: Unit, spec: TokenizerSpec) -> Receipt | None:

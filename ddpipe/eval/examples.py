@@ -75,7 +75,8 @@ def _record(line: bytes) -> dict[str, Any]:
 
 def parse_question(record: dict[str, Any]) -> Question:
     # Tables that were saved as JSON lines have a null for every column that a row lacks.
-    record = {key: value for key, value in record.items() if value is not None}
+    # Texts lose the white space around them, and options keep it, as in llm-foundry.
+    record = {key: own.strip() if isinstance(own, str) else own for key, own in record.items() if own is not None}
     match record:
         case {"query": query, "choices": choices, "gold": gold}:
             context = _text(query, "query", may_be_empty=True)
@@ -153,7 +154,8 @@ def few_shot(path: Path, cue: str, shots: int, limit: int | None) -> list[Exampl
             other = make_key("shot", index, draw) % len(questions)
             if other not in taken and asked[other] != asked[index]:
                 taken.add(other)
-                yield "".join(_spaced(*questions[other].candidates[questions[other].gold], cue)) + "\n"
+                context, answer = questions[other].candidates[questions[other].gold]
+                yield f"{context}{cue} {answer}\n"
 
     examples = []
     for index, question in enumerate(questions[:limit]):
@@ -170,7 +172,7 @@ def _asked(question: Question) -> object:
 
 def _spaced(context: str, continuation: str, cue: str) -> tuple[str, str]:
     """One space between the two, on the continuation's side, where a tokenizer expects it."""
-    return (context + cue).rstrip(" "), " " + continuation.removeprefix(" ")
+    return (context + cue).rstrip(), " " + continuation.removeprefix(" ")
 
 
 def leval(path: Path, limit: int | None) -> list[Example]:

@@ -2,18 +2,23 @@
 
 import itertools
 import logging
+import pickle
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
+from uuid import uuid4
 
 from ddpipe.data.progress import Item, Result
+from ddpipe.data.tokenizer import LIBRARY_VERSION, use_one_thread
 from ddpipe.errors import UserError
 from ddpipe.recipe import Site
 
+log = logging.getLogger(__name__)
+
 PATIENCE = 40
-"""Seconds to wait for a cluster that does not answer or has no workers."""
+"""Seconds to wait for a cluster that does not answer or has lost its workers."""
 _START_UP = 4  # seconds: less work than this is done sooner in this process
 _TRIVIAL = 1
 _QUIET_WORKERS: dict[str, Any] = {
@@ -35,7 +40,7 @@ class Cluster:
         """With `always`, even small jobs go to Dask. Without `spawn`, no process is started."""
         self.site, self.always, self.spawn = site, always, spawn
         self._client: Any = None
-        self._stack = ExitStack()
+        self._stack, self._has_worked, self._said = ExitStack(), False, set[str]()
 
     def __enter__(self) -> Self:
         return self
@@ -95,18 +100,30 @@ class Cluster:
             if time.monotonic() - checked > 2:
                 threads, checked = self._threads(), time.monotonic()
                 staffed = checked if threads else staffed
-                if checked - staffed > PATIENCE:
-                    raise self._gone(f"has had no workers for {PATIENCE} seconds")
+                self._has_worked |= threads > 0
+                patience = PATIENCE if self._has_worked or not self.site.dask_address else self.site.dask_wait
+                if checked - staffed > patience:
+                    raise self._gone(
+                        f"has had no workers for {patience} seconds" + " (--dask-wait)" * (not self._has_worked)
+                    )
+                if checked - staffed > 10:
+                    self._warn(f"Waiting up to {patience} seconds for a Dask worker.")
             # A window of futures keeps the scheduler light, however many units there are.
             for number, item in itertools.islice(waiting, max(0, 4 * threads + 4 - len(running))):
-                running[client.submit(_on_worker, work, _Opaque(item), pure=False)] = number
+                running[
+                    client.submit(pickle.loads, pickle.dumps(_Call(work, item)), pure=False, key=f"ddpipe-{uuid4()}")
+                ] = number
             if not running:
                 return
             try:
                 done = wait(list(running), timeout=2, return_when="FIRST_COMPLETED").done
                 results = {future: future.result(PATIENCE) for future in done}
             except TimeoutError:
+                if failed := [own.exception() for own in running if own.status == "error"]:  # the work's own
+                    raise failed[0] from None
                 continue
+            except ModuleNotFoundError as error:
+                raise UserError(f"the Dask workers lack {error.name}. Install this ddpipe on them.") from None
             except KilledWorker:
                 raise UserError(
                     "one work unit killed three Dask workers, most likely for lack of memory. "
@@ -114,7 +131,15 @@ class Cluster:
                 ) from None
             except CancelledError:
                 raise self._gone("went away") from None
-            yield from ((running.pop(future), result) for future, result in results.items())
+            for future, (version, result) in results.items():
+                if version != LIBRARY_VERSION:
+                    self._warn(f"The Dask workers have tokenizers {version}, and this process {LIBRARY_VERSION}.")
+                yield running.pop(future), result
+
+    def _warn(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.warning(message)
 
     def _threads(self) -> int:
         client = self._client
@@ -130,18 +155,20 @@ class Cluster:
         return UserError(f"the Dask cluster{where} {how}. Start it and run again; finished work is kept.")
 
 
-class _Opaque:
-    """Keeps Dask from searching an argument for tasks and futures, which is slow and rebuilds it."""
+class _Call(NamedTuple):
+    """Unpickling it does the work. So Dask passes on plain bytes, which it neither searches for tasks, as is slow,
+    nor opens on the scheduler, which may lack ddpipe."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    work: Callable[[Any], Any]
+    item: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _on_worker, (self.work, self.item)
 
 
-def _on_worker(work: Callable[[Any], Result], item: _Opaque) -> Result:
-    from ddpipe.data.tokenizer import use_one_thread
-
+def _on_worker(work: Callable[[Any], Result], item: Any) -> tuple[str, Result]:
     use_one_thread()
-    return work(item.value)
+    return LIBRARY_VERSION, work(item)
 
 
 def _close(client: Any) -> None:

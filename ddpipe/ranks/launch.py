@@ -81,10 +81,14 @@ def given_rank() -> tuple[int, int, int] | None:
     return None
 
 
+def _has_driver() -> bool:
+    return bool(shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists() or Path("/dev/kfd").exists())
+
+
 def gpu_memory() -> list[int]:
     """The bytes of each GPU that torch can use. It is asked in another process, which keeps no hold on them,
     and only where there is a driver, since that takes seconds."""
-    if not (shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists() or Path("/dev/kfd").exists()):
+    if not _has_driver():
         return []
     sizes = "[c.get_device_properties(n).total_memory for n in range(c.is_available() * c.device_count())]"
     printed = subprocess.check_output([sys.executable, "-P", "-c", f"from torch import cuda as c; print(*{sizes})"])
@@ -221,8 +225,8 @@ def _environment(count: int) -> dict[str, str]:
     loopback = "lo" if sys.platform == "linux" else "lo0"
     defaults = {"OMP_NUM_THREADS": str(max(1, cores // count)), "PYTHONUNBUFFERED": "1"}
     defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    # Or malloc hands each large tensor back to the system, and faults its pages in again.
-    defaults |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+    if not _has_driver():  # or malloc hands each large tensor back to the system, and faults its pages in again
+        defaults |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
     return defaults | dict(os.environ) | {"WORLD_SIZE": str(count)}
 
 

@@ -1,10 +1,10 @@
 """How documents become sequences, and which of those are trained on, in what order."""
 
-from typing import Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from ddpipe.recipe.values import Amount, Count, Length, Positive, Settings
+from ddpipe.recipe.values import Amount, Count, Length, Positive, Settings, form_fields
 
 MOST_STEPS = 10**8
 
@@ -86,6 +86,7 @@ MixtureName = Literal[
     "paper-le-2k", "paper-ge-256", "paper-mid", "paper-ge-1k",
 ]  # fmt: skip
 CurriculumName = Literal["uniform", "grow-linear", "grow-p2", "grow-p100", "shrink-p100"]
+_BY_LENGTH = form_fields({str(2**bit): "number" for bit in range(21)})
 
 
 class Schedule(Settings):
@@ -97,9 +98,9 @@ class Schedule(Settings):
     """The budget in steps. Default: all that the mixture allows."""
     tokens: Count | None = None
     """The budget in tokens, rounded down to whole steps. Give this or `steps`."""
-    mixture: MixtureName | dict[Length, Amount] = "natural"
+    mixture: MixtureName | Annotated[dict[Length, Amount], _BY_LENGTH] = "natural"
     """Relative tokens by length: the corpus's own, equal, a row of the paper's, or `{256: 1, 1024: 3}`."""
-    curriculum: CurriculumName | dict[Length, Positive] = "grow-p2"
+    curriculum: CurriculumName | Annotated[dict[Length, Positive], _BY_LENGTH] = "grow-p2"
     """The odds of drawing each bucket, by name or by length."""
     cycles: Count | None = None
     """How often the curriculum runs. Default: 8, or fewer when a bucket has fewer steps."""

@@ -8,7 +8,7 @@ from pydantic import Field, ValidationError, create_model, field_validator
 
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import without_credentials
-from ddpipe.recipe.values import Bytes, Count, Settings, absolute, explain
+from ddpipe.recipe.values import Bytes, Count, Name, Settings, absolute, explain
 
 
 class Site(Settings):
@@ -17,13 +17,19 @@ class Site(Settings):
     workspace: Path = Field(Path("ddpipe-workspace"), validate_default=True)
     """The folder for tokens, plans, runs and the servers' databases. Default: ./ddpipe-workspace."""
     store: str | None = None
-    """An s3:// address or a folder for tokens, plans and checkpoints. Default: the workspace."""
+    """An s3:// or gs:// address, or a folder, for tokens, plans and checkpoints. Default: the workspace."""
     cache_size: Bytes = 50 * 10**9
     """The most disk space for local copies of a remote store."""
     workers: Count | None = None
     """Dask workers to start. Default: one for each core."""
     dask_address: str | None = None
     """An existing Dask scheduler to use instead."""
+    dask_wait: Count = 900
+    """Seconds to wait for the first worker of a Dask cluster that scales from zero."""
+    cpu_pool: Name = "cpu"
+    """The Prefect work pool that prepares. On a shared server, give both pools names of your own."""
+    gpu_pool: Name = "gpu"
+    """The Prefect work pool that trains and scores."""
     nproc: Count | None = None
     """Ranks to start. Default: one for each GPU, or to train as many as divide a step."""
     micro_batch: Count | None = None

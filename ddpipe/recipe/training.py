@@ -4,10 +4,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ddpipe.recipe.values import Amount, Count, Positive, Settings
+from ddpipe.recipe.values import Amount, Count, Positive, Settings, form_fields
 
 Preset = Literal["tiny", "160m", "410m", "1b", "3b", "7b"]
 DEFAULT_PRESET = "160m"
+_FACTORS = "factor", "low_freq_factor", "high_freq_factor", "attention_factor", "beta_fast", "beta_slow"
+_SCALING = form_fields(
+    {"rope_type": "string", **dict.fromkeys(_FACTORS, "number"), "original_max_position_embeddings": "integer"}
+)
 
 
 class ModelSettings(Settings):
@@ -31,7 +35,7 @@ class ModelSettings(Settings):
     """Use the embedding as the head too."""
     rope_base: float | None = Field(None, gt=1, le=1e30)
     """The base of the rotary positions. Default: 100,000, or the pretrained model's own."""
-    rope_scaling: dict[str, Any] | None = None
+    rope_scaling: Annotated[dict[str, Any], _SCALING] | None = None
     """As in a Hugging Face config: linear, llama3 or yarn. Default: none, or the pretrained model's own."""
 
     @model_validator(mode="after")

@@ -9,7 +9,16 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WithJsonSchema,
+    model_validator,
+)
 
 MOST_DIGITS = 100
 _SHORT = reprlib.Repr()
@@ -83,6 +92,12 @@ Length = Annotated[int, Field(gt=0, le=2**20), BeforeValidator(parse_count), Aft
 Amount = Annotated[float, Field(ge=0), AfterValidator(_moderate)]
 Positive = Annotated[float, Field(gt=0), AfterValidator(_moderate)]
 Name = Annotated[str, AfterValidator(_plain_name)]
+
+
+def form_fields(types: dict[str, str]) -> WithJsonSchema:
+    """Where a mapping is one of several choices, Prefect's form has an editor only for keys that the schema names."""
+    fields = {key: {"type": kind, "title": key, "position": at} for at, (key, kind) in enumerate(types.items())}
+    return WithJsonSchema({"type": "object", "properties": fields})
 
 
 class Settings(BaseModel):

@@ -1,6 +1,7 @@
 """The report on one run, and the one across an experiment's runs."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from ddpipe.report.page import (
 )
 from ddpipe.report.plan import ledger_section
 from ddpipe.report.results import Results
+from ddpipe.runs.models import settings_used
 from ddpipe.runs.run import Run
 
 
@@ -157,10 +159,12 @@ def experiment_report(name: str, runs: list[Run], site: Site) -> Report:
             duration(own.seconds, shortest),
             own.final.get("loss"),
             own.final.get("bits_per_byte"),
+            own.final.get("tokens"),
         ]
         for id, own in every.items()
     ]
     header = ["Run", "Started (UTC)", "State", "Dataset", "Tokens", "Time", "Held-out loss", "Bits per byte"]
+    header.append("Tokens scored")
     if any(run.continues for run in runs):
         header.append("Branch of")
         for row, own in zip(rows, every.values(), strict=True):
@@ -172,11 +176,11 @@ def experiment_report(name: str, runs: list[Run], site: Site) -> Report:
         header += [f"Loss on {name}" for name in sets]
         for row, own in zip(rows, every.values(), strict=True):
             row += [own.final.get("validation", {}).get(name, {}).get("loss") for name in sets]
-    sections = [Section("Runs", ["Runs on different datasets are scored on different documents."], None, header, rows)]
+    sections = [Section("Runs", header=header, rows=rows)]
     if scored := [item for item in every.items() if "loss" in item[1].final]:
         text = [f"The latest {_DRAWN_RUNS} runs."] * (len(scored) > _DRAWN_RUNS)
         sections.append(Section("Held-out loss", text, functools.partial(draw_held_out, dict(scored[:_DRAWN_RUNS]))))
-    settings = {id: _flat(own.run.recipe.model_dump(mode="json")) for id, own in every.items()}
+    settings = {id: _flat(settings_used(own.run, site)) for id, own in every.items()}
     keys = dict.fromkeys(key for own in settings.values() for key in own)
     if differing := [key for key in keys if len({own.get(key) for own in settings.values()}) > 1]:
         rows = [[id, *map(own.get, differing)] for id, own in settings.items()]
@@ -186,7 +190,21 @@ def experiment_report(name: str, runs: list[Run], site: Site) -> Report:
         rows = [[task, *(score_text(own[task]) if task in own else None for own in scores.values())] for task in tasks]
         sections.append(Section("Scores", header=["Task", *scores], rows=rows))
     facts: dict[str, object] = {"Runs": len(runs), "Finished": sum(run.finished for run in runs)}
-    return Report(f"Experiment {name}", facts, sections)
+    return Report(f"Experiment {name}", facts, sections, list(_unlike_scores(every)))
+
+
+def _unlike_scores(every: dict[str, Results]) -> Iterator[str]:
+    for name in dict.fromkeys([None, *(name for own in every.values() for name in own.final.get("validation", ()))]):
+        alike: dict[object, list[str]] = {}
+        for id, own in every.items():
+            if tokens := (own.final.get("validation", {}).get(name, {}) if name else own.final).get("tokens"):
+                alike.setdefault((tokens, own.run.validation if name else own.run.corpus), []).append(id)
+        if len(alike) > 1:
+            yield (
+                f"The losses on {name or 'held-out text'} are of different texts. These groups compare: "
+                f"{'; '.join(map(', '.join, alike.values()))}. The corpus, the tokenizer, data.holdout, "
+                "eval.held_out_tokens and the longest length decide what is scored."
+            )
 
 
 def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, str]:

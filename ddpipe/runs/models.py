@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -122,6 +123,26 @@ def run_config(run: Run, site: Site) -> ModelConfig:
         if run.source and not is_checkpoint(run.source)
         else config
     )
+
+
+def settings_used(run: Run, site: Site) -> dict[str, Any]:
+    """The recipe, with the values that were worked out in place of the defaults that it left empty."""
+    recipe, plan = run.recipe, Plan.load(Store.of(site), run.plan)
+    worked_out: dict[str, dict[str, Any]] = {
+        "data": {"eos": plan.tokenizer.eos, "bos": plan.tokenizer.bos},
+        "layout": {"mask": plan.masked},
+        "schedule": {"steps": plan.steps, "tokens": plan.steps * plan.tokens_per_step, "cycles": plan.cycles},
+        "train": {"lr": peak_lr(recipe), "weight_decay": weight_decay(recipe)},
+        "model": {"preset": None if recipe.model.from_pretrained else DEFAULT_PRESET},
+        "eval": {"every": -(-plan.steps // 10)},
+    }
+    with suppress(UserError):  # a pretrained model may be out of reach from here
+        shape = {"width", "layers", "heads", "kv_heads", "rope_base", "rope_scaling"}
+        worked_out["model"] |= run_config(run, site).model_dump(include=shape)
+    settings = recipe.model_dump(mode="json")
+    for section, values in worked_out.items():
+        settings[section] |= {key: value for key, value in values.items() if settings[section][key] is None}
+    return settings
 
 
 def starting_model(run: Run, site: Site) -> str | None:

@@ -29,6 +29,7 @@ def folder(site: Site) -> Path:
 def configure(site: Site) -> None:
     """Set this process's variables, and so its children's. Call it before Prefect is imported."""
     os.environ.update(_NO_CALLS_HOME)
+    os.environ.update(DDPIPE_CPU_POOL=site.cpu_pool, DDPIPE_GPU_POOL=site.gpu_pool)
     os.environ.setdefault("PREFECT_HOME", str(folder(site) / "prefect"))
     os.environ["PREFECT_SERVER_EPHEMERAL_ENABLED"] = "false"
     os.environ.setdefault("PREFECT_LOGGING_TO_API_BATCH_INTERVAL", "0.5")

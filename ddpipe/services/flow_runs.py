@@ -2,9 +2,12 @@
 
 import functools
 import os
+import re
 import socket
+import time
 import uuid
 from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -26,9 +29,39 @@ TAG = "ddpipe"
 
 HEARTBEAT = "ddpipe.heartbeat"
 PROCESS = "ddpipe.process"
+STATE = "ddpipe.state"
+"""The id of the Running state that the process belongs to. A retry starts with the labels of the attempt before."""
 RUN = "ddpipe.run"
 YIELDED_TO = "ddpipe.yielded_to"
 _PAGE = 200
+
+
+UNANSWERED = httpx.HTTPError, ObjectNotFound
+"""What Prefect's client raises for a server, or a proxy, that gives no result."""
+
+
+def response_of(error: BaseException) -> httpx.Response | None:
+    return getattr(getattr(error, "http_exc", error), "response", None)
+
+
+def is_deleted(error: BaseException) -> bool:
+    """Prefect says what it has not found. A proxy that has lost its route answers 404 too."""
+    if (response := response_of(error)) is not None and response.status_code == 404:
+        with suppress(ValueError, AttributeError, TypeError):
+            about = response.json().get("detail") or response.json().get("exception_message")
+            return bool(re.search(r"(?i)(flow|task).?run|deployment", about))
+    return False
+
+
+def retry_after(error: BaseException | None) -> float:
+    """The seconds that a server asked for, up to an hour."""
+    response = response_of(error) if error else None
+    with suppress(ValueError, TypeError):
+        asked = response.headers.get("Retry-After", "") if response is not None else ""
+        return min(
+            3600, int(asked) if asked.isdigit() else max(0, parsedate_to_datetime(asked).timestamp() - time.time())
+        )
+    return 0
 
 
 def find(client: SyncPrefectClient, *states: str, **conditions: Any) -> list[FlowRun]:
@@ -53,9 +86,12 @@ def family(client: SyncPrefectClient, root: UUID) -> list[FlowRun]:
 
 
 def parent_of(client: SyncPrefectClient, run: FlowRun) -> FlowRun | None:
-    with suppress(ObjectNotFound):
+    try:
         if run.parent_task_run_id and (parent := client.read_task_run(run.parent_task_run_id).flow_run_id):
             return client.read_flow_run(parent)
+    except UNANSWERED as error:
+        if not is_deleted(error):
+            raise
     return None
 
 
@@ -70,7 +106,7 @@ def skipped() -> State[Any]:
 def cancel(client: SyncPrefectClient, run: FlowRun, reason: str) -> None:
     """As the UI's button does: a run that has a process is left for its worker to stop."""
     if run.state and not (run.state.is_final() or run.state.is_cancelling()):
-        state = Cancelled if run.state.is_scheduled() else Cancelling
+        state = Cancelled if run.state.is_scheduled() or run.state.is_paused() else Cancelling
         client.set_flow_run_state(run.id, state(message=reason))
 
 
@@ -107,13 +143,18 @@ def this_process() -> str:
 
 
 def known_dead(run: FlowRun) -> bool:
-    """Whether a run's process was on this machine and is gone. Elsewhere only its silence tells."""
+    return lives(run) is False
+
+
+def lives(run: FlowRun) -> bool | None:
+    """Whether a run's process is there. None if it is on another machine, where only its silence tells."""
     machine, _, rest = str(run.labels.get(PROCESS, "")).partition(" ")
-    if machine != _machine():
-        return False
+    earlier = run.state and run.state.is_running() and run.labels.get(STATE, str(run.state_id)) != str(run.state_id)
+    if machine != _machine() or earlier:
+        return None
     pid, birth = map(int, rest.split())
     try:
         process = psutil.Process(pid)
-        return not alive(process) or abs(_birth(process) - birth) > 2
+        return alive(process) and abs(_birth(process) - birth) <= 2
     except psutil.NoSuchProcess:
-        return True
+        return False

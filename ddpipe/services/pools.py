@@ -1,8 +1,10 @@
 """The two work pools: "cpu" prepares, "gpu" trains."""
 
+import os
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import Literal
 
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import WorkPoolCreate
@@ -13,15 +15,30 @@ from ddpipe.errors import UserError
 TEMPORARY = "temporary"
 """Starts the name of a worker that serves only the command that started it."""
 
-_DESCRIPTIONS = {"cpu": "Prepares corpora, on Dask.", "gpu": "Trains and evaluates, one run to a worker."}
+Kind = Literal["cpu", "gpu"]
+_DESCRIPTIONS: dict[Kind, str] = {
+    "cpu": "Prepares corpora, on Dask.",
+    "gpu": "Trains and evaluates, one run to a worker.",
+}
+
+
+def pool_name(kind: Kind) -> str:
+    """The site's, once `configure` has run here or in a parent."""
+    return os.environ.get(f"DDPIPE_{kind.upper()}_POOL") or kind
+
+
+def standing(flow: str, pool: str) -> str:
+    """A flow's deployment for any recipe or run. Each pool has its own, so teams on one server share none."""
+    name = "any-run" if flow in ("train", "evaluate") else "any-recipe"
+    return f"{flow}/{name}" if pool in _DESCRIPTIONS else f"{flow}/{name} on {pool}"
 
 
 def create_pools() -> None:
     """Pools that exist, of whatever type, are left as they are."""
     with get_client(sync_client=True) as client:
-        for name, description in _DESCRIPTIONS.items():
+        for kind, description in _DESCRIPTIONS.items():
             with suppress(ObjectAlreadyExists):
-                client.create_work_pool(WorkPoolCreate(name=name, type="process", description=description))
+                client.create_work_pool(WorkPoolCreate(name=pool_name(kind), type="process", description=description))
 
 
 def create_queue(pool: str, queue: str) -> None:
@@ -29,8 +46,9 @@ def create_queue(pool: str, queue: str) -> None:
         client.create_work_queue(queue, description="For the runs of one terminal.", work_pool_name=pool)
 
 
-def is_served(pool: str) -> bool:
+def is_served(kind: Kind) -> bool:
     """Whether a pool's runs are somebody else's to start."""
+    pool = pool_name(kind)
     with get_client(sync_client=True) as client:
         try:
             if client.read_work_pool(pool).type != "process":

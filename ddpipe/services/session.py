@@ -189,7 +189,7 @@ def _start_server(supervisor: Supervisor, site: Site, server: Server, listener: 
 
 
 def _start_workers(supervisor: Supervisor, site: Site, found: Services, purpose: Purpose, everywhere: bool) -> None:
-    pools = ["cpu", "gpu"]
+    pools: list[Literal["cpu", "gpu"]] = ["cpu", "gpu"]
     if purpose == "run" and not everywhere:
         from ddpipe.services.pools import is_served
 

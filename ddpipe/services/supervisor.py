@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from ddpipe.ranks.launch import GRACE as SAVING
 from ddpipe.services.environment import redact
 from ddpipe.services.tether import GRACE, tethered
 
@@ -95,7 +96,8 @@ class Supervisor:
 
 
 def stop_trees(pids: Iterable[int], grace: float = GRACE) -> None:
-    """Ask processes to end. Kill them and their descendants after `grace` seconds, or a second Ctrl-C."""
+    """Ask processes to end. Kill them and their descendants after `grace` seconds, or a second Ctrl-C. While
+    a trainer among them is saving, those seconds do not start."""
     family: list[psutil.Process] = []
     try:
         for pid in pids:
@@ -104,13 +106,21 @@ def stop_trees(pids: Iterable[int], grace: float = GRACE) -> None:
                 family += [root, *root.children(recursive=True)]
                 root.terminate()
         deadline = time.monotonic() + grace
+        ranks, last = list(filter(_is_rank, family)), deadline + SAVING
         # `psutil.wait_procs` would sit out the grace on a zombie, which in a container nobody may reap.
         while any(map(alive, family)) and time.monotonic() < deadline:
             time.sleep(0.05)
+            deadline = min(last, time.monotonic() + grace) if any(map(alive, ranks)) else deadline
     finally:
         for process in family:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+
+
+def _is_rank(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return "ddpipe.ranks" in process.cmdline()
+    return False
 
 
 def alive(process: psutil.Process) -> bool:

@@ -13,17 +13,22 @@ from uuid import UUID
 
 import httpx
 from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas.filters import LogFilter
 from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.sorting import LogSort
 from prefect.states import Cancelled, Crashed
 
 from ddpipe.services import flow_runs
 from ddpipe.services.environment import redact
+from ddpipe.services.pools import pool_name
 
 log = logging.getLogger(__name__)
 
 ROUND_SECONDS = 5
 PATIENCE = 24
 """Rounds without a heartbeat, after which a run on another machine counts as dead."""
+
+PENDING_HOURS = 24
 
 NOTIFIED = "ddpipe.notified"
 SETTLED = "ddpipe.settled"
@@ -70,14 +75,32 @@ class Watchdog:
             rounds = rounds + 1 if sign == last else 0
             silence[run.id] = sign, rounds
             if run.state.is_pending():
-                # Its labels are an earlier attempt's. A pod, unlike a process, may rightly wait for days.
+                # Its labels are an earlier attempt's. A pod, unlike a process, may rightly wait for hours.
                 dead = rounds >= 3 * self.patience and (run.infrastructure_pid or "0").isdigit()
+                if rounds and not rounds % self.patience and not dead and (cause := _never_starts(client, run, rounds)):
+                    flow_runs.cancel(client, run, cause)
             else:
-                dead = rounds >= self.patience or flow_runs.known_dead(run)
+                lives = flow_runs.lives(run)  # then only its heartbeats are held up, as by a rate limit
+                dead = lives is False or (rounds >= self.patience and (cancelling or not lives))
             if dead:
                 state = Cancelled if cancelling else Crashed
                 client.set_flow_run_state(run.id, state(message="Its process is gone, or gives no sign of life."))
         self._silence = silence
+
+
+def _never_starts(client: SyncPrefectClient, run: FlowRun, rounds: int) -> str | None:
+    """prefect-kubernetes only logs why a pod is pending, and would wait for ever. Cancelling deletes its job."""
+    lines = client.read_logs(
+        LogFilter.model_validate({"flow_run_id": {"any_": [run.id]}}), 1, sort=LogSort.TIMESTAMP_DESC
+    )
+    if lines and "Image pull failed" in lines[0].message:
+        return lines[0].message
+    hours = float(os.environ.get("DDPIPE_PENDING_HOURS") or PENDING_HOURS)
+    return (
+        f"It did not start in {hours:g} hours (DDPIPE_PENDING_HOURS)."
+        if rounds * ROUND_SECONDS > 3600 * hours
+        else None
+    )
 
 
 def skip_scheduled(client: SyncPrefectClient) -> None:
@@ -97,7 +120,7 @@ def skip_scheduled(client: SyncPrefectClient) -> None:
 
 
 def cancel_orphans(client: SyncPrefectClient) -> None:
-    states = "SCHEDULED", "PENDING", "RUNNING"
+    states = "SCHEDULED", "PENDING", "RUNNING", "PAUSED"
     for run in flow_runs.find(client, *states, parent_task_run_id={"is_null_": False}):
         parent = flow_runs.parent_of(client, run)
         # A run that was retried by hand, after its parent's end, is the user's wish.
@@ -115,10 +138,11 @@ def report_ends(client: SyncPrefectClient) -> None:
     runs = flow_runs.find(client, "FAILED", "CRASHED", end_time=recent)
     for run in runs:
         # A child's failure is its parent's to retry or report.
-        if not run.parent_task_run_id and os.environ.get("DDPIPE_WEBHOOK_URL"):
+        ours = run.work_pool_name in (pool_name("cpu"), pool_name("gpu"), None)
+        if ours and not run.parent_task_run_id and os.environ.get("DDPIPE_WEBHOOK_URL"):
             _once(client, run, NOTIFIED, _notify)
     cancelled = {"name": {"any_": ["Cancelled"]}}
-    for run in runs + flow_runs.find(client, end_time=recent, state=cancelled):
+    for run in runs + flow_runs.find(client, end_time=recent, state=cancelled) + flow_runs.find(client, "PAUSED"):
         if "run" in run.parameters:
             _once(client, run, SETTLED, _settle)
 
@@ -151,4 +175,4 @@ def _settle(run: FlowRun) -> None:
     assert run.state
     url = (run.parameters.get("site") or {}).get("mlflow_url") or os.environ.get("MLFLOW_TRACKING_URI")
     if url:
-        close_abandoned(url, str(run.id), "KILLED" if run.state.is_cancelled() else "FAILED")
+        close_abandoned(url, str(run.id), "KILLED" if run.state.is_cancelled() or run.state.is_paused() else "FAILED")

@@ -13,10 +13,12 @@ from contextlib import suppress
 
 import psutil
 from prefect.client.orchestration.routes import ServerRoutes
+from prefect.client.schemas.responses import WorkerFlowRunResponse
 from prefect.workers.process import ProcessWorker
 
 from ddpipe.services.environment import redact
-from ddpipe.services.pools import TEMPORARY, create_pools, create_queue
+from ddpipe.services.flow_runs import TAG
+from ddpipe.services.pools import TEMPORARY, Kind, create_pools, create_queue, pool_name
 from ddpipe.services.supervisor import stop_trees
 from ddpipe.services.tether import WORKER_VARIABLE
 from ddpipe.services.watchdog import Watchdog
@@ -31,9 +33,9 @@ HEARTBEAT_SECONDS = 15
 FLOW_GRACE = 30
 
 
-async def work(pool: str, queue: str | None = None) -> None:
+async def work(kind: Kind, queue: str | None = None) -> None:
     """Run a pool's flow runs until SIGTERM or Ctrl-C."""
-    stopping = asyncio.Event()
+    stopping, pool = asyncio.Event(), pool_name(kind)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     await asyncio.to_thread(create_pools)
@@ -46,10 +48,16 @@ async def work(pool: str, queue: str | None = None) -> None:
         [queue] if queue else None,
         name,
         prefetch_seconds=0,
-        limit=LIMITS[pool],
+        limit=LIMITS[kind],
         heartbeat_interval_seconds=HEARTBEAT_SECONDS,
     )
-    watchdog = Watchdog() if pool == "cpu" else None
+    watchdog, scheduled = Watchdog() if kind == "cpu" else None, worker._get_scheduled_flow_runs
+
+    async def only_ours() -> list[WorkerFlowRunResponse]:
+        """Another team may have a pool of this name."""
+        return [own for own in await scheduled() if TAG in own.flow_run.tags]
+
+    worker._get_scheduled_flow_runs = only_ours  # type: ignore[method-assign]
     async with worker:
         polling = asyncio.create_task(_poll(worker, watchdog))
         await stopping.wait()

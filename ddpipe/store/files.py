@@ -1,4 +1,4 @@
-"""The store: files under keys, in a folder or on S3. A file appears whole or not at all."""
+"""The store: files under keys, in a folder or a bucket. A file appears whole or not at all."""
 
 import functools
 import os
@@ -6,10 +6,12 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import orjson
 import xxhash
@@ -45,22 +47,35 @@ def check_format(version: int, where: object, newest: int = FORMAT) -> None:
 
 
 def locate(address: str) -> tuple[fs.FileSystem, str]:
-    """The file system and the path there of a local path or an s3:// address."""
-    if address.startswith("s3://"):
-        path = address.removeprefix("s3://").rstrip("/")
-        return _s3(path.split("/")[0], os.getpid()), path
-    if "://" in address:
-        raise UserError(f"{address}: ddpipe reads local paths and s3:// addresses")
-    return fs.LocalFileSystem(), address
+    """The file system and the path there of a local path, or an s3:// or gs:// address."""
+    scheme, remote, path = address.partition("://")
+    if not remote:
+        return fs.LocalFileSystem(), address
+    if scheme not in ("s3", "gs"):
+        raise UserError(f"{address}: give a local path, an s3:// or gs:// address or, for a source, hf://datasets/")
+    return _bucket(scheme, path.split("/")[0], os.getpid()), path.rstrip("/")
 
 
 @functools.cache
-def _s3(bucket: str, _process: int) -> fs.FileSystem:
+def _bucket(scheme: str, bucket: str, _process: int) -> fs.FileSystem:
+    if scheme == "gs":
+        emulator = urlsplit(os.environ.get("STORAGE_EMULATOR_HOST", ""))
+        local = {"anonymous": True, "scheme": emulator.scheme, "endpoint_override": emulator.netloc}
+        return fs.GcsFileSystem(retry_time_limit=timedelta(seconds=120), **local if emulator.netloc else {})
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+    if endpoint:  # Many other stores refuse the checksums that Amazon's client adds. ddpipe has its own.
+        os.environ.setdefault("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required")
+        os.environ.setdefault("AWS_RESPONSE_CHECKSUM_VALIDATION", "when_required")
+    else:
+        with suppress(OSError) if region else nullcontext():  # the variable names the machine's region, not a bucket's
+            region = fs.resolve_s3_region(bucket)
+    if (style := os.environ.get("DDPIPE_S3_ADDRESSING") or "path") not in ("path", "virtual"):
+        raise UserError(f"DDPIPE_S3_ADDRESSING is {style!r}. Give path or virtual.")
     return fs.S3FileSystem(
         endpoint_override=endpoint,
-        region=region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket)),
+        region=region or "us-east-1",
+        force_virtual_addressing=style == "virtual",
         retry_strategy=fs.AwsDefaultS3RetryStrategy(max_attempts=10),
         connect_timeout=10,
         request_timeout=60,

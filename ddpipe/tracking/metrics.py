@@ -26,13 +26,14 @@ _STEP = {
 }
 
 
-def of_step(record: Record) -> dict[str, float]:
+def of_step(record: Record, digits: int = 0) -> dict[str, float]:
+    """Lengths in names have so many digits, since the UI sorts its charts as text."""
     values = {name: record.get(key) for key, name in _STEP.items()}
     # The raw loss jumps with the length; within one bucket it shows what was learnt.
-    return _numbers(values | {f"loss_by_bucket/{record['length']}": record["loss"]})
+    return _numbers(values | {f"loss_by_bucket/{record['length']:0{digits}}": record["loss"]})
 
 
-def of_held_out(record: Record) -> dict[str, float]:
+def of_held_out(record: Record, digits: int = 0) -> dict[str, float]:
     values = {f"held_out/{key}": record.get(key) for key in ("loss", "bits_per_byte")}
     for source, scores in record.get("by_source", {}).items():
         values[f"held_out_by_source/{plain(source)}"] = scores["loss"]
@@ -40,7 +41,7 @@ def of_held_out(record: Record) -> dict[str, float]:
         values[f"validation/{plain(name)}"] = scores["loss"]
         values[f"validation_bits_per_byte/{plain(name)}"] = scores["bits_per_byte"]
     for span in record.get("by_position", []):
-        values[f"held_out_by_position/{span['start']}-{span['end']}"] = span["loss"]
+        values[f"held_out_by_position/{span['start']:0{digits}}-{span['end']:0{digits}}"] = span["loss"]
     return _numbers(values)
 
 

@@ -1,5 +1,6 @@
 """An exported folder as a logged and registered MLflow model."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -7,31 +8,44 @@ import mlflow
 from mlflow.entities import LoggedModelOutput, Metric
 from mlflow.entities.model_registry import ModelVersion
 
-from ddpipe.tracking.runs import TrackedRun
+from ddpipe.tracking.runs import TrackedRun, registry_url
 
 ALIAS = "newest"  # MLflow keeps "latest" for itself
 
 
+def model_name(recipe: str) -> str:
+    """Unity Catalog wants `CATALOG.SCHEMA.` before it."""
+    return os.environ.get("DDPIPE_MLFLOW_MODEL_PREFIX", "") + recipe
+
+
 def _versions(tracked: TrackedRun, name: str) -> list[ModelVersion]:
-    """Oldest first. A copy that was promoted under another name is not among them."""
-    found = tracked.client.search_model_versions(f"run_id = '{tracked.id}'")
-    return sorted((version for version in found if version.name == name), key=lambda version: int(version.version))
+    """Oldest first. A promoted copy has the run's id too, but a version for its source: `models:/NAME/1`."""
+    found, token = [], None
+    while True:  # by name, the only filter that every registry has
+        page = tracked.client.search_model_versions(f"name = '{name}'", page_token=token)
+        found += [own for own in page if own.run_id == tracked.id and not _is_copy(str(own.source))]
+        if not (token := page.token):
+            return sorted(found, key=lambda version: int(version.version))
+
+
+def _is_copy(source: str) -> bool:
+    return source.startswith("models:/") and "/" in source.removeprefix("models:/")
 
 
 def registered(tracked: TrackedRun, name: str) -> ModelVersion | None:
-    return next(iter(_versions(tracked, name)), None)
+    return next(iter(_versions(tracked, model_name(name))), None)
 
 
 def register(
     tracked: TrackedRun, name: str, export: Callable[[], Path], step: int, params: Mapping[str, str]
 ) -> ModelVersion:
     """The run's one version. Each step looks for what is there, so this can be cut off anywhere and called again."""
-    client = tracked.client
-    if not registered(tracked, name):
+    client, name = tracked.client, model_name(name)
+    if not _versions(tracked, name):
         folder = export()
         # These two functions take no client.
         mlflow.set_tracking_uri(client.tracking_uri)
-        mlflow.set_registry_uri(client.tracking_uri)
+        mlflow.set_registry_uri(registry_url(client.tracking_uri))
         logged = client.search_logged_models([tracked.experiment], f"source_run_id = '{tracked.id}'")
         model = next((model for model in logged if model.status == "READY"), None) or mlflow.create_external_model(
             "model", tracked.id, params=dict(params), model_type="causal-lm", experiment_id=tracked.experiment
@@ -54,7 +68,8 @@ def register(
 
 def attach_scores(tracked: TrackedRun, version: ModelVersion, names: Iterable[str]) -> None:
     """Show these metrics of the run on its model too."""
-    client, model, latest = tracked.client, str(version.source).removeprefix("models:/"), tracked.latest()
+    client, latest = tracked.client, tracked.latest()
+    model = version.model_id or str(version.source).removeprefix("models:/")
     known = {(metric.key, metric.timestamp) for metric in client.get_logged_model(model).metrics or []}
     scores = [latest[name] for name in names if name in latest]
     # With the time that they have already, or the run would get each a second time.

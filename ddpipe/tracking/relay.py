@@ -29,8 +29,8 @@ _FILES = (
 class Relay:
     """Runs beside the training as a context, or once through `send`."""
 
-    def __init__(self, connect: Callable[[], TrackedRun], folder: Path) -> None:
-        self._connect, self._folder = connect, folder
+    def __init__(self, connect: Callable[[], TrackedRun], folder: Path, longest: int = 0) -> None:
+        self._connect, self._folder, self._digits = connect, folder, len(str(longest))
         self._tracked: TrackedRun | None = None
         self._tails = {name: Tail(folder / name) for name, _, _ in _FILES}
         self._sent: dict[str, int] = {}
@@ -65,7 +65,7 @@ class Relay:
                         when += record.get("seconds", 0)
                         if record["step"] > self._sent[name]:
                             self._sent[name] = record["step"]
-                            self._enqueue(values_of(record), record["step"], when)
+                            self._enqueue(values_of(record, self._digits), record["step"], when)
                     self._flush(self._tracked)
                     if len(records) < Tail.MOST:  # or a fast trainer would keep this going
                         break

@@ -1,6 +1,7 @@
 """A run's twin in MLflow. It is found by a tag, so that a resumed run goes on in the same one."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +29,7 @@ class TrackedRun:
         cls, url: str, experiment: str, name: str, parent: str | None = None, flow_run: object = ""
     ) -> "TrackedRun":
         """The run of this name in the experiment, made if it is new. A parent brings its own experiment."""
-        client = MlflowClient(url, url)
+        client = MlflowClient(url, registry_url(url))
         experiment_id = client.get_run(parent).info.experiment_id if parent else _experiment(client, experiment)
         # Names hold no quotes: the recipe refuses them.
         found = client.search_runs([experiment_id], f"tags.`{RUN_TAG}` = '{name}'", max_results=1)
@@ -40,7 +41,7 @@ class TrackedRun:
 
     def find(self, experiment: str, name: str) -> str | None:
         """The id of another run, if MLflow has it."""
-        there = self.client.get_experiment_by_name(experiment)
+        there = self.client.get_experiment_by_name(_placed(self.client, experiment))
         found = self.client.search_runs([there.experiment_id], f"tags.`{RUN_TAG}` = '{name}'") if there else []
         return str(found[0].info.run_id) if found else None
 
@@ -90,7 +91,7 @@ class TrackedRun:
 
 def close_abandoned(url: str, flow_run: str, status: str) -> None:
     """End the runs that a flow run left running, unless another has taken them up since."""
-    client = MlflowClient(url, url)
+    client = MlflowClient(url, registry_url(url))
     page = client.search_experiments()
     while True:
         wanted = f"attributes.status = 'RUNNING' and tags.`{FLOW_RUN_TAG}` = '{flow_run}'"
@@ -101,15 +102,36 @@ def close_abandoned(url: str, flow_run: str, status: str) -> None:
         page = client.search_experiments(page_token=page.token)
 
 
+def status_of(error: BaseException) -> int | None:
+    """MLflow's client calls every status that it does not know an internal error, and has the real one in its text."""
+    if (response := getattr(error, "response", None)) is not None and hasattr(response, "status_code"):
+        return int(response.status_code)
+    if stated := re.search(r"failed with error code (\d+) !=|too many (\d+) error responses", str(error)):
+        return int(stated[1] or stated[2])
+    if isinstance(error, MlflowException) and not str(error).startswith("API request to"):
+        return int(error.get_http_status_code())
+    return None
+
+
 def is_outage(error: BaseException) -> bool:
     """Whether waiting may help, as it will not when the server has refused something."""
-    if isinstance(error, MlflowException):
-        status = int(error.get_http_status_code())
-        return status >= 500 or status == 429
-    return type(error).__module__.startswith(("requests", "urllib3"))
+    if (status := status_of(error)) is not None:
+        return status >= 500 or status in (408, 429)
+    return isinstance(error, MlflowException) or type(error).__module__.startswith(("requests", "urllib3"))
+
+
+def registry_url(url: str) -> str:
+    return os.environ.get("MLFLOW_REGISTRY_URI") or url
+
+
+def _placed(client: MlflowClient, experiment: str) -> str:
+    """On Databricks an experiment's name is a path in the workspace."""
+    folder = os.environ.get("DDPIPE_MLFLOW_FOLDER") or "/Shared" * str(client.tracking_uri).startswith("databricks")
+    return f"{folder.rstrip('/')}/{experiment}" if folder else experiment
 
 
 def _experiment(client: MlflowClient, name: str) -> str:
+    name = _placed(client, name)
     if not (experiment := client.get_experiment_by_name(name)):
         try:  # the tag tells the UI that these are training runs
             return client.create_experiment(name, tags={"mlflow.experimentKind": "custom_model_development"})

@@ -4,7 +4,9 @@ FROM python:3.11-slim-bookworm
 
 # The address of PyTorch's index of CPU builds leaves several GB of CUDA libraries out.
 ARG TORCH_INDEX=""
-ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/opt/ddpipe/infra/constraints.txt
+ENV PIP_NO_CACHE_DIR=1
+# Only while building: they would hold a later `pip install transformers` down to an ancient release.
+ARG PIP_CONSTRAINT=/opt/ddpipe/infra/constraints.txt
 WORKDIR /opt/ddpipe
 COPY infra/constraints.txt infra/
 RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
@@ -14,7 +16,7 @@ COPY dashboards dashboards
 COPY flows flows
 COPY ddpipe ddpipe
 # psycopg2 is MLflow's driver for PostgreSQL; Prefect brings its own.
-RUN pip install . "psycopg2-binary==2.9.*" \
+RUN pip install '.[iclm,s3]' "psycopg2-binary==2.9.*" \
     && useradd --create-home --uid 10001 ddpipe \
     && install -d -o ddpipe /workspace
 

@@ -9,7 +9,9 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv
-ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/opt/ddpipe/infra/constraints.txt
+ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
+# Only while building: they would hold a later `pip install transformers` down to an ancient release.
+ARG PIP_CONSTRAINT=/opt/ddpipe/infra/constraints.txt
 WORKDIR /opt/ddpipe
 COPY infra/constraints.txt infra/
 
@@ -20,7 +22,7 @@ COPY pyproject.toml README.md LICENSE ./
 COPY dashboards dashboards
 COPY flows flows
 COPY ddpipe ddpipe
-RUN pip install '.[flash,fp8]' \
+RUN pip install '.[flash,fp8,s3]' \
     && useradd --create-home --uid 10001 ddpipe \
     && install -d -o ddpipe /workspace
 

@@ -5,6 +5,7 @@ import pytest
 
 from ddpipe.errors import UserError
 from ddpipe.eval import examples
+from ddpipe.eval.catalog import MEANS, TASKS
 from ddpipe.eval.examples import parse_question, read_records
 from tests.eval.helpers import task_file
 from tests.helpers import write
@@ -74,8 +75,8 @@ def test_a_prompt_is_its_shots_and_its_question_with_one_space_before_each_answe
     )
     first, second = examples.few_shot(path, "", 1, None)
     assert first.candidates == [("B? u\nA?", " x"), ("B? u\nA?", " y")]
-    assert second.candidates[1] == ("A? y\nB?", " v")
-    assert examples.few_shot(path, "\nAnswer:", 1, None)[0].candidates[0] == ("B?\nAnswer: u\nA? \nAnswer:", " x")
+    assert second.candidates[1] == ("A?  y\nB?", " v")
+    assert examples.few_shot(path, "\nAnswer:", 1, None)[0].candidates[0] == ("B?\nAnswer: u\nA?\nAnswer:", " x")
 
 
 def test_shots_are_distinct_and_never_the_question_or_a_copy_of_it(tmp_path):
@@ -115,3 +116,18 @@ def test_leval_options_become_continuations(instruction, output, tmp_path):
     [example] = examples.leval(path, None)
     assert example.gold == 2
     assert list(example.candidates) == [("Text\n\nQuestion: why\nAnswer:", f" {word}") for word in "pqrs"]
+
+
+@pytest.mark.parametrize("name", MEANS["regular"])
+def test_every_prompt_follows_llm_foundrys_rules(name, shared):
+    path, task = shared / "eval" / f"{name}.jsonl.zst", TASKS[name]
+    records = [json.loads(line) for line in examples.content_of(path).splitlines()]
+    for record, example in zip(records, examples.few_shot(path, task.cue, 0, None), strict=True):
+        own = {key: value.strip() if isinstance(value, str) else value for key, value in record.items()}
+        contexts = own.get("context_options") or [own.get("query", own.get("context"))]
+        assert example.candidates == [
+            (f"{context}{task.cue} ".rstrip(), answer if answer.startswith(" ") else f" {answer}")
+            for context in contexts
+            for answer in own.get("choices") or [own["continuation"]]
+        ]
+        assert not task.cue or not example.candidates[0][0].removesuffix(task.cue)[-1].isspace()

@@ -1,4 +1,5 @@
 import json
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -33,4 +34,12 @@ def up(tmp_path_factory, webhook):
         servers = Servers(**command.first_line())
         servers.command, servers.workspace = command, workspace
         servers.run = lambda recipe, *flags: Background("run", recipe, "--workspace", workspace, "--json", *flags)
+
+        def python(script, *arguments):
+            env = {"PREFECT_API_URL": f"{servers.prefect_url}/api", "PREFECT_HOME": str(workspace / "services/prefect")}
+            with Background("-c", script, *arguments, env=env, program=[sys.executable]) as own:
+                assert own.wait() == 0
+                return own.out.read_text().split()
+
+        servers.python = python
         yield servers

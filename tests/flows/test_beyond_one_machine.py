@@ -91,7 +91,7 @@ def test_workers_that_share_only_the_store_train_a_run(team, tmp_path, corpus, s
 
     assert result["checkpoint"].startswith(s3)
     assert (tmp_path / "laptop/runs" / result["run"] / "report.html").exists()
-    assert not (tmp_path / "cpu/runs").exists()
+    assert not (tmp_path / "gpu/runs" / result["run"] / "export").exists()
     assert json.loads((tmp_path / "gpu/runs" / result["run"] / "trainer.json").read_text())["ranks"] == 2
     assert len(servers.history(result["mlflow_run_id"], "train/loss")) == 12
     assert "reports/dataset.html" in servers.files(result["mlflow_run_id"])

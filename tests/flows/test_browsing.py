@@ -42,13 +42,18 @@ def test_a_run_is_started_from_the_form_and_browsed_in_both_uis(up, page, tmp_pa
     page.goto(f"{up.prefect_url}/v2/deployments/deployment/{deployment}/run")
     see("Names the runs, and their experiment in MLflow.", "The parts of the corpus.", screenshot="form")
     page.locator("textarea").first.fill("browsed")
+    page.get_by_label("Run Name").fill("browsed-by-me")
+    [share] = [own for own in page.get_by_label("256 (Optional)").all() if own.input_value() == "2"]
+    share.fill("3")
+    page.screenshot(path=tmp_path / "mixture.png")
     page.get_by_role("button", name="Submit").click()
     page.wait_for_url(lambda url: not url.endswith("/run"))
     page.goto("about:blank")  # its animations would take a core from the training
     eventually(lambda: set(up.states("prepare", "browsed")) - {"Pending", "Submitting", "Running"}, 600)
     (prepare,), (train,) = (up.flow_runs(flow, "browsed") for flow in ("prepare", "train"))
     assert prepare["state_name"] == "Completed"
-    assert prepare["parameters"]["recipe"]["schedule"]["mixture"] == {"64": 1, "256": 2}
+    assert prepare["parameters"]["recipe"]["schedule"]["mixture"] == {"64": 1, "256": 3}
+    assert prepare["name"] == "browsed-by-me"
 
     page.goto(f"{up.prefect_url}/v2/runs/flow-run/{prepare['id']}?tab=Artifacts")
     see(re.compile(r"tokenize: \d+ of"), "buckets-browsed", "plan-browsed", "dataset-browsed", screenshot="prepare")

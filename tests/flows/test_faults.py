@@ -1,12 +1,7 @@
 """Things that go wrong over a weekend, done for real to one `ddpipe up`."""
 
-import select
 import signal
-import socket
-import socketserver
 import sys
-import threading
-from contextlib import suppress
 
 import httpx
 import pytest
@@ -14,6 +9,7 @@ import pytest
 from tests.conftest import free_ports
 from tests.flows.stack import Background, eventually, logged_steps, write_recipe
 from tests.helpers import ddpipe, write
+from tests.proxy import proxy
 
 pytestmark = pytest.mark.slow
 
@@ -74,6 +70,40 @@ def test_a_run_that_is_cancelled_interrupted_or_killed_shows_it_and_resumes(up, 
     with up.run(recipe) as command:
         check_every_step_arrived_once(up, name, command.result(), steps)
     assert [message["state"] for message in webhook.messages if message["name"] == name] == ["Crashed"]
+
+
+def test_pause_frees_the_gpus_and_resume_or_retry_goes_on(up, tmp_path, corpus):
+    name, steps = "paused", 1200
+
+    def ask(flow, action="set_state", **body):
+        up.prefect(f"flow_runs/{up.flow_runs(flow, name)[-1]['id']}/{action}", **body)
+
+    def stopped():
+        eventually(lambda: not up.command.living("ddpipe.train") and up.statuses(name) == ["KILLED"])
+        [*_, newest] = sorted(up.workspace.glob(f"runs/{name}-*/checkpoints/*"))
+        assert newest.name == f"step-{steps_done(up, name):08d}"
+
+    suspended = {"type": "PAUSED", "name": "Suspended", "state_details": {"pause_reschedule": True}}
+    with up.run(write_recipe(tmp_path, name, corpus, steps, train={"checkpoint_every": 10_000})) as command:
+        train_past(up, name, 2, steps)
+        for flow in ("train", "prepare"):
+            ask(flow, state=suspended, force=True)  # as the UI's button does
+            stopped()
+            assert up.states(flow, name) == ["Suspended"]
+            ask(flow, "resume")
+            train_past(up, name, steps_done(up, name) + 2, steps)
+        ask("train", state={"type": "CANCELLING"})
+        assert command.wait() == 1
+    stopped()
+    cancelled = up.flow_runs("train", name)[-1]["id"]
+    logs = [line["message"] for line in up.prefect("logs/filter", logs={"flow_run_id": {"any_": [cancelled]}})]
+    assert not [line for line in logs if "Traceback" in line or "NoneType" in line]
+
+    ask("train", state={"type": "SCHEDULED", "name": "AwaitingRetry"})
+    eventually(lambda: up.states("train", name)[-1] in ("Completed", "Crashed", "Failed"))
+    assert up.states("train", name) == ["Cancelled", "Completed"]
+    check_every_step_arrived_once(up, name, {"mlflow_run_id": up.tracked(name)[0]["info"]["run_id"]}, steps)
+    assert up.mlflow("registered-models/alias", name=name, alias="newest")
 
 
 def test_a_killed_flow_worker_or_trainer_is_retried_from_its_checkpoint(up, tmp_path, corpus):
@@ -147,10 +177,7 @@ def test_a_run_that_falls_silent_is_marked_crashed(up):
         "        dog.mark_dead(client)\n"
         "        print(client.read_flow_run(sys.argv[1]).state_name)\n"
     )
-    env = {"PREFECT_API_URL": f"{up.prefect_url}/api", "PREFECT_HOME": str(up.workspace / "services/prefect")}
-    with Background("-c", rounds, silent, env=env, program=[sys.executable]) as command:
-        assert command.wait() == 0
-        assert command.out.read_text().split() == ["Running"] * 8 + ["Crashed"]
+    assert up.python(rounds, silent) == ["Running"] * 8 + ["Crashed"]
     assert up.prefect(f"flow_runs/{foreign}", "GET")["state_name"] == "Running"
 
 
@@ -165,23 +192,14 @@ def test_the_terminal_and_a_flow_outlast_a_long_absence_of_prefect(up):
         "flow.start(); print(follow.follow(client, sys.argv[1], print).state_name); flow.join()\n"
     )
 
-    class Forward(socketserver.BaseRequestHandler):
-        def handle(self):
-            with socket.create_connection(("127.0.0.1", httpx.URL(up.prefect_url).port)) as server, suppress(OSError):
-                ends = {self.request: server, server: self.request}
-                while data := (ready := select.select(ends, [], [])[0][0]).recv(2**16):
-                    ends[ready].sendall(data)
-
     [port] = free_ports(1)
     env = {"PREFECT_API_URL": f"http://127.0.0.1:{port}/api", "PREFECT_HOME": str(up.workspace / "services/prefect")}
     with Background(
         "-c", waiting, done, env=env | {"PREFECT_CLIENT_MAX_RETRIES": "0"}, program=[sys.executable]
     ) as command:
         eventually(lambda: command.err.read_text().count("Still waiting") >= 2 or command.process.poll() is not None)
-        with socketserver.ThreadingTCPServer(("127.0.0.1", port), Forward) as proxy:
-            threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        with proxy(up.prefect_url, port=port):
             status = command.wait()
-            proxy.shutdown()
         assert (status, sorted(command.out.read_text().split())) == (0, ["200", "Completed"])
 
 

@@ -55,7 +55,8 @@ def check_prefect(servers):
     shown = {item["key"] or item["description"]: item["data"] for item in servers.artifacts(prepare)}
     assert [row["length"] for row in json.loads(shown["buckets-whole"])] == [32, 64, 128, 256]
     assert "data:image/png" in shown["dataset-whole"]
-    assert "plan-whole" in shown
+    assert {"plan-whole", "run-whole"} <= set(shown)
+    assert "Held-out loss: " in prepare["state"]["message"]
     shown = {item["key"] or item["description"]: item["data"] for item in servers.artifacts(train)}
     assert shown["train: 12 of 12"] == 100
     assert servers.mlflow_url in shown["mlflow-run"]
@@ -66,7 +67,10 @@ def check_mlflow(servers, result, steps):
     run_id, tags = run["info"]["run_id"], pairs(run["data"]["tags"])
     record = json.loads(Path(result["run_dir"], "run.json").read_text())["record"]
     assert (run_id, run["info"]["status"]) == (result["mlflow_run_id"], "FINISHED")
-    assert pairs(run["data"]["params"])["schedule.curriculum"] == "grow-p2"
+    used = {"schedule.curriculum": "grow-p2", "train.lr": "0.01", "model.rope_base": "100000.0", "model.width": "64"}
+    assert used.items() <= pairs(run["data"]["params"]).items()
+    charts = sorted(name for name in pairs(run["data"]["metrics"]) if name.startswith("loss_by_bucket/"))
+    assert [int(name.partition("/")[2]) for name in charts] == [32, 64, 128, 256]
     assert run["inputs"]["dataset_inputs"][0]["dataset"]["digest"] == record["snapshot"]
     assert tags["prefect.url"].startswith(servers.prefect_url)
     for metric in ("train/loss", "train/length", "speed/tokens_per_s"):

@@ -19,6 +19,7 @@ from tests.flows.stack import Background, Servers, eventually, write_recipe
 from tests.helpers import write
 
 INFRA = ROOT / "infra"
+DEBIANS = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
 COMPOSE = (INFRA / "compose.yaml").read_text()
 
 
@@ -38,6 +39,12 @@ def test_compose_publishes_only_the_two_uis_on_loopback():
     assert ports == ["127.0.0.1:4200:4200", "127.0.0.1:5000:5000"]
 
 
+def test_each_image_is_built_once_and_keeps_no_constraints():
+    built = [own["image"] for own in yaml.safe_load(COMPOSE)["services"].values() if "build" in own]
+    assert sorted(built) == ["ddpipe:cpu", "ddpipe:cuda"]
+    assert not [path for path in INFRA.glob("docker/*Dockerfile") if re.search("ENV.*CONSTRAINT", path.read_text())]
+
+
 def test_the_kubernetes_template_declares_the_variables_that_it_uses():
     template = json.loads((INFRA / "kubernetes/gpu-work-pool.json").read_text())
     used = set(re.findall(r"{{ (\w+) }}", json.dumps(template["job_configuration"])))
@@ -49,11 +56,15 @@ def test_the_slurm_script_trains_on_the_tasks_that_srun_starts(tmp_path, corpus,
     """With stand-ins that set Slurm's variables for two tasks on this machine."""
     write(tmp_path / "bin/scontrol", "#!/bin/sh\necho 127.0.0.1; echo second\n").chmod(0o755)
     task = 'SLURM_STEP_NUM_TASKS=2 SLURM_PROCID={0} SLURM_LOCALID={0} "$@"'
-    write(tmp_path / "bin/srun", f"#!/bin/sh\nshift\n{task.format(1)} &\n{task.format(0)} && wait $!\n").chmod(0o755)
+    write(
+        tmp_path / "bin/srun",
+        f"#!/bin/sh\n[ $SRUN_CPUS_PER_TASK = 8 ] || exit 9\nshift\n{task.format(1)} &\n{task.format(0)} && wait $!\n",
+    ).chmod(0o755)
     env = os.environ | {
         "PATH": os.pathsep.join([str(tmp_path / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]]),
         "SLURM_JOB_NODELIST": "nodes",
         "SLURM_JOB_ID": "1",
+        "SLURM_CPUS_PER_TASK": "8",
         "MASTER_PORT": str(*free_ports(1)),
         "GLOO_SOCKET_IFNAME": "lo",
     }
@@ -71,7 +82,12 @@ def postgres(port):
         if user:
             shutil.chown(folder, user)
 
-        def run(*command):
+        def run(program, *arguments):
+            command = [
+                shutil.which(program, path=os.pathsep.join([*map(str, DEBIANS), os.environ["PATH"]])),
+                *arguments,
+            ]
+            assert command[0], "this test needs PostgreSQL; .ci/run shows how to install it"
             return subprocess.run(command, user=user, cwd=folder, check=True, capture_output=True, text=True).stdout
 
         def query(database, text):
@@ -88,10 +104,8 @@ def postgres(port):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("initdb"), reason="needs PostgreSQL's programs on PATH")
 def test_the_compose_files_commands_run_the_main_job_on_postgresql(tmp_path, corpus, site):
     """Each service's own command and variables, as a process, with loopback for every host name."""
-    pytest.importorskip("psycopg2")
     ports = dict(zip(["4200", "5000", "8786", "5432"], free_ports(4), strict=True))
     text = re.sub(r"\$\{\w+:\?\}", "sesame", COMPOSE).replace("0.0.0.0", "127.0.0.1")
     text = re.sub(r"(?<=[/@])(prefect|mlflow|postgres|dask-scheduler):(?=\d)", "127.0.0.1:", text)

@@ -10,8 +10,9 @@ from ddpipe.errors import UserError
 from ddpipe.jobs import cluster
 from ddpipe.jobs.pipeline import prepare
 from ddpipe.recipe import Site
-from tests.conftest import free_ports
-from tests.helpers import recipe_for
+from tests.conftest import ROOT, free_ports
+from tests.flows.stack import Background
+from tests.helpers import recipe_for, write
 
 pytestmark = pytest.mark.slow
 
@@ -39,3 +40,29 @@ def test_work_runs_there_and_fails_in_time_when_the_cluster_goes(victim, cause, 
         dask[victim].kill()
         with pytest.raises(UserError, match=cause):
             list(results)
+
+
+def time_out(_):
+    raise TimeoutError("the work's own")
+
+
+def test_a_cluster_from_zero_whose_scheduler_lacks_ddpipe_and_whose_workers_have_other_tokenizers(
+    corpus, tmp_path, peers, monkeypatch, caplog
+):
+    address, local = f"tcp://127.0.0.1:{free_ports(1)[0]}", ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    site, recipe = Site(workspace=tmp_path / "w", dask_address=address), recipe_for(corpus)
+    write(tmp_path / "bare/ddpipe.py", "raise ModuleNotFoundError(name='ddpipe')")
+    program = [sys.executable, "-P", "-m", "dask"]
+    late = ["sh", "-c", 'sleep 9; exec "$@"', "-", *program, "worker", address, "--host", "127.0.0.1", "--no-nanny"]
+    with Background(
+        "scheduler", "--host", address, *local, env={"PYTHONPATH": str(tmp_path / "bare")}, program=program
+    ):
+        with pytest.raises(UserError, match=r"no workers for 1 seconds \(--dask-wait\)"):
+            prepare(recipe, site.model_copy(update={"dask_wait": 1}))
+        monkeypatch.setattr(cluster, "PATIENCE", 6)
+        with Background(*local, env={"PYTHONPATH": f"{peers['PYTHONPATH']}:{ROOT}"}, program=late):
+            assert prepare(recipe, site).tokenized.built
+            assert "workers have tokenizers 0.23" in caplog.text
+            with cluster.Cluster(site) as remote, pytest.raises(TimeoutError, match="the work's own"):
+                list(remote.map(time_out, [0], 0))
+    assert not prepare(recipe, site).tokenized.built  # with no cluster left to read the corpus

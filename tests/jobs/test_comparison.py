@@ -1,3 +1,4 @@
+import json
 from types import SimpleNamespace
 
 import numpy as np
@@ -69,7 +70,7 @@ def web(tmp_path_factory):
 def test_each_of_the_papers_experiments_plans_at_the_small_size_and_loads_at_the_full_one(name, web):
     corpus = f"data.sources.0.path={web[0]}"
     small = load_recipe(name, [corpus, "size=cpu"])
-    plans = plans_of(small, web[1])
+    plans = plans_of(small, web[1], [name for name in small.compare.arms if name != "iclm"])  # which is slow
     assert all(plan.steps <= 400 and not plan.ledger.repeated for [plan] in plans.values())
     for size, fits in ((small, lambda count: count < 2e6), (load_recipe(name, [corpus]), lambda count: count > 1e8)):
         recipes = [recipe for [recipe] in arm_recipes(size).values()]
@@ -94,6 +95,57 @@ def test_the_time_to_reach_a_loss_is_interpolated():
     assert [arm.to_reach(loss) for loss in (6, 3.5, 3, 2.9)] == [(100, 1), (250, 3), (300, 4), None]
 
 
+@pytest.mark.parametrize("seeds", [3, 8])
+def test_all_intervals_hold_together_95_percent_of_the_time_even_if_one_arm_is_noisy(seeds):
+    rng, noise = np.random.default_rng(0), np.array([1, 1, 1, 1, 1, 4])[:, None]
+    trials = rng.normal(size=(400, 1, seeds)) * 10 + rng.normal(size=(400, 6, seeds)) * noise
+
+    def coverage(among):
+        gaps = ([difference(arm, losses[0], among) for arm in losses[1:]] for losses in trials)
+        return np.mean([all(abs(gap.mean) <= gap.margin for gap in own) for own in gaps])
+
+    assert 0.93 < coverage(5) < 0.985
+    assert coverage(1) < 0.88
+
+
+def test_the_seeds_that_it_asks_for_would_just_settle_the_verdict():
+    def gaps(seeds):
+        return 1 + stats.zscore(np.arange(seeds), ddof=1)
+
+    more = difference(gaps(3), 0, 4).more_seeds
+    assert difference(gaps(3 + more), 0, 4).margin < 1 < difference(gaps(2 + more), 0, 4).margin
+
+
+def test_a_poor_design_is_warned_of_before_training_and_the_mix_can_be_held(corpus, site):
+    def summary(seeds, **changes):
+        recipe = recipe_for(*corpus.iterdir(), data__holdout=0.1, layout__min_length=128, **changes)
+        with pipeline(site, spawn=False) as stages:
+            return design(recipe, arm_recipes(recipe, ["decompose", "concat"], seeds), stages).summary(site)
+
+    poor = summary(2, schedule__steps=20)
+    assert (poor["runs"], poor["tokens"]) == (4, 4 * 20 * 1024)
+    assert poor["flops"] == pytest.approx(6 * 393_000 * poor["tokens"], rel=0.15)  # the embedding costs none
+    for warning, cause in zip(poor["warnings"], ["4 of its longest", "20 steps", "3 seeds", "mixes"], strict=True):
+        assert cause in warning
+    sound = {"schedule__steps": 100, "schedule__tokens_per_step": 2048, "schedule__max_repeats": 99}
+    assert summary(3, **sound, compare__same_mix=True)["warnings"] == []
+    assert not (site.workspace / "runs").exists()
+
+
+def test_matching_by_time_gives_each_arm_the_steps_that_its_pilot_allows(corpus, site):
+    recipe = recipe_for(corpus, data__holdout=0.1, schedule__steps=40, compare__match="time")
+    with pipeline(site, spawn=False) as stages:
+        planned = design(recipe, arm_recipes(recipe, ["decompose", "concat"], 2), stages)
+        pilots = planned.pilots(stages).start(stages)
+        for arm, name in pilots.in_order():
+            run, speed = Run.load(stages.store, name), {"decompose": 1, "concat": 2}[arm]
+            lengths = Plan.load(stages.store, run.plan).lengths.tolist()
+            steps = [{"step": n, "length": own, "seconds": speed if n else 99} for n, own in enumerate(lengths)]
+            write(run.folder(site) / "metrics.jsonl", "".join(f"{json.dumps(own)}\n" for own in steps))
+        summary = planned.in_equal_time(pilots, stages).summary(site)
+    assert (summary["steps"], summary["seconds"]) == ({"decompose": 80, "concat": 40}, 4 * 80)
+
+
 def test_the_verdict_tells_a_difference_from_noise_and_finds_the_strongest_rival():
     def arm(kind, seconds, *losses):
         runs = [SimpleNamespace(plan=SimpleNamespace(kind=kind))]
@@ -114,7 +166,9 @@ def test_the_verdict_tells_a_difference_from_noise_and_finds_the_strongest_rival
         "decompose is within noise of best-fit",
     ]
     first = next(verdict(arms, "concat"))
-    assert first.endswith("(-0.1000 ± 0.0248). It took 0.50 times as long to train (0.45 to 0.54 by seed).")
+    assert "; 100 seeds would not settle" in list(verdict(arms, "concat"))[-1]
+    # Five pairs could have had a verdict, so the t is that of 99% with two degrees of freedom: 9.925.
+    assert first.endswith("(-0.1000 ± 0.0573). It took 0.50 times as long to train (0.45 to 0.54 by seed).")
 
 
 def test_arms_of_different_lengths_are_reported_on_the_positions_that_all_reach(corpus, site):

@@ -1,5 +1,7 @@
 """Registering against MLflow's real store, with the answer to one request lost."""
 
+import shutil
+
 import mlflow
 import pytest
 from mlflow import MlflowClient
@@ -62,3 +64,24 @@ def test_an_older_run_does_not_take_the_alias_back_and_a_promoted_copy_is_left_a
     assert register("both", "run-1").name == "both"
     assert versions(url, "both") == ([1, 2], 2)
     assert MlflowClient(url, url).get_model_version("production", "1")
+
+
+def test_scores_still_attach_after_promotion_under_any_name(register, url):
+    first = register("promoted", "run-1")
+    for name in ("promoted", "elsewhere"):
+        MlflowClient(url, url).copy_model_version("models:/promoted/1", name)
+    (tracked := TrackedRun.open(url, "promoted", "run-1")).log_metrics({"scores/quiz": 0.5}, 7)
+    registry.attach_scores(tracked, register("promoted", "run-1"), ["scores/quiz"])
+    assert versions(url, "promoted") == ([1, 2], 1)
+    assert tracked.client.get_model_version("promoted", first.version).tags["scores/quiz"] == "0.5"
+
+
+def test_the_registry_and_the_experiments_may_lie_elsewhere(register, url, tmp_path, monkeypatch):
+    shutil.copy(url.removeprefix("sqlite:///"), tmp_path / "registry.db")  # with its tables made
+    monkeypatch.setenv("MLFLOW_REGISTRY_URI", other := f"sqlite:///{tmp_path}/registry.db")
+    monkeypatch.setenv("DDPIPE_MLFLOW_FOLDER", "/Users/team")
+    monkeypatch.setenv("DDPIPE_MLFLOW_MODEL_PREFIX", "main.models.")
+    register("apart", "run-1")
+    assert versions(other, "main.models.apart") == ([1], 1)
+    assert not MlflowClient(url, url).search_registered_models("name LIKE '%apart'")
+    assert MlflowClient(url, url).get_experiment_by_name("/Users/team/apart")
