@@ -88,6 +88,7 @@ def main(corpus: Path, tokenizer: Path, copies: int, scratch: Path) -> None:
         return show(name, usage, tokens)
 
     bare = peer(f"bare loop, {copies} copies", "-c", BARE_LOOP, "all")
+    bare_start = measure(sys.executable, "-c", BARE_LOOP, "nearly-empty", tokenizer, cwd=scratch).cpu
     full, tokens = ddpipe(f"ddpipe, {copies} copies", "all", "full")
     stored = sum(path.stat().st_size for path in (scratch / "full").rglob("*") if path.is_file())
     ddpipe("  again, with nothing new", "all", "full")
@@ -101,7 +102,7 @@ def main(corpus: Path, tokenizer: Path, copies: int, scratch: Path) -> None:
     print(
         f"\nAgainst datatrove: {tokens / full.cpu / datatrove:.1f}x; on 0.23: {one_tokens / old.cpu / datatrove:.2f}x"
     )
-    print(f"Of the bare loop: {tokens / full.cpu / bare:.0%}")
+    print(f"Of the bare loop, less its start-up of {bare_start:.1f} s: {(tokens / bare - bare_start) / full.cpu:.0%}")
     print(f"Stored: {stored / tokens:.3f} bytes a token")
     print(f"Start-up aside, 1 copy is {(one.cpu - start_up.cpu) / (full.cpu - start_up.cpu):.1%} of the work")
 

@@ -47,6 +47,7 @@ def show(key: str, data: Any, description: str, kind: str = "markdown") -> None:
 
 
 def show_link(client: SyncPrefectClient, flow_run: UUID, url: str) -> None:
+    log.info("MLflow: %s", url)  # a click on the card only opens the artifact, and one on the log opens MLflow
     text = f"[Open this run in MLflow]({redact(url)})"
     artifact = ArtifactCreate(key="mlflow-run", type="markdown", data=text, description=text, flow_run_id=flow_run)
     patiently(lambda: client.create_artifact(artifact))

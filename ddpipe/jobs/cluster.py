@@ -23,7 +23,8 @@ _START_UP = 4  # seconds: less work than this is done sooner in this process
 _TRIVIAL = 1
 _QUIET_WORKERS: dict[str, Any] = {
     # Dask's own value makes malloc hand back, and fault in again, every batch's memory.
-    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**28,
+    "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 2**25,
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.interval": "500ms",
     "distributed.admin.tick.limit": "1h",

@@ -205,6 +205,7 @@ class Choice(NamedTuple):
     tokens_per_step: int
     steps: int | None
     holdout: float
+    mixture: dict[int, int] | None = None
 
 
 def suggest_recipe(
@@ -280,14 +281,25 @@ def choose(lengths: Array, counts: Array, gpus: list[int]) -> Choice:
     # A document loses half of min_length on average, which should be a small part of it.
     shortest = min(256, max(1, longest // 8), _power_below(tokens / counts.sum() / 4))
     step = max(step, longest * (_power_below(len(gpus)) if tokens > 10**7 else 1))
+    steps = _CPU_TOKENS // step if not gpus and tokens > 3 * _CPU_TOKENS else None
+    mixture = _mostly_short(lengths, counts, longest, steps * step) if steps else None
     return Choice(
         preset=preset,
-        min_length=shortest,
+        mixture=mixture,
+        min_length=min(mixture or [shortest]),
         max_length=longest,
         tokens_per_step=step,
-        steps=_CPU_TOKENS // step if not gpus and tokens > 3 * _CPU_TOKENS else None,
+        steps=steps,
         holdout=float(f"{min(0.1, max(0.005, 200 / counts.sum())):.1g}"),
     )
+
+
+def _mostly_short(lengths: Array, counts: Array, longest: int, budget: int) -> dict[int, int] | None:
+    """The mixture that won at equal time (benchmarks/layouts.py), if the documents' ends can surely supply it."""
+    mixture = {longest >> bit: 1 + (bit > 1) for bit in reversed(range(6)) if longest >> bit}
+    sizes = lengths.astype(np.int64)
+    supply = {length: counts @ (sizes & (-length if length == longest else length)) for length in mixture}
+    return mixture if all(supply[n] > 1.4 * budget * own / sum(mixture.values()) for n, own in mixture.items()) else None
 
 
 _LONG_DOCUMENTS = 20
