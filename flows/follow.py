@@ -57,7 +57,9 @@ def run_and_follow(
                 raise
             if not (earlier := flow_run.labels.get(flow_runs.YIELDED_TO)):
                 return _completed(flow_run)
-            log.info("This recipe is running already; following %s first.", flow_runs.link(UUID(str(earlier))))
+            log.info(
+                "This recipe is running already, or paused; following %s first.", flow_runs.link(UUID(str(earlier)))
+            )
             follow(client, UUID(str(earlier)), progress)
 
 
@@ -157,7 +159,7 @@ def train_on_gpu(run: Run, site: SiteFlags, mlflow_parent: str | None = None, ex
             published = parameters["publish"] and Outcome.find(Store.of(site.here()), run)
             return published if isinstance(published, Outcome) else publish_run(run, site, mlflow_parent, export)
         if state.is_cancelled():
-            raise Ended(Cancelled(message=f"The training of {run.name} was cancelled."))
+            raise Ended(Cancelled(message=f"The training of {run.name} was cancelled. {state.message or ''}".strip()))
         if state.is_failed():
             raise UserError(state.message)
         if attempt < retries:

@@ -63,19 +63,20 @@ def prepare(recipe: Recipe, site: SiteFlags = SiteFlags(), fresh: bool = False) 
 
 
 def _earlier_run(recipe: Recipe, store: Store) -> FlowRun | None:
-    """A flow run of this recipe on this store that started first, and is still going.
+    """A flow run of this recipe on this store that started first, and is still going or paused.
 
     A deployment's concurrency limit would miss runs from the terminal, and its lease would end
     a run whenever the server is away for some minutes.
     """
     client, mine = current()
-    going = [run for run in flow_runs.find(client, "RUNNING", "CANCELLING") if run.flow_id == mine.flow_id]
-    for other in sorted(going, key=lambda run: (run.start_time or run.created, run.id)):
+    going = [run for run in flow_runs.find(client, "RUNNING", "CANCELLING", "PAUSED") if run.flow_id == mine.flow_id]
+    for other in sorted(going, key=lambda run: (run.state.timestamp if run.state else run.created, run.id)):
         if other.id == mine.id:
             break
         with suppress(ValidationError):  # parameters from another version of ddpipe
             key = Recipe.model_validate(other.parameters["recipe"]).key
             address = Store.of(SiteFlags.model_validate(other.parameters.get("site")).here()).address
-            if (key, address) == (recipe.key, store.address) and not flow_runs.known_dead(other):
+            paused = other.state and other.state.is_paused()
+            if (key, address) == (recipe.key, store.address) and (paused or not flow_runs.known_dead(other)):
                 return other
     return None

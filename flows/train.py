@@ -15,6 +15,7 @@ from ddpipe.flows.evaluate import evaluate, load_run
 from ddpipe.flows.site import SiteFlags
 from ddpipe.flows.supervision import current, named, patiently, stage, supervised
 from ddpipe.flows.tracked import check_tracking, open_tracked, take_up
+from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.schedule.plan import Plan
 from ddpipe.services import flow_runs
 from ddpipe.store.files import Store
@@ -50,7 +51,7 @@ def train(
     record = load_run(store, run)
     if record.recipe.eval.tasks:
         stage("check tasks", lambda: check_tasks(record.recipe.eval, here))
-    if not record.finished:
+    if not record.finished and not Checkpoints(record, here).steps():  # MLflow stops no training that has begun
         check_tracking(url, record.recipe.name, export)
 
     def connect() -> "TrackedRun":

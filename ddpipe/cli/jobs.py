@@ -84,9 +84,8 @@ def summarize(flow_run: "FlowRun", site: "Site", found: "Services", seconds: flo
         raise UserError(f"{store.path(run.key)} lacks the outcome of {flow_runs.link(flow_run.id)}. Run again.")
     folder = run.folder(site)
     if store.remote:  # the trainer may have been on another machine
-        store.download(f"{run.key}/{REPORT}", folder / REPORT)
-        if not (folder / METRICS).exists():
-            store.download(f"{run.key}/{METRICS}", folder / METRICS)
+        for name in (REPORT, METRICS):
+            store.download(f"{run.key}/{name}", folder / name)
     checkpoint = folder / outcome.checkpoint
     idle = flow_run.state_name != "Completed"
     result = {
@@ -146,6 +145,8 @@ def compare(
     if dry_run:
         with progress() as update, pipeline(site, update) as stages:
             cost = design(recipe, recipes, stages).announce(site)
+        if recipe.compare.match == "time":
+            typer.echo("These are equal steps. The pilots will give the faster arms more of them.", err=True)
         return emit(as_json, cost, table(["Arm", "Steps"], cost["steps"].items()))
     with flow_services(site) as found, progress() as update:
         from ddpipe.flows.compare import LABEL

@@ -41,7 +41,7 @@ class Cluster:
         """With `always`, even small jobs go to Dask. Without `spawn`, no process is started."""
         self.site, self.always, self.spawn = site, always, spawn
         self._client: Any = None
-        self._stack, self._has_worked, self._said = ExitStack(), False, set[str]()
+        self._stack, self._said = ExitStack(), set[str]()
 
     def __enter__(self) -> Self:
         return self
@@ -96,17 +96,15 @@ class Cluster:
 
         client = self._client = self._client or self._connect(len(items))
         waiting, running = enumerate(items), dict[Any, int]()
-        threads, staffed, checked = 0, time.monotonic(), 0.0
+        threads, staffed, checked, has_worked = 0, time.monotonic(), 0.0, False  # it may shrink to none between stages
         while True:
             if time.monotonic() - checked > 2:
                 threads, checked = self._threads(), time.monotonic()
                 staffed = checked if threads else staffed
-                self._has_worked |= threads > 0
-                patience = PATIENCE if self._has_worked or not self.site.dask_address else self.site.dask_wait
+                has_worked |= threads > 0
+                patience = PATIENCE if has_worked or not self.site.dask_address else self.site.dask_wait
                 if checked - staffed > patience:
-                    raise self._gone(
-                        f"has had no workers for {patience} seconds" + " (--dask-wait)" * (not self._has_worked)
-                    )
+                    raise self._gone(f"has had no workers for {patience} seconds" + " (--dask-wait)" * (not has_worked))
                 if checked - staffed > 10:
                     self._warn(f"Waiting up to {patience} seconds for a Dask worker.")
             # A window of futures keeps the scheduler light, however many units there are.

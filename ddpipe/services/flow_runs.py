@@ -1,6 +1,7 @@
 """Questions about ddpipe's flow runs, and the sign of life that each gives."""
 
 import functools
+import json
 import os
 import re
 import socket
@@ -36,7 +37,7 @@ YIELDED_TO = "ddpipe.yielded_to"
 _PAGE = 200
 
 
-UNANSWERED = httpx.HTTPError, ObjectNotFound
+UNANSWERED = httpx.HTTPError, ObjectNotFound, json.JSONDecodeError
 """What Prefect's client raises for a server, or a proxy, that gives no result."""
 
 
@@ -49,7 +50,7 @@ def is_deleted(error: BaseException) -> bool:
     if (response := response_of(error)) is not None and response.status_code == 404:
         with suppress(ValueError, AttributeError, TypeError):
             about = response.json().get("detail") or response.json().get("exception_message")
-            return bool(re.search(r"(?i)(flow|task).?run|deployment", about))
+            return bool(re.search(r"(?i)(flow.?run|task|deployment)\b[^/]*not found", about))
     return False
 
 
@@ -149,7 +150,7 @@ def known_dead(run: FlowRun) -> bool:
 def lives(run: FlowRun) -> bool | None:
     """Whether a run's process is there. None if it is on another machine, where only its silence tells."""
     machine, _, rest = str(run.labels.get(PROCESS, "")).partition(" ")
-    earlier = run.state and run.state.is_running() and run.labels.get(STATE, str(run.state_id)) != str(run.state_id)
+    earlier = run.state and run.state.is_running() and run.labels.get(STATE) != str(run.state_id)
     if machine != _machine() or earlier:
         return None
     pid, birth = map(int, rest.split())

@@ -42,6 +42,7 @@ class Listing(BaseModel):
     """The process whose services are ready."""
     urls: dict[str, str] = {}
     queue: str | None = None
+    pools: tuple[str, str] = ("cpu", "gpu")
 
 
 def _try_lock(file: IO[str]) -> bool:
@@ -122,6 +123,11 @@ def services(
 
         served = shared is not None and shared.urls["prefect"] == without_login(found.urls["prefect"])
         if purpose != "manage":
+            if served and listing.pools != (site.cpu_pool, site.gpu_pool):
+                raise UserError(
+                    "this workspace's workers serve the pools {!r} and {!r}. ".format(*listing.pools)
+                    + "Give those as --cpu-pool and --gpu-pool, or use another --workspace."
+                )
             if not served:
                 _start_workers(supervisor, site, found, purpose, everywhere="prefect" not in given)
             known = len(supervisor.workers) == 2 or (served and "mlflow" not in given)
@@ -137,7 +143,8 @@ def services(
             stack.callback(store.save, LISTING, Listing(ports=listing.ports))
             if purpose != "manage":
                 urls = {server: without_login(url) for server, url in found.urls.items()}
-                ready = Listing(ports=listing.ports, owner=os.getpid(), urls=urls, queue=found.queue)
+                pools = site.cpu_pool, site.gpu_pool
+                ready = Listing(ports=listing.ports, owner=os.getpid(), urls=urls, queue=found.queue, pools=pools)
                 store.save(LISTING, ready)
         try:
             yield found

@@ -5,6 +5,7 @@ expects heartbeats would take a server's own downtime for the death of every run
 """
 
 import logging
+import math
 import os
 import threading
 from collections.abc import Callable
@@ -25,9 +26,8 @@ from ddpipe.services.pools import pool_name
 log = logging.getLogger(__name__)
 
 ROUND_SECONDS = 5
-PATIENCE = 24
-"""Rounds without a heartbeat, after which a run on another machine counts as dead."""
-
+SILENT_MINUTES = 2
+"""Without a heartbeat, after which a run on another machine counts as dead."""
 PENDING_HOURS = 24
 
 NOTIFIED = "ddpipe.notified"
@@ -35,8 +35,9 @@ SETTLED = "ddpipe.settled"
 
 
 class Watchdog:
-    def __init__(self, patience: int = PATIENCE) -> None:
-        self.patience = patience
+    def __init__(self, patience: int | None = None) -> None:
+        minutes = float(os.environ.get("DDPIPE_SILENT_MINUTES") or SILENT_MINUTES)
+        self.patience = patience or math.ceil(60 * minutes / ROUND_SECONDS)
         self._silence: dict[UUID, tuple[object, int]] = {}
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
@@ -54,7 +55,7 @@ class Watchdog:
         last = False
         while not last:  # one more round after the stop, for the flows that it ended
             last = self._stopping.wait(ROUND_SECONDS)
-            self._attempt(self.mark_dead, skip_scheduled, cancel_orphans, report_ends)
+            self._attempt(self.mark_dead, skip_scheduled, cancel_orphans, release_cancelled, report_ends)
 
     def _attempt(self, *duties: Callable[[SyncPrefectClient], None]) -> None:
         with get_client(sync_client=True) as client:
@@ -98,7 +99,7 @@ def _never_starts(client: SyncPrefectClient, run: FlowRun, rounds: int) -> str |
     hours = float(os.environ.get("DDPIPE_PENDING_HOURS") or PENDING_HOURS)
     return (
         f"It did not start in {hours:g} hours (DDPIPE_PENDING_HOURS)."
-        if rounds * ROUND_SECONDS > 3600 * hours
+        if rounds * ROUND_SECONDS > 3600 * hours and _is_ours(run)
         else None
     )
 
@@ -108,7 +109,7 @@ def skip_scheduled(client: SyncPrefectClient) -> None:
     now = datetime.now(UTC)
     soon = {"before_": now + timedelta(seconds=2 * ROUND_SECONDS)}  # or the worker would be there first
     runs = [run for run in flow_runs.find(client, "SCHEDULED", expected_start_time=soon) if run.auto_scheduled]
-    busy = {run.deployment_id for run in flow_runs.find(client, "PENDING", "RUNNING")} if runs else set()
+    busy = {run.deployment_id for run in flow_runs.find(client, "PENDING", "RUNNING", "PAUSED")} if runs else set()
     has_later: set[UUID | None] = set()
     for run in sorted(runs, key=lambda run: run.expected_start_time or now, reverse=True):
         if run.deployment_id in has_later:
@@ -132,18 +133,34 @@ def _has_ended_before(client: SyncPrefectClient, run: FlowRun) -> bool:
     return any(state.is_final() for state in client.read_flow_run_states(run.id))
 
 
+def release_cancelled(client: SyncPrefectClient) -> None:
+    """Prefect cancels whatever runs under a cancelled flow run. Parted from it, a training can be retried."""
+    for run in flow_runs.find(client, "CANCELLED", parent_task_run_id={"is_null_": False}, end_time=_recently()):
+        parent = flow_runs.parent_of(client, run) if run.deployment_id and _is_ours(run) else None
+        if run.parent_task_run_id and parent and parent.state and parent.state.is_cancelled():
+            client.delete_task_run(run.parent_task_run_id)
+
+
+def _recently() -> dict[str, datetime]:
+    return {"after_": datetime.now(UTC) - timedelta(days=3)}
+
+
+def _is_ours(run: FlowRun) -> bool:
+    """Another team's pools have their own watchdog, with its own settings."""
+    return run.work_pool_name in (pool_name("cpu"), pool_name("gpu"), None)
+
+
 def report_ends(client: SyncPrefectClient) -> None:
     """Tell the webhook and MLflow of runs that ended badly, once for each such end."""
-    recent = {"after_": datetime.now(UTC) - timedelta(days=3)}
+    recent = _recently()
     runs = flow_runs.find(client, "FAILED", "CRASHED", end_time=recent)
     for run in runs:
         # A child's failure is its parent's to retry or report.
-        ours = run.work_pool_name in (pool_name("cpu"), pool_name("gpu"), None)
-        if ours and not run.parent_task_run_id and os.environ.get("DDPIPE_WEBHOOK_URL"):
+        if _is_ours(run) and not run.parent_task_run_id and os.environ.get("DDPIPE_WEBHOOK_URL"):
             _once(client, run, NOTIFIED, _notify)
     cancelled = {"name": {"any_": ["Cancelled"]}}
     for run in runs + flow_runs.find(client, end_time=recent, state=cancelled) + flow_runs.find(client, "PAUSED"):
-        if "run" in run.parameters:
+        if "run" in run.parameters and (_is_ours(run) or _mlflow_given(run)):
             _once(client, run, SETTLED, _settle)
 
 
@@ -169,10 +186,13 @@ def _notify(run: FlowRun) -> None:
         log.warning("The webhook refused the message with status %s.", response.status_code)
 
 
+def _mlflow_given(run: FlowRun) -> str | None:
+    return (run.parameters.get("site") or {}).get("mlflow_url")
+
+
 def _settle(run: FlowRun) -> None:
     from ddpipe.tracking.runs import close_abandoned
 
     assert run.state
-    url = (run.parameters.get("site") or {}).get("mlflow_url") or os.environ.get("MLFLOW_TRACKING_URI")
-    if url:
+    if url := _mlflow_given(run) or os.environ.get("MLFLOW_TRACKING_URI"):
         close_abandoned(url, str(run.id), "KILLED" if run.state.is_cancelled() or run.state.is_paused() else "FAILED")

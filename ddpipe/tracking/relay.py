@@ -51,6 +51,9 @@ class Relay:
             if self._tracked is None:
                 tracked = self._connect()
                 self._sent = {name: metric.step for name, metric in tracked.latest().items()}
+                lengths = [name.partition("/")[2] for name in self._sent if name.startswith("loss_by_bucket/")]
+                if any(len(length) < self._digits for length in lengths):  # it was begun without the zeros
+                    self._digits = 0
                 for name, markers, _ in _FILES:
                     self._sent[name] = max(
                         (at for key, at in self._sent.items() if key.startswith(markers)), default=-1

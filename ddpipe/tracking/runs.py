@@ -117,7 +117,9 @@ def is_outage(error: BaseException) -> bool:
     """Whether waiting may help, as it will not when the server has refused something."""
     if (status := status_of(error)) is not None:
         return status >= 500 or status in (408, 429)
-    return isinstance(error, MlflowException) or type(error).__module__.startswith(("requests", "urllib3"))
+    kinds = [f"{kind.__module__}.{kind.__name__}" for kind in type(error).__mro__]
+    network = "requests.", "urllib3.", "botocore.exceptions.ConnectionError", "botocore.exceptions.HTTPClientError"
+    return isinstance(error, MlflowException) or any(kind.startswith(network) for kind in kinds)
 
 
 def registry_url(url: str) -> str:

@@ -132,12 +132,13 @@ class Servers:
     def artifacts(self, flow_run):
         return self.prefect("artifacts/filter", artifacts={"flow_run_id": {"any_": [flow_run["id"]]}})
 
-    def tracked(self, name):
-        """The runs in a recipe's experiment, oldest first."""
+    def tracked(self, name, trials=False):
+        """The runs in a recipe's experiment, oldest first. Those that try the server are there for a moment."""
         experiments = self.mlflow("experiments/search", max_results=100)["experiments"]
         wanted = {"experiment_ids": [item["experiment_id"] for item in experiments if item["name"] == name]}
         response = httpx.post(f"{self.mlflow_url}/api/2.0/mlflow/runs/search", json=wanted, auth=self.auth, timeout=120)
-        return response.raise_for_status().json().get("runs", [])[::-1]
+        runs = response.raise_for_status().json().get("runs", [])[::-1]
+        return [run for run in runs if trials or not run["info"]["run_name"].startswith("trial-")]
 
     def statuses(self, name):
         return [run["info"]["status"] for run in self.tracked(name)]

@@ -73,7 +73,7 @@ def test_a_run_that_is_cancelled_interrupted_or_killed_shows_it_and_resumes(up, 
 
 
 def test_pause_frees_the_gpus_and_resume_or_retry_goes_on(up, tmp_path, corpus):
-    name, steps = "paused", 1200
+    name, steps = "paused", 1000
 
     def ask(flow, action="set_state", **body):
         up.prefect(f"flow_runs/{up.flow_runs(flow, name)[-1]['id']}/{action}", **body)
@@ -99,8 +99,9 @@ def test_pause_frees_the_gpus_and_resume_or_retry_goes_on(up, tmp_path, corpus):
     logs = [line["message"] for line in up.prefect("logs/filter", logs={"flow_run_id": {"any_": [cancelled]}})]
     assert not [line for line in logs if "Traceback" in line or "NoneType" in line]
 
+    eventually(lambda: not up.flow_runs("train", name)[-1]["parent_task_run_id"], 60)
     ask("train", state={"type": "SCHEDULED", "name": "AwaitingRetry"})
-    eventually(lambda: up.states("train", name)[-1] in ("Completed", "Crashed", "Failed"))
+    eventually(lambda: up.states("train", name)[-1] in ("Completed", "Crashed", "Failed", "Cancelled"))
     assert up.states("train", name) == ["Cancelled", "Completed"]
     check_every_step_arrived_once(up, name, {"mlflow_run_id": up.tracked(name)[0]["info"]["run_id"]}, steps)
     assert up.mlflow("registered-models/alias", name=name, alias="newest")
@@ -237,6 +238,11 @@ def test_a_second_up_is_refused(up):
     assert done.returncode == 2
     assert up.mlflow_url in done.stderr
     assert httpx.get(f"{up.mlflow_url}/health").is_success
+
+
+def test_pools_that_this_workspace_does_not_serve_are_refused(up, tmp_path, corpus):
+    done = ddpipe("run", write_recipe(tmp_path, "lost", corpus), "--workspace", up.workspace, "--gpu-pool", "other")
+    assert (done.returncode, "serve the pools 'cpu' and 'gpu'" in done.stderr) == (2, True)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

@@ -30,10 +30,12 @@ def test_run_trains_and_up_shows_it(tmp_path, corpus, site):
         check_mlflow(servers, result, logged_steps(site.workspace, "whole"))
         check_closed_to_others(servers, command)
 
+        summary = ddpipe("run", recipe, *flags).stdout
+        assert all(part in summary for part in ("Loss at step 0 ", "Loss at step 11 ", "Sample", result["report"]))
         again = ddpipe_json("run", recipe, *flags)
         assert again["nothing_to_do"]
         assert again["mlflow_run_id"] == result["mlflow_run_id"]
-        assert servers.states("prepare", "whole") == ["Completed", "Nothing to do"]
+        assert servers.states("prepare", "whole") == ["Completed", "Nothing to do", "Nothing to do"]
         assert servers.states("train", "whole") == ["Completed"]
 
         broken = ddpipe("run", recipe, "--set", "data.sources.0.text_field=body", *flags)

@@ -29,7 +29,7 @@ def test_what_mlflow_would_refuse_is_found_beforehand(request_part, status, mess
         pytest.raises(UserError, match=message),
     ):
         try_server(front.url, "tried", export=True)
-    assert up.tracked("tried") == []
+    assert up.tracked("tried", trials=True) == []
 
 
 def test_an_absent_mlflow_stops_nothing_and_artifacts_on_s3_need_the_extra(up, s3, monkeypatch):
