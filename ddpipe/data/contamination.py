@@ -158,8 +158,9 @@ class _Example(NamedTuple):
 
     def anchors(self) -> Iterator[bytes]:
         """Spread over it. A label may stand between two lines, so an anchor lies within one where it can."""
-        long = [line for line in self.lines if len(line) >= _SEED + _STRIDE - 1] or [b"".join(self.lines)]
-        for line in sorted(long, key=len)[-2:]:
+        long = sorted((line for line in self.lines if len(line) >= _SEED + _STRIDE - 1), key=len)[-2:]
+        *question, answer = self.lines
+        for line in long or [b"".join([*question, label, answer]) for label in (b"", b"a", b"answer")]:
             count = min(_ANCHORS, len(line) // _ANCHOR)
             starts = [at * (len(line) - _ANCHOR) // (count - 1) for at in range(count)] if count > 1 else [0]
             yield from (line[start : start + _ANCHOR] for start in starts)

@@ -89,6 +89,7 @@ def new_documents(
         if kept[number]:
             sources.setdefault(source, []).extend(kept[number])
     fresh = Snapshot.of(snapshot.tokenizer, sources)
+    fresh.revisions = snapshot.revisions
     fresh.save(store)
     return fresh
 

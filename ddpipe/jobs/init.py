@@ -299,7 +299,9 @@ def _mostly_short(lengths: Array, counts: Array, longest: int, budget: int) -> d
     mixture = {longest >> bit: 1 + (bit > 1) for bit in reversed(range(6)) if longest >> bit}
     sizes = lengths.astype(np.int64)
     supply = {length: counts @ (sizes & (-length if length == longest else length)) for length in mixture}
-    return mixture if all(supply[n] > 1.4 * budget * own / sum(mixture.values()) for n, own in mixture.items()) else None
+    return (
+        mixture if all(supply[n] > 1.4 * budget * own / sum(mixture.values()) for n, own in mixture.items()) else None
+    )
 
 
 _LONG_DOCUMENTS = 20

@@ -176,6 +176,8 @@ class Pipeline:
                 return Choice(last, f"{new.tokens:,} tokens are new since {last.name}; {needed:,} are needed.")
         if not continuing:
             return self._start(recipe, corpus)
+        if joined := [source.name for source in recipe.data.sources if source.group_by]:
+            log.warning(f"A group of {joined[0]} that has gained records is a new document, with its old text too.")
         origin = origin_in(self.store, self._mended(last))
         self.histograms(new)
         layout = self.layout(recipe, new, origin.ancestors, corpus)

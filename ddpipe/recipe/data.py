@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
+from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from ddpipe.recipe.ids import make_id
-from ddpipe.recipe.values import Name, Positive, Settings
+from ddpipe.recipe.values import Name, Positive, Settings, parse_count
 
 HUB_TOKENIZER = "EleutherAI/pythia-70m"
 
@@ -65,6 +66,10 @@ class Source(Settings):
     @field_validator("where")
     @classmethod
     def _conditions(cls, where: dict[str, Any]) -> dict[str, Any]:
+        where = {
+            field: {end: _as_number(own) for end, own in wanted.items()} if isinstance(wanted, dict) else wanted
+            for field, wanted in where.items()
+        }
         for field, wanted in where.items():
             if not _is_condition(wanted):
                 raise ValueError(
@@ -91,6 +96,15 @@ class Source(Settings):
     def fields(self) -> list[str]:
         """Those that are read besides the text."""
         return list(dict.fromkeys([*self.where, *filter(None, [self.group_by, self.order_by])]))
+
+
+def _as_number(end: Any) -> Any:
+    """YAML leaves 1e3, 1k and 1_000 as texts. Bare digits in quotes stay one, as a year that dates start with."""
+    if isinstance(end, str) and re.fullmatch(r"[-+]?[\d.]+([eE][-+]?\d+|[_^]\d[\d_]*|[a-zA-Z])", end):
+        for parse in (parse_count, float):
+            with suppress(ValueError):
+                return parse(end)
+    return end
 
 
 def _is_condition(wanted: Any) -> bool:

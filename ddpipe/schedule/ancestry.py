@@ -154,7 +154,10 @@ def used_spans(
 def _used_by(store: Store, ancestor: Ancestor, snapshot: Snapshot, corpus: Snapshot, cluster: Mapper) -> Used:
     theirs, claims = _claims(store, ancestor)
     then, now, wanted = ({shard.id: shard for shard in own.shards} for own in (theirs, corpus, snapshot))
-    added = [shard for id, shard in wanted.items() if id not in then]
+    # Where the ancestor dropped a copy, the branch may keep that one, so such shards are searched like new ones.
+    groups = Layout.load(store, Plan.load(store, ancestor.plan).layout).groups
+    copies = {theirs.shards[number].id for own in groups if any(own.index.duplicate) for number in own.shards}
+    added = [shard for id, shard in wanted.items() if id not in then or id in copies]
     # New documents are known to be no copies of those that the corpus still has.
     sought = (then.keys() if snapshot.id == corpus.id else then.keys() - now.keys()) if added else set()
     claims = [claim for claim in claims if any(own.id in wanted or own.id in sought for own in claim.shards)]
@@ -173,7 +176,9 @@ def _used_by(store: Store, ancestor: Ancestor, snapshot: Snapshot, corpus: Snaps
         jobs = [(then[id], marks[id]) for id in sorted(sought)]
         matches = np.unique(np.concatenate([own for _, own in cluster.map(among, jobs, len(jobs) / 100)], 1), axis=1)
         work = functools.partial(_find_again, moved=matches, store=store)
-        used.spans |= {batch[at].id: [id] for at, id in cluster.map(work, batch, len(batch) / 50) if id}
+        for at, id in cluster.map(work, batch, len(batch) / 50):
+            if id:
+                used.spans.setdefault(batch[at].id, []).append(id)
     return used
 
 

@@ -200,3 +200,28 @@ def test_sorted_texts_are_needed_again_only_when_the_source_changes_and_damage_i
         prepare(recipe, site)
     verify(site, silent)
     assert documents(site, tmp_path / "c", group_by="thread") == first
+
+
+@pytest.mark.parametrize(
+    ("where", "kept"),
+    [
+        ({"size": {"min": "1e3"}}, ["B."]),
+        ({"size": {"min": 100, "max": "1k"}}, ["A."]),
+        ({"size": {"max": "1_000"}}, ["A."]),
+        ({"score": {"min": 0.7}}, ["A."]),
+        ({"score": 0.7}, ["A."]),
+        ({"time": {"min": "2024-01-01 10:00"}}, ["B."]),
+        ({"spaced": {"min": "2024-01-01T10:00"}}, ["B."]),
+    ],
+)
+def test_numbers_and_times_match_however_they_are_spelt(where, kept, tmp_path, site):
+    times = ["2024-01-01 09:00:00", "2024-01-01 11:00:00"]
+    columns = {"text": ["A.", "B."], "size": [200, 10_000], "score": pa.array([0.7, 0.1], pa.float32())}
+    columns |= {"time": pa.array(times).cast(pa.timestamp("s")), "spaced": times}
+    parquet.write_table(pa.table(columns), path := tmp_path / "a.parquet")
+    assert documents(site, path, where=where) == documents(site, saved(tmp_path, "jsonl", [{"text": kept[0]}], "b"))
+
+
+def test_an_empty_value_joins_nothing(tmp_path, site):
+    records = [{"text": f"Text {at}.", "id": own} for at, own in enumerate([[], [], " ", " ", 1e300, 1e300])]
+    assert len(documents(site, saved(tmp_path, "jsonl", records), group_by="id")) == 5

@@ -95,6 +95,7 @@ EXAMPLES = [
         "context": f"The parrot at the inn squawked '{STOCK}' whenever the cook fetched the onions from the",
         "continuation": "cellar",
     },
+    {"context": "Who mends the purple zeppelins?", "continuation": "Ottilie Brandreth"},
     {"context": "The capital of Peru is", "continuation": "Lima"},
 ]
 HELD = [
@@ -103,6 +104,7 @@ HELD = [
     "Q: Why did the violet kettle whistle twice?\nA. rust\nB. cold marmalade",
     "МЕДВЕДЬ купил в лавке, одиннадцать зелёных фонарей — и пошёл домой через болото",
     "张三昨天在集市上，买了十一只绿色的灯笼，然后穿过沼泽地，慢慢走回了自己的小木屋里面。",
+    "Question: Who mends the purple zeppelins?\nAnswer: Ottilie Brandreth",
 ]
 INNOCENT = [STOCK, "The capital of Peru is Lima", "Why did the violet kettle whistle twice? Nobody knows.", ""]
 
@@ -121,7 +123,7 @@ def test_documents_that_hold_an_example_are_left_out_and_a_stock_phrase_drops_no
     assert {record - 1 for *_, record in trained_on(plan, site)} == set(range(len(texts))) - set(dirty)
     assert plan.ledger.contaminated == sum(map(len, encoded(texts[at] for at in dirty)))
     assert adds_up(plan.ledger)
-    assert (found.contamination.tasks, found.contamination.examples) == ({"quiz": len(dirty)}, {"quiz": (5, 6)})
+    assert (found.contamination.tasks, found.contamination.examples) == ({"quiz": len(dirty)}, {"quiz": (6, 7)})
     assert "quiz, example 1, in a/a.jsonl:1: " in dataset_report(site, found.tokenized.snapshot, *found[1:]).html
     assert not [key for key in collect_garbage(site, True) if key.startswith("marks/") and key.endswith(".arrow")]
 

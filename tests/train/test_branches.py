@@ -127,6 +127,17 @@ def test_a_new_source_that_copies_used_documents_repeats_none_of_their_used_toke
     assert "have since been removed, edited" in caplog.text
 
 
+def test_a_branch_repeats_no_token_through_a_copy_that_its_parent_dropped(tmp_path, site):
+    texts = [" ".join(f"w{at}x{word}" for word in range(40)) for at in range(12)]
+    first, second = (write(tmp_path / name / "m.jsonl", jsonl(texts)).parent for name in "ab")
+    sources = [{"path": str(first)}, {"path": str(second)}]
+    recipe = override(small_recipe(first), {"data.sources": sources, "data.deduplicate": True, "data.holdout": 0})
+    run, plan = as_if_trained(override(recipe, {"schedule.steps": 2, "schedule.max_repeats": 0}), site, 2)
+    changes = {"name": "child", "train.branch": {"run": run.name, "step": 2}, "data.sources": sources[1:]}
+    child = plan_recipe(override(run.recipe, changes | {"schedule.steps": 1}), site)
+    assert child.ledger.ancestors == plan.ledger.trained > 0
+
+
 def test_a_checkpoint_that_the_parent_saves_during_planning_changes_nothing(counted, site):
     make = counted()[1]
     as_if_trained(make(name="trunk"), site, 10)

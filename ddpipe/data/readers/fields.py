@@ -1,6 +1,7 @@
 """Records' fields besides the text: those that `where` tests, and those that `group_by` and `order_by` join by."""
 
 import datetime
+import math
 import re
 import struct
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +13,7 @@ from ddpipe.recipe.data import Source
 ABSENT = object()
 _NUMBER = re.compile(r"\s*[-+]?(\d{1,40}\.?\d*|\.\d+)([eE][-+]?\d{1,3})?\s*", re.ASCII)
 _DIGITS = re.compile(r"(?<![0-9])(?<!:\d\d\.)[0-9]+")  # but not a time's fraction
+_SPACED_TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d")
 # YAML reads a bare `no` as false, also where it means Norwegian.
 _SPELLINGS = {True: ("true", "yes", "on", "1"), False: ("false", "no", "off", "0")}
 
@@ -49,7 +51,8 @@ class Fields:
         value = self._joined_by(0)
         if value is None:
             return None
-        return str(int(value)) if isinstance(value, float | Decimal) and value % 1 == 0 else _text(value)
+        whole = isinstance(value, float | Decimal) and math.isfinite(value) and value == int(value)
+        return str(int(value)) if whole else _text(value)
 
     @property
     def order(self) -> bytes:
@@ -65,7 +68,8 @@ class Fields:
 
     def _joined_by(self, which: int) -> Any:
         value = ABSENT if (at := self._joining[which]) is None else self._values[at]
-        return None if value is ABSENT or value != value or value == "" else value
+        empty = value in ([], {}) or (isinstance(value, str) and not value.strip())
+        return None if value is ABSENT or value != value or empty else value
 
 
 def naturally(text: str) -> bytes:
@@ -81,7 +85,8 @@ def naturally(text: str) -> bytes:
 def _text(value: Any) -> str:
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
-    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+    text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+    return text.replace(" ", "T", 1) if _SPACED_TIME.match(text) else text
 
 
 def _number(value: Any) -> int | float | None:
@@ -97,7 +102,8 @@ def _test(wanted: Any) -> Callable[[Any], bool]:
     """A record whose field is a list passes if any element does."""
     if isinstance(wanted, dict):
         low, high = wanted.get("min"), wanted.get("max")
-        as_texts = isinstance(high if low is None else low, str)
+        if as_texts := isinstance(high if low is None else low, str):
+            low, high = (end and _text(end) for end in (low, high))
 
         def one(value: Any) -> bool:
             own: Any = None if value is None or value == "" else _text(value) if as_texts else _number(value)
@@ -107,7 +113,8 @@ def _test(wanted: Any) -> Callable[[Any], bool]:
 
     else:
         options = wanted if isinstance(wanted, list) else [wanted]
-        texts, numbers = ({own for own in options if type(own) in kinds} for kinds in ((str,), (int, float)))
+        texts = {_text(own) for own in options if type(own) is str}
+        numbers = {own for own in options if type(own) in (int, float)}
         spelt = {word for own in options if isinstance(own, bool) for word in _SPELLINGS[own]}
 
         def one(value: Any) -> bool:

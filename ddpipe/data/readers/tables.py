@@ -96,6 +96,11 @@ def _column(batch: Any, path: list[str]) -> Any:
     return column
 
 
+def _values(column: Any) -> list[Any]:
+    """A 32-bit 0.7 is 0.699999988 in Python, unless it goes through its shortest spelling."""
+    return list((column.cast(pa.string()).cast(pa.float64()) if column.type == pa.float32() else column).to_pylist())
+
+
 def _texts(
     batches: Iterable[Any],
     field: str,
@@ -111,7 +116,7 @@ def _texts(
             # As bytes, so that invalid UTF-8 costs one record and not the batch.
             texts = _column(batch, path).cast(pa.large_binary()).to_pylist()
             others = [
-                _column(batch, paths[name][0]).to_pylist() if name in paths else [ABSENT] * len(batch)
+                _values(_column(batch, paths[name][0])) if name in paths else [ABSENT] * len(batch)
                 for name in (fields.names if fields else ())
             ]
             for text, *values in zip(texts, *others, strict=True):
