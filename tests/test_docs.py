@@ -17,7 +17,7 @@ from ddpipe.recipe import load_recipe
 from tests.conftest import ROOT
 from tests.flows.stack import Background
 from tests.helpers import ddpipe, ddpipe_json, write
-from tests.train.runs import train
+from tests.train.runs import small_recipe, train
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -74,14 +74,14 @@ NOT_RUN = re.compile(r"^(demo|up|worker|serve)\b|openai-community|HuggingFaceTB|
 
 
 @pytest.mark.slow
-def test_the_commands_run(corpus, tmp_path, monkeypatch):
+def test_the_commands_run(corpus, tmp_path, monkeypatch, site):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(corpus, "corpus")
     write(
         tmp_path / "quiz.jsonl",
         "".join(json.dumps({"context": f"{n} is", "continuation": "a number"}) + "\n" for n in range(9)),
     )
-    order = ["README.md", "inputs.md", "planning.md", "training.md"]
+    order = ["README.md", "guide.md", "inputs.md", "planning.md", "training.md"]
     pages = sorted(PAGES, key=lambda page: [*order, page.name].index(page.name))
     written = list(dict.fromkeys(tuple(command) for page in pages for command in commands(page)))
     checkpoint = None
@@ -91,6 +91,10 @@ def test_the_commands_run(corpus, tmp_path, monkeypatch):
             if "CHECKPOINT" in command:
                 checkpoint = checkpoint or ddpipe_json("train", "recipe.yaml")["checkpoint"]
                 command[command.index("CHECKPOINT")] = checkpoint
+            if "--from" in command:  # in place of a download
+                command[command.index("--from") + 1] = train(small_recipe(corpus), site).checkpoint
+            if "--seeds" in command:
+                command[command.index("--seeds") + 1] = "1"
             if command[0] == "undeploy":
                 ddpipe_json("deploy", "recipe.yaml", "--name", command[1])
             done = ddpipe(*(command[:-2] if ">" in command else command))

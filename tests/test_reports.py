@@ -6,13 +6,14 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from ddpipe.jobs.pipeline import plan_recipe, prepare
+from ddpipe.jobs.pipeline import choose_run, plan_recipe, prepare
 from ddpipe.recipe import override
-from ddpipe.report import dataset_report
+from ddpipe.report import dataset_report, experiment_report
 from ddpipe.report.bill import Bill
 from ddpipe.report.page import duration
 from ddpipe.report.plan import plan_summary
 from tests.helpers import ddpipe_json, jsonl, recipe_for, write
+from tests.train.runs import small_recipe, train
 
 HOSTILE = "<img src=x onerror=alert(1)>|[a](b) *$x$* {{ 7*7 }}"
 
@@ -86,6 +87,19 @@ def test_the_dashboard_and_run_pages_show_offline_in_a_browser(recipe_file, site
             page.goto(Path(path).as_uri())
             assert page.locator("h2").all_inner_texts() == titles
             assert page.evaluate("document.images.length && [...document.images].every(image => image.naturalWidth)")
+
+
+def test_the_dashboard_flags_losses_that_were_scored_on_different_text(corpus, site):
+    def flagged(*sizes):
+        recipes = [small_recipe(corpus, seed=seed, eval__held_out_tokens=size) for seed, size in sizes]
+        for recipe in recipes:
+            train(recipe, site)
+        return (
+            "are of different texts" in experiment_report("test", [choose_run(own, site) for own in recipes], site).html
+        )
+
+    assert not flagged((0, 1024), (1, 1024))
+    assert flagged((0, 1024), (2, 8192))
 
 
 def test_times_that_stand_together_share_a_unit():

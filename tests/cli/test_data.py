@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import subprocess
 import sys
@@ -13,6 +14,10 @@ def test_help_imports_nothing_heavy():
     assert "prepare" in done.stdout
     assert "typer" in imported
     assert not imported & {"numpy", "pyarrow", "pydantic", "torch", "prefect", "mlflow", "distributed", "matplotlib"}
+
+
+def test_the_version_is_the_installed_one():
+    assert importlib.metadata.version("ddpipe") in ddpipe("--version").stdout
 
 
 def test_init_prepare_plan_and_trace_work_with_no_server(corpus, tmp_path):
