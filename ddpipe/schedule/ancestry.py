@@ -176,9 +176,9 @@ def _used_by(store: Store, ancestor: Ancestor, snapshot: Snapshot, corpus: Snaps
         jobs = [(then[id], marks[id]) for id in sorted(sought)]
         matches = np.unique(np.concatenate([own for _, own in cluster.map(among, jobs, len(jobs) / 100)], 1), axis=1)
         work = functools.partial(_find_again, moved=matches, store=store)
-        for at, id in cluster.map(work, batch, len(batch) / 50):
-            if id:
-                used.spans.setdefault(batch[at].id, []).append(id)
+        for at, file in cluster.map(work, batch, len(batch) / 50):
+            if file:
+                used.spans.setdefault(batch[at].id, []).append(file)
     return used
 
 
