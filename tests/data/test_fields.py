@@ -225,3 +225,10 @@ def test_numbers_and_times_match_however_they_are_spelt(where, kept, tmp_path, s
 def test_an_empty_value_joins_nothing(tmp_path, site):
     records = [{"text": f"Text {at}.", "id": own} for at, own in enumerate([[], [], " ", " ", 1e300, 1e300])]
     assert len(documents(site, saved(tmp_path, "jsonl", records), group_by="id")) == 5
+
+
+@pytest.mark.parametrize("spelt", ["1,250", "1 250", "1.250,5"])
+def test_a_number_in_a_local_spelling_is_refused_and_not_passed_over(spelt, tmp_path, site):
+    path = saved(tmp_path, "csv", [{"text": "One.", "score": 5}, {"text": "Two.", "score": spelt}])
+    with pytest.raises(UserError, match=f"which number '{spelt}' in 'score'"):
+        documents(site, path, where={"score": {"min": 3}})

@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from typing import Any
 
+from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source
 
 ABSENT = object()
 _NUMBER = re.compile(r"\s*[-+]?(\d{1,40}\.?\d*|\.\d+)([eE][-+]?\d{1,3})?\s*", re.ASCII)
 _DIGITS = re.compile(r"(?<![0-9])(?<!:\d\d\.)[0-9]+")  # but not a time's fraction
+_LOCAL_NUMBER = re.compile(r"\s*[-+]?\d[\d,.'\s]*")
 _SPACED_TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d")
 # YAML reads a bare `no` as false, also where it means Norwegian.
 _SPELLINGS = {True: ("true", "yes", "on", "1"), False: ("false", "no", "off", "0")}
@@ -23,7 +25,7 @@ class Fields:
 
     def __init__(self, source: Source) -> None:
         self.names = source.fields
-        self._tests = [(self.names.index(name), _test(wanted)) for name, wanted in source.where.items()]
+        self._tests = [(self.names.index(name), _test(name, wanted)) for name, wanted in source.where.items()]
         self._joining = [self.names.index(name) if name else None for name in (source.group_by, source.order_by)]
         self.unseen = set(self.names)
         self.others: dict[str, None] = {}
@@ -98,7 +100,7 @@ def _number(value: Any) -> int | float | None:
     return None
 
 
-def _test(wanted: Any) -> Callable[[Any], bool]:
+def _test(name: str, wanted: Any) -> Callable[[Any], bool]:
     """A record whose field is a list passes if any element does."""
     if isinstance(wanted, dict):
         low, high = wanted.get("min"), wanted.get("max")
@@ -107,6 +109,8 @@ def _test(wanted: Any) -> Callable[[Any], bool]:
 
         def one(value: Any) -> bool:
             own: Any = None if value is None or value == "" else _text(value) if as_texts else _number(value)
+            if own is None and isinstance(value, str) and _LOCAL_NUMBER.fullmatch(value):
+                raise UserError(f"`where` cannot tell which number {value[:40]!r} in {name!r} is. Save it like 1250.5.")
             if own is None or not (low is None or own >= low):
                 return False
             return high is None or bool((own[: len(high)] if as_texts else own) <= high)  # a day has its hours
