@@ -91,7 +91,9 @@ def test_the_dashboard_and_run_pages_show_offline_in_a_browser(recipe_file, site
 
 def test_the_dashboard_flags_losses_that_were_scored_on_different_text(corpus, site):
     def flagged(*sizes):
-        recipes = [small_recipe(corpus, seed=seed, eval__held_out_tokens=size) for seed, size in sizes]
+        recipes = [
+            small_recipe(corpus, seed=seed, data__holdout=0.1, eval__held_out_tokens=size) for seed, size in sizes
+        ]
         for recipe in recipes:
             train(recipe, site)
         return (
