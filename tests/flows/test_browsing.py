@@ -49,7 +49,8 @@ def test_a_run_is_started_from_the_form_and_browsed_in_both_uis(up, page, tmp_pa
     page.get_by_role("button", name="Submit").click()
     page.wait_for_url(lambda url: not url.endswith("/run"))
     page.goto("about:blank")  # its animations would take a core from the training
-    eventually(lambda: set(up.states("prepare", "browsed")) - {"Pending", "Submitting", "Running"}, 600)
+    waiting = {"Scheduled", "Late", "Pending", "Submitting", "Running"}
+    eventually(lambda: set(up.states("prepare", "browsed")) - waiting, 600)
     (prepare,), (train,) = (up.flow_runs(flow, "browsed") for flow in ("prepare", "train"))
     assert prepare["state_name"] == "Completed"
     assert prepare["parameters"]["recipe"]["schedule"]["mixture"] == {"64": 1, "256": 3}
