@@ -95,7 +95,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("mode", choices=["search", "confirm"])
     parser.add_argument("corpus", type=Path)
-    parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--seeds", type=int, default=7)
     arguments = parser.parse_args()
     logging.disable(logging.INFO)
     torch.set_num_threads(1)
