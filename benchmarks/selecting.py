@@ -15,6 +15,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ def save(path: Path, records: Any) -> None:
         stream.write(b"".join(orjson.dumps(record) + b"\n" for record in records))
 
 
-def speed(files: list[Path], recipe: dict[str, Any], scratch: Path) -> None:
+def write_copies(files: list[Path], scratch: Path) -> None:
     """The filter keeps every record, and a group's ten records lie anywhere in a copy: the dearest cases."""
     rng = random.Random(0)
     for number, path in enumerate(files):
@@ -49,6 +50,11 @@ def speed(files: list[Path], recipe: dict[str, Any], scratch: Path) -> None:
         for copy in range(10):
             fields = ({"text": own, "language": "en", "thread": f"{copy}-{rng.randrange(2300)}"} for own in texts)
             save(scratch / "all" / str(copy) / f"{number}.jsonl.zst", fields)
+
+
+def speed(files: list[Path], recipe: dict[str, Any], scratch: Path) -> None:
+    with ProcessPoolExecutor(1) as apart:  # a child's peak memory starts at that of its parent
+        apart.submit(write_copies, files, scratch).result()
     settings = {
         "plain": [],
         "where": ["data.sources.0.where={language: en}"],
