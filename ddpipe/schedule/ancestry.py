@@ -61,7 +61,7 @@ class Claim:
     drawn: list[Drawn]
 
 
-def _claims(store: Store, ancestor: Ancestor) -> tuple[Snapshot, list[Claim]]:
+def _claims(store: Store, ancestor: Ancestor) -> tuple[Snapshot, Layout, list[Claim]]:
     plan = Plan.load(store, ancestor.plan)
     layout, snapshot = Layout.load(store, plan.layout), Snapshot.load(store, plan.snapshot)
     taken = plan.taken_by(ancestor.steps)
@@ -81,7 +81,7 @@ def _claims(store: Store, ancestor: Ancestor) -> tuple[Snapshot, list[Claim]]:
         if found := list(drawn(group.source_set, group.index.sequences)):
             claims.append(Claim(group.index, [shards[number] for number in group.shards], found))
         before[group.source_set] += group.index.sequences
-    return snapshot, claims
+    return snapshot, layout, claims
 
 
 def _mark(claim: Claim, store: Store) -> dict[str, list[str]]:
@@ -152,11 +152,10 @@ def used_spans(
 
 
 def _used_by(store: Store, ancestor: Ancestor, snapshot: Snapshot, corpus: Snapshot, cluster: Mapper) -> Used:
-    theirs, claims = _claims(store, ancestor)
+    theirs, layout, claims = _claims(store, ancestor)
     then, now, wanted = ({shard.id: shard for shard in own.shards} for own in (theirs, corpus, snapshot))
     # Where the ancestor dropped a copy, the branch may keep that one, so such shards are searched like new ones.
-    groups = Layout.load(store, Plan.load(store, ancestor.plan).layout).groups
-    copies = {theirs.shards[number].id for own in groups if any(own.index.duplicate) for number in own.shards}
+    copies = {theirs.shards[number].id for own in layout.groups if any(own.index.duplicate) for number in own.shards}
     added = [shard for id, shard in wanted.items() if id not in then or id in copies]
     # New documents are known to be no copies of those that the corpus still has.
     sought = (then.keys() if snapshot.id == corpus.id else then.keys() - now.keys()) if added else set()
