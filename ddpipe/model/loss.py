@@ -59,9 +59,9 @@ class HeadLoss(torch.autograd.Function):
         for part, wanted, d_part in zip(*(t.split(size) for t in (hidden, targets, d_hidden)), strict=True):
             entropy, penalty, d_logits = chunk(part @ head.T, wanted, z_loss)
             torch.mm(d_logits, head, out=d_part)
-            if part.dtype == torch.float32:
+            if context.needs_input_grad[1] and part.dtype == torch.float32:
                 d_weight.addmm_(d_logits.T, part)
-            else:
+            elif context.needs_input_grad[1]:
                 d_weight += d_logits.T @ part
             sums += entropy, penalty
             del d_logits

@@ -146,6 +146,14 @@ class Transformer(nn.Module):
         parts["down"] = [config.width]
         return {f"blocks.{layer}.{name}.weight": rows for name, rows in parts.items() for layer in range(config.layers)}
 
+    def rotary_rows(self) -> dict[str, Tensor]:
+        """The weights that make queries and keys, each with a mask of the rows whose features RoPE turns."""
+        config = self.config
+        rows = torch.zeros(config.heads + 2 * config.kv_heads, config.head_size, dtype=torch.bool)
+        rows[: -config.kv_heads, : config.rotary_size] = True
+        names = (name for name, _ in self.named_parameters() if ".qkv." in name)
+        return {name: rows.flatten() for name in names if int(name.split(".")[1]) not in config.no_rope}
+
     def logits(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, self.head_weight)
 

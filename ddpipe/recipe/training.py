@@ -68,8 +68,8 @@ class TrainSettings(Settings):
 
     optimizer: Literal["adamw", "muon"] = "adamw"
     """`muon` is for the blocks' matrices. AdamW keeps the rest, and both share the rate and the decay."""
-    weights: Literal["all", "qkv"] = "all"
-    """Those that change. `qkv` is attention's projections of its input, which suits a short extension of context."""
+    weights: Literal["all", "rotary"] = "all"
+    """Those that change. `rotary` is only the rows of queries and keys that RoPE turns, for a brief extension."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     """AdamW's."""
     lr: Positive | None = None
@@ -81,7 +81,7 @@ class TrainSettings(Settings):
     cooldown: Amount = 0.2
     """With `wsd`. Given as `warmup` is, and rounded to whole cycles. 0 never cools down."""
     weight_decay: Amount | None = None
-    """Decoupled weight decay. Default: the preset's, or 0.1 for a pretrained model."""
+    """Decoupled weight decay. Default: the preset's, or 0.1 for a pretrained model. None with `weights: rotary`."""
     clip: Positive | None = 1.0
     """The largest gradient norm, or `null` for no clipping."""
     z_loss: Amount = 1e-4
@@ -101,6 +101,12 @@ class TrainSettings(Settings):
     @classmethod
     def _a_branch_is_warm(cls, values: Any) -> Any:
         return {"warmup": 0} | values if isinstance(values, dict) and values.get("branch") else values
+
+    @model_validator(mode="after")
+    def _still_weights_do_not_decay(self) -> Self:
+        if self.weights == "rotary" and self.weight_decay:
+            raise ValueError("weight_decay would shrink the rows that `weights: rotary` keeps still. Remove one.")
+        return self
 
     def keeps_state(self, step: int, steps: int) -> bool:
         """Whether this step's checkpoint has optimizer state. A model that has cooled down is done with it."""

@@ -62,8 +62,8 @@ def peak_lr(recipe: Recipe) -> float:
 
 
 def weight_decay(recipe: Recipe) -> float:
-    if recipe.train.weight_decay is not None:
-        return recipe.train.weight_decay
+    if recipe.train.weight_decay is not None or recipe.train.weights == "rotary":
+        return recipe.train.weight_decay or 0.0
     preset = PRESETS[recipe.model.preset or DEFAULT_PRESET]
     return PRETRAINED_DECAY if recipe.model.from_pretrained else preset.weight_decay
 

@@ -77,11 +77,12 @@ def _block_error(model: Any, tokens: int) -> Tensor:
     generator = torch.Generator(like.device).manual_seed(0)
     states, slopes = torch.randn(2, tokens, len(like), generator=generator, device=like.device, dtype=like.dtype)
     cos, sin = model.rope(torch.arange(tokens, device=like.device))
+    weights = [weight for weight in (*block.parameters(), like) if weight.requires_grad]
 
     def both_passes(x: Tensor, cos: Tensor, sin: Tensor, slope: Tensor) -> list[Tensor]:
         x = x.clone().requires_grad_()
         output = model.norm.forward(block.forward(x, cos, sin, _no_attention))
-        return [output.detach(), *torch.autograd.grad(output, [x, *block.parameters(), like], slope)]
+        return [output.detach(), *torch.autograd.grad(output, [x, *weights], slope)]
 
     output, d_states, *d_weights = both_passes(states, cos, sin, slopes)
     outputs, d_inputs, sums = [], [], [torch.zeros_like(part, dtype=torch.float32) for part in d_weights]

@@ -51,9 +51,8 @@ class Stepper:
         z_loss: float = 1e-4,
         dtype: torch.dtype | None = None,
         betas: tuple[float, float] = (0.9, 0.95),
-        changing: str = "",
+        rotary_only: bool = False,
     ) -> None:
-        """Only the weights with `changing` in their names are updated."""
         self.work, self.world, self.clip, self.z_loss = work, world, clip, z_loss
         self.dtype = dtype or compute_dtype(world.device)
         if len(set(world.gather(world.device_name))) > 1:  # they draw other first weights, and round differently
@@ -76,11 +75,13 @@ class Stepper:
             compiling.compile_model(self.model)
         self.compiled_error: float | None = None
         self.mix_order_off = False
-        self.changing = {name: weight for name, weight in self.parameters.items() if changing in name}
-        shared, matrices = (
-            (self.changing, decay, betas),
-            {n: r for n, r in self.model.matrices().items() if changing in n},
-        )
+        masks = self.model.rotary_rows() if rotary_only else {}
+        self._still = {name: ~rows[self.shards.rows(len(rows))].to(world.device) for name, rows in masks.items()}
+        self.changing = {name: self.parameters[name] for name in masks or self.parameters}
+        for name, weight in self.model.named_parameters():
+            weight.requires_grad_(name in self.changing)
+        matrices = {name: rows for name, rows in self.model.matrices().items() if name in self.changing}
+        shared = self.changing, decay, betas
         self.optimizer = Muon(*shared, matrices, self.shards, self.dtype) if work.muon else AdamW(*shared)
 
     @classmethod
@@ -88,7 +89,7 @@ class Stepper:
         train = recipe.train
         check_ranks(work.tokens, recipe.layout.max_length, world.size, site)
         settings = {"decay": weight_decay(recipe), "clip": train.clip, "z_loss": train.z_loss, "betas": train.betas}
-        return cls(work, site, world, changing={"all": "", "qkv": ".qkv."}[train.weights], **settings)  # type: ignore[arg-type]
+        return cls(work, site, world, rotary_only=train.weights == "rotary", **settings)  # type: ignore[arg-type]
 
     @property
     def precision(self) -> str:
@@ -112,6 +113,8 @@ class Stepper:
         return self.update(self.accumulate(batch), lr)
 
     def update(self, loss: Tensor, lr: float) -> Tensor:
+        for name, rows in self._still.items():
+            parallel.local(self.parameters[name].grad).transpose(0, -1).masked_fill_(rows, 0)
         gradients = [parallel.local(weight.grad) for weight in self.changing.values()]
         copies = self.world.size // self.shards.size
         sums = torch.stack([loss, torch.nn.utils.get_total_norm(gradients).square() / copies])

@@ -25,8 +25,10 @@ from ddpipe.runs.models import model_config, starting_model
 from ddpipe.runs.weights import check_tokenizer, load_model, load_weights, pretrained_weights
 from ddpipe.runs.weights import export_checkpoint as export
 from ddpipe.store.files import Store
+from ddpipe.train.launch import launch
 from tests.eval.helpers import END, TOKENIZER, checkpoint_in, encode, plain_logits, slow_line
 from tests.helpers import ddpipe, ddpipe_json, recipe_for, write
+from tests.train.runs import small_recipe
 
 ROOT = Path(__file__).parents[2]
 
@@ -143,6 +145,22 @@ def test_init_writes_an_extension_that_the_corpus_can_supply(llama, corpus, site
     assert suggested(corpus).layout.lead == "start"
     with pytest.raises(UserError, match="fewer than 20 documents of 512"):
         suggested(corpus / "paragraphs.jsonl")
+
+
+@pytest.mark.parametrize("optimizer, ranks", [("adamw", 1), ("muon", 2)])
+def test_rotary_changes_only_the_rows_that_rope_turns(optimizer, ranks, found, folder, corpus, site):
+    """The first 4 of each head's 16 features. Four heads of queries come first, then four of keys."""
+    base = str(folder / "gpt_neox")
+    changes = {"model__preset": None, "model__from_pretrained": base, "train__optimizer": optimizer}
+    recipe = small_recipe(corpus, train__weights="rotary", **changes)
+    trained = load_weights(launch(choose_run(recipe, site), site.model_copy(update={"nproc": ranks})).checkpoint)
+    changed = {name: (trained[name] != own).nonzero()[:, 0].unique() for name, own in pretrained_weights(base).items()}
+    turned = [16 * head + feature for head in range(8) for feature in range(4)]
+    assert {name: rows.tolist() for name, rows in changed.items() if len(rows)} == {
+        f"blocks.{layer}.qkv.{kind}": turned for layer in (0, 1) for kind in ("weight", "bias")
+    }
+    with pytest.raises(UserError, match="weight_decay would shrink"):
+        override(recipe, {"train.weight_decay": 0.1})
 
 
 def test_the_card_tells_of_the_run_and_names_no_path(found, folder, tmp_path):

@@ -102,12 +102,3 @@ def test_with_one_length_a_cool_down_is_as_long_as_asked(corpus, site):
 def test_heads_that_do_not_fit_are_refused_with_those_that_do(shape, cause):
     with pytest.raises(UserError, match=cause):
         model_config(ModelSettings(preset="tiny", **shape), 256, 64)
-
-
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-def test_only_the_chosen_weights_change(optimizer, corpus, site):
-    recipes = (
-        small_recipe(corpus, train__weights="qkv", train__optimizer=optimizer, train__lr=lr) for lr in (0.01, 0.02)
-    )
-    slow, fast = (load_weights(train(recipe, site).checkpoint) for recipe in recipes)
-    assert {name.split(".")[-2] for name in slow if not torch.equal(slow[name], fast[name])} == {"qkv"}
