@@ -42,31 +42,34 @@ class ShardWriter:
     def __init__(self, store: Store, spec: TokenizerSpec) -> None:
         self.store, self.spec = store, spec
         self.shards: list[Shard] = []
-        self._eos = np.array(spec.eos, spec.dtype).tobytes()
+        self._tokens = np.empty(2**22, spec.dtype)
         self._clear()
 
     def _clear(self) -> None:
-        self._tokens = bytearray()
+        self._count = 0
         self._files: dict[str, int] = {}
         self._rows = array("Q")
         self._records: list[str] = []
 
     def add(self, ids: Ids, text_bytes: int, file: str, record_number: int, records: str = "") -> None:
         """Add a document. Its end-of-text id is added here."""
-        data = ids.astype(self.spec.dtype).tobytes() + self._eos
-        self._tokens += data
+        start, end = self._count, self._count + len(ids) + 1
+        if end > len(self._tokens):
+            self._tokens = np.concatenate([self._tokens[:start], np.empty(end, self._tokens.dtype)])
+        data, self._count = self._tokens[start:end], end
+        data[:-1], data[-1] = ids, self.spec.eos
         if records:
             self._records.append(records)
         file_number = self._files.setdefault(file, len(self._files))
-        self._rows.extend((len(ids) + 1, xxhash.xxh3_64_intdigest(data), text_bytes, file_number, record_number))
-        if len(self._tokens) >= SHARD_BYTES or len(self._rows) >= 5 * SHARD_DOCUMENTS:
+        self._rows.extend((end - start, xxhash.xxh3_64_intdigest(data.data), text_bytes, file_number, record_number))
+        if end * data.itemsize >= SHARD_BYTES or len(self._rows) >= 5 * SHARD_DOCUMENTS:
             self.flush()
 
     def flush(self) -> None:
         if not self._rows:
             return
         lengths, hashes, text_bytes, files, record_numbers = np.frombuffer(self._rows, np.uint64).reshape(-1, 5).T
-        tokens = np.frombuffer(self._tokens, self.spec.dtype)
+        tokens = self._tokens[: self._count]
         columns = [
             list_column(tokens, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])),
             column(lengths.astype(np.uint32)),
@@ -131,6 +134,6 @@ def read_document(store: Store, shard: Shard, spec: TokenizerSpec, start: int, l
     width = spec.dtype.itemsize
     with store.open(shard.key) as file:
         data = file.read_at(length * width, shard.tokens_at + start * width)
-    if xxhash.xxh3_64_intdigest(data) != hash:
+    if xxhash.xxh3_64_intdigest(data.data) != hash:
         raise DamagedError(store.path(shard.key))
     return np.frombuffer(data, spec.dtype)

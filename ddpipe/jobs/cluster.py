@@ -55,13 +55,15 @@ class Cluster:
     ) -> Iterator[tuple[int, Result]]:
         if not items:
             return iter(())
-        if self._client or self._wanted(len(items), seconds):
+        if self._wanted(len(items), seconds):
             return self._on_dask(work, items)
         return enumerate(map(work, items))
 
     def _wanted(self, count: int, seconds: float) -> bool:
         if self.always or self.site.dask_address:
             return True
+        if self._client:
+            return seconds > _TRIVIAL
         return self.spawn and count > 1 and seconds > (_TRIVIAL if self.site.workers else _START_UP)
 
     def _connect(self, count: int) -> Any:
@@ -80,6 +82,7 @@ class Cluster:
                 scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
                 worker_dashboard_address="127.0.0.1:0",
                 memory_limit=0,
+                preload=["ddpipe.haste"],
                 silence_logs=logging.CRITICAL,
                 env={"TOKENIZERS_PARALLELISM": "false"},
             )

@@ -12,6 +12,7 @@ from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
 
 from ddpipe.errors import UserError
+from ddpipe.haste import collect_less
 from ddpipe.ranks.launch import GRACE, MISTAKE, STOPPED, RankError, Returned, Stopped, Told
 
 
@@ -36,6 +37,7 @@ class Launcher:
 
 
 def main() -> None:
+    collect_less()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     launcher, logger = Launcher(int(sys.argv[1])), logging.getLogger("ddpipe")
     logger.addHandler(QueueHandler(launcher))  # type: ignore[arg-type]

@@ -8,6 +8,7 @@ import traceback
 
 from ddpipe.data.progress import silent
 from ddpipe.errors import UserError, printable
+from ddpipe.haste import collect_less
 from ddpipe.ranks.launch import MISTAKE, STOPPED, Stopped
 from ddpipe.recipe import Site
 from ddpipe.runs.run import Run
@@ -23,6 +24,7 @@ def _train(arguments: list[str]) -> None:
 
 
 def main() -> None:
+    collect_less()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     logger = logging.getLogger("ddpipe")
     logger.addHandler(logging.StreamHandler())
