@@ -134,6 +134,6 @@ def read_document(store: Store, shard: Shard, spec: TokenizerSpec, start: int, l
     width = spec.dtype.itemsize
     with store.open(shard.key) as file:
         data = file.read_at(length * width, shard.tokens_at + start * width)
-    if xxhash.xxh3_64_intdigest(data.data) != hash:
+    if xxhash.xxh3_64_intdigest(data) != hash:
         raise DamagedError(store.path(shard.key))
     return np.frombuffer(data, spec.dtype)
