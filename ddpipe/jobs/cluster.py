@@ -55,15 +55,13 @@ class Cluster:
     ) -> Iterator[tuple[int, Result]]:
         if not items:
             return iter(())
-        if self._wanted(len(items), seconds):
+        if self._client or self._wanted(len(items), seconds):
             return self._on_dask(work, items)
         return enumerate(map(work, items))
 
     def _wanted(self, count: int, seconds: float) -> bool:
         if self.always or self.site.dask_address:
             return True
-        if self._client:
-            return seconds > _TRIVIAL
         return self.spawn and count > 1 and seconds > (_TRIVIAL if self.site.workers else _START_UP)
 
     def _connect(self, count: int) -> Any:
