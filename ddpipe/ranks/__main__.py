@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 
 from ddpipe.errors import UserError
 from ddpipe.haste import collect_less
-from ddpipe.ranks.launch import GRACE, MISTAKE, STOPPED, RankError, Returned, Stopped, Told
+from ddpipe.ranks.launch import GRACE, MISTAKE, STOPPED, Ended, RankError, Stopped, Told
 
 
 class Launcher:
@@ -45,7 +45,8 @@ def main() -> None:
     logger.propagate = False
     failure: Exception
     try:
-        launcher.put_nowait(Returned(launcher.job.run_here(lambda *told: launcher.put_nowait(Told(told)))))
+        result = launcher.job.run_here(lambda *told: launcher.put_nowait(Told(told)))
+        launcher.put_nowait(Ended(result, time.monotonic()))
         return
     except Stopped as error:
         status, failure = STOPPED, Stopped(str(error))
@@ -54,7 +55,7 @@ def main() -> None:
     except Exception as error:
         cause = f"{type(error).__name__}: {error}\n{traceback.format_exc().strip()}"
         status, failure = 1, RankError(f"rank {os.environ['RANK']} failed with {cause}")
-    launcher.put_nowait(failure)
+    launcher.put_nowait(Ended(failure, time.monotonic()))
     os._exit(status)  # a tidy exit would wait for ranks that are inside a collective
 
 

@@ -62,13 +62,16 @@ class Job(NamedTuple):
 
 
 class Told(NamedTuple):
-    """What a rank sends, beside log records and an exception."""
+    """What a rank sends, beside log records and how it ended."""
 
     arguments: tuple[Any, ...]
 
 
-class Returned(NamedTuple):
-    value: Any
+class Ended(NamedTuple):
+    outcome: Any
+    """The job's result, or an exception."""
+    at: float
+    """By the machine's monotonic clock."""
 
 
 def given_rank() -> tuple[int, int, int] | None:
@@ -124,9 +127,9 @@ def on_ranks(job: Job, count: int, tell: Callable[..., None], apart: bool = Fals
             time.sleep(0.1)
         if failed := [rank for rank, status in zip(ranks, statuses, strict=True) if status]:
             _end(ranks, 15)
-            # A rank whose peer has died exits with status 1, so any other status says more.
-            failed += [rank for rank in ranks if rank.process.returncode == MISTAKE]
-            raise min(failed, key=lambda rank: rank.process.returncode == 1).failure()
+            # A rank whose peer has died exits with status 1, so any other status says more, and else the first to fail.
+            failed += [rank for rank in ranks if rank.process.returncode in (1, MISTAKE)]
+            raise min(failed, key=lambda rank: (rank.process.returncode == 1, rank.ended_at)).failure()
     return ranks[0].outcome
 
 
@@ -136,6 +139,7 @@ class _Rank:
     def __init__(self, job: Job, rank: int, env: dict[str, str], tell: Callable[..., None], apart: bool) -> None:
         self.rank, self.tell, self.printed = rank, tell, ""
         self.outcome: Any = None
+        self.ended_at = 0.0  # if it cannot even tell, no peer is to blame
         self.connection, theirs = Pipe()
         with theirs:
             self.process = subprocess.Popen(
@@ -179,8 +183,8 @@ class _Rank:
                     logging.getLogger(record.name).log(record.levelno, "%s", record.getMessage())
                 case Told(arguments):
                     self.tell(*arguments)
-                case Returned(outcome) | (Exception() as outcome):
-                    self.outcome = outcome
+                case Ended(outcome, at):
+                    self.outcome, self.ended_at = outcome, at
                 case str(line):  # a library's own output, which may be all that explains a crash
                     self.printed = (self.printed + line)[-2000:]
                     if self.rank == 0:

@@ -1,4 +1,7 @@
-"""A trainer whose second rank cannot score."""
+"""Jobs whose second rank fails."""
+
+import os
+import time
 
 import torch
 
@@ -14,3 +17,12 @@ def train(where, run, site, world, progress):
     if world.rank == 1:
         setattr(*{"reading": (scorer, "run_texts"), "model": (Transformer, "token_losses")}[where], fail)
     return loop.train(run, site, world, progress)
+
+
+def fail_on_the_second(world, tell):
+    """The first rank then fails too, for want of its peer."""
+    tell(world.gather(os.getpid()))
+    if world.rank == 1:
+        time.sleep(1)
+        fail()
+    world.any(False)

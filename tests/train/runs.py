@@ -69,9 +69,12 @@ def assert_identical(result, unbroken):
 
 
 def assert_near(weights, reference):
-    """By norm, since AdamW magnifies the rounding of the odd gradient that is almost zero."""
+    """AdamW magnifies the rounding of the odd gradient that is almost zero, on some texts to 1e-3 of a matrix's norm.
+    So the median has the tight bound, which a weight decay that is off by a tenth exceeds."""
     assert weights.keys() == reference.keys()
-    assert max((weights[name] - exact).norm() / exact.norm() for name, exact in reference.items()) < 2e-4
+    for name, exact in reference.items():
+        error = (weights[name] - exact).abs()
+        assert error.median() <= 1e-4 * exact.abs().median() and error.norm() < 3e-3 * exact.norm(), name
 
 
 def recipe_path(recipe, site):

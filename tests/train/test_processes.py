@@ -18,6 +18,7 @@ from ddpipe.jobs.pipeline import choose_run
 from ddpipe.ranks.launch import Job, RankError, on_ranks
 from ddpipe.recipe import Site, override
 from ddpipe.runs.weights import load_weights, read_parts
+from ddpipe.services.supervisor import alive
 from ddpipe.train.launch import TrainResult, launch
 from tests.conftest import ROOT, free_ports
 from tests.helpers import ddpipe, ddpipe_json, wait_for
@@ -305,3 +306,12 @@ def test_a_scoring_failure_on_one_of_two_ranks_strands_neither(recipe, site, mon
     result = on_ranks(Job("tests.train.faulty:train", ("reading", run, site)), 2, silent)
     assert result.steps == 6 and not lines(result.run_dir, "held_out.jsonl")
     assert "scoring failed after step 6" in caplog.text and "no room on this rank" in caplog.text
+
+
+def test_the_first_failure_is_named_when_a_busy_launcher_finds_all_ranks_dead(monkeypatch):
+    def busy(pids):
+        wait_for(lambda: not any(psutil.pid_exists(pid) and alive(psutil.Process(pid)) for pid in pids))
+
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), *sys.path]))
+    with pytest.raises(RankError, match="rank 1 failed with OutOfMemoryError"):
+        on_ranks(Job("tests.train.faulty:fail_on_the_second", ()), 2, busy)
