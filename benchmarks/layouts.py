@@ -3,16 +3,13 @@
     python benchmarks/layouts.py search CORPUS    # one seed
     python benchmarks/layouts.py confirm CORPUS   # other seeds; writes docs/figures/baselines.png
 
-Each folder of CORPUS is a source. This is `ddpipe compare` with no servers, which would share the cores, and with a run
-on each core. It resumes.
+Each folder of CORPUS is a source. This is `ddpipe compare` on one thread and with no servers, which would share the
+cores. It resumes.
 """
 
 import argparse
 import json
 import logging
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -59,20 +56,14 @@ SEARCH = {
 WINNER = "short"
 
 
-def run_one(name: str, site: Site, gains: bool) -> None:
-    torch.set_num_threads(1)
-    store = Store.of(site)
-    result = train(run := Run.load(store, name), site, ALONE)
-    if gains and not (result.run_dir / "eval/scores.json").exists():
-        tasks, folder = check_tasks(run.recipe.eval, site), result.run_dir / "eval"
-        evaluate(Evaluation(str(result.checkpoint), tasks, folder, StoredRun(store, run)), ALONE)
-
-
 def run_all(comparison: Comparison, site: Site, gains: bool) -> None:
-    arms, names = zip(*comparison.in_order(), strict=True)
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        for arm, name, _ in zip(arms, names, pool.map(partial(run_one, site=site, gains=gains), names), strict=True):
-            print(f"{arm}, {name}: done", flush=True)
+    store = Store.of(site)
+    for arm, name in comparison.in_order():
+        result = train(run := Run.load(store, name), site, ALONE)
+        if gains and not (result.run_dir / "eval/scores.json").exists():
+            tasks, folder = check_tasks(run.recipe.eval, site), result.run_dir / "eval"
+            evaluate(Evaluation(str(result.checkpoint), tasks, folder, StoredRun(store, run)), ALONE)
+        print(f"{arm}, seed {run.recipe.seed}: done", flush=True)
 
 
 def main(mode: str, corpus: Path, seeds: int, site: Site) -> None:
@@ -107,4 +98,5 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=15)
     arguments = parser.parse_args()
     logging.disable(logging.INFO)
+    torch.set_num_threads(1)
     main(arguments.mode, arguments.corpus.resolve(), arguments.seeds, Site.load())

@@ -17,6 +17,9 @@ from common import Usage, describe_machine, measure
 
 OLD = {"PYTHONPATH": str(Path(__file__).resolve().parent.parent / ".venv" / "peers")}
 
+ROUNDS = 5
+"""Of the bare loop and ddpipe in turn, since a virtual machine's speed drifts."""
+
 BARE_LOOP = """
 import io, itertools, pathlib, sys
 import orjson, pyarrow, tokenizers
@@ -87,9 +90,14 @@ def main(corpus: Path, tokenizer: Path, copies: int, scratch: Path) -> None:
             sys.exit(f"{name} read nothing")
         return show(name, usage, tokens)
 
-    bare = peer(f"bare loop, {copies} copies", "-c", BARE_LOOP, "all")
     bare_start = measure(sys.executable, "-c", BARE_LOOP, "nearly-empty", tokenizer, cwd=scratch).cpu
-    full, tokens = ddpipe(f"ddpipe, {copies} copies", "all", "full")
+    rounds = []
+    for _ in range(ROUNDS):
+        shutil.rmtree(scratch / "full", ignore_errors=True)
+        bare = peer(f"bare loop, {copies} copies", "-c", BARE_LOOP, "all")
+        full, tokens = ddpipe(f"ddpipe, {copies} copies", "all", "full")
+        rounds.append(((tokens / bare - bare_start) / full.cpu, full))
+    share, full = sorted(rounds)[ROUNDS // 2]
     stored = sum(path.stat().st_size for path in (scratch / "full").rglob("*") if path.is_file())
     ddpipe("  again, with nothing new", "all", "full")
     ddpipe(
@@ -102,7 +110,8 @@ def main(corpus: Path, tokenizer: Path, copies: int, scratch: Path) -> None:
     print(
         f"\nAgainst datatrove: {tokens / full.cpu / datatrove:.1f}x; on 0.23: {one_tokens / old.cpu / datatrove:.2f}x"
     )
-    print(f"Of the bare loop, less its start-up of {bare_start:.1f} s: {(tokens / bare - bare_start) / full.cpu:.0%}")
+    print(f"Of the bare loop, less its start-up of {bare_start:.1f} s: {share:.1%}")
+    print(f"That is the median round, of {min(rounds)[0]:.1%} to {max(rounds)[0]:.1%}")
     print(f"Stored: {stored / tokens:.3f} bytes a token")
     print(f"Start-up aside, 1 copy is {(one.cpu - start_up.cpu) / (full.cpu - start_up.cpu):.1%} of the work")
 

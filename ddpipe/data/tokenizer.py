@@ -29,7 +29,8 @@ Ids = NDArray[np.integer[Any]]
 LIBRARY_VERSION: str = tokenizers.__version__
 FAST = hasattr(tokenizers, "CompiledTokenizer")
 
-BATCH_CHARACTERS = 2**19
+# Decompressing and encoding push each other's tables out of the CPU's cache, so each gets long turns.
+BATCH_CHARACTERS = 2**22 if FAST else 2**19
 # The library needs 50 to 100 bytes for each character, so a long text is encoded in parts.
 PART = 2**20
 LONGEST_PART = 2**22
@@ -106,11 +107,10 @@ class Tokenizer:
 
     def encode_documents(self, texts: Sequence[str], eos: int) -> list[Ids]:
         """None of whose ids is `eos`."""
-        spelling, encoded = self.token_of(eos) or "", self.encode(texts)
-        if not (np.concatenate(encoded) == eos).any():
-            return encoded
+        spelling = self.token_of(eos) or ""
         return [
-            self.encode_without(eos, own) if spelling in own else ids for own, ids in zip(texts, encoded, strict=True)
+            self.encode_without(eos, text) if spelling in text and eos in ids else ids
+            for text, ids in zip(texts, self.encode(texts), strict=True)
         ]
 
     def encode_without(self, marker: int, text: str) -> Ids:

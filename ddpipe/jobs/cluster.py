@@ -21,6 +21,7 @@ PATIENCE = 40
 """Seconds to wait for a cluster that does not answer or has lost its workers."""
 _START_UP = 4  # seconds: less work than this is done sooner in this process
 _TRIVIAL = 1
+_TASK = 0.1  # seconds: a task costs Dask some milliseconds, so items with less work than this share one
 _QUIET_WORKERS: dict[str, Any] = {
     # Dask's own value makes malloc hand back, and fault in again, every batch's memory.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**28,
@@ -56,7 +57,8 @@ class Cluster:
         if not items:
             return iter(())
         if self._client or self._wanted(len(items), seconds):
-            return self._on_dask(work, items)
+            worth_a_task = int(_TASK * len(items) / (seconds or _TASK))
+            return self._on_dask(work, items, max(1, min(worth_a_task, len(items) // 8, 16)))
         return enumerate(map(work, items))
 
     def _wanted(self, count: int, seconds: float) -> bool:
@@ -92,11 +94,13 @@ class Cluster:
         self._stack.callback(_close, client)
         return client
 
-    def _on_dask(self, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[tuple[int, Result]]:
+    def _on_dask(
+        self, work: Callable[[Item], Result], items: Sequence[Item], size: int
+    ) -> Iterator[tuple[int, Result]]:
         from distributed import KilledWorker, wait
 
         client = self._client = self._client or self._connect(len(items))
-        waiting, running = enumerate(items), dict[Any, int]()
+        waiting, running = iter(range(0, len(items), size)), dict[Any, int]()
         threads, staffed, checked, has_worked = 0, time.monotonic(), 0.0, False  # it may shrink to none between stages
         while True:
             if time.monotonic() - checked > 2:
@@ -109,10 +113,9 @@ class Cluster:
                 if checked - staffed > 10:
                     self._warn(f"Waiting up to {patience} seconds for a Dask worker.")
             # A window of futures keeps the scheduler light, however many units there are.
-            for number, item in itertools.islice(waiting, max(0, 4 * threads + 4 - len(running))):
-                running[
-                    client.submit(pickle.loads, pickle.dumps(_Call(work, item)), pure=False, key=f"ddpipe-{uuid4()}")
-                ] = number
+            for first in itertools.islice(waiting, max(0, 4 * threads + 4 - len(running))):
+                call = pickle.dumps(_Call(work, items[first : first + size]))
+                running[client.submit(pickle.loads, call, pure=False, key=f"ddpipe-{uuid4()}")] = first
             if not running:
                 return
             try:
@@ -131,10 +134,10 @@ class Cluster:
                 ) from None
             except CancelledError:
                 raise self._gone("went away") from None
-            for future, (version, result) in results.items():
+            for future, (version, own) in results.items():
                 if version != LIBRARY_VERSION:
                     self._warn(f"The Dask workers have tokenizers {version}, and this process {LIBRARY_VERSION}.")
-                yield running.pop(future), result
+                yield from enumerate(own, running.pop(future))
 
     def _warn(self, message: str) -> None:
         if message not in self._said:
@@ -160,15 +163,15 @@ class _Call(NamedTuple):
     nor opens on the scheduler, which may lack ddpipe."""
 
     work: Callable[[Any], Any]
-    item: Any
+    items: Sequence[Any]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _on_worker, (self.work, self.item)
+        return _on_worker, (self.work, self.items)
 
 
-def _on_worker(work: Callable[[Any], Result], item: Any) -> tuple[str, Result]:
+def _on_worker(work: Callable[[Any], Result], items: Sequence[Any]) -> tuple[str, list[Result]]:
     use_one_thread()
-    return LIBRARY_VERSION, work(item)
+    return LIBRARY_VERSION, list(map(work, items))
 
 
 def _close(client: Any) -> None:

@@ -96,6 +96,12 @@ def test_text_that_spells_a_marker_which_is_also_a_piece_stays_text(is_special, 
     ]
 
 
+def test_a_documents_ids_do_not_depend_on_a_neighbour_that_spells_the_marker(tmp_path, documents):
+    tokenizer = word_tokenizer(tmp_path / "t.json", {"?": 0, "</s>": 1, "a</s>": 2})
+    both = documents(write(tmp_path / "a.jsonl", jsonl(["a</s>", "</s>"])), data__tokenizer=tokenizer)
+    assert both == [[2, 1], [0, 0, 1]]
+
+
 def test_huge_documents_get_the_ids_of_encoding_them_whole(tmp_path, documents):
     texts = [PROSE * (20_000_000 // len(PROSE)), "".join(random.Random(0).choices("abcdefgh", k=2_000_000))]
     assert documents(write(tmp_path / "a.jsonl", jsonl(texts))) == encoded(texts)

@@ -86,7 +86,7 @@ def test_workers_that_share_only_the_store_train_a_run(team, tmp_path, corpus, s
         flags = "--workspace", tmp_path / "laptop", "--store", s3, "--dask-address", address
         with Background("run", recipe, "--json", *flags, env=team.env) as command:
             result = command.result()
-            assert len(command.seen) == 1
+            assert not list((tmp_path / "laptop").glob("services/logs/*"))  # it started no server or worker
             shown = [command.err.read_text(), cpu.err.read_text(), gpu.err.read_text()]
 
     assert result["checkpoint"].startswith(s3)

@@ -42,6 +42,11 @@ def test_work_runs_there_and_fails_in_time_when_the_cluster_goes(victim, cause, 
             list(results)
 
 
+def test_tiny_items_that_share_a_task_keep_their_numbers(dask):
+    with cluster.Cluster(dask[0]) as remote:
+        assert sorted(remote.map(str, range(101), 0.01)) == [(number, str(number)) for number in range(101)]
+
+
 def time_out(_):
     raise TimeoutError("the work's own")
 
