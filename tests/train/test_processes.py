@@ -18,7 +18,6 @@ from ddpipe.jobs.pipeline import choose_run
 from ddpipe.ranks.launch import Job, RankError, on_ranks
 from ddpipe.recipe import Site, override
 from ddpipe.runs.weights import load_weights, read_parts
-from ddpipe.services.supervisor import alive
 from ddpipe.train.launch import TrainResult, launch
 from tests.conftest import ROOT, free_ports
 from tests.helpers import ddpipe, ddpipe_json, wait_for
@@ -310,7 +309,7 @@ def test_a_scoring_failure_on_one_of_two_ranks_strands_neither(recipe, site, mon
 
 def test_the_first_failure_is_named_when_a_busy_launcher_finds_all_ranks_dead(monkeypatch):
     def busy(pids):
-        wait_for(lambda: not any(psutil.pid_exists(pid) and alive(psutil.Process(pid)) for pid in pids))
+        wait_for(lambda: all(gone(psutil.Process(pid)) for pid in pids if psutil.pid_exists(pid)))
 
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), *sys.path]))
     with pytest.raises(RankError, match="rank 1 failed with OutOfMemoryError"):
