@@ -29,6 +29,8 @@ ROUND_SECONDS = 5
 SILENT_MINUTES = 2
 """Without a heartbeat, after which a run on another machine counts as dead."""
 PENDING_HOURS = 24
+CANCEL_ROUNDS = 4
+"""Left to a worker to end a run whose process it has stopped. It does so by force, and would undo an earlier Retry."""
 
 NOTIFIED = "ddpipe.notified"
 SETTLED = "ddpipe.settled"
@@ -69,9 +71,9 @@ class Watchdog:
         silence: dict[UUID, tuple[object, int]] = {}
         for run in flow_runs.find(client, "PENDING", "RUNNING", "CANCELLING"):
             assert run.state
-            cancelling = run.state.is_cancelling()
+            cancelling, lives = run.state.is_cancelling(), flow_runs.lives(run)
             # A run that is being cancelled has to end, whether or not its worker heard of it.
-            sign = (run.state.id, None if cancelling else run.labels.get(flow_runs.HEARTBEAT))
+            sign = (run.state.id, lives if cancelling else run.labels.get(flow_runs.HEARTBEAT))
             last, rounds = self._silence.get(run.id, (None, 0))
             rounds = rounds + 1 if sign == last else 0
             silence[run.id] = sign, rounds
@@ -80,9 +82,10 @@ class Watchdog:
                 dead = rounds >= 3 * self.patience and (run.infrastructure_pid or "0").isdigit()
                 if rounds and not rounds % self.patience and not dead and (cause := _never_starts(client, run, rounds)):
                     flow_runs.cancel(client, run, cause)
-            else:
-                lives = flow_runs.lives(run)  # then only its heartbeats are held up, as by a rate limit
-                dead = lives is False or (rounds >= self.patience and (cancelling or not lives))
+            elif lives is False:
+                dead = not (cancelling and run.deployment_id) or rounds >= CANCEL_ROUNDS
+            else:  # if it lives, only its heartbeats are held up, as by a rate limit
+                dead = rounds >= self.patience and (cancelling or not lives)
             if dead:
                 state = Cancelled if cancelling else Crashed
                 client.set_flow_run_state(run.id, state(message="Its process is gone, or gives no sign of life."))

@@ -10,9 +10,12 @@ import signal
 import socket
 import time
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 
 import psutil
+from prefect.client.orchestration import PrefectClient
 from prefect.client.orchestration.routes import ServerRoutes
+from prefect.client.schemas.objects import FlowRun
 from prefect.client.schemas.responses import WorkerFlowRunResponse
 from prefect.workers.process import ProcessWorker
 
@@ -31,6 +34,8 @@ LIMITS = {"cpu": 16, "gpu": 1}
 POLL_SECONDS = 2
 HEARTBEAT_SECONDS = 15
 FLOW_GRACE = 30
+REPLAYED = timedelta(minutes=1)
+"""Prefect replays events up to this age when it starts a process, so a Cancel would also stop a prompt Retry."""
 
 
 async def work(kind: Kind, queue: str | None = None) -> None:
@@ -53,11 +58,11 @@ async def work(kind: Kind, queue: str | None = None) -> None:
     )
     watchdog, scheduled = Watchdog() if kind == "cpu" else None, worker._get_scheduled_flow_runs
 
-    async def only_ours() -> list[WorkerFlowRunResponse]:
-        """Another team may have a pool of this name."""
-        return [own for own in await scheduled() if TAG in own.flow_run.tags]
+    async def startable() -> list[WorkerFlowRunResponse]:
+        ours = [own for own in await scheduled() if TAG in own.flow_run.tags]  # another team may share the pool's name
+        return [own for own in ours if not await _just_cancelled(worker.client, own.flow_run)]
 
-    worker._get_scheduled_flow_runs = only_ours  # type: ignore[method-assign]
+    worker._get_scheduled_flow_runs = startable  # type: ignore[method-assign]
     async with worker:
         polling = asyncio.create_task(_poll(worker, watchdog))
         await stopping.wait()
@@ -70,6 +75,11 @@ async def work(kind: Kind, queue: str | None = None) -> None:
             route: ServerRoutes = "/work_pools/{work_pool_name}/workers/{name}"
             place = {"work_pool_name": pool, "name": name}
             await asyncio.wait_for(worker.client.request("DELETE", route, path_params=place), 3)
+
+
+async def _just_cancelled(client: PrefectClient, run: FlowRun) -> bool:
+    states = await client.read_flow_run_states(run.id) if run.infrastructure_pid else []
+    return any(state.is_cancelling() and datetime.now(UTC) - state.timestamp <= REPLAYED for state in states)
 
 
 async def _poll(worker: ProcessWorker, watchdog: Watchdog | None) -> None:

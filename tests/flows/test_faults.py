@@ -2,6 +2,8 @@
 
 import signal
 import sys
+from datetime import datetime, timedelta
+from operator import itemgetter
 
 import httpx
 import pytest
@@ -103,6 +105,10 @@ def test_pause_frees_the_gpus_and_resume_or_retry_goes_on(up, tmp_path, corpus):
     ask("train", state={"type": "SCHEDULED", "name": "AwaitingRetry"})
     eventually(lambda: up.states("train", name)[-1] in ("Completed", "Crashed", "Failed", "Cancelled"))
     assert up.states("train", name) == ["Cancelled", "Completed"]
+    history = sorted(up.prefect(f"flow_run_states/?flow_run_id={cancelled}", "GET"), key=itemgetter("timestamp"))
+    assert [state["name"] for state in history].count("Cancelled") == 1  # a second one could undo the Retry
+    when = {state["name"]: datetime.fromisoformat(state["timestamp"]) for state in history}
+    assert when["Pending"] - when["Cancelling"] > timedelta(minutes=1)  # or Prefect may replay the Cancel
     check_every_step_arrived_once(up, name, {"mlflow_run_id": up.tracked(name)[0]["info"]["run_id"]}, steps)
     assert up.mlflow("registered-models/alias", name=name, alias="newest")
 
