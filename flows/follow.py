@@ -88,7 +88,7 @@ def follow(client: SyncPrefectClient, root: UUID, progress: Progress) -> FlowRun
             if answered - started > 30 and not told and family[0].state and family[0].state.is_scheduled():
                 log.info('Waiting for a free worker of the "%s" pool.', pool_name("cpu"))
                 told = True
-        time.sleep(min(1 + (time.monotonic() - started) / 100, 4))
+        time.sleep(min(1 + (time.monotonic() - started) / 20, 4))  # each look is five or six requests
 
 
 class _View:
