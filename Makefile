@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 NODE := .venv/node
-PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
+PARALLEL := --dist loadgroup --no-loadscope-reorder --numprocesses
 
 # uv reads none of pip's settings, and leaves bytecode to be compiled, once, when it is first needed.
 UV := $(BIN)/uv pip install $(PIP_FIND_LINKS:%=--find-links %) $(PIP_INDEX_URL:%=--default-index %)
@@ -36,10 +36,11 @@ demo: .venv/usable
 	$(BIN)/ddpipe demo
 
 test: install .venv/peers/installed
-	$(BIN)/pytest $(PARALLEL) -m 'not slow'
+	$(BIN)/pytest $(PARALLEL) 2 -m 'not slow'
 
+# More tests at once than the others, since these often wait for a server.
 test-slow: install .venv/peers/installed
-	$(BIN)/pytest $(PARALLEL) -m slow
+	$(BIN)/pytest $(PARALLEL) 3 -m slow
 
 # For a GPU node with no network. pip matches platform tags exactly, so it gets each one that the wheels have.
 bundle: install
@@ -60,7 +61,7 @@ $(NODE)/installed: infra/bundle/node.txt | $(BIN)/uv
 test-node: bundle $(NODE)/installed
 	rm -rf $(NODE)/bundled
 	$(NODE)/bin/python -m pip install --quiet --no-deps --no-compile --target $(NODE)/bundled dist/bundle/wheels/*.whl
-	PYTHONPATH=$(CURDIR)/$(NODE)/bundled $(NODE)/bin/python -m pytest $(PARALLEL) -m 'not slow' \
+	PYTHONPATH=$(CURDIR)/$(NODE)/bundled $(NODE)/bin/python -m pytest $(PARALLEL) 2 -m 'not slow' \
 		tests/node/rehearsal.py tests/train tests/model/test_attention.py tests/model/test_transformer.py
 
 lint: install

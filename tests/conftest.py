@@ -11,10 +11,13 @@ import pytest
 import yaml
 from pyarrow import fs
 
+from ddpipe.haste import collect_less
 from ddpipe.recipe import Site
 from tests.helpers import jsonl, wait_for, write
 
 ROOT = Path(__file__).parent.parent
+
+collect_less()
 
 # Tests never touch the developer's own workspace, servers or cloud account.
 for name in list(os.environ):
@@ -151,7 +154,20 @@ def plain_logging():
     logger.handlers, logger.propagate = [], True
 
 
+LONGEST = ["faults", "up", "main_job", "rehearsal", "processes", "docs", "schedules", "reference_data", "packaging"]
+LONGEST += ["estimate", "infra", "beyond_one_machine", "remote", "s3", "upkeep", "folders", "huggingface", "parallel"]
+LONGEST += ["check", "cluster", "stepper"]
+
+
+def group_of(item):
+    """A file's tests share a worker. So do all that need `ddpipe up`, but for the faults, which are half of them."""
+    name = item.path.stem.removeprefix("test_")
+    return "up" if "up" in item.fixturenames and name != "faults" else name
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The files that take longest start first, so that no worker is left alone with one at the end."""
-    longest = ["test_faults.py", "test_main_job.py", "rehearsal.py", "test_processes.py", "test_docs.py"]
-    items.sort(key=lambda item: longest.index(item.path.name) if item.path.name in longest else len(longest))
+    """The groups that take longest start first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: [*LONGEST, group_of(item)].index(group_of(item)))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))

@@ -18,6 +18,9 @@ import yaml
 from ddpipe.services.supervisor import alive
 from tests.helpers import wait_for, write
 
+# One client, as each new one loads every certificate. No idle connections, as tests kill the servers.
+HTTP = httpx.Client(timeout=120, limits=httpx.Limits(max_keepalive_connections=0))
+
 
 def eventually(condition, seconds=300):
     return wait_for(condition, seconds, pause=0.5)  # most conditions are requests to a server
@@ -70,14 +73,17 @@ class Background:
 
     def _watch(self):
         while self.process.poll() is None:
-            self.living()
+            self._note_children()
             time.sleep(0.5)
 
-    def living(self, *words):
-        """Those of its processes, even orphaned ones, that have all these words as arguments."""
+    def _note_children(self):
         with suppress(psutil.NoSuchProcess):
             if self.process.poll() is None:
                 self.seen = self.seen | set(psutil.Process(self.process.pid).children(recursive=True))
+
+    def living(self, *words):
+        """Those of its processes, even orphaned ones, that have all these words as arguments."""
+        self._note_children()
         found = []
         for process in self.seen:
             with suppress(psutil.NoSuchProcess):
@@ -113,13 +119,13 @@ class Servers:
 
     def prefect(self, path, method="POST", **body):
         url = f"{self.prefect_url}/api/{path}"
-        response = httpx.request(method, url, json=body or None, auth=self.auth, timeout=120)
+        response = HTTP.request(method, url, json=body or None, auth=self.auth)
         assert response.is_success, response.text
         return response.json() if response.content else None
 
     def mlflow(self, path, /, **query):
         url = f"{self.mlflow_url}/api/2.0/mlflow/{path}"
-        return httpx.get(url, params=query, auth=self.auth, timeout=120).raise_for_status().json()
+        return HTTP.get(url, params=query, auth=self.auth).raise_for_status().json()
 
     def flow_runs(self, flow, name):
         """Oldest first."""
@@ -136,7 +142,7 @@ class Servers:
         """The runs in a recipe's experiment, oldest first. Those that try the server are there for a moment."""
         experiments = self.mlflow("experiments/search", max_results=100)["experiments"]
         wanted = {"experiment_ids": [item["experiment_id"] for item in experiments if item["name"] == name]}
-        response = httpx.post(f"{self.mlflow_url}/api/2.0/mlflow/runs/search", json=wanted, auth=self.auth, timeout=120)
+        response = HTTP.post(f"{self.mlflow_url}/api/2.0/mlflow/runs/search", json=wanted, auth=self.auth)
         runs = response.raise_for_status().json().get("runs", [])[::-1]
         return [run for run in runs if trials or not run["info"]["run_name"].startswith("trial-")]
 

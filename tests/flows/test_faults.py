@@ -1,9 +1,13 @@
 """Things that go wrong over a weekend, done for real to one `ddpipe up`."""
 
+import os
+import re
 import signal
 import sys
+from contextlib import contextmanager
 from datetime import datetime, timedelta
 from operator import itemgetter
+from pathlib import Path
 
 import httpx
 import pytest
@@ -18,13 +22,30 @@ pytestmark = pytest.mark.slow
 STEPS = 400
 
 
-def train_past(up, name, step, steps=STEPS):
+def train_past(up, name, step):
     eventually(lambda: len(logged_steps(up.workspace, name)) > step and up.statuses(name)[-1:] == ["RUNNING"])
-    assert len(logged_steps(up.workspace, name)) < steps, "the run is too short for this machine"
+    assert len(logged_steps(up.workspace, name)) < STEPS, "the run is too short for this machine"
 
 
 def steps_done(up, name):
     return len(logged_steps(up.workspace, name))
+
+
+@contextmanager
+def held_until_told_to_stop(up):
+    """A stop takes seconds to reach the trainer, in which a tiny run could end."""
+    (trainer,) = up.command.living("ddpipe.train")
+
+    def told():
+        pending = re.search(r"ShdPnd:\s*(\w+)", Path(f"/proc/{trainer.pid}/status").read_text())[1]
+        return int(pending, 16) >> (signal.SIGTERM - 1) & 1
+
+    trainer.suspend()
+    try:
+        yield
+        eventually(told, 120)
+    finally:
+        trainer.resume()
 
 
 def process_of(up, flow, name):
@@ -36,17 +57,17 @@ def wait_until_only_services_are_left(up):
     eventually(lambda: len(up.command.living()) == 6, 120)  # `up`, two workers, Prefect, and MLflow's two
 
 
-def check_every_step_arrived_once(up, name, result, total=STEPS):
+def check_every_step_arrived_once(up, name, result):
     steps = logged_steps(up.workspace, name)
-    assert [step["step"] for step in steps] == list(range(total))
+    assert [step["step"] for step in steps] == list(range(STEPS))
     assert up.history(result["mlflow_run_id"], "train/loss") == [(step["step"], step["loss"]) for step in steps]
-    assert [step for step, _ in up.history(result["mlflow_run_id"], "speed/tokens_per_s")] == list(range(total))
+    assert [step for step, _ in up.history(result["mlflow_run_id"], "speed/tokens_per_s")] == list(range(STEPS))
     assert up.statuses(name) == ["FINISHED"]
 
 
 def test_a_run_that_is_cancelled_interrupted_or_killed_shows_it_and_resumes(up, webhook, tmp_path, corpus):
-    name, steps = "stopped", 1500  # it has to outlast three stops, each of which takes seconds to arrive
-    recipe = write_recipe(tmp_path, name, corpus, steps)
+    name = "stopped"
+    recipe = write_recipe(tmp_path, name, corpus, STEPS)
 
     def cancel_in_the_ui(_):
         up.prefect(f"flow_runs/{up.flow_runs('prepare', name)[-1]['id']}/set_state", state={"type": "CANCELLING"})
@@ -54,14 +75,15 @@ def test_a_run_that_is_cancelled_interrupted_or_killed_shows_it_and_resumes(up, 
     for attempt, (stop, status, state) in enumerate(
         [
             (cancel_in_the_ui, 1, "Cancelled"),
-            (Background.interrupt, 130, "Cancelled"),
+            (lambda command: os.killpg(command.process.pid, signal.SIGINT), 130, "Cancelled"),
             (lambda _: process_of(up, "prepare", name).kill(), 1, "Crashed"),
         ]
     ):
         before = logged_steps(up.workspace, name)
         with up.run(recipe) as command:
-            train_past(up, name, len(before) + 2, steps)
-            stop(command)
+            train_past(up, name, len(before) + 2)
+            with held_until_told_to_stop(up):
+                stop(command)
             assert command.wait() == status
         wait_until_only_services_are_left(up)
         eventually(lambda: up.statuses(name) == ["KILLED"] and up.states("train", name)[-1] == "Cancelled")
@@ -70,12 +92,12 @@ def test_a_run_that_is_cancelled_interrupted_or_killed_shows_it_and_resumes(up, 
         assert logged_steps(up.workspace, name)[: len(before)] == before
 
     with up.run(recipe) as command:
-        check_every_step_arrived_once(up, name, command.result(), steps)
+        check_every_step_arrived_once(up, name, command.result())
     assert [message["state"] for message in webhook.messages if message["name"] == name] == ["Crashed"]
 
 
 def test_pause_frees_the_gpus_and_resume_or_retry_goes_on(up, tmp_path, corpus):
-    name, steps = "paused", 1000
+    name = "paused"
 
     def ask(flow, action="set_state", **body):
         up.prefect(f"flow_runs/{up.flow_runs(flow, name)[-1]['id']}/{action}", **body)
@@ -86,15 +108,17 @@ def test_pause_frees_the_gpus_and_resume_or_retry_goes_on(up, tmp_path, corpus):
         assert newest.name == f"step-{steps_done(up, name):08d}"
 
     suspended = {"type": "PAUSED", "name": "Suspended", "state_details": {"pause_reschedule": True}}
-    with up.run(write_recipe(tmp_path, name, corpus, steps, train={"checkpoint_every": 10_000})) as command:
-        train_past(up, name, 2, steps)
+    with up.run(write_recipe(tmp_path, name, corpus, STEPS, train={"checkpoint_every": 10_000})) as command:
+        train_past(up, name, 2)
         for flow in ("train", "prepare"):
-            ask(flow, state=suspended, force=True)  # as the UI's button does
+            with held_until_told_to_stop(up):
+                ask(flow, state=suspended, force=True)  # as the UI's button does
             stopped()
             assert up.states(flow, name) == ["Suspended"]
             ask(flow, "resume")
-            train_past(up, name, steps_done(up, name) + 2, steps)
-        ask("train", state={"type": "CANCELLING"})
+            train_past(up, name, steps_done(up, name) + 2)
+        with held_until_told_to_stop(up):
+            ask("train", state={"type": "CANCELLING"})
         assert command.wait() == 1
     stopped()
     cancelled = up.flow_runs("train", name)[-1]["id"]
@@ -109,7 +133,7 @@ def test_pause_frees_the_gpus_and_resume_or_retry_goes_on(up, tmp_path, corpus):
     assert [state["name"] for state in history].count("Cancelled") == 1  # a second one could undo the Retry
     when = {state["name"]: datetime.fromisoformat(state["timestamp"]) for state in history}
     assert when["Pending"] - when["Cancelling"] > timedelta(minutes=1)  # or Prefect may replay the Cancel
-    check_every_step_arrived_once(up, name, {"mlflow_run_id": up.tracked(name)[0]["info"]["run_id"]}, steps)
+    check_every_step_arrived_once(up, name, {"mlflow_run_id": up.tracked(name)[0]["info"]["run_id"]})
     assert up.mlflow("registered-models/alias", name=name, alias="newest")
 
 
