@@ -106,9 +106,12 @@ class Background:
         assert self.wait() == 0, self.err.read_text()
         return json.loads(self.out.read_text())
 
-    def interrupt(self):
-        """Ctrl-C goes to the whole process group."""
+    def press_ctrl_c(self):
+        """It goes to the whole process group."""
         os.killpg(self.process.pid, signal.SIGINT)
+
+    def interrupt(self):
+        self.press_ctrl_c()
         return self.wait()
 
 

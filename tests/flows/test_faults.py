@@ -1,6 +1,5 @@
 """Things that go wrong over a weekend, done for real to one `ddpipe up`."""
 
-import os
 import re
 import signal
 import sys
@@ -75,7 +74,7 @@ def test_a_run_that_is_cancelled_interrupted_or_killed_shows_it_and_resumes(up, 
     for attempt, (stop, status, state) in enumerate(
         [
             (cancel_in_the_ui, 1, "Cancelled"),
-            (lambda command: os.killpg(command.process.pid, signal.SIGINT), 130, "Cancelled"),
+            (Background.press_ctrl_c, 130, "Cancelled"),
             (lambda _: process_of(up, "prepare", name).kill(), 1, "Crashed"),
         ]
     ):
