@@ -35,7 +35,11 @@ def build_model(
         _use_fp8(model, world)
     if world.size > 1:
         _shard(model, world, dtype, shard_group, gathered)
-    return model.to_empty(device=world.device)
+        return model.to_empty(device=world.device)
+    # `to_empty` would import sympy, which one rank that compiles nothing has no other use for.
+    empty = {name: torch.empty(own.shape, device=world.device) for name, own in model.state_dict().items()}
+    model.load_state_dict(empty, assign=True)
+    return model
 
 
 @contextmanager
