@@ -45,7 +45,8 @@ class Watchdog:
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
     def start(self) -> None:
-        self._attempt(self.mark_dead, skip_scheduled)
+        with get_client(sync_client=True) as client:
+            _attempt(client, self.mark_dead, skip_scheduled)
         self._thread.start()
 
     def stop(self) -> None:
@@ -55,17 +56,10 @@ class Watchdog:
 
     def _watch(self) -> None:
         last = False
-        while not last:  # one more round after the stop, for the flows that it ended
-            last = self._stopping.wait(ROUND_SECONDS)
-            self._attempt(self.mark_dead, skip_scheduled, cancel_orphans, release_cancelled, report_ends)
-
-    def _attempt(self, *duties: Callable[[SyncPrefectClient], None]) -> None:
         with get_client(sync_client=True) as client:
-            for duty in duties:
-                try:
-                    duty(client)
-                except Exception as error:
-                    log.warning("The watchdog's %s failed: %s", duty.__name__, redact(repr(error)))
+            while not last:  # one more round after the stop, for the flows that it ended
+                last = self._stopping.wait(ROUND_SECONDS)
+                _attempt(client, self.mark_dead, skip_scheduled, cancel_orphans, release_cancelled, report_ends)
 
     def mark_dead(self, client: SyncPrefectClient) -> None:
         silence: dict[UUID, tuple[object, int]] = {}
@@ -90,6 +84,14 @@ class Watchdog:
                 state = Cancelled if cancelling else Crashed
                 client.set_flow_run_state(run.id, state(message="Its process is gone, or gives no sign of life."))
         self._silence = silence
+
+
+def _attempt(client: SyncPrefectClient, *duties: Callable[[SyncPrefectClient], None]) -> None:
+    for duty in duties:
+        try:
+            duty(client)
+        except Exception as error:
+            log.warning("The watchdog's %s failed: %s", duty.__name__, redact(repr(error)))
 
 
 def _never_starts(client: SyncPrefectClient, run: FlowRun, rounds: int) -> str | None:

@@ -5,6 +5,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import signal
 import socket
@@ -15,6 +16,7 @@ from datetime import UTC, datetime, timedelta
 import psutil
 from prefect.client.orchestration import PrefectClient
 from prefect.client.orchestration.routes import ServerRoutes
+from prefect.client.schemas.filters import FlowRunFilter, WorkPoolFilter
 from prefect.client.schemas.objects import FlowRun
 from prefect.client.schemas.responses import WorkerFlowRunResponse
 from prefect.workers.process import ProcessWorker
@@ -82,16 +84,25 @@ async def _just_cancelled(client: PrefectClient, run: FlowRun) -> bool:
     return any(state.is_cancelling() and datetime.now(UTC) - state.timestamp <= REPLAYED for state in states)
 
 
+async def any_due(client: PrefectClient, pool: str) -> bool:
+    """One read, where a poll makes the server write to the pool's queues and deployments."""
+    due = {"state": {"type": {"any_": ["SCHEDULED"]}}, "next_scheduled_start_time": {"before_": datetime.now(UTC)}}
+    runs, pools = FlowRunFilter.model_validate(due), WorkPoolFilter.model_validate({"name": {"any_": [pool]}})
+    return bool(await client.read_flow_runs(flow_run_filter=runs, work_pool_filter=pools, limit=1))
+
+
 async def _poll(worker: ProcessWorker, watchdog: Watchdog | None) -> None:
     if watchdog:  # before the first poll, or every run that was missed while we were down would start
         await asyncio.to_thread(watchdog.start)
-    synced = time.monotonic()
+    synced = -math.inf
     while True:
         try:
-            if time.monotonic() - synced > HEARTBEAT_SECONDS:
+            if beat := time.monotonic() - synced > HEARTBEAT_SECONDS:
                 await worker.sync_with_backend()
                 synced = time.monotonic()
-            await worker.get_and_submit_flow_runs()
+            # A queue that is never polled shows as not ready.
+            if beat or await any_due(worker.client, worker.work_pool.name):
+                await worker.get_and_submit_flow_runs()
         except Exception as error:
             log.warning("Cannot poll Prefect: %s", redact(repr(error)))
         await asyncio.sleep(POLL_SECONDS)
