@@ -29,6 +29,7 @@ os.environ |= {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "OMP_NUM_THREADS": "1",
+    "TORCHINDUCTOR_VEC_ISA_OK": "1",  # or each process that compiles starts others, to try the CPU's instructions
 }
 
 

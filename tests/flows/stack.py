@@ -6,8 +6,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,9 +19,17 @@ from tests.helpers import wait_for, write
 # One client, as each new one loads every certificate. No idle connections, as tests kill the servers.
 HTTP = httpx.Client(timeout=120, limits=httpx.Limits(max_keepalive_connections=0))
 
+MARK = "BACKGROUND_COMMAND"
+"""A variable that all of a command's processes inherit."""
 
-def eventually(condition, seconds=300):
-    return wait_for(condition, seconds, pause=0.5)  # most conditions are requests to a server
+
+def eventually(condition, seconds=300, pause=2):
+    return wait_for(condition, seconds, pause)  # most conditions are requests to a server
+
+
+def promptly(condition, seconds=300):
+    """For a test that must act before a short training is over."""
+    return eventually(condition, seconds, pause=0.25)
 
 
 def write_recipe(folder, name, corpus, steps=12, **sections):
@@ -52,11 +58,9 @@ class Background:
                 [*program, *map(str, arguments)],
                 stdout=out,
                 stderr=err,
-                env=os.environ | (env or {}),
+                env=os.environ | (env or {}) | {MARK: self._folder.name},
                 start_new_session=True,
             )
-        self.seen = {psutil.Process(self.process.pid)}
-        threading.Thread(target=self._watch, daemon=True).start()
 
     def __enter__(self):
         return self
@@ -71,23 +75,12 @@ class Background:
         print(self.err.read_text())  # pytest shows it if the test failed
         self._folder.cleanup()
 
-    def _watch(self):
-        while self.process.poll() is None:
-            self._note_children()
-            time.sleep(0.5)
-
-    def _note_children(self):
-        with suppress(psutil.NoSuchProcess):
-            if self.process.poll() is None:
-                self.seen = self.seen | set(psutil.Process(self.process.pid).children(recursive=True))
-
     def living(self, *words):
         """Those of its processes, even orphaned ones, that have all these words as arguments."""
-        self._note_children()
-        found = []
-        for process in self.seen:
-            with suppress(psutil.NoSuchProcess):
-                if alive(process) and set(words) <= set(process.cmdline()):
+        found, mark = [], self._folder.name
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get(MARK) == mark and alive(process) and set(words) <= set(process.cmdline()):
                     found.append(process)
         return found
 
@@ -96,7 +89,7 @@ class Background:
             assert self.process.poll() is None, self.err.read_text()
             return self.out.read_text().endswith("\n")
 
-        eventually(printed)
+        promptly(printed)
         return json.loads(self.out.read_text())
 
     def wait(self):

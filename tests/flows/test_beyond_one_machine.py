@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from tests.conftest import free_ports
-from tests.flows.stack import Background, Servers, eventually, write_recipe
+from tests.flows.stack import Background, Servers, eventually, promptly, write_recipe
 from tests.helpers import ddpipe
 
 pytestmark = pytest.mark.slow
@@ -59,7 +59,7 @@ def test_a_run_fails_soon_when_its_dask_cluster_is_gone(team, tmp_path, corpus, 
         dask("scheduler", "--port", port, env=team.env) as scheduler,
         Background("run", write_recipe(tmp_path, "stranded", corpus), *flags, env=team.env) as command,
     ):
-        eventually(lambda: "Receive client connection" in scheduler.err.read_text())
+        promptly(lambda: "Receive client connection" in scheduler.err.read_text())
         assert len(command.living("worker")) == 2
         scheduler.process.kill()
         assert command.process.wait(120) == 2

@@ -4,7 +4,7 @@ import re
 import signal
 import sys
 from contextlib import contextmanager
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from operator import itemgetter
 from pathlib import Path
 
@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from tests.conftest import free_ports
-from tests.flows.stack import Background, eventually, logged_steps, write_recipe
+from tests.flows.stack import Background, eventually, logged_steps, promptly, write_recipe
 from tests.helpers import ddpipe, write
 from tests.proxy import proxy
 
@@ -22,7 +22,7 @@ STEPS = 400
 
 
 def train_past(up, name, step):
-    eventually(lambda: len(logged_steps(up.workspace, name)) > step and up.statuses(name)[-1:] == ["RUNNING"])
+    promptly(lambda: len(logged_steps(up.workspace, name)) > step and up.statuses(name)[-1:] == ["RUNNING"])
     assert len(logged_steps(up.workspace, name)) < STEPS, "the run is too short for this machine"
 
 
@@ -42,7 +42,7 @@ def held_until_told_to_stop(up):
     trainer.suspend()
     try:
         yield
-        eventually(told, 120)
+        promptly(told, 120)
     finally:
         trainer.resume()
 
@@ -145,7 +145,7 @@ def test_a_killed_flow_worker_or_trainer_is_retried_from_its_checkpoint(up, tmp_
     ]
     with up.run(write_recipe(tmp_path, name, corpus, STEPS, operations={"retries": 3})) as command:
         for attempt, victim in enumerate(victims):
-            eventually(lambda: up.states("train", name)[attempt:] == ["Running"])  # noqa: B023
+            eventually(lambda: up.states("train", name)[attempt:] == ["Running"], pause=1)  # noqa: B023
             train_past(up, name, steps_done(up, name) + 12)
             victim().kill()
         check_every_step_arrived_once(up, name, command.result())
@@ -211,6 +211,21 @@ def test_a_run_that_falls_silent_is_marked_crashed(up):
     assert up.prefect(f"flow_runs/{foreign}", "GET")["state_name"] == "Running"
 
 
+def test_a_worker_sees_between_polls_whether_a_run_of_its_pool_is_due(up):
+    flow, now = up.prefect("flows/", name="awaited")["id"], datetime.now(UTC)
+    pools = {"due": ("SCHEDULED", now), "later": ("SCHEDULED", now + timedelta(days=1)), "over": ("COMPLETED", now)}
+    for pool, (kind, when) in pools.items():
+        up.prefect("work_pools/", name=pool, type="process")
+        deployment = up.prefect("deployments/", name=pool, flow_id=flow, work_pool_name=pool)["id"]
+        state = {"type": kind, "state_details": {"scheduled_time": when.isoformat()}}
+        up.prefect(f"deployments/{deployment}/create_flow_run", state=state)
+    looking = (
+        "import asyncio, sys; from prefect import get_client; from ddpipe.services.worker import any_due\n"
+        "for pool in sys.argv[1:]: print(asyncio.run(any_due(get_client(), pool)))\n"
+    )
+    assert up.python(looking, *pools) == ["True", "False", "False"]
+
+
 def test_the_terminal_and_a_flow_outlast_a_long_absence_of_prefect(up):
     """Nothing listens at their address until the terminal has twice run out of patience."""
     flow = up.prefect("flows/", name="absent")["id"]
@@ -239,7 +254,7 @@ def test_a_failed_evaluation_keeps_the_checkpoint_and_is_taken_up_again(up, tmp_
     task = write(tmp_path / "quiz.jsonl", record)
     recipe = write_recipe(tmp_path, name, corpus, 60, eval={"tasks": [str(task)]})
     with up.run(recipe) as command:
-        eventually(lambda: up.statuses(name) == ["RUNNING"])
+        eventually(lambda: up.statuses(name) == ["RUNNING"], pause=0.5)
         task.unlink()
         assert command.wait() == 2
         assert "its checkpoint is kept" in command.err.read_text()

@@ -8,7 +8,7 @@ from mlflow import MlflowClient
 
 from ddpipe.errors import UserError
 from ddpipe.tracking.trial import try_server
-from tests.flows.stack import Background, eventually, logged_steps, write_recipe
+from tests.flows.stack import Background, logged_steps, promptly, write_recipe
 from tests.proxy import page, proxy
 
 pytestmark = pytest.mark.slow
@@ -59,7 +59,7 @@ def test_a_training_in_its_own_pools_outlasts_a_proxys_faults_and_uploads_with_i
         env = {"PREFECT_API_URL": f"{prefect.url}/api", "MLFLOW_TRACKING_URI": mlflow.url}
         flags = "--workspace", site.workspace, "--workers", 1, "--cpu-pool", "our-cpu", "--gpu-pool", "our-gpu"
         with Background("run", write_recipe(tmp_path, name, corpus, 400), *flags, env=env) as command:
-            eventually(steps)
+            promptly(steps)
             [trainer] = command.living("ddpipe.train")
             trainer.suspend()  # so that it is still training, however fast this machine is
             for rule in (lambda request: page(404), limited):
