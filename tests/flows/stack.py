@@ -23,13 +23,13 @@ MARK = "BACKGROUND_COMMAND"
 """A variable that all of a command's processes inherit."""
 
 
-def eventually(condition, seconds=300, pause=2):
-    return wait_for(condition, seconds, pause)  # most conditions are requests to a server
+def eventually(condition, seconds=300):
+    return wait_for(condition, seconds, pause=2)  # most conditions are requests to a server
 
 
 def promptly(condition, seconds=300):
     """For a test that must act before a short training is over."""
-    return eventually(condition, seconds, pause=0.25)
+    return wait_for(condition, seconds, pause=0.25)
 
 
 def write_recipe(folder, name, corpus, steps=12, **sections):

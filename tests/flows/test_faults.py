@@ -145,7 +145,7 @@ def test_a_killed_flow_worker_or_trainer_is_retried_from_its_checkpoint(up, tmp_
     ]
     with up.run(write_recipe(tmp_path, name, corpus, STEPS, operations={"retries": 3})) as command:
         for attempt, victim in enumerate(victims):
-            eventually(lambda: up.states("train", name)[attempt:] == ["Running"], pause=1)  # noqa: B023
+            promptly(lambda: up.states("train", name)[attempt:] == ["Running"])  # noqa: B023
             train_past(up, name, steps_done(up, name) + 12)
             victim().kill()
         check_every_step_arrived_once(up, name, command.result())
@@ -254,7 +254,7 @@ def test_a_failed_evaluation_keeps_the_checkpoint_and_is_taken_up_again(up, tmp_
     task = write(tmp_path / "quiz.jsonl", record)
     recipe = write_recipe(tmp_path, name, corpus, 60, eval={"tasks": [str(task)]})
     with up.run(recipe) as command:
-        eventually(lambda: up.statuses(name) == ["RUNNING"], pause=0.5)
+        promptly(lambda: up.statuses(name) == ["RUNNING"])
         task.unlink()
         assert command.wait() == 2
         assert "its checkpoint is kept" in command.err.read_text()
