@@ -116,6 +116,16 @@ def about_texts(doubts: Mapping[str, str]) -> Iterator[str]:
         )
 
 
+def about_fields(lacking: Mapping[str, set[str]]) -> Iterator[str]:
+    """A warning for each field that whole files lack, as when a publisher has renamed it."""
+    for field in sorted(set().union(*lacking.values())):
+        yield (
+            f"{_some([file for file, own in lacking.items() if field in own])} without the field {field!r} in any "
+            "record, so `where` leaves those records out, and `group_by` and `order_by` cannot place them. If it has "
+            "another name there, give such files a source of their own."
+        )
+
+
 _SPLIT = re.compile(r"(?<![a-z])(?:(train(?:ing)?)|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval)(?![a-z])", re.IGNORECASE)
 
 

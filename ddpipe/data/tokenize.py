@@ -13,9 +13,10 @@ from typing import NamedTuple, Self
 from pydantic import BaseModel
 
 from ddpipe.data import grouping
-from ddpipe.data.doubts import about_left_out, about_names, about_texts
+from ddpipe.data.doubts import about_fields, about_left_out, about_names, about_texts
 from ddpipe.data.listing import list_source, real_address
 from ddpipe.data.progress import Mapper, Progress
+from ddpipe.data.readers.fields import Fields
 from ddpipe.data.readers.records import Rejected
 from ddpipe.data.shard import Shard
 from ddpipe.data.snapshot import Head, Snapshot
@@ -171,7 +172,7 @@ def tokenize(recipe: Recipe, site: Site, corpus: Corpus, cluster: Mapper, progre
             raise UserError(f"no record of {problem}")
     doubts = {f"{u.source.name}/{file}": doubt for u, own in pairs for file, doubt in (own.doubts or {}).items()}
     rejects = Rejects(files=corpus.left_out, warnings=corpus.warnings, filtered=sum(own.filtered for own in receipts))
-    for warning in about_texts(doubts):
+    for warning in (*about_texts(doubts), *about_fields(_lacking(pairs))):
         log.warning(warning)
         rejects.warnings.append(warning)
 
@@ -228,6 +229,18 @@ def _unseen_field(source: Source, receipts: list[Receipt]) -> str | None:
     found = list(dict.fromkeys(name for own in receipts for name in own.fields))
     listed = ", ".join(repr(name[:60]) for name in found[:40]) or "none"
     return f"source {source.name!r} has the field {unseen[0]!r}. The fields found are: {listed}."
+
+
+def _lacking(pairs: list[tuple[Unit, Receipt]]) -> dict[str, set[str]]:
+    """By file, the fields that none of its parts has, unless its source asks for records without them."""
+    found: dict[str, set[str]] = {}
+    for unit, receipt in (pair for pair in pairs if pair[0].source.fields):
+        needed = Fields(unit.source).needed
+        for name in (part.file.name for part in unit.parts):
+            found.setdefault(f"{unit.source.name}/{name}", set(needed)).intersection_update(
+                receipt.lacking.get(name, ())
+            )
+    return found
 
 
 def _receipts(

@@ -154,6 +154,8 @@ class Receipt(BaseModel, validate_by_name=True, serialize_by_alias=True):
     """The fields that the source names, and that no record had."""
     fields: list[str] = []
     """Then, some that they had."""
+    lacking: dict[str, list[str]] = {}
+    """The same as `unseen`, for each file that has records."""
     runs: list[Run] = []
     """With `group_by`: its texts, in place of shards."""
     texts: int = 0
@@ -171,6 +173,12 @@ class Receipt(BaseModel, validate_by_name=True, serialize_by_alias=True):
         if len(record_numbers) > room:
             counts = self.unlisted.setdefault(file, {})
             counts[reason] = counts.get(reason, 0) + len(record_numbers) - room
+
+    def note_fields(self, file: str, read: Fields) -> None:
+        self.unseen = sorted(read.unseen.intersection(self.unseen))
+        self.fields = list(dict.fromkeys(self.fields) | read.others)[:40] if self.unseen else []
+        if read.unseen and read.others:
+            self.lacking[file] = sorted(read.unseen)
 
 
 def receipt_key(fingerprint: str, spec: TokenizerSpec) -> str:
@@ -219,10 +227,9 @@ def _brought_up_to_date(old: Receipt, unit: Unit, spec: TokenizerSpec) -> Receip
 
 
 def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: float) -> Receipt:
-    receipt, writer = Receipt(), ShardWriter(store, spec)
+    receipt, writer = Receipt(unseen=unit.source.fields), ShardWriter(store, spec)
     batch: list[tuple[Part, int, str]] = []
-    empty, fields = Rejected.empty.name, Fields(unit.source) if unit.source.fields else None
-    grouped = RunWriter(store)
+    empty, grouped = Rejected.empty.name, RunWriter(store)
 
     def encode() -> None:
         encoded = load_tokenizer(store, spec).encode_documents([text for _, _, text in batch], spec.eos)
@@ -237,7 +244,7 @@ def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: f
     most_bad = max(10**6, max_bad_fraction * _LARGEST_CORPUS)  # no corpus has enough good records to make up for more
     for part in unit.parts:
         blank: list[int] = []  # a file may have millions, so they are noted in bulk
-        filtered = 0
+        filtered, fields = 0, Fields(unit.source) if unit.source.fields else None
         for record_number, record in read(part, unit.source, spec, fields):
             if record is Rejected.filtered:
                 filtered += 1
@@ -270,11 +277,11 @@ def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: f
         if blank:
             receipt.reject(part.file.name, empty, blank)
         receipt.filtered += filtered
+        if fields:
+            receipt.note_fields(part.file.name, fields)
     if batch:
         encode()
     writer.flush()
     grouped.flush()
     receipt.shards, receipt.runs, receipt.last_record = writer.shards, grouped.runs, record_number
-    if fields:
-        receipt.unseen, receipt.fields = sorted(fields.unseen), list(fields.others)[:40] if fields.unseen else []
     return receipt

@@ -232,3 +232,24 @@ def test_a_number_in_a_local_spelling_is_refused_and_not_passed_over(spelt, tmp_
     path = saved(tmp_path, "csv", [{"text": "One.", "score": 5}, {"text": "Two.", "score": spelt}])
     with pytest.raises(UserError, match=f"which number '{spelt}' in 'score'"):
         documents(site, path, where={"score": {"min": 3}})
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_file_in_which_a_field_has_another_name_is_warned_of(kind, tmp_path, site):
+    def warnings(**settings):
+        return prepare(reading(tmp_path / "in", **settings), site, spawn=False).tokenized.rejects.warnings
+
+    saved(tmp_path / "in", kind)
+    saved(tmp_path / "in", kind, [{"text": "Five.", "language": "en", "score": 1}], name="renamed")
+    for settings in ({"where": {"lang": "en"}}, {"where": {"lang": "en"}}, {"group_by": "lang"}):
+        [warning] = warnings(**settings)
+        assert warning.startswith(f"in/renamed.{kind} is without the field 'lang' in any record")
+    assert warnings(where={"lang": ["en", None]}) == warnings(where={"score": 1}) == []
+
+
+def test_a_field_in_only_one_part_of_a_large_file_is_not_lacking(tmp_path, site, monkeypatch):
+    monkeypatch.setattr(units, "TINY_BYTES", 0)
+    monkeypatch.setattr(units, "UNIT_BYTES", 1000)
+    path = saved(tmp_path, "jsonl", [{"text": "Some words."}] * 300 + RECORDS)
+    tokenized = prepare(reading(path, where={"lang": "en"}), site, spawn=False).tokenized
+    assert tokenized.built > 2 and tokenized.rejects.warnings == []

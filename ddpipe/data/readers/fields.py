@@ -33,6 +33,11 @@ class Fields:
         self._values: Sequence[Any] = ()
         self._looks = 100
 
+    @property
+    def needed(self) -> set[str]:
+        """All but those whose condition lets a record without them pass."""
+        return set(self.names) - {self.names[at] for at, test in self._tests if test(ABSENT)}
+
     def keeps(self, values: Sequence[Any], present: Callable[[], Iterable[str]]) -> bool:
         """`values` are in the order of `names`."""
         self._values = values
