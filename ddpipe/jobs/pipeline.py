@@ -18,7 +18,7 @@ from ddpipe.data.progress import Progress, silent
 from ddpipe.data.snapshot import Snapshot, new_documents
 from ddpipe.data.tokenize import Tokenized, list_corpus, tokenize
 from ddpipe.errors import UserError
-from ddpipe.eval.tasks import check_tasks, named_tasks, sought_tasks
+from ddpipe.eval.tasks import ReadyTask, check_tasks, named_tasks, sought_tasks
 from ddpipe.jobs.cluster import Cluster
 from ddpipe.layout.layout import Layout, build_layout
 from ddpipe.layout.neighbours import check_installed
@@ -108,8 +108,7 @@ class Pipeline:
     def contamination(self, recipe: Recipe, snapshot: Snapshot) -> Contamination | None:
         if not (tasks := sought_tasks(recipe, self.site)):
             return None
-        id = make_id({own.task.name: list(map(file_id, own.paths)) for own in tasks})
-        work = self.store, snapshot, id, lambda: {own.task.name: own.solved() for own in tasks}
+        work = self.store, snapshot, _id_of(tasks), lambda: {own.task.name: own.solved() for own in tasks}
         return self.stage("decontaminate", lambda: find_contamination(*work, self.cluster, self.progress))
 
     def layout(
@@ -166,6 +165,11 @@ class Pipeline:
             return self._start(recipe, self.tokenize(recipe, scored=True, new=[recipe]).snapshot)
 
         corpus = new = self.tokenize(recipe, scored=True).snapshot
+        if last.sought and last.sought != _id_of(sought_tasks(recipe, self.site)):
+            log.warning(
+                f"The tasks of data.decontaminate have changed since {last.name} started, so it may have trained on "
+                "their new examples. --fresh trains without them."
+            )
         if last.corpus == corpus.id:
             return Choice(self._mended(last), f"The corpus has not changed since {last.name}.")
         continuing = recipe.operations.on_new_data == "continue"
@@ -194,7 +198,9 @@ class Pipeline:
     def start(self, recipe: Recipe, plan: Plan, corpus: Snapshot, origin: Origin | None, quiet: bool = False) -> Run:
         for warning in warnings_on(recipe, plan, self.site):
             log.log(logging.DEBUG if quiet else logging.WARNING, warning)
-        return Run.start(self.store, recipe, plan.id, plan.snapshot, corpus.id, *(origin[:3] if origin else ()))
+        sought = _id_of(tasks) if (tasks := sought_tasks(recipe, self.site)) else None
+        parent = origin[:3] if origin else ()
+        return Run.start(self.store, recipe, plan.id, plan.snapshot, corpus.id, *parent, sought=sought)
 
     def add_validation(self, run: Run) -> None:
         """The sets as they are today. They are no part of the run's id, so they may change under it."""
@@ -279,6 +285,10 @@ def trained_plan(recipe: Recipe, site: Site, run_name: str | None, progress: Pro
         log.info(f"Using the plan of the run {runs[-1].name}.")
     id = runs[-1].plan if runs else pinned_plan(store, recipe)
     return Plan.load(store, id) if id else plan_recipe(recipe, site, progress)
+
+
+def _id_of(tasks: Sequence[ReadyTask]) -> str:
+    return make_id({own.task.name: list(map(file_id, own.paths)) for own in tasks})
 
 
 def _validation_recipe(recipe: Recipe) -> Recipe:

@@ -35,6 +35,8 @@ class Run(BaseModel):
     """Those that its ancestors trained on, repeats included."""
     validation: str | None = None
     """The snapshot of `eval.validation`."""
+    sought: str | None = None
+    """The id of the examples that `data.decontaminate` stood for when the run started."""
     finished: bool = False
     restarted: datetime | None = None
     """When it was last started again, which makes it its recipe's latest."""
@@ -50,6 +52,8 @@ class Run(BaseModel):
         continues: str | None = None,
         parent_step: int | None = None,
         tokens_before: int = 0,
+        *,
+        sought: str | None = None,
     ) -> Self:
         """Record the run, or take up its record. Settings outside its id follow the recipe given."""
         run = cls(
@@ -62,6 +66,7 @@ class Run(BaseModel):
             continues=continues,
             parent_step=parent_step,
             tokens_before=tokens_before,
+            sought=sought,
         )
         if earlier := store.find(_record(run.name), cls):
             run.finished, run.created, run.restarted = earlier.finished, earlier.created, run.created

@@ -136,3 +136,15 @@ def test_a_wrong_task_is_refused_before_tokenizing(name, message, corpus, site):
     with pytest.raises(UserError, match=message):
         prepare(recipe_for(corpus, data__decontaminate=[name]), site)
     assert not (site.workspace / "shards").exists()
+
+
+def test_a_run_that_may_have_trained_on_a_tasks_new_examples_is_warned_of(tmp_path, site, caplog):
+    task = write(tmp_path / "quiz.jsonl", json.dumps(EXAMPLES[0]))
+    corpus = write(tmp_path / "a.jsonl", jsonl([HELD[0], HELD[5], STOCK]))
+    recipe = every_token(corpus, data__decontaminate=[str(task)], model__layers=1)
+    first = train(recipe, site).run_dir.name
+    assert choose_run(recipe, site).name == first and "have changed" not in caplog.text
+    write(task, f"{json.dumps(EXAMPLES[0])}\n{json.dumps(EXAMPLES[5])}")
+    assert choose_run(recipe, site).name == first and f"have changed since {first}" in caplog.text
+    fresh = choose_run(recipe, site, fresh=True)
+    assert trained_on(Plan.load(Store.of(site), fresh.plan), site) == {("a", "a.jsonl", 3)}
