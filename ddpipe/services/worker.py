@@ -7,19 +7,22 @@ import asyncio
 import logging
 import math
 import os
+import shlex
 import signal
 import socket
+import sys
 import time
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 import psutil
 from prefect.client.orchestration import PrefectClient
 from prefect.client.orchestration.routes import ServerRoutes
 from prefect.client.schemas.filters import FlowRunFilter, WorkPoolFilter
 from prefect.client.schemas.objects import FlowRun
-from prefect.client.schemas.responses import WorkerFlowRunResponse
-from prefect.workers.process import ProcessWorker
+from prefect.client.schemas.responses import DeploymentResponse, WorkerFlowRunResponse
+from prefect.workers.process import ProcessJobConfiguration, ProcessWorker
 
 from ddpipe.services.environment import redact
 from ddpipe.services.flow_runs import TAG
@@ -40,6 +43,20 @@ REPLAYED = timedelta(minutes=1)
 """Prefect replays events up to this age when it starts a process, so a Cancel would also stop a prompt Retry."""
 
 
+class Job(ProcessJobConfiguration):
+    """Unless it is given a command, Prefect loads itself twice for a flow run: first to fetch the flow's code."""
+
+    def prepare_for_flow_run(
+        self, flow_run: FlowRun, deployment: DeploymentResponse | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        installed = (
+            deployment and (deployment.entrypoint or "").startswith("ddpipe.flows.") and not deployment.pull_steps
+        )
+        if installed and self.command is None:
+            self.command = shlex.join([sys.executable, "-P", "-m", "ddpipe.services.engine"])
+        super().prepare_for_flow_run(flow_run, deployment, *args, **kwargs)
+
+
 async def work(kind: Kind, queue: str | None = None) -> None:
     """Run a pool's flow runs until SIGTERM or Ctrl-C."""
     stopping, pool = asyncio.Event(), pool_name(kind)
@@ -58,6 +75,7 @@ async def work(kind: Kind, queue: str | None = None) -> None:
         limit=LIMITS[kind],
         heartbeat_interval_seconds=HEARTBEAT_SECONDS,
     )
+    worker.job_configuration = Job
     watchdog, scheduled = Watchdog() if kind == "cpu" else None, worker._get_scheduled_flow_runs
 
     async def startable() -> list[WorkerFlowRunResponse]:

@@ -1,5 +1,6 @@
 """Things that go wrong over a weekend, done for real to one `ddpipe up`."""
 
+import os
 import re
 import signal
 import sys
@@ -147,6 +148,8 @@ def test_a_killed_flow_worker_or_trainer_is_retried_from_its_checkpoint(up, tmp_
         for attempt, victim in enumerate(victims):
             promptly(lambda: up.states("train", name)[attempt:] == ["Running"])  # noqa: B023
             train_past(up, name, steps_done(up, name) + 12)
+            flow = process_of(up, "train", name)
+            assert "ddpipe.services.engine" in flow.cmdline() and os.getsid(flow.pid) == flow.pid
             victim().kill()
         check_every_step_arrived_once(up, name, command.result())
     assert up.states("train", name) == ["Crashed"] * 3 + ["Completed"]
