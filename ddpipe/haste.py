@@ -4,11 +4,20 @@ import atexit
 import gc
 import sys
 
+_LOADED, _USUAL = 500_000, 20_000
+"""New objects before the first collection, which is more than torch, or Prefect with MLflow, makes; and between two."""
+
 
 def collect_less() -> None:
-    """The large libraries make a million lasting objects, which Python would search as they load, and again to exit."""
-    gc.set_threshold(20_000)
-    atexit.register(gc.freeze)
+    """The large libraries make lasting objects, which Python would search as they load, and again to exit."""
+    if _collect_as_usual not in gc.callbacks:
+        gc.set_threshold(_LOADED)
+        gc.callbacks.append(_collect_as_usual)
+        atexit.register(gc.freeze)
+
+
+def _collect_as_usual(*_: object) -> None:
+    gc.set_threshold(_USUAL)
 
 
 def spawn_without_main() -> None:
