@@ -4,6 +4,7 @@ Silence is counted in rounds that reached the server, never by the clock: an aut
 expects heartbeats would take a server's own downtime for the death of every run.
 """
 
+import itertools
 import logging
 import math
 import os
@@ -31,6 +32,8 @@ SILENT_MINUTES = 2
 PENDING_HOURS = 24
 CANCEL_ROUNDS = 4
 """Left to a worker to end a run whose process it has stopped. It does so by force, and would undo an earlier Retry."""
+TIDY_ROUNDS = 6
+"""While no run starts or ends, what follows from an end is seen to only once in so many rounds."""
 
 NOTIFIED = "ddpipe.notified"
 SETTLED = "ddpipe.settled"
@@ -41,6 +44,7 @@ class Watchdog:
         minutes = float(os.environ.get("DDPIPE_SILENT_MINUTES") or SILENT_MINUTES)
         self.patience = patience or math.ceil(60 * minutes / ROUND_SECONDS)
         self._silence: dict[UUID, tuple[object, int]] = {}
+        self._going: set[UUID] = set()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
@@ -55,14 +59,18 @@ class Watchdog:
             self._thread.join(10)
 
     def _watch(self) -> None:
-        last = False
         with get_client(sync_client=True) as client:
-            while not last:  # one more round after the stop, for the flows that it ended
-                last = self._stopping.wait(ROUND_SECONDS)
-                _attempt(client, self.mark_dead, skip_scheduled, cancel_orphans, release_cancelled, report_ends)
+            for number in itertools.count():
+                last, before = self._stopping.wait(ROUND_SECONDS), self._going
+                _attempt(client, self.mark_dead, skip_scheduled)
+                if last or self._going != before or not number % TIDY_ROUNDS:
+                    _attempt(client, cancel_orphans, release_cancelled, report_ends)
+                if last:  # one more round after the stop, for the flows that it ended
+                    return
 
     def mark_dead(self, client: SyncPrefectClient) -> None:
         silence: dict[UUID, tuple[object, int]] = {}
+        going = set()
         for run in flow_runs.find(client, "PENDING", "RUNNING", "CANCELLING"):
             assert run.state
             cancelling, lives = run.state.is_cancelling(), flow_runs.lives(run)
@@ -83,7 +91,9 @@ class Watchdog:
             if dead:
                 state = Cancelled if cancelling else Crashed
                 client.set_flow_run_state(run.id, state(message="Its process is gone, or gives no sign of life."))
-        self._silence = silence
+            else:
+                going.add(run.state.id)
+        self._silence, self._going = silence, going
 
 
 def _attempt(client: SyncPrefectClient, *duties: Callable[[SyncPrefectClient], None]) -> None:
