@@ -156,8 +156,8 @@ def plain_logging():
 
 
 LONGEST = ["faults", "up", "main_job", "rehearsal", "processes", "docs", "schedules", "reference_data", "packaging"]
-LONGEST += ["estimate", "infra", "beyond_one_machine", "remote", "s3", "upkeep", "folders", "huggingface", "parallel"]
-LONGEST += ["check", "cluster", "stepper"]
+LONGEST += ["session", "estimate", "infra", "beyond_one_machine", "remote", "s3", "upkeep", "folders", "huggingface"]
+LONGEST += ["parallel", "check", "cluster", "stepper"]
 
 
 def group_of(item):

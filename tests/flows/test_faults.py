@@ -290,19 +290,3 @@ def test_a_second_up_is_refused(up):
 def test_pools_that_this_workspace_does_not_serve_are_refused(up, tmp_path, corpus):
     done = ddpipe("run", write_recipe(tmp_path, "lost", corpus), "--workspace", up.workspace, "--gpu-pool", "other")
     assert (done.returncode, "serve the pools 'cpu' and 'gpu'" in done.stderr) == (2, True)
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_run_with_its_own_servers_leaves_no_process_behind(number, tmp_path, corpus, site):
-    recipe = write_recipe(tmp_path, "own", corpus, 10_000, schedule={"max_repeats": 999})
-    with Background("run", recipe, "--workspace", site.workspace, "--workers", 1) as command:
-        eventually(lambda: logged_steps(site.workspace, "own"))
-        assert command.living("serve", "prefect")
-        if number == signal.SIGINT:
-            assert command.interrupt() == 130
-            assert command.living() == []
-            assert "Traceback" not in command.err.read_text()
-        else:
-            command.process.kill()
-            eventually(lambda: not command.living(), 120)
-    assert list(site.workspace.glob("runs/own-*/checkpoints/*/model.json"))
