@@ -183,7 +183,7 @@ def _once(client: SyncPrefectClient, run: FlowRun, label: str, action: Callable[
     if run.labels.get(label) != str(run.state_id):
         try:
             action(run)
-        except Exception as error:  # tried again next round
+        except Exception as error:  # tried again within TIDY_ROUNDS
             log.warning("Cannot report the end of %s: %s", run.name, redact(repr(error)))
         else:
             client.update_flow_run_labels(run.id, {label: str(run.state_id)})
