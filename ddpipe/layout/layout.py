@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from ddpipe.data.marks import Marks
 from ddpipe.data.progress import Mapper, Progress
+from ddpipe.data.shard import Shard
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.layout.index import INDEX_FORMAT, Cutting, Index, Member, build_index
 from ddpipe.recipe import Recipe, Site
@@ -105,12 +106,15 @@ def build_layout(
     cutting = Cutting(method, settings.lengths, recipe.data.holdout, seed)
     # With weights, each source is packed alone, so that its quota of rows is its share of tokens.
     source_sets = [MIXED] if settings.packed and not recipe.data.weights else list(snapshot.sources)
+    numbers: dict[str, list[int]] = {name: [] for name in snapshot.sources}
+    for number, source in enumerate(snapshot.shard_sources):
+        numbers[source].append(number)
+    by_source = list(numbers.values())
     if settings.packed:
-        members = [
-            (n, group) for n, source_set in enumerate(source_sets) for group in _groups(snapshot, source_set, seed)
-        ]
+        sets = [by_source] if source_sets == [MIXED] else [[source] for source in by_source]
+        members = [(n, group) for n, sources in enumerate(sets) for group in _groups(shards, sources, seed)]
     else:
-        members = [(source_sets.index(source), [number]) for number, source in enumerate(snapshot.shard_sources)]
+        members = [(n, [number]) for n, source in enumerate(by_source) for number in source]
     copies, leaks = (own or Marks() for own in (duplicates, contamination))
     inputs = [
         [Member(shards[n], used.get(shards[n].id, []), copies.files(n), leaks.files(n)) for n in group]
@@ -175,14 +179,12 @@ def _indexes(
     return [known[id] for id in ids]
 
 
-def _groups(snapshot: Snapshot, source_set: str, seed: int | None) -> Iterator[list[int]]:
-    """Bounded groups, over which each source's shuffled shards are spread evenly."""
-    shards, sources = snapshot.shards, snapshot.shard_sources
+def _groups(shards: list[Shard], sources: list[list[int]], seed: int | None) -> Iterator[list[int]]:
+    """Bounded groups, over which each source's shuffled shards are spread evenly. A source is its shards' numbers."""
     spaced = []
-    for name in snapshot.sources if source_set == MIXED else [source_set]:
-        own = [number for number, source in enumerate(sources) if source == name]
-        own.sort(key=lambda number: make_key("group", seed, shards[number].id))
-        spaced += [((rank + 0.5) / len(own), number) for rank, number in enumerate(own)]
+    for numbers in sources:
+        shuffled = sorted(numbers, key=lambda number: make_key("group", seed, shards[number].id))
+        spaced += [((rank + 0.5) / len(shuffled), number) for rank, number in enumerate(shuffled)]
     group: list[int] = []
     documents = 0
     for _, number in sorted(spaced):

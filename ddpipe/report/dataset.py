@@ -129,10 +129,14 @@ def grouping_sections(snapshot: Snapshot, histogram: Histogram, longest: int) ->
 
 
 def _duplicates(snapshot: Snapshot, layout: Layout, duplicates: Marks) -> Section:
-    sources, rows = snapshot.shard_sources, []
-    for name, tally in layout.sources.items():
-        own = Marks(shards={n: marked for n, marked in duplicates.shards.items() if sources[n] == name})
-        rows += [[name, own.documents, own.tokens, percent(own.tokens, tally.read)]] * bool(own.shards)
+    sources, by_source = snapshot.shard_sources, {name: Marks() for name in layout.sources}
+    for number, marked in duplicates.shards.items():
+        by_source[sources[number]].shards[number] = marked
+    rows = [
+        [name, marks.documents, marks.tokens, percent(marks.tokens, layout.sources[name].read)]
+        for name, marks in by_source.items()
+        if marks.shards
+    ]
     gone = all(layout.sources[name].duplicate >= tokens for name, _, tokens, _ in rows)  # type: ignore[index,operator]
     text = "They are left out." if gone else "`data.deduplicate: true` leaves them out, and tokenizes nothing again."
     header = ["Source", "Documents", "Tokens", "Of the source"]

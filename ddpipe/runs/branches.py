@@ -2,8 +2,6 @@
 advice for a recipe that starts from nothing where it could have branched.
 """
 
-import itertools
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,6 +12,7 @@ from ddpipe.data.tokenizer import TokenizerSpec, resolve_tokenizer
 from ddpipe.errors import UserError
 from ddpipe.layout.holdout import longest_held_out
 from ddpipe.recipe import Recipe, Site, override
+from ddpipe.recipe.data import Source
 from ddpipe.recipe.training import Branch
 from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.models import model_config, peak_lr, pretrained_config, run_config, with_positions
@@ -112,18 +111,28 @@ def _check_alike(recipe: Recipe, parent: Run, site: Site) -> None:
 def _check_read_alike(recipe: Recipe, ancestors: list[Run]) -> None:
     """Documents are recognised by their content, which another way of cutting the same files would change."""
     for run in ancestors:
-        for ours, theirs in itertools.product(recipe.data.sources, run.recipe.data.sources):
-            overlap = any(
-                f"{a.path}/".startswith(re.split(r"[*?]", f"{b.path}/")[0]) for a, b in ((ours, theirs), (theirs, ours))
-            )
-            known = any(ours.reading == own.reading for own in run.recipe.data.sources if own.path == ours.path)
-            cuts = [(own.separator, own.format == "lines", own.group_by, own.order_by) for own in (ours, theirs)]
-            if overlap and not known and cuts[0] != cuts[1]:
+        known = {(source.path, source.reading) for source in run.recipe.data.sources}
+        paths_by_cut: dict[tuple[object, ...], list[str]] = {}
+        for source in run.recipe.data.sources:
+            paths_by_cut.setdefault(_cut(source), []).append(source.path)
+        for source in (source for source in recipe.data.sources if (source.path, source.reading) not in known):
+            cut_otherwise = (path for cut, paths in paths_by_cut.items() if cut != _cut(source) for path in paths)
+            if any(_may_hold(path, source.path) or _may_hold(source.path, path) for path in cut_otherwise):
                 raise UserError(
-                    f"train.branch: source {ours.name!r} cuts files that {run.name} trained on into other documents, "
+                    f"train.branch: source {source.name!r} cuts files that {run.name} trained on into other documents, "
                     "by its `separator`, `format` or grouping, so their used tokens cannot be told. Read them as that "
                     "run did, or start from its weights with model.from_pretrained."
                 )
+
+
+def _cut(source: Source) -> tuple[object, ...]:
+    """The settings that decide where a source's documents begin and end."""
+    return source.separator, source.format == "lines", source.group_by, source.order_by
+
+
+def _may_hold(outer: str, inner: str) -> bool:
+    """Whether one source's path lies within another's, as far as that has no wildcard."""
+    return f"{inner}/".startswith(f"{outer}/".partition("*")[0].partition("?")[0])
 
 
 def warnings_on(recipe: Recipe, plan: Plan, site: Site) -> list[str]:

@@ -155,7 +155,8 @@ def _used_by(store: Store, ancestor: Ancestor, snapshot: Snapshot, corpus: Snaps
     theirs, layout, claims = _claims(store, ancestor)
     then, now, wanted = ({shard.id: shard for shard in own.shards} for own in (theirs, corpus, snapshot))
     # Where the ancestor dropped a copy, the branch may keep that one, so such shards are searched like new ones.
-    copies = {theirs.shards[number].id for own in layout.groups if any(own.index.duplicate) for number in own.shards}
+    ids = [shard.id for shard in theirs.shards]
+    copies = {ids[number] for group in layout.groups if any(group.index.duplicate) for number in group.shards}
     added = [shard for id, shard in wanted.items() if id not in then or id in copies]
     # New documents are known to be no copies of those that the corpus still has.
     sought = (then.keys() if snapshot.id == corpus.id else then.keys() - now.keys()) if added else set()

@@ -36,11 +36,8 @@ def supply_of(recipe: Recipe, layout: Layout) -> Supply:
     if not layout.packed and (absent := sorted(set(recipe.schedule.shares or ()) - set(served))):
         raise UserError(f"schedule.mixture asks for length {absent[0]}, which layout.transform turns into another.")
     sequences = np.stack([pieces[:, layout.lengths.index(own)] * own // length for length, own in served.items()], 1)
-    weights = (
-        np.array([recipe.data.weights[source_set] for source_set in layout.source_sets])
-        if recipe.data.weights
-        else None
-    )
+    by_source = recipe.data.weights
+    weights = np.array([by_source[source_set] for source_set in layout.source_sets]) if by_source else None
     return Supply(layout.source_sets, list(served), sequences, None if weights is None else weights / weights.sum())
 
 
@@ -169,8 +166,8 @@ def decomposed_usage(buckets: list[Bucket]) -> Usage:
 
 def packed_usage(recipe: Recipe, store: Store, snapshot: Snapshot, layout: Layout, bucket: Bucket) -> Usage:
     """Packed rows differ in their sources and padding, so this reads the indexes, one at a time."""
-    names = list(layout.sources)
-    source_of = np.array([names.index(name) for name in snapshot.shard_sources])
+    names = {name: number for number, name in enumerate(layout.sources)}
+    source_of = np.array([names[name] for name in snapshot.shard_sources])
     totals = np.zeros((3, len(names)))
     spans_by_length = np.zeros(bucket.length + 1)
     rows_before = [0] * len(layout.source_sets)

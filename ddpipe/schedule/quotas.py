@@ -89,16 +89,23 @@ def _ratio(wanted: Array, present: Array) -> Array:
 
 
 def _path(table: Array, room: Array, excess: Array) -> list[tuple[int, int, int]]:
-    """The shortest chain of (giver, bucket, taker) from a source over its weight to one under it."""
-    paths: dict[int, list[tuple[int, int, int]]] = {source: [] for source in np.flatnonzero(excess > 0.5).tolist()}
-    queue = list(paths)
-    for giver in queue:
-        for taker, bucket in np.argwhere((table[giver] > 0.5) & (room - table > 0.5)).tolist():
-            if taker not in paths:
-                paths[taker] = [*paths[giver], (giver, bucket, taker)]
-                if excess[taker] < -0.5:
-                    return paths[taker]
-                queue.append(taker)
+    """The shortest chain of (giver, bucket, taker) from a source over its weight to one under it.
+
+    The search is breadth-first. The first giver in a bucket reaches all of its takers, so each is searched once.
+    """
+    can_give, can_take, reached = table > 0.5, room - table > 0.5, excess > 0.5
+    queue, givers, buckets = np.flatnonzero(reached), np.full(len(table), -1), np.full(len(table), -1)
+    while len(waiting := queue[can_give[queue].any(1)]):
+        offered = np.flatnonzero(can_give[waiting[0]])
+        takers = np.flatnonzero(can_take[:, offered].any(1) & ~reached)
+        givers[takers], buckets[takers] = waiting[0], offered[can_take[takers][:, offered].argmax(1)]
+        if len(under := takers[excess[takers] < -0.5]):
+            path, taker = [], int(under[0])
+            while givers[taker] >= 0:
+                path.append((int(givers[taker]), int(buckets[taker]), taker))
+                taker = path[-1][0]
+            return path[::-1]
+        reached[takers], can_give[:, offered], queue = True, False, np.concatenate([waiting, takers])
     return []
 
 

@@ -6,7 +6,7 @@ import pytest
 from scipy.optimize import linprog
 
 from ddpipe.errors import UserError
-from ddpipe.schedule.quotas import bottleneck, taken_before
+from ddpipe.schedule.quotas import _path, bottleneck, taken_before
 
 TABLE_1 = {
     "paper-natural": (482.18, 1017.83),
@@ -152,3 +152,28 @@ def test_many_buckets_need_no_look_at_every_set_of_them():
     room[:, 7] = 10
     limit = bottleneck(room, np.ones(9) / 9, np.ones(40) / 40)
     assert (limit.tokens, np.flatnonzero(limit.buckets).tolist()) == (pytest.approx(90 * 40), [7])
+
+
+def path_by_plain_search(table, room, excess):
+    """Breadth-first, with a look at every cell for every giver."""
+    paths = {source: [] for source in range(len(table)) if excess[source] > 0.5}
+    queue = list(paths)
+    for giver in queue:
+        for taker, bucket in np.ndindex(table.shape):
+            if taker not in paths and table[giver, bucket] > 0.5 and room[taker, bucket] - table[taker, bucket] > 0.5:
+                paths[taker] = [*paths[giver], (giver, bucket, taker)]
+                if excess[taker] < -0.5:
+                    return paths[taker]
+                queue.append(taker)
+    return []
+
+
+def test_tokens_move_between_sources_along_the_path_that_a_plain_search_finds():
+    rng, lengths = np.random.default_rng(0), set()
+    for _ in range(1000):
+        table = rng.random((12, 8)) < 0.2
+        room, excess = table * 1.0 + (rng.random((12, 8)) < 0.2), rng.choice([-1, 0, 1], 12, p=[0.1, 0.75, 0.15])
+        expected = path_by_plain_search(table * 1.0, room, excess)
+        assert _path(table * 1.0, room, excess) == expected
+        lengths.add(len(expected))
+    assert lengths >= {0, 1, 2, 3, 4}
