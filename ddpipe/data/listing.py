@@ -1,10 +1,13 @@
 """Which files a source holds."""
 
+import errno
 import fnmatch
+import functools
 import glob
 import os
 import re
-from collections.abc import Iterator
+import stat
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
@@ -20,13 +23,16 @@ from ddpipe.store import hub
 from ddpipe.store.files import locate
 
 _INDEXES = {".bin": [".idx"], ".ds": [".ds.index"], ".npy": [".csv.gz", ".csv"]}
+_NUMBERED = re.compile(r"(.*?)(?:train|val)?_?(\d+)\.(bin|npy)")
 
 
 def list_source(source: Source, own: tuple[str, ...] = ()) -> tuple[list[Part], list[str]]:
     """A source's files in order of name, and the names of those left out. `own` are ddpipe's folders."""
     path = pinned(source.path)
-    own = tuple(folder for folder in own if not real_address(source.path).startswith(folder))
-    files = {file.name: file for file in _find(path) if not real_address(file.address).startswith(own)}
+    own = tuple(folder for folder in own if not real_addresses([source.path])[0].startswith(folder))
+    found = list(_find(path))
+    resolved = zip(found, real_addresses(file.address for file in found), strict=True)
+    files = {file.name: file for file, address in resolved if not address.startswith(own)}
     if not files:
         raise UserError(f"source {source.name!r}: there are no files at {source.path}. Check its path.")
     named_outright = [file.address for file in files.values()] == [path]
@@ -43,8 +49,19 @@ def pinned(address: str) -> str:
     return str(hub.pinned(address)) if address.startswith(hub.SCHEME) else address
 
 
-def real_address(address: str) -> str:
-    return address if "://" in address else os.path.realpath(address)
+def real_addresses(addresses: Iterable[str]) -> list[str]:
+    """With their links resolved. A folder may hold millions of files, so each folder is resolved only once."""
+    real_folder = functools.cache(lambda folder: os.path.realpath(folder).rstrip("/"))
+
+    def resolve(address: str) -> str:
+        if "://" in address:
+            return address
+        folder, _, name = address.rpartition("/")
+        if not folder or name in ("", ".", "..") or os.path.islink(address):  # noqa: PTH114  (a Path costs more)
+            return os.path.realpath(address)
+        return f"{real_folder(folder)}/{name}"
+
+    return list(map(resolve, addresses))
 
 
 def _find(path: str) -> Iterator[File]:
@@ -61,8 +78,9 @@ def _find(path: str) -> Iterator[File]:
 
 
 def _visit(address: str, name: str, above: frozenset[str] = frozenset()) -> Iterator[File]:
-    if not Path(address).is_dir():
-        yield stat_file(address, name)
+    status = _status(address)
+    if not (status and stat.S_ISDIR(status.st_mode)):
+        yield _local_file(address, _readable(name), status)
     elif LITTER.search(f"{name}/"):
         yield File(address, f"{name}/", 0, "")
     else:
@@ -72,12 +90,13 @@ def _visit(address: str, name: str, above: frozenset[str] = frozenset()) -> Iter
 def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[File]:
     real = os.path.realpath(folder)
     if real not in above:  # a link may lead back up
+        above |= {real}
         for entry in os.scandir(folder):
-            yield from _visit(entry.path, prefix + entry.name, above | {real})
+            yield from _visit(entry.path, prefix + entry.name, above)
 
 
 def stat_file(address: str, name: str) -> File:
-    name = os.fsencode(name).decode(errors="backslashreplace")
+    name = _readable(name)
     if address.startswith(hub.SCHEME) and (known := hub.stat(address)):
         return File(address, name, *known)
     if "://" in address:
@@ -85,13 +104,30 @@ def stat_file(address: str, name: str) -> File:
         with system.open_input_file(path) as file:
             about = file.metadata()
             return File(address, name, file.size(), (about.get("ETag") or about["generation"]).decode())
-    if not Path(address).is_file():
-        if LITTER.search(name):
-            return File(address, name, 0, "")
-        raise UserError(f"{address} is a broken link, or no ordinary file. Mend it or remove it.")
-    stat = Path(address).stat()
-    # The change time moves even when a copy puts the modification time back.
-    return File(address, name, stat.st_size, f"{stat.st_mtime_ns}-{stat.st_ctime_ns}")
+    return _local_file(address, name, _status(Path(address)))
+
+
+def _readable(name: str) -> str:
+    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
+
+
+def _status(path: str | Path) -> os.stat_result | None:
+    """None for a link that leads nowhere."""
+    try:
+        return os.stat(path)  # noqa: PTH116  (a Path costs more than the system call)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            return None
+        raise
+
+
+def _local_file(address: str, name: str, status: os.stat_result | None) -> File:
+    if status and stat.S_ISREG(status.st_mode):
+        # The change time moves even when a copy puts the modification time back.
+        return File(address, name, status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}")
+    if LITTER.search(name):
+        return File(address, name, 0, "")
+    raise UserError(f"{address} is a broken link, or no ordinary file. Mend it or remove it.")
 
 
 def _is_file(address: str) -> bool:
@@ -152,7 +188,7 @@ def _chained(parts: list[Part]) -> list[Part]:
     """llm.c and build-nanogpt cut one stream into numbered files, the first of which they call `val`."""
     series: dict[str, dict[int, int]] = {}
     for at, part in enumerate(parts):
-        numbered = re.fullmatch(r"(.*?)(?:train|val)?_?(\d+)\.(bin|npy)", part.file.name)
+        numbered = part.file.name.endswith((".bin", ".npy")) and _NUMBERED.fullmatch(part.file.name)
         if numbered and not part.sidecars and _has_header(part):
             numbers = series.setdefault(numbered[1], {})
             if int(numbered[2]) in numbers:  # train and val are numbered apart, so they are two streams

@@ -47,9 +47,13 @@ def without_working_files(files: dict[str, File]) -> dict[str, File]:
 
 def _describes(file: File) -> bool:
     """Mosaic streaming and litdata list their shards in an index.json."""
-    if PurePosixPath(file.name).name == "index.json":
+    if _is_called("index.json", file.name):
         return bool(re.match(rb'\s*\{\s*"(shards|chunks)"', _content(file, 100)))
     return bool(_DESCRIPTIONS.search(file.name))
+
+
+def _is_called(base_name: str, name: str) -> bool:
+    return name.rpartition("/")[2] == base_name
 
 
 def _content(file: File, most: int) -> bytes:
@@ -59,7 +63,7 @@ def _content(file: File, most: int) -> bytes:
 
 def _drop_dataset_caches(files: dict[str, File]) -> None:
     """A `save_to_disk` folder lists its data in state.json. Its other Arrow files are cached copies."""
-    for name in [name for name in files if PurePosixPath(name).name == "state.json"]:
+    for name in [name for name in files if _is_called("state.json", name)]:
         folder = name.removesuffix("state.json")
         if b'"_data_files"' not in (state := _content(files[name], 2**26)):
             continue

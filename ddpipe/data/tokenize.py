@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import itertools
 import logging
 import re
 from collections import Counter
@@ -14,7 +15,7 @@ from pydantic import BaseModel
 
 from ddpipe.data import grouping
 from ddpipe.data.doubts import about_fields, about_left_out, about_names, about_texts
-from ddpipe.data.listing import list_source, real_address
+from ddpipe.data.listing import list_source, real_addresses
 from ddpipe.data.progress import Mapper, Progress
 from ddpipe.data.readers.fields import Fields
 from ddpipe.data.readers.records import Rejected
@@ -139,7 +140,7 @@ class Corpus(NamedTuple):
 
     @property
     def addresses(self) -> set[str]:
-        return {real_address(part.file.address) for unit in self.units for part in unit.parts}
+        return set(real_addresses(part.file.address for unit in self.units for part in unit.parts))
 
 
 def list_corpus(recipe: Recipe, site: Site) -> Corpus:
@@ -149,7 +150,7 @@ def list_corpus(recipe: Recipe, site: Site) -> Corpus:
         parts, left_out = list_source(source, store.own_folders(site))
         addresses.append([part.file.address for part in parts])
         corpus.units.extend(make_units(source, parts, store))
-        counts.update((real_address(address), make_id(source.where)) for address in addresses[-1])
+        counts.update(zip(real_addresses(addresses[-1]), itertools.repeat(make_id(source.where))))
         corpus.left_out.extend(f"{source.name}/{name}" for name in left_out)
     if twice := [address for (address, _), count in counts.items() if count > 1]:
         corpus.warnings.append(
@@ -167,8 +168,11 @@ def tokenize(recipe: Recipe, site: Site, corpus: Corpus, cluster: Mapper, progre
     read_units = functools.partial(_receipts, units, store, spec, data.max_bad_fraction, cluster, progress)
     receipts, built = read_units()
     pairs = list(zip(units, receipts, strict=True))
+    by_source: dict[str, list[Receipt]] = {source.name: [] for source in data.sources}
+    for unit, receipt in pairs:
+        by_source[unit.source.name].append(receipt)
     for source in data.sources:
-        if problem := _unseen_field(source, [receipt for unit, receipt in pairs if unit.source == source]):
+        if problem := _unseen_field(source, by_source[source.name]):
             raise UserError(f"no record of {problem}")
     doubts = {f"{u.source.name}/{file}": doubt for u, own in pairs for file, doubt in (own.doubts or {}).items()}
     rejects = Rejects(files=corpus.left_out, warnings=corpus.warnings, filtered=sum(own.filtered for own in receipts))
@@ -201,7 +205,7 @@ def tokenize(recipe: Recipe, site: Site, corpus: Corpus, cluster: Mapper, progre
 
     records = {}
     for source in data.sources:
-        if runs := [run for unit, receipt in pairs if unit.source == source for run in receipt.runs]:
+        if runs := [run for receipt in by_source[source.name] for run in receipt.runs]:
             # `gc` removes the sorted texts, which only a change to the source needs again.
             joined = grouping.join_source(
                 runs, bases[source.name], store, spec, cluster, progress, functools.partial(read_units, [source.name])

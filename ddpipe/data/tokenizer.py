@@ -108,8 +108,9 @@ class Tokenizer:
     def encode_documents(self, texts: Sequence[str], eos: int) -> list[Ids]:
         """None of whose ids is `eos`."""
         spelling = self.token_of(eos) or ""
+        initial = spelling[:1]  # most texts lack it, and one character is found many times faster than several
         return [
-            self.encode_without(eos, text) if spelling in text and eos in ids else ids
+            self.encode_without(eos, text) if initial in text and spelling in text and eos in ids else ids
             for text, ids in zip(texts, self.encode(texts), strict=True)
         ]
 

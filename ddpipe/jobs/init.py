@@ -21,7 +21,7 @@ from ddpipe.data.doubts import about_names, about_texts, held_back_splits, inspe
 from ddpipe.data.listing import list_source, pinned
 from ddpipe.data.readers import TOKEN_FORMATS, format_of, open_part, read
 from ddpipe.data.readers.csv import first_row
-from ddpipe.data.readers.records import NoSuchFieldError, Part
+from ddpipe.data.readers.records import File, NoSuchFieldError, Part
 from ddpipe.data.readers.streams import HEAD, is_plain, open_raw
 from ddpipe.data.tokenizer import find_tokenizer
 from ddpipe.errors import UserError
@@ -59,12 +59,14 @@ class Survey:
 def survey(path: str, own: tuple[str, ...], text_field: str | None) -> list[Survey]:
     path = path.rstrip("/") if "://" in path else str(absolute(path))
     surveys, names, addresses = [], set(), []
-    for source in _sources(pinned(path), own):
+    whole = Source(path=pinned(path))
+    every_part, _ = list_source(whole, own)
+    for source in _sources(whole.path, [part.file for part in every_part], own):
         if path.startswith(hub.SCHEME):  # as the user wrote it, so that a later run sees the dataset grow
             source = source.model_copy(update={"path": hub.Address.of(source.path).written_as(path)})
         name = next(n for n in (source.name, *(f"{source.name}-{i}" for i in range(2, 99))) if n not in names)
         names.add(name)
-        parts, _ = list_source(source, own)
+        parts = every_part if source.path == whole.path else list_source(source, own)[0]
         source = _with_field(source.model_copy(update={"name": name}), parts, text_field)
         surveys.append(_sample(source, parts))
         addresses.append([part.file.address for part in parts])
@@ -73,10 +75,8 @@ def survey(path: str, own: tuple[str, ...], text_field: str | None) -> list[Surv
     return surveys
 
 
-def _sources(path: str, own: tuple[str, ...]) -> list[Source]:
+def _sources(path: str, files: list[File], own: tuple[str, ...]) -> list[Source]:
     """A source for each subfolder, unless data lies beside them too. Of splits, only the one to train on."""
-    whole = Source(path=path)
-    files = [part.file for part in list_source(whole, own)[0]]
     folders: dict[str, list[str]] = {}
     for file in files:
         folders.setdefault(file.address.removesuffix(file.name) + file.name.split("/")[0], []).append(file.address)

@@ -3,11 +3,10 @@
 A file's format is told from its content. The suffix only settles what content leaves open.
 """
 
-import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import PurePosixPath
+from json import loads  # the name `json` here is the submodule's
 
 from ddpipe.data.readers.csv import is_table, read_csv
 from ddpipe.data.readers.fields import Fields
@@ -27,7 +26,9 @@ _BARE_IDS = {"bin": "nanogpt", "npy": "dolma", "ds": "datatrove"}
 SHARD_SUFFIXES = {"jsonl", "ndjson", "json", "parquet", "arrow", "csv", "tsv", "wet", "mds", *_BARE_IDS}
 WEB_PAGE = re.compile(rb"\s*(<\?xml[^>]*>\s*)?<(!doctype html|html|head|error)\b", re.IGNORECASE)
 PACKED = r"(\.(gz|gzip|zst|zstd|bz2|xz))+$"
+_PACKED = re.compile(PACKED)
 PROSE = {"md", "markdown", "rst"}
+_CONTROL_BYTES = bytes([*range(0x09), *range(0x0E, 0x1A)])
 _FOREIGN = {
     rb"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as text or CSV",
     rb"(?s).{257}ustar(\x0000|  \x00)": "a tar archive. Unpack it",
@@ -38,8 +39,9 @@ _FOREIGN = {
 
 
 def suffix_of(name: str) -> str:
-    name = re.sub(PACKED, "", name.lower())
-    return PurePosixPath(name).suffix[1:]
+    """In lower case, with no dot, and under any suffixes of compression."""
+    stem, _, suffix = _PACKED.sub("", name.lower()).rstrip("/").rpartition("/")[2].rpartition(".")
+    return suffix if stem else ""
 
 
 def sniff_binary(head: bytes, part: Part) -> str | None:
@@ -67,7 +69,7 @@ def sniff_binary(head: bytes, part: Part) -> str | None:
 
 def _is_binary(head: bytes) -> bool:
     sample = head[:4096]
-    return len(re.findall(rb"[\x00-\x08\x0e-\x19]", sample)) > 1 + len(sample) // 50
+    return len(sample) - len(sample.translate(None, _CONTROL_BYTES)) > 1 + len(sample) // 50
 
 
 def sniff_text(head: bytes, part: Part, field: str) -> str:
@@ -91,7 +93,7 @@ def sniff_text(head: bytes, part: Part, field: str) -> str:
     if re.match(rb'\[\s*(\{\s*["}]|\]\s*$)|\{\s*\n\s*"', start) or (suffix == "json" and start[:1] == b"["):
         return "json"
     lines = [line.strip() for line in start.split(b"\n", 50)[:50] if line.strip()]
-    objects = sum(bool(re.match(rb'\{\s*"', line)) for line in lines)
+    objects = sum(bool(re.match(rb'\{\s*"', line)) for line in lines if line.startswith(b"{"))
     if suffix in ("json", "jsonl", "ndjson") or 2 * objects > len(lines) or _is_record(lines[0], field):
         return "jsonl"
     if _is_binary(head) or suffix in ("parquet", "arrow"):
@@ -104,7 +106,7 @@ def sniff_text(head: bytes, part: Part, field: str) -> str:
 
 def _is_record(line: bytes, field: str) -> bool:
     try:
-        return line.startswith(b"{") and field.split(".")[0] in json.loads(line)
+        return line.startswith(b"{") and field.split(".")[0] in loads(line)
     except (ValueError, RecursionError):
         return False
 

@@ -49,9 +49,11 @@ def _find_header(head: bytes, field: str) -> Header | None:
         for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
             names = _cells(line, delimiter)
             folded = [name.casefold() for name in names]
+            if field.casefold() not in folded:
+                continue
             # Under a line as full as this one, the field's name is only some cell's value.
             filled = [sum(map(bool, _cells(own, delimiter))) for own in lines[: number + 1]]
-            if field.casefold() in folded and max(filled[:-1], default=0) < filled[-1]:
+            if max(filled[:-1], default=0) < filled[-1]:
                 column = names.index(field) if field in names else folded.index(field.casefold())
                 return Header(number, delimiter, names, column)
     return None
@@ -100,7 +102,10 @@ def first_row(head: bytes, field: str) -> tuple[Literal["header", "data", "eithe
 
 def is_table(head: bytes, field: str) -> bool:
     """Prose may start with a line like "Text, images", so the rows have to fit the header too."""
-    header = _find_header(head.split(b"\n", 1)[0], field)
+    first_line = head.partition(b"\n")[0]
+    if not any(delimiter in first_line for delimiter in DELIMITERS.encode()):
+        return False
+    header = _find_header(first_line, field)
     if not header or len(header.names) == 1:
         return False
     csv.field_size_limit(MAX_RECORD_BYTES)

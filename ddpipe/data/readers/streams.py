@@ -36,10 +36,12 @@ _COMPRESSIONS = {
     "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
     "xz": rb"\xfd7zXZ\x00",
 }
+_MAGIC = re.compile(b"|".join(b"(?P<%b>%b)" % (name.encode(), magic) for name, magic in _COMPRESSIONS.items()))
 
 
 def compression_of(head: bytes) -> str | None:
-    return next((name for name, magic in _COMPRESSIONS.items() if re.match(magic, head)), None)
+    found = _MAGIC.match(head)
+    return found.lastgroup if found else None
 
 
 def open_raw(address: str) -> Stream:
