@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ddpipe.cli.app import Json, command
-from ddpipe.cli.output import emit, shown, table
+from ddpipe.cli.output import emit, progress, shown, table
 from ddpipe.errors import UserError
 
 if TYPE_CHECKING:
@@ -65,8 +65,9 @@ def dashboard(
     as_json: Json = False,
 ) -> None:
     """Write an HTML report across an experiment's runs, and one for each run."""
+    from ddpipe.jobs.pages import save_run_pages
     from ddpipe.recipe.files import load_recipe, packaged_recipes
-    from ddpipe.report import experiment_report, run_report
+    from ddpipe.report import experiment_report
     from ddpipe.runs.run import all_runs, with_relatives
     from ddpipe.store.files import Store
 
@@ -84,7 +85,8 @@ def dashboard(
     runs = with_relatives(runs, every)
     report = experiment_report(name, runs, site)
     path = report.save(site.workspace / "reports" / f"{name}-dashboard.html")
-    pages = {run.name: run_report(run, site).save(run.folder(site) / "report.html") for run in runs}
+    with progress() as update:
+        pages = save_run_pages(runs, site, update)
     emit(
         as_json,
         {"report": path, "runs": pages, "warnings": report.warnings},

@@ -64,18 +64,19 @@ class Cluster:
     def _wanted(self, count: int, seconds: float) -> bool:
         if self.always or self.site.dask_address:
             return True
-        return self.spawn and count > 1 and seconds > (_TRIVIAL if self.site.workers else _START_UP)
+        if not (self.spawn and count > 1):
+            return False
+        return seconds > _TRIVIAL if self.site.workers else seconds > _START_UP and _cores() > 1
 
     def _connect(self, count: int) -> Any:
         import dask
-        from dask.system import CPU_COUNT
         from distributed import Client, LocalCluster
 
         address: Any = self.site.dask_address
         if not address:
             self._stack.enter_context(dask.config.set(_QUIET_WORKERS))
             address = LocalCluster(
-                n_workers=self.site.workers or min(count, CPU_COUNT),
+                n_workers=self.site.workers or min(count, _cores()),
                 threads_per_worker=1,
                 host="127.0.0.1",
                 dashboard_address=None,
@@ -172,6 +173,12 @@ class _Call(NamedTuple):
 def _on_worker(work: Callable[[Any], Result], items: Sequence[Any]) -> tuple[str, list[Result]]:
     use_one_thread()
     return LIBRARY_VERSION, list(map(work, items))
+
+
+def _cores() -> int:
+    from dask.system import CPU_COUNT
+
+    return int(CPU_COUNT)
 
 
 def _close(client: Any) -> None:

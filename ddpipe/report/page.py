@@ -7,13 +7,15 @@ import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ddpipe.store.files import replacing
+from ddpipe.recipe.ids import content_id, make_id
+from ddpipe.store.files import file_id, replacing
 
 
 @dataclass
@@ -36,6 +38,8 @@ class Report:
     facts: dict[str, object]
     sections: list[Section]
     warnings: Sequence[str] = field(default_factory=list)
+    inputs: str | None = None
+    """An id of all that it is made from. With one, a page that is saved already is not drawn again."""
 
     @functools.cached_property
     def figures(self) -> dict[str, bytes]:
@@ -67,9 +71,35 @@ class Report:
         return "\n\n".join(blocks)
 
     def save(self, path: Path) -> Path:
-        with replacing(path) as scratch:
-            scratch.write_text(self.html, "utf-8")
+        if not self.is_saved(path):
+            page = self.html.encode()
+            with replacing(path) as scratch:
+                scratch.write_bytes(page)
+            if self.inputs:
+                with replacing(_stamp_file(path)) as scratch:
+                    scratch.write_text(self._stamp(content_id(page)))
         return path
+
+    def is_saved(self, path: Path) -> bool:
+        """Whether the file is the page that the same code made from the same inputs."""
+        if not (self.inputs and _stamp_file(path).is_file()):
+            return False
+        return _stamp_file(path).read_bytes() == self._stamp(file_id(path)).encode()
+
+    def _stamp(self, page_id: str | None) -> str:
+        return make_id(self.inputs, _code_id(), page_id)
+
+
+def _stamp_file(page: Path) -> Path:
+    return page.with_name(f".{page.name}.stamp")
+
+
+@functools.cache
+def _code_id() -> str:
+    """Changes with the code, the template and the library that draw reports."""
+    folder = Path(__file__).parent
+    files = sorted([*folder.glob("*.py"), *folder.glob("dashboards/*.*")])
+    return make_id(version("matplotlib"), list(map(file_id, files)))
 
 
 def cell(value: object) -> str:
@@ -106,6 +136,7 @@ _MOST_POINTS = 1000
 
 def render(draw: Callable[[Any], None]) -> bytes:
     import matplotlib
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
     from matplotlib.rcsetup import cycler
 
@@ -125,7 +156,8 @@ def render(draw: Callable[[Any], None]) -> bytes:
         figure = Figure(figsize=(9, 3.2), dpi=130, layout="constrained")
         draw(figure)
         png = io.BytesIO()
-        figure.savefig(png, format="png")
+        canvas: Any = FigureCanvasAgg(figure)
+        canvas.print_png(png)  # `savefig` would draw it twice
     return png.getvalue()
 
 

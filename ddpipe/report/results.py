@@ -7,8 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 import orjson
+from pydantic import BaseModel
 
 from ddpipe.recipe import Site
+from ddpipe.recipe.ids import content_id
 from ddpipe.runs import metrics
 from ddpipe.runs.run import Run
 from ddpipe.schedule.plan import Plan
@@ -55,6 +57,15 @@ class Results:
             orjson.loads(b"".join(lines(metrics.SAMPLES)) or b"[]"),
             {name: orjson.loads(own) for name in BEFORE if (own := b"".join(lines(f"eval/{name}/scores.json")))},
         )
+
+    @property
+    def id(self) -> str:
+        """Changes whenever any field does."""
+
+        def plain(value: BaseModel | Array) -> Any:
+            return value.model_dump(mode="json") if isinstance(value, BaseModel) else content_id(value.tobytes())
+
+        return content_id(orjson.dumps(self, default=plain))
 
     @property
     def models(self) -> dict[str, dict[str, Any]]:

@@ -79,7 +79,8 @@ def run_report(run: Run, site: Site) -> Report:
             ):
                 row.append(score_text(scores[group][task]) if task in scores[group] else None)
         sections.append(Section("Scores", header=header, rows=rows))
-    return Report(f"Run {run.name}", facts, [*sections, ledger_section(results.plan)], results.plan.warnings)
+    sections.append(ledger_section(results.plan))
+    return Report(f"Run {run.name}", facts, sections, results.plan.warnings, results.id)
 
 
 def score_text(own: dict[str, Any]) -> str:
