@@ -105,16 +105,16 @@ def _is_whole(store: Store, key: str) -> bool:
 
 def _references(store: Store, roots: list[dict[str, str]]) -> Iterator[str]:
     """The files that these records need, as far as they can be followed."""
-    for root in roots:
-        yield f"snapshots/{root['snapshot']}.json"
-        if snapshot := store.find(f"snapshots/{root['snapshot']}.json", Snapshot):
+    for id in {root["snapshot"] for root in roots}:  # many runs share one, and it may list many shards
+        yield f"snapshots/{id}.json"
+        if snapshot := store.find(f"snapshots/{id}.json", Snapshot):
             yield from (snapshot.tokenizer.key, *(shard.key for shard in snapshot.shards))
-        if "plan" in root:
-            yield f"plans/{root['plan']}.json"
-            if plan := store.find(f"plans/{root['plan']}.json", Plan):
-                yield f"layouts/{plan.layout}.json"
-                layout = store.find(f"layouts/{plan.layout}.json", Layout)
-                yield from (group.index.key for group in (layout.groups if layout else ()))
+    plans = {root["plan"] for root in roots if "plan" in root}
+    yield from (f"plans/{id}.json" for id in plans)
+    for id in {plan.layout for id in plans if (plan := store.find(f"plans/{id}.json", Plan))}:
+        yield f"layouts/{id}.json"
+        if layout := store.find(f"layouts/{id}.json", Layout):
+            yield from (group.index.key for group in layout.groups)
 
 
 def collect_garbage(site: Site, dry_run: bool) -> dict[str, int]:
