@@ -26,7 +26,6 @@ import torch.distributed as dist
 from functorch.compile import make_boxed_func
 from torch._inductor import compile_fx
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
-from torch.distributed import device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves
 
@@ -99,7 +98,7 @@ def fake_h100s(ranks, mode):
         with (
             patch.object(torch.UntypedStorage, "resize_", lambda own, size: mode.resized(resize(own, size))),
             patch.object(torch.nn.Module, "to_empty", to_empty),
-            patch.object(device_mesh, "init_device_mesh", unset_fake_temporarily()(device_mesh.init_device_mesh)),
+            patch.object(World, "mesh", unset_fake_temporarily()(World.mesh)),
             patch.object(ModelConfig, "loss_chunk", lambda config, cuda: chunk(config, True)),
             patch.object(World, "gather", lambda _, value: [value]),
             patch.object(steppers, "this_machine", lambda *_: GPUS["h100"]),
@@ -119,11 +118,18 @@ def longest_step(stepper):
     stepper.step(trial_batch(stepper, work.longest, rows, np.array([99, 700]) if work.masked else None), 0.0)
 
 
+def in_bf16(*parts):
+    """As a GPU attends. The trainer would give a CPU's kernel fp32 copies."""
+    by_head = (part.transpose(1, 2) for part in parts)
+    return torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=True).transpose(1, 2)
+
+
 def traced(preset, length, tokens, ranks, muon=False):
     """The estimate, and the peak."""
     mode, work = Counting(), Work(ModelConfig.preset(preset, 50_277, length), tokens, {length: 1}, muon=muon)
     with fake_h100s(ranks, mode) as world:
-        stepper = steppers.Stepper(work, Site(), world, dtype=torch.bfloat16)
+        stepper = steppers.Stepper(work, Site(compile=True), world, dtype=torch.bfloat16)
+        stepper.model.backend = stepper.model.backend._replace(rows=in_bf16)
         longest_step(stepper)
     return stepper.estimate, mode.peak
 

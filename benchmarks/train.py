@@ -19,7 +19,8 @@ import torch
 from ddpipe.jobs.pipeline import plan_recipe
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.transformer import first_weights
-from ddpipe.ranks.world import World, local_device
+from ddpipe.ranks.device import local_device
+from ddpipe.ranks.world import World
 from ddpipe.recipe import Site, parse_recipe
 from ddpipe.train.loader import Loader
 from ddpipe.train.meter import Meter

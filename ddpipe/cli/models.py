@@ -47,7 +47,9 @@ def evaluate(
     rope_scaling: Annotated[
         str | None, Option(metavar="SETTINGS", help="As model.rope_scaling: '{rope_type: yarn, factor: 4}'.")
     ] = None,
-    dtype: Annotated[Precision | None, Option(help="Default: bfloat16 on a GPU, else float32.")] = None,
+    dtype: Annotated[
+        Precision | None, Option(help="Default: bfloat16 if the device has it and the model tolerates it.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Score a checkpoint or a Hugging Face model."""

@@ -61,6 +61,8 @@ def _show(result: "TrainResult", as_json: bool) -> None:
 
 
 class Matmuls(StrEnum):
+    auto = "auto"
+    fp32 = "fp32"
     bf16 = "bf16"
     fp8 = "fp8"
 
@@ -69,7 +71,7 @@ class Matmuls(StrEnum):
 def check(
     site: "Site",
     presets: Annotated[str, Option(metavar="A,B", help="What to time. Default: 160m,1b, or tiny on a CPU.")] = "",
-    precision: Annotated[Matmuls, Option(help="As train.precision.")] = Matmuls.bf16,
+    precision: Annotated[Matmuls, Option(help="As train.precision.")] = Matmuls.auto,
     profile: Annotated[bool, Option("--profile", help="Print each preset's costliest kernels.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -81,7 +83,7 @@ def check(
     names = list(dict.fromkeys(name.strip() for name in presets.split(",") if name.strip()))
     if unknown := [name for name in names if name not in PRESETS]:
         raise UserError(f"--presets: there is no preset {unknown[0]!r}; use {', '.join(PRESETS)}")
-    job = Job("ddpipe.jobs.check:check", (site, names, precision == "fp8", profile), label=("ddpipe", "check"))
+    job = Job("ddpipe.jobs.check:check", (site, names, precision.value, profile), label=("ddpipe", "check"))
     console = output.err if as_json else output.out
     if result := on_all_ranks(job, site, lambda line: console.print(line, soft_wrap=True)):
         output.emit(as_json, result, *["All checks passed."] * (not result["failures"]))

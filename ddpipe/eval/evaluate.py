@@ -22,6 +22,7 @@ from ddpipe.eval.catalog import MEANS, TASKS, weights
 from ddpipe.eval.examples import Example
 from ddpipe.eval.held_out import held_out_loss, score_texts
 from ddpipe.eval.language_model import Ids, LanguageModel
+from ddpipe.eval.precision import load_in_best_dtype
 from ddpipe.eval.tasks import Evaluation
 from ddpipe.ranks.world import ALONE, World
 from ddpipe.store.files import FORMAT, Store
@@ -39,9 +40,13 @@ WINDOW = 4096
 def evaluate(evaluation: Evaluation, world: World, progress: Progress = silent) -> Result:
     """Write OUT/examples/TASK.jsonl as each task ends, and last OUT/scores.json, which is returned."""
     device = world.device
-    dtype = evaluation.dtype or ("bfloat16" if device.type == "cuda" else "float32")
     positions = evaluation.rope_base, evaluation.rope_scaling
-    model = loading.load(evaluation.model, device, getattr(torch, dtype), *positions, evaluation.max_length)
+
+    def load(device: torch.device, dtype: torch.dtype) -> LanguageModel:
+        return loading.load(evaluation.model, device, dtype, *positions, evaluation.max_length)
+
+    dtype = evaluation.dtype and getattr(torch, evaluation.dtype)
+    model, dtype = (load(device, dtype), dtype) if dtype else load_in_best_dtype(load, world)
     model = _with_length(model, evaluation)
     if markers := evaluation.markers:
         model = replace(model, start=model.start if markers.bos is None else [markers.bos], ends=[markers.eos])
@@ -50,7 +55,7 @@ def evaluate(evaluation: Evaluation, world: World, progress: Progress = silent) 
     if first:
         out.delete("scores.json")  # it must never describe another evaluation's examples
 
-    scores: Result = {"format": FORMAT, "model": evaluation.model, "dtype": dtype}
+    scores: Result = {"format": FORMAT, "model": evaluation.model, "dtype": str(dtype).removeprefix("torch.")}
     scores |= {"max_length": model.max_length, "rope_base": positions[0], "rope_scaling": positions[1], "tasks": {}}
     papers = {}
     for ready in evaluation.tasks:

@@ -3,6 +3,7 @@
 import itertools
 import logging
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,13 @@ from ddpipe.data.tokenizer import Tokenizer, declared_markers
 from ddpipe.errors import UserError
 from ddpipe.eval.generation import continuation, until_end
 from ddpipe.eval.language_model import LanguageModel
+from ddpipe.eval.precision import load_in_best_dtype
 from ddpipe.model import hub
 from ddpipe.model.attention import Cache
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.transformer import Transformer
-from ddpipe.ranks.world import local_device
+from ddpipe.ranks.device import local_device
+from ddpipe.ranks.world import World
 from ddpipe.recipe.training import ModelSettings
 from ddpipe.runs.checkpoints import is_checkpoint
 from ddpipe.runs.models import with_positions
@@ -91,8 +94,7 @@ def language_model(network: Transformer, tokenizer: Tokenizer, start: list[int],
 
 
 def sample(name: str, prompt: str, tokens: int, temperature: float, seed: int) -> str:
-    device = local_device()
-    model = load(name, device, torch.bfloat16 if device.type == "cuda" else torch.float32)
+    model, _ = load_in_best_dtype(partial(load, name), World(local_device()))
     [context] = model.encode([prompt])
     if (excess := len(model.prompt(context)) - model.max_length) > 0:
         log.warning(f"The prompt is longer than the model's context, so its first {excess:,} tokens are dropped.")

@@ -27,6 +27,7 @@ from ddpipe.model import backends
 from ddpipe.model.attention import Backend, Segments, attend
 from ddpipe.model.backends import clock
 from ddpipe.model.config import PRESETS, ModelConfig
+from ddpipe.model.loss import head_loss
 from ddpipe.model.transformer import first_weights
 from ddpipe.ranks import parallel
 from ddpipe.ranks.world import World
@@ -37,11 +38,12 @@ from ddpipe.train import fitting
 from ddpipe.train.calibrate import mixture_edges
 from ddpipe.train.estimate import choose
 from ddpipe.train.fitting import fit, made_up_batch, trial_batch
-from ddpipe.train.loader import Batch, Loader
+from ddpipe.train.loader import Loader
 from ddpipe.train.meter import Meter, peak_flops
 from ddpipe.train.plain import PlainLoop
+from ddpipe.train.precision import fastest_dtype
 from ddpipe.train.setup import Work, check_ranks
-from ddpipe.train.stepper import Stepper, compute_dtype, this_machine
+from ddpipe.train.stepper import Stepper, this_machine
 
 TARGETS = {"160m": 420_000, "1b": 54_000}
 """Tokens/s on one H100, on the paper's natural mixture."""
@@ -52,10 +54,10 @@ NODE = 8
 
 
 def check(
-    site: Site, presets: list[str], fp8: bool, profile: bool, world: World, tell: Callable[[str], None]
+    site: Site, presets: list[str], precision: str, profile: bool, world: World, tell: Callable[[str], None]
 ) -> dict[str, Any]:
     backends.check_name(site.attention)
-    checker = Checker(site, presets, fp8, profile, world, tell)
+    checker = Checker(site, presets, precision, profile, world, tell)
     check_ranks(checker.tokens * world.size, checker.longest, world.size, site)
     for title, part in checker.parts():
         try:
@@ -71,11 +73,12 @@ def check(
 
 class Checker:
     def __init__(
-        self, site: Site, presets: list[str], fp8: bool, profile: bool, world: World, tell: Callable[[str], None]
+        self, site: Site, presets: list[str], precision: str, profile: bool, world: World, tell: Callable[[str], None]
     ) -> None:
         self.world, self.device, self.cuda = world, world.device, world.device.type == "cuda"
         self.site = site.model_copy(update={"compile": site.compile is not False})
-        self.fp8, self.profile, self.tell, self.started = fp8, profile, tell, time.perf_counter()
+        self.fp8, self.dtype = precision == "fp8", fastest_dtype(precision, world)
+        self.profile, self.tell, self.started = profile, tell, time.perf_counter()
         self.presets = presets or (list(TARGETS) if self.cuda else ["tiny"])
         natural = PAPER_MIXTURES["paper-natural"]
         self.mixture = {length // (1 if self.cuda else 32): int(share) for length, share in natural.items()}
@@ -105,6 +108,7 @@ class Checker:
         for name in self.presets:
             yield name, partial(self.trainer, name)
         for name in list(self.timed):
+            yield f"{name}, Muon", partial(self.muon, name)
             yield f"{name}, plain loop", partial(self.plain_loop, name)
             yield f"{name}, masked rows", partial(self.masked_rows, name)
         for name in backends.NAMES:
@@ -160,8 +164,9 @@ class Checker:
                 torch.cuda.reset_peak_memory_stats()
             stepper.step(longest, 0.0)  # the first update allocates
             self.speeds(name, stepper)
+            self.head(name, stepper)
             if self.cuda:
-                self.without_waiting(name, stepper, longest)
+                self.without_waiting(name, partial(stepper.step, longest, 0.0))
                 peak, memory = torch.cuda.max_memory_allocated() / 1e9, self.world.memory / 1e9
                 self.say(
                     f"{name}: {peak:.1f} GB at the peak, of {memory:.1f}; estimated {stepper.estimate.memory / 1e9:.1f}"
@@ -194,6 +199,42 @@ class Checker:
             + self.target(ratio <= LONG_OVER_SHORT, str(LONG_OVER_SHORT))
         )
 
+    def head(self, name: str, stepper: Stepper) -> None:
+        """The time of the output projection and the loss, in both passes."""
+        config, tokens = stepper.model.config, stepper.setup.micro_batch
+        hidden = torch.randn(tokens, config.width, device=self.device, dtype=self.dtype)
+        weight = hidden.new_empty(config.vocab_size, config.width).normal_(0, config.width**-0.5).requires_grad_()
+        targets, size = torch.zeros(tokens, dtype=torch.int64, device=self.device), config.loss_chunk(self.cuda)
+        with torch.no_grad():  # its forward pass computes the gradients
+            work = partial(head_loss, hidden, weight, targets, stepper.z_loss, stepper.model.loss_chunk, size)
+            self.share_of_a_step(name, "head", "the head and the loss", self.seconds(work) * self.tokens / tokens)
+
+    def muon(self, name: str) -> None:
+        """One update along random gradients, against torch's own Muon on a whole matrix, and the time of an update."""
+        stepper = self.stepper(replace(self.work(name), muon=True))
+        matrix = list(stepper.model.matrices())[-1]
+        true = torch.nn.Parameter(torch.zeros(stepper.parameters[matrix].shape, device=self.device))
+        true.grad = torch.randn(true.shape, generator=torch.Generator().manual_seed(0)).to(self.device)
+        for weight in stepper.parameters.values():
+            weight.grad = torch.zeros_like(weight)
+            parallel.local(weight.grad).normal_()
+        rows, found = stepper.shards.rows(len(true)), stepper.weights()[matrix].zero_()
+        parallel.local(stepper.parameters[matrix].grad).copy_(true.grad[rows.start : rows.stop])
+        update = partial(stepper.optimizer.update, 0.01, torch.ones((), device=self.device))
+        update()
+        torch.optim.Muon([true], 0.01, adjust_lr_fn="match_rms_adamw").step()
+        expected = true.detach()[rows.start : rows.stop]
+        off = float((found - expected).norm() / expected.norm())
+        self.judge(off < 0.05, f"{name}, Muon: an update is off from torch's own by {off:.2g}")
+        self.share_of_a_step(name, "muon", "Muon's update", self.seconds(update))
+        if self.cuda:
+            self.without_waiting(f"{name}, Muon", update)
+
+    def share_of_a_step(self, name: str, key: str, part: str, seconds: float) -> None:
+        figures = self.result["presets"][name]
+        figures[f"{key}_seconds"], share = seconds, seconds * figures["tokens_per_s"] / self.tokens
+        self.say(f"{name}, {part}: {1000 * seconds:,.1f} ms, or {share:.1%} of a step with AdamW")
+
     def against_fp32(self, name: str, stepper: Stepper) -> None:
         """A pass with other rows on each rank, against the plain loop on all of them. Pairs of ranks share theirs."""
         world, setup, shared_by = self.world, stepper.setup, math.gcd(self.world.size, 2)
@@ -215,12 +256,12 @@ class Checker:
         passed = off < 0.01 and worst < {"float32": 1e-3, "bfloat16": 0.1, "fp8": 0.5}[stepper.precision]
         self.judge(passed, f"{name}, against fp32: the loss is off by {off:.2g}, and the worst gradient by {worst:.2g}")
 
-    def without_waiting(self, name: str, stepper: Stepper, batch: Batch) -> None:
+    def without_waiting(self, name: str, step: Callable[[], object]) -> None:
         torch.cuda.set_sync_debug_mode("warn")
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
-                stepper.step(batch, 0.0)
+                step()
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         waits = [f", at {own.filename}:{own.lineno}" for own in caught if "synchronizing" in str(own.message)]
@@ -271,7 +312,7 @@ class Checker:
         """Each rank's own, with no exchange between them."""
         config, speeds, ours = self.config(name), {}, self.result["tokens_per_s"][name]
         try:
-            loop = PlainLoop(config, self.device, self.longest, bf16=compute_dtype(self.device) == torch.bfloat16)
+            loop = PlainLoop(config, self.device, self.longest, bf16=self.dtype == torch.bfloat16)
             for length in self.mixture:
                 batch = made_up_batch(self.tokens // length, length, self.vocabulary)
                 tensors = batch.inputs.to(self.device), batch.targets.to(self.device)
@@ -295,13 +336,15 @@ class Checker:
             stepper.step(batch, 0.0)
             speed = self.tokens / self.seconds(partial(stepper.step, batch, 0.0))
             if self.cuda:
-                self.without_waiting(label, stepper, batch)
+                self.without_waiting(label, partial(stepper.step, batch, 0.0))
         self.result["presets"][name] |= {"masked_attention": stepper.model.backend.name, "masked_tokens_per_s": speed}
         self.say(f"{label}: {_beside(speed, self.mixed(self.result['tokens_per_s'][name]))}")
 
     def attention(self, name: str) -> None:
         try:
             backend = backends.load(name, self.device)
+            if name == "tiled" and not (self.site.compile and self.dtype == torch.bfloat16):
+                raise backends.UnavailableError("it is for compiled steps in bf16")
         except backends.UnavailableError as error:
             self.say(f"skipped: {name}: {error}")
             return
@@ -313,8 +356,8 @@ class Checker:
             documents = made_up_batch(self.tokens // self.longest, self.longest, self.vocabulary, edges)
             kinds["masked"] = fitting.masked_trials([documents], self.device)
         for rows, trials in kinds.items():
-            off, seconds = backends.trial(backend, config, trials, self.device)
-            off = float(np.max([off, backends.trial(backend, grouped, trials, self.device)[0]]))
+            off = float(np.max([backends.worst_error(backend, one, trials, self.device) for one in (config, grouped)]))
+            seconds = backends.mean_seconds(backend, config, trials, self.device)
             self.result["attention"].setdefault(name, {})[rows] = {"error": off, "seconds_per_token": seconds}
             text = f"{name}, {rows} rows: off from fp32 by {off:.4f}, at {1e9 * seconds:,.0f} ns a token and layer"
             self.judge(off < backends.TOLERANCE, text)
@@ -326,7 +369,7 @@ class Checker:
         """One layer of a preset is enough, since all its layers share their graphs."""
         work, tokens, ranks = self.work(name), self.longest, max(NODE, self.world.size)
         if self.cuda:
-            gpu = this_machine(self.world, compute_dtype(self.device))._replace(node=NODE)
+            gpu = this_machine(self.world, self.dtype)._replace(node=NODE)
             site = Site(micro_batch=self.site.micro_batch, recompute=self.site.recompute)
             tokens = choose(replace(work, tokens=self.tokens * ranks), gpu, ranks, site).setup.micro_batch
         stepper = self.stepper(replace(work, model=work.model.model_copy(update={"layers": 1, "vocab_size": 256})))
@@ -356,7 +399,7 @@ class Checker:
         return Work(self.config(name), self.tokens * self.world.size, self.mixture, fp8=self.fp8)
 
     def stepper(self, work: Work) -> Stepper:
-        stepper = Stepper(work, self.site, self.world)
+        stepper = Stepper(work, self.site, self.world, dtype=self.dtype)
         stepper.fill(first_weights(stepper.model, 0, self.device))
         return stepper
 

@@ -74,6 +74,8 @@ class Design(NamedTuple):
     origins: dict[str, Origin | None]
     step_seconds: Mapping[str, float] = {}
     """By arm, as its pilot measured."""
+    workload: float | None = None
+    """The baseline's. All runs and their pilots compile, or do not, as it would."""
 
     def summary(self, site: Site) -> dict[str, Any]:
         """What it will cost, and what may keep it from deciding."""
@@ -108,6 +110,8 @@ class Design(NamedTuple):
             for recipe, plan in runs:
                 corpus = Snapshot.load(stages.store, plan.snapshot)
                 quietly.add_validation(run := stages.start(recipe, plan, corpus, self.origins[arm], quiet=True))
+                run.compile_as = self.workload
+                run.save(stages.store)
                 names.setdefault(arm, []).append(run.name)
         match = "time" if self.step_seconds else "tokens"
         comparison = Comparison(name=self.recipe.name, baseline=self.baseline, arms=names, match=match)
@@ -165,7 +169,8 @@ def design(recipe: Recipe, arms: Arms, stages: Pipeline) -> Design:
     origins = {name: origin_of(recipes[0], stages.site) for name, recipes in arms.items()}
     runs = stages.stage("plan", lambda: _plan_arms(arms, snapshot, origins, stages))
     baseline = next(name for name in (recipe.compare.baseline, "concat", *arms) if name in arms)
-    return Design(recipe, baseline, runs, origins)
+    workload = Bill.of(*runs[baseline][0], stages.site).works["plan"].workload
+    return Design(recipe, baseline, runs, origins, workload=workload)
 
 
 def _shared_settings(recipe: Recipe, arms: Arms, snapshot: Snapshot, store: Store) -> dict[str, Any]:

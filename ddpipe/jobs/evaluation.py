@@ -52,7 +52,10 @@ def score_model(
         raise UserError(f"{out} is a file; give --out a folder")
     model, tasks = model_folder(model, site), check_tasks(settings, site)
     reading = [ready.task.name for ready in tasks if not ready.task.files]
-    text = (text_source(path) if path else find_run(model, run, site)) if reading else None
+    found = find_run(model, run, site)
+    text = (text_source(path) if path else found) if reading else None
+    if found and found.run.recipe.train.precision == "fp32":
+        options["dtype"] = options.get("dtype") or "float32"
     if not text and (needy := [name for name in reading if name not in ("passkey", "ruler")]):
         raise UserError(
             f"{model} lies in no run, so it has no held-out text for {needy[0]}. "

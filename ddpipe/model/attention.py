@@ -120,6 +120,10 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """On whichever kernel torch prefers, of those that are enabled."""
+    if not q.is_cuda and q.dtype != torch.float32:
+        # In bf16 the CPU's kernel is up to four times as slow on short rows, and builds code for every new shape.
+        with torch.autocast("cpu", enabled=False):
+            return causal(q.float(), k.float(), v.float()).to(q.dtype)
     if q.is_cuda and q.dtype == torch.float32:  # else torch falls back to a kernel of quadratic memory
         q, k, v = ungrouped(q, k, v)
     q, k, v = (part.transpose(1, 2) for part in (q, k, v))

@@ -5,7 +5,6 @@ import importlib
 import importlib.metadata
 import inspect
 import logging
-import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -19,6 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ddpipe.errors import UserError
 from ddpipe.model.attention import SDPA, Backend, Segments, attend, causal, ungrouped
 from ddpipe.model.config import ModelConfig
+from ddpipe.model.tiled import tiled
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ PACKAGES = {
 }
 PLAIN_ONLY = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 """torch's kernels that know no segments."""
-NAMES = (*PACKAGES, *PLAIN_ONLY, "varlen", "flex", "sdpa")
+NAMES = (*PACKAGES, *PLAIN_ONLY, "varlen", "flex", "tiled", "sdpa")
 TOLERANCE = 0.02
 """Of an error's norm against the exact result's. Rounding to bf16 alone gives about 0.003."""
 TRIAL_TOKENS = 2**14
@@ -111,9 +111,16 @@ def _flex() -> Any:
     return segments
 
 
+_compiled_tiles = functools.cache(partial(tiled, compiled=True))
+
+
 def load(name: str, device: torch.device) -> Backend:
     if name == "sdpa":
         return SDPA
+    if name == "tiled":
+        if device.type != "cpu":
+            raise UnavailableError("it is for CPUs")
+        return _compiled_tiles()
     generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
     path, generations = PACKAGES.get(name, ("", range(8, 99)))
     module = _installed(name, path) if path else None
@@ -185,13 +192,18 @@ def clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def trial(
+def worst_error(
     backend: Backend, config: ModelConfig, trials: Trials, device: torch.device, ranks_at: Sharing = _alone
-) -> tuple[float, float]:
-    """The backend's worst error, and its mean seconds for a token in one layer."""
-    problems = (Problem(config, within, device, ranks_at(within)) for within in trials)
-    errors, seconds = zip(*((problem.error(backend), problem.seconds(backend)) for problem in problems), strict=True)
-    return float(np.max(errors)), float(np.average(seconds, weights=list(trials.values())))
+) -> float:
+    return float(np.max([Problem(config, within, device, ranks_at(within)).error(backend) for within in trials]))
+
+
+def mean_seconds(
+    backend: Backend, config: ModelConfig, trials: Trials, device: torch.device, ranks_at: Sharing = _alone
+) -> float:
+    """For a token in one layer."""
+    seconds = [Problem(config, within, device, ranks_at(within)).seconds(backend) for within in trials]
+    return float(np.average(seconds, weights=list(trials.values())))
 
 
 def check_name(wanted: str) -> None:
@@ -200,7 +212,13 @@ def check_name(wanted: str) -> None:
 
 
 def choose_backend(
-    wanted: str, config: ModelConfig, trials: Trials, device: torch.device, compiled: bool, ranks_at: Sharing = _alone
+    wanted: str,
+    config: ModelConfig,
+    trials: Trials,
+    device: torch.device,
+    compiled: bool,
+    ranks_at: Sharing = _alone,
+    dtype: torch.dtype = torch.bfloat16,
 ) -> Backend:
     """The backend asked for, or the fastest on these trials."""
     check_name(wanted)
@@ -209,19 +227,23 @@ def choose_backend(
         log.info("%s has no kernel for masked rows, so they get the fastest that has.", wanted)
         wanted = "auto"
     # On plain rows, varlen is the same kernel as flash, and flex costs a compilation for a mask that they do not need.
-    left_out = {*PLAIN_ONLY, *([] if compiled else ["flex"])} if masked else {"varlen", "flex"}
-    seconds: dict[Backend, float] = {}
+    left_out = {*(PLAIN_ONLY if masked else ["varlen", "flex"]), *([] if compiled else ["flex", "tiled"])}
+    working: list[Backend] = []
     for name in [name for name in NAMES if name not in left_out] if wanted == "auto" else [wanted]:
         try:
-            backend = load(name, device)
             # sdpa only dispatches to the kernels before it, so it is the last resort and no rival.
-            off, taken = (0, math.inf) if backend is SDPA else trial(backend, config, trials, device, ranks_at)
-            if not off < TOLERANCE:
+            if (backend := load(name, device)) is SDPA:
+                continue
+            if dtype != torch.bfloat16:
+                raise UnavailableError("it computes in bf16, and this model in fp32")
+            if not (off := worst_error(backend, config, trials, device, ranks_at)) < TOLERANCE:
                 raise ArithmeticError(f"its results are off by {off:.1%}")
-            seconds[backend] = taken
+            working.append(backend)
         except Exception as error:  # a broken build may raise anything
             if wanted != "auto":
                 raise UserError(f"--attention {name} does not work here: {error}. Use auto.") from error
             if not isinstance(error, UnavailableError):
                 log.warning("Attention backend %s does not work here: %s", name, error)
-    return min(seconds, key=seconds.__getitem__)
+    if len(working) > 1:
+        return min(working, key=lambda backend: mean_seconds(backend, config, trials, device, ranks_at))
+    return working[0] if working else SDPA

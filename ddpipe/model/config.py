@@ -158,8 +158,9 @@ class ModelConfig(BaseModel):
         return heads, heads // math.gcd(heads, self.heads // self.kv_heads)
 
     def loss_chunk(self, cuda: bool) -> int:
-        """The tokens whose logits exist at once: enough to keep a GPU busy, or few enough for a CPU's cache."""
-        tokens = (2**29 if cuda else 2**20) // self.vocab_size
+        """The tokens whose logits exist at once: enough to keep a GPU busy, or few enough for a CPU's cache. But each
+        chunk also makes a pass over the head's gradient, which outweighs its logits if it has few tokens."""
+        tokens = 2**29 // self.vocab_size if cuda else max(2**20 // self.vocab_size, min(2 * self.width, 1024))
         return 1 << max(8, tokens.bit_length() - 1)
 
     def flops_per_token(self, context: float) -> float:

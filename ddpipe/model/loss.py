@@ -45,6 +45,16 @@ def chunk_to_compile(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[Te
     return ((log_z - right) * real).sum(), z_loss * (log_z.square() * real).sum(), gradient.to(logits.dtype)
 
 
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total` is fp32. Only cuBLAS can add a product of bf16 matrices to it without rounding that first."""
+    if left.dtype == torch.float32:
+        total.addmm_(left, right)
+    elif total.is_cuda:
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    else:
+        total += left @ right
+
+
 class HeadLoss(torch.autograd.Function):
     """The output projection and the loss in one. Each chunk's gradient is taken while its logits exist,
     so nothing is computed twice. Gives the objective, and the cross-entropy alone, summed over tokens."""
@@ -59,10 +69,8 @@ class HeadLoss(torch.autograd.Function):
         for part, wanted, d_part in zip(*(t.split(size) for t in (hidden, targets, d_hidden)), strict=True):
             entropy, penalty, d_logits = chunk(part @ head.T, wanted, z_loss)
             torch.mm(d_logits, head, out=d_part)
-            if context.needs_input_grad[1] and part.dtype == torch.float32:
-                d_weight.addmm_(d_logits.T, part)
-            elif context.needs_input_grad[1]:
-                d_weight += d_logits.T @ part
+            if context.needs_input_grad[1]:
+                _add_product(d_weight, d_logits.T, part)
             sums += entropy, penalty
             del d_logits
         entropy, penalty = torch.stack(sums).view(-1, 2).sum(0)

@@ -93,9 +93,8 @@ def gpu_memory() -> list[int]:
     and only where there is a driver, since that takes seconds."""
     if not _has_driver():
         return []
-    sizes = "[c.get_device_properties(n).total_memory for n in range(c.is_available() * c.device_count())]"
-    printed = subprocess.check_output([sys.executable, "-P", "-c", f"from torch import cuda as c; print(*{sizes})"])
-    return [int(size) for size in printed.splitlines()[-1].split()]
+    sizes: list[int] = on_ranks(Job("ddpipe.ranks.device:gpu_memory", (), alone=True), 1, lambda *_: None)
+    return sizes
 
 
 def count_ranks(wanted: int | None, gpus: int) -> int:

@@ -130,12 +130,9 @@ def without_fp8(model: Transformer) -> Iterator[None]:
 
 
 def _shard(model: Transformer, world: World, dtype: torch.dtype, group: int, gathered: bool) -> None:
-    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
-    # Weights are sharded along a mesh's last axis, and replicated along one before it.
-    shape = {"replicate": world.size // group, "shard": group} if group < world.size else {"shard": group}
-    mesh = init_device_mesh(world.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+    mesh = world.mesh(group)
     # Casting a block's inputs would round the rotary angles to bf16.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for block in model.blocks:

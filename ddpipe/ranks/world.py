@@ -7,14 +7,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import psutil
 import torch
 import torch.distributed as dist
 
 from ddpipe.errors import UserError
+from ddpipe.ranks.device import has_bf16, local_device
 from ddpipe.ranks.launch import RENDEZVOUS, given_rank
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 T = TypeVar("T")
 PATIENCE = timedelta(minutes=30)
@@ -57,6 +61,21 @@ class World:
         if 1 < size < self.size and size not in self._groups:
             self._groups[size] = dist.new_subgroups(size, timeout=PATIENCE)[0]
         return Team(self.rank % size, size, self._groups.get(size))
+
+    def mesh(self, shard_group: int) -> "DeviceMesh":
+        """For FSDP2, which shards along the last axis and replicates along one before it (HSDP). torch's own
+        `init_device_mesh` would give its groups NCCL's default timeout, of 10 minutes."""
+        from torch.distributed.device_mesh import DeviceMesh
+
+        ranks = torch.arange(self.size).view(-1, shard_group)
+        if shard_group == self.size:
+            return DeviceMesh.from_group(cast(Any, dist.group.WORLD), self.device.type, mesh_dim_names=("shard",))
+        groups = [dist.new_subgroups_by_enumeration(axis.tolist(), PATIENCE)[0] for axis in (ranks.T, ranks)]
+        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=("replicate", "shard"))
+
+    def fastest_dtype(self) -> torch.dtype:
+        """bf16 if every rank's device has it."""
+        return torch.bfloat16 if all(self.gather(has_bf16(self.device))) else torch.float32
 
     @property
     def device_name(self) -> str:
@@ -115,20 +134,6 @@ ALONE = World(torch.device("cpu"))
 def host_group() -> Any:
     # The other ranks may wait here for as long as rank 0 takes to prepare a corpus.
     return dist.new_group(backend="gloo", timeout=timedelta(days=2))
-
-
-def local_device(index: int = 0) -> torch.device:
-    if not torch.cuda.is_available():
-        torch.set_flush_denormal(True)  # a trained softmax is full of them, and they are slow
-        return torch.device("cpu")
-    if "PYTORCH_ALLOC_CONF" not in os.environ:
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    count = torch.cuda.device_count()
-    if index >= count > 1:
-        raise UserError(f"this machine has {count} GPUs, too few for its ranks; start one rank a GPU")
-    device = torch.device("cuda", index % count)  # Slurm may show each task only its own GPU
-    torch.cuda.set_device(device)
-    return device
 
 
 @contextmanager

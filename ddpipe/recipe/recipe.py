@@ -158,4 +158,7 @@ class Recipe(Settings):
         model = self.model.model_dump(exclude_defaults=True)
         if model.get("preset") == DEFAULT_PRESET:
             del model["preset"]
-        return make_id(model, self.train.model_dump(include=set(self.train.identity()), exclude_defaults=True))
+        train = self.train.model_dump(include=set(self.train.identity()), exclude_defaults=True)
+        if train.get("precision") == "bf16":  # like `auto`, it leaves the precision to the device and the model
+            del train["precision"]
+        return make_id(model, train)

@@ -43,7 +43,7 @@ class Site(Settings):
     recompute: bool = False
     """Recompute all activations in every backward pass. Without it, only as many as a step needs to fit."""
     compile: bool | None = None
-    """Use torch.compile. Default: on a GPU."""
+    """Use torch.compile. Default: on a GPU, and on a CPU if the run is long enough to repay it."""
 
     @field_validator("workspace")
     @classmethod

@@ -86,8 +86,9 @@ class TrainSettings(Settings):
     """The largest gradient norm, or `null` for no clipping."""
     z_loss: Amount = 1e-4
     """The weight of the mean squared log-partition in the loss."""
-    precision: Literal["bf16", "fp8"] = "bf16"
-    """Of the matmuls on a GPU. `fp8` is for the blocks' only, and needs torchao and an Ada, Hopper or later GPU."""
+    precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
+    """Of the matmuls. `auto` is bf16 if the device has it and the model tolerates it, and otherwise fp32. `bf16`
+    accepts a larger error. `fp8` is for the blocks only, and needs torchao and an Ada, Hopper or later GPU."""
     checkpoint_every: Count = 1000
     """Steps between checkpoints. Not part of the run's id."""
     keep_checkpoints: Count = 2

@@ -46,6 +46,7 @@ class Bill:
     rental: Rental | None = None
     measured: Mapping[str, Any] | None = None
     """What `calibrate` gives."""
+    fp32: bool = False
 
     @classmethod
     def of(cls, recipe: Recipe, plan: Plan | Outlook, site: Site, rental: Rental | None = None) -> Self:
@@ -62,13 +63,16 @@ class Bill:
             own = replace(concat, masked_context=float(np.mean(contexts)))
         else:
             own = masked if recipe.layout.masked else replace(concat, steps=plan.bucket_steps)
-        return cls({"plan": own, "concat": concat, "concat-masked": masked}, site, rental)
+        works = {"plan": own, "concat": concat, "concat-masked": masked}
+        return cls(works, site, rental, fp32=recipe.train.precision == "fp32")
 
     @functools.cached_property
     def estimates(self) -> dict[str, Estimate]:
         if not (rental := self.rental):
             return {}
-        return {name: choose(work, rental.gpu, rental.gpus, self.site) for name, work in self.works.items()}
+        timed_in_fp32 = bool(self.measured and self.calibrated and self.measured.get("precision") == "float32")
+        gpu = rental.gpu.in_fp32() if self.fp32 or timed_in_fp32 else rental.gpu
+        return {name: choose(work, gpu, rental.gpus, self.site) for name, work in self.works.items()}
 
     @property
     def calibrated(self) -> bool:

@@ -222,6 +222,12 @@ def comparison_report(comparison: Comparison, arms: Arms) -> Report:
     ]
     devices = {(own.trainer.get("device"), own.trainer.get("ranks")) for arm in arms.values() for own in arm.runs}
     warnings = ["The runs were trained on different hardware, so their times do not compare."] * (len(devices) > 1)
+    runs = [run for arm in arms.values() for run in arm.runs]
+    asked = {run.run.recipe.train.precision for run in runs}
+    if len({(run.run.recipe.train.precision, run.trainer.get("precision")) for run in runs}) > len(asked):
+        warnings.append("Only some of the runs were trained in bf16, so their times do not compare.")
+    if len({run.trainer.get("compile") for run in runs}) > 1:
+        warnings.append("Only some of the runs were compiled, so their times do not compare.")
     warnings += design_warnings(
         {name: arm.runs[0].plan for name, arm in arms.items()}, len(arms[comparison.baseline].runs)
     )

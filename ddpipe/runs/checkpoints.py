@@ -8,10 +8,12 @@ optimizer-RANK.safetensors   the same for the optimizer's state, in a checkpoint
 With a remote store, the store holds the truth and the run's folder holds copies.
 """
 
+import json
 import os
 import re
 import shutil
 from collections.abc import Callable, Container, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -153,6 +155,14 @@ class Checkpoints:
     def with_state(self) -> list[int]:
         """The steps that a branch can start from, newest first."""
         return [step for step in self.steps(marked=True) if (own := self.manifest(step)) and own.named("optimizer")]
+
+    def trained_with(self) -> dict[str, Any]:
+        """How the trainer that last had this run was set up, if the run has a checkpoint to resume from."""
+        key = f"{self.run_key}/{TRAINER}"
+        with suppress(ValueError):  # a damaged record only costs choosing again
+            if self.steps(marked=True) and self.store.exists(key):
+                return dict(json.loads(self.store.read(key)))
+        return {}
 
     def prune(self, keep: int, wanted: Container[int] = ()) -> None:
         kept = [step for at, step in enumerate(self.steps(marked=True)) if at < keep or step in wanted]

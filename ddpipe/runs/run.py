@@ -37,6 +37,8 @@ class Run(BaseModel):
     """The snapshot of `eval.validation`."""
     sought: str | None = None
     """The id of the examples that `data.decontaminate` stood for when the run started."""
+    compile_as: float | None = None
+    """In a comparison, the workload by which all its runs decide whether to compile, so that their times compare."""
     finished: bool = False
     restarted: datetime | None = None
     """When it was last started again, which makes it its recipe's latest."""
@@ -70,7 +72,7 @@ class Run(BaseModel):
         )
         if earlier := store.find(_record(run.name), cls):
             run.finished, run.created, run.restarted = earlier.finished, earlier.created, run.created
-            run.pretrained = earlier.pretrained
+            run.pretrained, run.compile_as = earlier.pretrained, earlier.compile_as
         elif recipe.model.from_pretrained and not continues:
             run.pretrained = pinned(recipe.model.from_pretrained)
         run.save(store)

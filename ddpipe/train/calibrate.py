@@ -6,15 +6,20 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ddpipe.data.progress import Progress
+from ddpipe.data.tokenizer import Tokenizer, find_tokenizer
+from ddpipe.eval.precision import probe_text
 from ddpipe.model.backends import clock
 from ddpipe.model.transformer import first_weights
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Recipe, Site
+from ddpipe.runs.weights import pretrained_weights
 from ddpipe.train.fitting import fit, trial_batch
 from ddpipe.train.loader import Batch
+from ddpipe.train.precision import fastest_dtype, measured_dtype
 from ddpipe.train.setup import Work
 from ddpipe.train.stepper import Stepper
 
@@ -43,10 +48,22 @@ def step_seconds(stepper: Stepper, batch: Batch) -> float:
     return (middle - start) * stepper.work.tokens / batch.step_targets + clock(device) - middle
 
 
+def _choose_dtype(recipe: Recipe, work: Work, site: Site, world: World) -> torch.dtype:
+    """As the trainer would. There may be no plan to take a batch from, so a pretrained model gets other text."""
+    dtype, name = fastest_dtype(recipe.train.precision, world), recipe.model.from_pretrained
+    if dtype == torch.float32 or not name:
+        return dtype
+    [ids] = Tokenizer(find_tokenizer(recipe.data)[1]).encode([probe_text()])
+    tokens = torch.tensor(ids[None, : work.longest + 1].astype(np.int64))
+    rows = Batch(0, tokens[:, :-1], tokens[:, 1:], tokens.size(1) - 1, tokens.size(1) - 1)
+    return measured_dtype(recipe, work, site, world, rows, lambda probe: probe.fill(pretrained_weights(name).items()))
+
+
 def calibrate(recipe: Recipe, work: Work, site: Site, world: World, progress: Progress) -> dict[str, Any]:
     """Seconds for a step on these ranks: of plain rows by length, and of masked full-length rows. `work` has the
     plan's steps and the masked rows' context."""
-    stepper, lengths = Stepper.for_recipe(recipe, work, site, world), sorted(work.steps)
+    stepper = Stepper.for_recipe(recipe, work, site, world, _choose_dtype(recipe, work, site, world))
+    lengths = sorted(work.steps)
     stepper.fill(first_weights(stepper.model, recipe.seed, world.device))
     progress("calibrate", 0, ROUNDS)
 
@@ -74,6 +91,7 @@ def calibrate(recipe: Recipe, work: Work, site: Site, world: World, progress: Pr
     return {
         "device": world.device_name,
         "ranks": world.size,
+        "precision": stepper.precision,
         "seconds": dict(zip(lengths, plain, strict=True)),
         "masked": masked,
         "estimated": {

@@ -33,7 +33,6 @@ def restore(stepper: Stepper, checkpoints: Checkpoints) -> tuple[int, int] | Non
         manifest = world.first(partial(checkpoints.manifest, step))
         damaged = _damaged(checkpoints, step, manifest, stepper) if manifest else [MANIFEST]
         if manifest and not damaged:
-            log.info("Resuming from the checkpoint at step %d.", step)
             return step, _load(stepper, checkpoints, step, manifest)
         log.warning(
             "The checkpoint at step %d is not whole (%s: missing or damaged), so it is passed over.",

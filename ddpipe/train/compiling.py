@@ -15,6 +15,7 @@ from ddpipe.model.attention import ungrouped
 from ddpipe.model.loss import chunk_to_compile
 from ddpipe.model.transformer import Block, Norm, Transformer
 from ddpipe.ranks.world import World
+from ddpipe.train.setup import Work
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,27 @@ EAGER_TOKENS = 4096
 MIX_ORDER = "triton.mix_order_reduction"
 """Inductor fuses the two reductions of a norm's backward pass, on a GPU and from 4,096 tokens. That has run out of
 shared memory, and has given wrong gradients with no error (pytorch/pytorch#193061, in 2.10 to 2.13)."""
+REPAYS = {torch.bfloat16: 6e10, torch.float32: 4e11}
+"""The `Work.workload` from which a CPU gains more from compiled steps than a first compilation costs."""
+
+
+def by_default(work: Work, dtype: torch.dtype, world: World) -> bool:
+    """Whether to compile. This looks at the whole run and not at the cache, so a resumed run gets the same kernels."""
+    if world.device.type == "cuda":
+        return True
+    if (work.compile_as or work.workload) / world.size < REPAYS[dtype]:
+        return False
+    if fault := next(filter(None, world.gather(_compiler_fault())), None):
+        log.warning(f"Training is not compiled, and so slower. That needs g++ and Python's headers: {fault}")
+    return not fault
+
+
+def _compiler_fault() -> str | None:
+    try:
+        torch.compile(lambda x: x + 1, fullgraph=True)(torch.zeros(64))
+    except Exception as error:
+        return str(error).strip().partition("\n")[0]
+    return None
 
 
 def compile_model(model: Any, options: dict[str, Any] | None = None) -> None:

@@ -17,6 +17,7 @@ from ddpipe.train.setup import Setup, Work
 LARGEST_MICRO_BATCH = 2**15
 """More tokens make no kernel faster, and twice as many rows of one token overflow a CUDA grid."""
 CPU_MICRO_BATCH = 2048
+"""Eager kernels slow down once their tensors outgrow the cache. Compiled ones gain from twice as many tokens."""
 SMALLEST_MICRO_BATCH = 512
 ERROR = 0.15
 """The most that the count of memory is off by, as far as the tests know."""
@@ -63,7 +64,7 @@ class Estimate:
         kept, passing = self._activations(length, tokens)
         # The logits of a chunk, with their gradient; and the head's gradient, before and after it is scaled.
         chunk = min(model.loss_chunk(self.gpu.cuda), setup.tile(length) or tokens) * model.vocab_size
-        logits = chunk * (2 * size if setup.compiled else 4 + 2 * size * (size < 4))
+        logits = chunk * (2 * size + 4 * (not self.gpu.cuda) if setup.compiled else 4 + 2 * size * (size < 4))
         at_the_loss = earlier + kept + max(logits + (4 + size * (size < 4)) * table, (8 + size * (size < 4)) * table)
         in_a_block = earlier + kept + passing + size * (table + block) + 4 * block * (setup.ranks > 1)
         at_the_end = gradients + size * root + reducing
@@ -77,8 +78,11 @@ class Estimate:
         heads, kv_heads = (ranks * count * model.head_size for count in model.heads_of_one(ranks))
         # Attention's operands and result. Masked rows may be gathered and padded, or need keys for every head.
         attention = 2 * heads + 2 * (heads if self.work.masked else kv_heads)
-        # The input of the output matrix is attention's own result, unless it was moved in between.
-        moved = queries * (ranks > 1 or (self.work.masked and not self.gpu.cuda))
+        # A CPU's own kernel works on fp32 copies of them.
+        on_sdpa = not self.gpu.cuda and not (setup.compiled and size < 4)
+        attention *= 4 // size if on_sdpa else 1
+        # The input of the output matrix is attention's own result, unless it was moved or cast in between.
+        moved = queries * (ranks > 1 or (on_sdpa and (self.work.masked or size < 4)))
         # The norms' inputs, the matmuls' inputs and the gate's two halves. A norm of queries keeps the values too.
         normed = 2 * width + model.qk_norm * (queries + keys)
         dense = normed + 2 * width + (2 + model.gated) * model.hidden + model.qk_norm * keys * bool(ranks > 1 or tile)
@@ -112,14 +116,16 @@ class Estimate:
 
         # Nothing hides a row's exchanges: two in each block and direction.
         sent = own * gpu.itemsize * (ranks - 1) * 2 * (heads + kv_heads) * model.head_size
-        rows = sent / (gpu.link if ranks <= gpu.node else min(gpu.link, NETWORK)) + 2 * passes * HOP * (ranks - 1)
+        link = gpu.link_among(ranks) if ranks <= gpu.node else min(gpu.link, NETWORK)
+        rows = sent / link + 2 * passes * HOP * (ranks - 1)
         rows *= model.layers * (2 + max(0, again - 1))
 
         # A pass hides four fifths of the weights' and gradients' exchange at best.
         group, replicas = setup.shard_group, setup.ranks // setup.shard_group
         gathers, times = (1, 1) if setup.gathered else (2, passes)
-        within = gpu.link if group <= gpu.node else min(gpu.link, gpu.node * NETWORK / 2)
-        across = gpu.link if setup.ranks <= gpu.node else min(gpu.link, NETWORK * max(1, gpu.node / group / 2))
+        within = gpu.link_among(group) if group <= gpu.node else min(gpu.link, gpu.node * NETWORK / 2)
+        between_nodes = min(gpu.link, NETWORK * max(1, gpu.node / group / 2))
+        across = gpu.link_among(setup.ranks) if setup.ranks <= gpu.node else between_nodes
         each = (gathers * gpu.itemsize + 4) * model.parameters * (1 - 1 / group) / within
         each += (gathers + 1) * model.layers * HOP * (group - 1)
         once = 8 * model.parameters / group * (1 - 1 / replicas) / across
@@ -163,7 +169,7 @@ def _micro_batches(work: Work, gpu: Gpu, setup: Setup, site: Site) -> list[int]:
     own, shortest = work.tokens // setup.ranks, setup.held(min(work.steps))
     if site.micro_batch:
         return [min(own, max(site.micro_batch, shortest))]
-    most = LARGEST_MICRO_BATCH if gpu.cuda else CPU_MICRO_BATCH
+    most = LARGEST_MICRO_BATCH if gpu.cuda else CPU_MICRO_BATCH * (2 if setup.compiled else 1)
     sizes = {count * setup.piece for count in divisors(own // setup.piece)} | set(divisors(setup.piece))
     least = min(SMALLEST_MICRO_BATCH, setup.piece)
     return sorted((size for size in sizes if least <= size <= most), reverse=True)
@@ -197,6 +203,7 @@ def no_room(estimate: Estimate, site: Site) -> str:
     if counts and choose(work, gpu, counts[-1], free).fits:
         ways.append(f"{next(count for count in counts if choose(work, gpu, count, free).fits)} such GPUs")
     larger = sorted((own for own in GPUS.values() if gpu.cuda and own.memory > gpu.memory), key=lambda own: own.memory)
+    larger = [other.in_fp32() if gpu.itemsize == 4 else other for other in larger]
     if other := next((own for own in larger if choose(work, own, ranks, free).fits), None):
         ways.append(f"{ranks} x {other.name}")
     for length in divisors(work.longest)[-2::-1]:

@@ -57,8 +57,10 @@ def fit(stepper: Stepper, attention: str = "auto", masked: Sequence[Batch] = ())
         return setup.ranks_at(within if isinstance(within, int) else work.longest)
 
     def choose() -> str:
-        trials = masked_trials(masked, world.device) or dict(work.steps.items())
-        return backends.choose_backend(attention, work.model, trials, world.device, setup.compiled, ranks_at).name
+        # Longest first, since a kernel that is compiled for all shapes is tuned for the first that it meets.
+        trials = masked_trials(masked, world.device) or dict(sorted(work.steps.items(), reverse=True))
+        options = world.device, setup.compiled, ranks_at, stepper.dtype
+        return backends.choose_backend(attention, work.model, trials, *options).name
 
     stepper.model.backend = backends.load(world.first(choose), world.device)  # near ties must not part the ranks
     own, sizes, lengths = work.tokens // world.size, set(), [work.longest] if masked else sorted(work.steps)[::-1]

@@ -3,12 +3,12 @@
 import functools
 import logging
 import time
-from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
+from typing import NamedTuple
 
 import orjson
 import torch
-from torch import Tensor
 
 from ddpipe.data.progress import Progress, silent
 from ddpipe.data.tokenizer import tokenizer_json
@@ -31,6 +31,7 @@ from ddpipe.train.fitting import fit
 from ddpipe.train.launch import TrainResult, finished_result
 from ddpipe.train.loader import Loader
 from ddpipe.train.meter import Meter
+from ddpipe.train.precision import fastest_dtype, measured_dtype
 from ddpipe.train.scorer import Scorer
 from ddpipe.train.setup import Work
 from ddpipe.train.stepper import Stepper
@@ -50,14 +51,11 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
             return result
 
         config = world.first(lambda: run_config(run, site))
-        stepper = Stepper.for_recipe(recipe, Work.planned(recipe, config, plan), site, world)
-        done, updates = restore(stepper, checkpoints) or (0, 0)
-        if not done and run.finished:
-            raise UserError(
-                f"{run.name} has been trained, but none of its checkpoints is left whole. "
-                f"Restore them, or delete {store.path(run.key)} to train it again."
-            )
-        inherited = updates - done if done else _start(stepper, run, plan, site)
+        work = replace(Work.planned(recipe, config, plan), compile_as=run.compile_as)
+        stepper = Stepper.for_recipe(recipe, work, site, world, _choose_dtype(run, plan, work, site, world))
+        done, inherited, origin = _load(stepper, run, plan, site)
+        if origin:
+            log.info(origin)
 
         loader = stack.enter_context(Loader(plan, site, world.rank, world.size, stepper.setup))
         # From all through the run, since SkyLadder's windows grow.
@@ -102,9 +100,40 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
         return world.first(lambda: _finish(checkpoints, run, done))
 
 
-def _start(stepper: Stepper, run: Run, plan: Plan, site: Site) -> int:
-    """Fill the weights for step 0. Gives the updates that the optimizer's state has behind it."""
+def _choose_dtype(run: Run, plan: Plan, work: Work, site: Site, world: World) -> torch.dtype:
+    """A run that resumes on the same kind of device goes on in the precision that it had. A model from scratch starts
+    with no outliers for bf16 to lose, and any other is measured."""
+    if (dtype := fastest_dtype(run.recipe.train.precision, world)) == torch.float32:
+        return dtype
+    earlier = world.first(Checkpoints(run, site).trained_with)
+    if world.first(lambda: earlier.get("device") == world.device_name):
+        return torch.float32 if earlier["precision"] == "float32" else dtype
+    if not (run.source or run.continues):
+        return dtype
+    with Loader(plan, site) as loader:
+        rows = world.first(lambda: loader.batch(int(plan.lengths.argmax())))
+    return measured_dtype(run.recipe, work, site, world, rows, lambda stepper: _load(stepper, run, plan, site))
+
+
+class _Start(NamedTuple):
+    done: int = 0
+    inherited: int = 0
+    """The updates that the optimizer's state has from the run's ancestors."""
+    origin: str | None = None
+    """Where the weights are from, for the log."""
+
+
+def _load(stepper: Stepper, run: Run, plan: Plan, site: Site) -> _Start:
+    """Fill the weights and the optimizer's state, from the newest whole checkpoint or else for step 0."""
     world, store = stepper.world, Store.of(site)
+    if restored := restore(stepper, Checkpoints(run, site)):
+        done = restored[0]
+        return _Start(done, restored[1] - done, f"Resuming from the checkpoint at step {done}.")
+    if run.finished:
+        raise UserError(
+            f"{run.name} has been trained, but none of its checkpoints is left whole. "
+            f"Restore them, or delete {store.path(run.key)} to train it again."
+        )
     if run.continues:
         parent = store.find(f"runs/{run.continues}/run.json", Run)
         updates = inherit(stepper, Checkpoints(parent, site), run.parent_step) if parent else None
@@ -114,15 +143,14 @@ def _start(stepper: Stepper, run: Run, plan: Plan, site: Site) -> int:
             raise UserError(
                 f"{run.name} continues {run.continues}, whose {which} is missing or damaged. Restore it, or {remedy}."
             )
-        log.info(f"Continuing from the weights{' and optimizer state' * bool(updates)} of {run.continues}.")
-        return updates
-    weights: Iterable[tuple[str, Tensor]] = first_weights(stepper.model, run.recipe.seed, world.device)
+        state = " and optimizer state" * bool(updates)
+        return _Start(0, updates, f"Continuing from the weights{state} of {run.continues}.")
     if name := run.source:
         check_tokenizer(name, tokenizer_json(store, plan.tokenizer))
-        log.info("Starting from the weights of %s.", name)
-        weights = pretrained_weights(name).items()
-    stepper.fill(weights)
-    return 0
+        stepper.fill(pretrained_weights(name).items())
+        return _Start(origin=f"Starting from the weights of {name}.")
+    stepper.fill(first_weights(stepper.model, run.recipe.seed, world.device))
+    return _Start()
 
 
 def _prune(checkpoints: Checkpoints, run: Run) -> None:

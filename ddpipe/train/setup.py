@@ -31,6 +31,8 @@ class Work:
     """If rows are masked: the earlier tokens that a token attends to, on average."""
     muon: bool = False
     fp8: bool = False
+    compile_as: float | None = None
+    """The `workload` that decides whether a CPU compiles, if not this work's own."""
 
     @classmethod
     def of(cls, recipe: Recipe, model: ModelConfig, steps: Mapping[int, float], context: float | None = None) -> Self:
@@ -45,6 +47,12 @@ class Work:
     @property
     def longest(self) -> int:
         return max(self.steps)
+
+    @property
+    def workload(self) -> float:
+        """FLOPs over the model's width. The elementwise work, which compiling speeds up, is about in proportion."""
+        flops = sum(steps * self.model.flops_per_token(self.context(length)) for length, steps in self.steps.items())
+        return self.tokens * flops / self.model.width
 
     @property
     def masked(self) -> bool:

@@ -1,5 +1,6 @@
 """One training step. Nothing in it makes the host wait for a GPU."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Self
@@ -17,24 +18,22 @@ from ddpipe.recipe import Recipe, Site
 from ddpipe.runs.models import weight_decay
 from ddpipe.train import compiling
 from ddpipe.train.estimate import ERROR, choose, no_room
-from ddpipe.train.gpus import CPU, GPUS, Gpu, recognise
+from ddpipe.train.gpus import CPU, UNKNOWN, Gpu, recognise
 from ddpipe.train.loader import Batch
 from ddpipe.train.optimizer import AdamW, Muon
 from ddpipe.train.setup import Work, check_ranks
 
-
-def compute_dtype(device: torch.device) -> torch.dtype:
-    """bf16 wherever the hardware has it. Weights and moments stay in fp32."""
-    modern = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    return torch.bfloat16 if modern else torch.float32
+log = logging.getLogger(__name__)
 
 
 def this_machine(world: World, dtype: torch.dtype) -> Gpu:
-    """As the estimates see it, and alike on all ranks. A GPU that they do not know passes for an A100."""
-    cuda = world.device.type == "cuda"
-    kind = (recognise(world.device_name) or GPUS["a100"]) if cuda else CPU
-    own = kind._replace(name=world.device_name, memory=world.memory, node=len(world.neighbours))
-    return min(world.gather(own), key=lambda gpu: gpu.memory)._replace(itemsize=dtype.itemsize)
+    """As the estimates see it, and alike on all ranks."""
+    kind = recognise(world.device_name) if world.device.type == "cuda" else CPU
+    if not kind:
+        log.info(f"{world.device_name} is not a known GPU, so the estimates take it for an A100 on PCIe.")
+    here = (kind or UNKNOWN)._replace(name=world.device_name, memory=world.memory, node=len(world.neighbours))
+    smallest = min(world.gather(here), key=lambda gpu: gpu.memory)
+    return smallest.in_fp32() if dtype == torch.float32 else smallest
 
 
 class Stepper:
@@ -54,13 +53,15 @@ class Stepper:
         rotary_only: bool = False,
     ) -> None:
         self.work, self.world, self.clip, self.z_loss = work, world, clip, z_loss
-        self.dtype = dtype or compute_dtype(world.device)
+        self.dtype = dtype or world.fastest_dtype()
         if len(set(world.gather(world.device_name))) > 1:  # they draw other first weights, and round differently
             if site.shard_group not in (None, world.size):
                 raise UserError(
                     "the GPUs are of several kinds, whose copies would drift apart. Leave out --shard-group."
                 )
             site = site.model_copy(update={"shard_group": world.size})
+        if site.compile is None:
+            site = site.model_copy(update={"compile": compiling.by_default(work, self.dtype, world)})
         self.estimate = choose(work, this_machine(world, self.dtype), world.size, site)
         self.setup = setup = self.estimate.setup
         if self.estimate.memory > (1 + ERROR) * self.estimate.gpu.memory:  # nearer than that, a trial decides
@@ -85,11 +86,11 @@ class Stepper:
         self.optimizer = Muon(*shared, matrices, self.shards, self.dtype) if work.muon else AdamW(*shared)
 
     @classmethod
-    def for_recipe(cls, recipe: Recipe, work: Work, site: Site, world: World) -> Self:
+    def for_recipe(cls, recipe: Recipe, work: Work, site: Site, world: World, dtype: torch.dtype) -> Self:
         train = recipe.train
         check_ranks(work.tokens, recipe.layout.max_length, world.size, site)
         settings = {"decay": weight_decay(recipe), "clip": train.clip, "z_loss": train.z_loss, "betas": train.betas}
-        return cls(work, site, world, rotary_only=train.weights == "rotary", **settings)  # type: ignore[arg-type]
+        return cls(work, site, world, dtype=dtype, rotary_only=train.weights == "rotary", **settings)  # type: ignore[arg-type]
 
     @property
     def precision(self) -> str:

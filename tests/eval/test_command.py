@@ -25,9 +25,9 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def scored(model, site, *tasks, out="out", data=None, limit=None, **options):
+def scored(model, site, *tasks, out="out", data=None, limit=None, dtype="float32", **options):
     ready = check_tasks(EvalSettings(tasks=list(map(str, tasks)), data=data, limit=limit), site)
-    return evaluate(Evaluation(str(model), ready, site.workspace / out, **options), ALONE)
+    return evaluate(Evaluation(str(model), ready, site.workspace / out, dtype=dtype, **options), ALONE)
 
 
 @pytest.fixture
@@ -64,6 +64,7 @@ def test_two_ranks_give_the_results_of_one(checkpoint, quiz, mdqa, site, tmp_pat
     single = task_file(tmp_path / "a, b.jsonl", [{"context": "One for", "continuation": "two ranks"}])
     one = scored(checkpoint, site, quiz, single, "mdqa_10", "passkey", data=str(mdqa), limit=3)
     flags = ["--tasks", f"{quiz},mdqa_10,passkey", "--tasks", single, "--data", mdqa, "--limit", 3]
+    flags += ["--dtype=float32"]
     done = ddpipe("eval", checkpoint, *flags, "--out", tmp_path / "two", "--nproc", 2)
     assert done.returncode == 0 and "gold at 9" in done.stdout and "Passkey" in done.stdout, done.stderr
     assert json.loads((tmp_path / "two/scores.json").read_text()) == one
@@ -101,7 +102,8 @@ def test_mistakes_are_named(checkpoint, quiz, site, tmp_path):
 
 
 def test_a_checkpoint_finds_its_runs_held_out_text(recipe_file, site, tmp_path):
-    trained = ddpipe_json("train", recipe_file, "--set", "schedule.steps=4", "--workspace", site.workspace)
+    settings = "--set=schedule.steps=4", "--set=train.precision=fp32"  # which its scores then keep to
+    trained = ddpipe_json("train", recipe_file, *settings, "--workspace", site.workspace)
     run, checkpoint = Path(trained["run_dir"]), Path(trained["checkpoint"])
     last = lines(run / "held_out.jsonl")[-1]
     found = ddpipe_json("eval", checkpoint, "--tasks", "held_out,passkey", "--workspace", tmp_path / "other")

@@ -135,7 +135,7 @@ def test_any_model_is_scored_on_files_with_new_positions_and_no_run(checkpoint, 
     flags = ["--text", text.path, "--workspace", site.workspace, "--max-length", 2 * 4096]
     done = ddpipe("eval", checkpoint, "--tasks", "copy", *flags, "--rope-scaling", "{rope_type: yarn}")
     assert done.returncode == 2 and "positive number for factor" in done.stderr
-    flags[-1:] = [1024, "--rope-scaling", "{rope_type: linear, factor: 4}", "--limit", 2]
+    flags[-1:] = [1024, "--rope-scaling", "{rope_type: linear, factor: 4}", "--limit", 2, "--dtype=float32"]
     found = ddpipe_json("eval", checkpoint, "--tasks", "held_out,context_gain", *flags)
     assert found["held_out"]["tokens"] == 4 * 1024 + len(encode("Too short.")) + 1
     plain, scaled = (

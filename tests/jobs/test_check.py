@@ -15,8 +15,10 @@ def test_it_needs_no_data_and_gives_the_speeds_first(tmp_path, monkeypatch):
     assert done.returncode == 0, done.stderr
     order = [
         "tiny, natural mixture:",
+        "the head and the loss",
         "aten::mm",
         "against fp32",
+        "ok: tiny, Muon",
         "plain loop",
         "ok: sdpa, masked",
         "All checks passed",
@@ -49,5 +51,12 @@ def test_on_two_ranks_it_checks_their_collectives_and_a_sharded_compiled_step():
     done = ddpipe("check", "--nproc", 2, "--json")
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["ranks"] == 2
-    for name in ("all-reduce", "all-gather", "reduce-scatter", "tiny, against fp32", "160m, compiled block"):
+    for name in (
+        "all-reduce",
+        "all-gather",
+        "reduce-scatter",
+        "tiny, against fp32",
+        "tiny, Muon",
+        "160m, compiled block",
+    ):
         assert done.stderr.count(f"ok: {name}") == 1

@@ -15,7 +15,7 @@ from ddpipe.runs.models import model_config
 from ddpipe.runs.run import Run
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import Store
-from ddpipe.train import loop
+from ddpipe.train import compiling, loop
 from tests.helpers import recipe_for, write
 from tests.train.runs import CPU, lines, small_recipe
 
@@ -44,6 +44,20 @@ def test_all_arms_get_the_largest_budget_that_fits_each_and_the_same_holdout(cor
         == len({tuple(p.seed for p in own) for own in plans.values()})
         == 1
     )
+
+
+def test_all_arms_and_their_pilots_compile_or_not_as_the_baseline_does(corpus, site, monkeypatch):
+    recipe = small_recipe(corpus, data__holdout=0.1, compare__match="time")
+    with pipeline(site, spawn=False) as stages:
+        planned = design(recipe, arm_recipes(recipe, ["decompose", "concat"], 1), stages)
+        comparisons = planned.start(stages), planned.pilots(stages).start(stages)
+    asked = []
+    monkeypatch.setattr(compiling, "by_default", lambda work, *_: asked.append((work.compile_as, work.workload)))
+    monkeypatch.setattr(loop, "fit", lambda *_: 1 / 0)
+    for _, name in [pair for comparison in comparisons for pair in comparison.in_order()]:
+        with pytest.raises(ZeroDivisionError):
+            loop.train(Run.load(Store.of(site), name), site, CPU)
+    assert asked[0][1] < asked[1][1] and [used for used, _ in asked] == [asked[1][1]] * 4
 
 
 def test_an_arm_that_cannot_be_planned_is_named_before_any_run_exists(corpus, site):

@@ -14,6 +14,7 @@ from ddpipe.errors import UserError
 from ddpipe.model import backends
 from ddpipe.model.attention import SDPA, Segments, attend
 from ddpipe.model.config import ModelConfig
+from ddpipe.model.tiled import tiled
 from tests.helpers import write
 
 CPU = torch.device("cpu")
@@ -72,7 +73,7 @@ def generation_4():
     return SimpleNamespace(flash_attn_func=dense, flash_attn_varlen_func=packed)
 
 
-@pytest.fixture(params=["sdpa", "flash-attn-2", "flash-attn-4", "flash", "varlen", "varlen-2.11"])
+@pytest.fixture(params=["sdpa", "tiled", "flash-attn-2", "flash-attn-4", "flash", "varlen", "varlen-2.11"])
 def backend(request, monkeypatch):
     def operator(q, k, v, edges, key_edges, longest, key_longest, causal, *_):
         return varlen_kernel(q, k, v, edges, key_edges, longest, key_longest, causal), None, None
@@ -86,6 +87,8 @@ def backend(request, monkeypatch):
     match request.param:
         case "sdpa":
             return SDPA
+        case "tiled":
+            return tiled(compiled=False)
         case "flash-attn-2" | "flash-attn-4" as name:
             return backends.from_package(name, generation_2() if name[-1] == "2" else generation_4())
         case "varlen-2.11":
@@ -125,7 +128,26 @@ def test_editing_one_document_changes_no_other(backend):
 def test_documents_of_any_sizes_attend_to_themselves_on_a_cpu(seed):
     sizes = np.exp(np.random.default_rng(seed).uniform(0, 6.5, 12)).astype(int)
     edges = [0, *itertools.accumulate(sizes.tolist())]
-    assert_by_the_book(SDPA, Segments(np.array(edges), CPU), edges)
+    for backend in (SDPA, tiled(compiled=False)):
+        assert_by_the_book(backend, Segments(np.array(edges), CPU), edges)
+
+
+@pytest.mark.parametrize("length", [1, 127, 128, 129, 300])
+def test_tiles_cover_rows_of_any_length_with_or_without_documents_in_them(length):
+    rows = np.arange(4) * length
+    assert_by_the_book(tiled(compiled=False), length, rows)
+    edges = np.union1d(rows, np.random.default_rng(length).integers(3 * length, size=5))
+    assert_by_the_book(tiled(compiled=False), Segments(edges, CPU), edges)
+
+
+@pytest.mark.slow
+def test_compiled_tiles_take_any_rows_and_documents_after_one_compilation():
+    torch.compiler.reset()
+    backend = tiled(compiled=True)
+    cases = [512, 64, 2, 300, *(Segments(random_edges(seed), CPU) for seed in range(4))]
+    for number, within in enumerate(cases):
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            assert backends.Problem(CONFIG, within, CPU).error(backend) < backends.TOLERANCE / 2
 
 
 def test_thousands_of_small_windows_take_few_kernel_calls_and_little_padding():
@@ -185,6 +207,8 @@ def rivals(monkeypatch):
     """Backends that are all there, with these times on plain and on masked rows."""
 
     def load(name, device):
+        if name == "tiled":
+            raise backends.UnavailableError
         if name == "flash-attn-4":  # forgets the mask
             return SDPA._replace(name=name, segments=lambda q, k, v, _: SDPA.rows(q[None], k[None], v[None])[0])
         return SDPA if name == "sdpa" else SDPA._replace(name=name)
@@ -197,9 +221,9 @@ def rivals(monkeypatch):
     )
 
 
-def chosen(wanted="auto", masked=False, compiled=True):
+def chosen(wanted="auto", masked=False, compiled=True, dtype=torch.bfloat16):
     within = Segments(np.array([0, 9, 64, 128]), CPU) if masked else 64
-    return backends.choose_backend(wanted, CONFIG, {within: 1}, CPU, compiled).name
+    return backends.choose_backend(wanted, CONFIG, {within: 1}, CPU, compiled, dtype=dtype).name
 
 
 def test_auto_takes_the_fastest_backend_that_is_right_for_the_rows_at_hand(rivals, caplog):
@@ -209,6 +233,12 @@ def test_auto_takes_the_fastest_backend_that_is_right_for_the_rows_at_hand(rival
 
 def test_a_kernel_for_plain_rows_does_not_leave_masked_ones_with_a_slow_one(rivals):
     assert (chosen("cudnn"), chosen("cudnn", masked=True), chosen("varlen", masked=True)) == ("cudnn", "flex", "varlen")
+
+
+def test_a_model_in_fp32_gets_no_kernel_for_bf16(rivals):
+    assert chosen(dtype=torch.float32) == chosen(masked=True, dtype=torch.float32) == "sdpa"
+    with pytest.raises(UserError, match="cudnn does not work here: it computes in bf16, and this model in fp32"):
+        chosen("cudnn", dtype=torch.float32)
 
 
 @pytest.fixture
@@ -222,10 +252,12 @@ def packages(tmp_path, monkeypatch):
 def test_flash_attn_2s_early_cute_folder_is_not_taken_for_flash_attn_4(packages, caplog):
     write(packages / "flash_attn/__init__.py", "flash_attn_func = flash_attn_varlen_func = print")
     write(packages / "flash_attn/cute/__init__.py", "import cutlass")
-    assert chosen() == "sdpa" and not caplog.text
+    assert chosen(compiled=False) == "sdpa" and not caplog.text
     write(packages / "flash_attn_4-4.0.dist-info/METADATA", "Name: flash-attn-4\nVersion: 4.0")
     importlib.invalidate_caches()
-    assert chosen() == "sdpa" and "flash-attn-4 does not work here: No module named 'cutlass'" in caplog.text
+    assert (
+        chosen(compiled=False) == "sdpa" and "flash-attn-4 does not work here: No module named 'cutlass'" in caplog.text
+    )
 
 
 def test_flash_attn_4_alone_is_not_taken_for_flash_attn_2(packages):
@@ -241,7 +273,7 @@ def test_a_flash_attn_that_fails_on_import_leaves_torchs_kernels(fault, tmp_path
     (tmp_path / "flash_attn.py").write_text(fault)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "flash_attn", raising=False)
-    assert chosen() == "sdpa"
+    assert chosen(compiled=False) == "sdpa"
     assert "flash-attn-2 does not work here" in caplog.text
     with pytest.raises(UserError, match="flash-attn-2 does not work here"):
         chosen("flash-attn-2")

@@ -27,6 +27,13 @@ def pretend(monkeypatch):
         PINNED.append(torch.empty(tensor.shape, dtype=tensor.dtype))
         return PINNED[-1]
 
+    def addmm(total, left, right, *, out_dtype, out):
+        """Fake tensors do not know `out_dtype`. These are the checks of torch's CUDA kernel."""
+        assert left.dtype == right.dtype == torch.bfloat16 and total.dtype == out.dtype == out_dtype == torch.float32
+        assert (left @ right).shape == total.shape == out.shape and out.is_cuda
+        return out
+
+    monkeypatch.setattr(torch, "addmm", addmm)
     monkeypatch.setattr(fake_tensor, "init_gpu_context", lambda device: None)
     monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
     monkeypatch.setattr(torch.nn.Module, "to_empty", to_empty)

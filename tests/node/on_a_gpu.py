@@ -23,7 +23,13 @@ QWEN = SHAPE | {"model__architecture": "qwen3", "model__kv_heads": 1, "model__ti
 NEOX = {"residual": "parallel", "bias": "all", "gated": False, "qk_norm": False, "rotary_share": 0.25}
 SIZE = {"schedule__tokens_per_step": 8192, "schedule__steps": 8, "layout__max_length": 1024, "train__lr": 2e-3}
 SIZE |= {"data__holdout": 0.1, "eval__held_out_tokens": 8192, "eval__every": 8}
+SIZE |= {"train__precision": "auto"}
 MASKED, MUON = {"layout__kind": "best-fit"}, {"train__optimizer": "muon"}
+
+
+@pytest.fixture(autouse=True)
+def exact_cpu(monkeypatch):
+    monkeypatch.setattr("ddpipe.ranks.world.has_bf16", lambda device: False)
 
 
 def start(recipe, site, flags, rank, ranks, port):
@@ -75,7 +81,7 @@ def test_one_rank(settings, flags, corpus, site):
 
 
 def test_fp8(corpus, site):
-    assert_goes_on_as_a_cpu_would(small_recipe(corpus, **SIZE | SHAPE, train__precision="fp8"), site, slack=3)
+    assert_goes_on_as_a_cpu_would(small_recipe(corpus, **SIZE | SHAPE | {"train__precision": "fp8"}), site, slack=3)
 
 
 def test_the_rotary_weights_of_a_pretrained_model(corpus, site, tmp_path):
@@ -107,7 +113,7 @@ def test_scores(corpus, site, tmp_path):
         ]
         return [scores["held_out"]["loss"], *choices]
 
-    exact, ours = ddpipe_json(*command, env={"CUDA_VISIBLE_DEVICES": ""}), ddpipe_json(*command)
+    exact, ours = ddpipe_json(*command, "--dtype=float32", env={"CUDA_VISIBLE_DEVICES": ""}), ddpipe_json(*command)
     assert losses(ours) == pytest.approx(losses(exact), rel=3e-3)
     assert losses(ddpipe_json(*command, "--dtype=float32")) == pytest.approx(losses(exact), rel=1e-5)
     assert ours["dtype"] == "bfloat16"

@@ -23,7 +23,7 @@ CPU = ALONE
 def small_recipe(corpus, **changes):
     defaults = {"schedule__tokens_per_step": 512, "schedule__steps": 12, "schedule__mixture": "equal"}
     defaults |= {"layout__min_length": 32, "layout__max_length": 128, "schedule__cycles": 2}
-    defaults |= {"schedule__max_repeats": 20}
+    defaults |= {"schedule__max_repeats": 20, "train__precision": "fp32"}
     if changes.get("layout__kind"):
         del defaults["schedule__mixture"], defaults["schedule__cycles"]
     return recipe_for(corpus, **defaults | changes)

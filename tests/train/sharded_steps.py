@@ -26,7 +26,7 @@ GROUPED = LLAMA.model_copy(update={"heads": 8, "kv_heads": 2})
 SMOL = LLAMA.model_copy(update={"heads": 9, "kv_heads": 3})
 
 
-def stepper_for(work, world, site, dtype=None, **setup):
+def stepper_for(work, world, site, dtype=torch.float32, **setup):
     """`setup` is what only a want of memory would bring about."""
 
     def forced(*arguments):
@@ -114,7 +114,7 @@ def compiled_in_bf16(world, tell):
         ours.model.blocks[0].register_forward_pre_hook(lambda _, inputs: angles.add(inputs[1].dtype))
         fit(ours)
         # The comparison with eager kernels has used the very graphs that train.
-        assert ours.compiled_error and torch._dynamo.utils.counters["stats"]["unique_graphs"] == 4
+        assert ours.compiled_error and torch._dynamo.utils.counters["stats"]["unique_graphs"] == 6
         for length in (16, 128, 64, 32):
             whole = made_up_batch(256 // length, length, 256)
             with torch.compiler.set_stance("fail_on_recompile"):
@@ -124,3 +124,10 @@ def compiled_in_bf16(world, tell):
                 losses = [each.model.token_losses(whole.inputs, whole.targets) for each in (ours, exact)]
             torch.testing.assert_close(*losses, rtol=0, atol=0.1)
     assert angles == {torch.float32} and ours.setup.ranks_at(128) == 2
+
+
+def timeouts_of_the_mesh(world, tell):
+    """Of the groups that replicate and shard, with the ranks in each."""
+    mesh = world.mesh(2)
+    groups = [mesh.get_group(axis) for axis in ("replicate", "shard")]
+    return [(dist.get_process_group_ranks(one), one._get_backend(world.device).options._timeout) for one in groups]

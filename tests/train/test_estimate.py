@@ -7,20 +7,25 @@ import resource
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from benchmarks import memory
 from ddpipe.errors import UserError
 from ddpipe.jobs.pipeline import choose_run, plan_or_outlook, plan_recipe
 from ddpipe.model.config import ModelConfig
 from ddpipe.recipe import Site, override
+from ddpipe.recipe.schedule import PAPER_MIXTURES
 from ddpipe.report.bill import Bill, Rental
 from ddpipe.runs.branches import warnings_on
 from ddpipe.schedule.plan import Outlook
 from ddpipe.train.estimate import choose, no_room
 from ddpipe.train.gpus import GPUS, gpu_named
 from ddpipe.train.setup import Work, check_ranks
+from ddpipe.train.stepper import this_machine
+from tests.conftest import ROOT
 from tests.helpers import ddpipe, ddpipe_json
 from tests.train.runs import small_recipe, train
 
@@ -109,6 +114,39 @@ def test_gpus_are_known_by_what_drivers_and_people_call_them():
         gpu_named("h1000")
 
 
+def test_links_are_those_of_the_cards_data_sheets():
+    pcie, nvl = gpu_named("NVIDIA A100 80GB PCIe"), [gpu_named(f"NVIDIA {name} NVL") for name in ("H100", "H200")]
+    assert (pcie.link_among(2), pcie.memory, gpu_named("NVIDIA A100-PCIE-40GB").link) == (24e9, 78 * 2**30, 24e9)
+    # Three quarters of half the two-way rate.
+    assert [gpu.link_among(2) for gpu in nvl] == pytest.approx([0.375 * 600e9, 0.375 * 900e9], rel=0.01)
+    assert [gpu.link_among(4) for gpu in nvl] == [48e9, 48e9]
+    work, unbridged = decomposed("1b", 8192), nvl[0]._replace(bridge=None)
+    assert choose(work, nvl[0], 2, ANY).seconds < choose(work, unbridged, 2, ANY).seconds
+
+
+@pytest.mark.parametrize("name", ["NVIDIA L4", "NVIDIA A10G", "NVIDIA GeForce RTX 5090", "NVIDIA GH200 480GB"])
+def test_an_unknown_gpu_is_taken_to_be_on_pcie_and_the_log_says_so(name, caplog):
+    world = SimpleNamespace(device=torch.device("cuda"), device_name=name, memory=1, neighbours=[0])
+    world.gather = lambda value: [value]
+    with caplog.at_level("INFO", "ddpipe"):
+        assert this_machine(world, torch.bfloat16).link_among(2) == 24e9
+    assert name in caplog.text and "PCIe" in caplog.text
+
+
+@pytest.mark.parametrize("preset", ["160m", "1b"])
+def test_the_manuals_estimates_are_the_estimators(preset):
+    steps = {length: float(share) for length, share in PAPER_MIXTURES["paper-natural"].items()}
+    seconds = choose(Work(ModelConfig.preset(preset, 50_277, 8192), 65_536, steps), H100, 1, ANY).seconds
+    row = next(line for line in (ROOT / "docs/gpu.md").read_text().splitlines() if line.startswith(f"| `{preset}`"))
+    assert int(row.split("|")[3].replace(",", "")) == pytest.approx(65_536 * sum(steps.values()) / seconds, rel=0.005)
+
+
+def test_a_recipe_in_fp32_is_priced_in_fp32(corpus, site):
+    recipes = [small_recipe(corpus, model__preset="1b", train__precision=name) for name in ("fp32", "auto")]
+    exact, fast = (Bill.of(one, plan_recipe(one, site), site, Rental(1, H100)).summary()["estimate"] for one in recipes)
+    assert exact["hours"] > 4 * fast["hours"]
+
+
 def shaped(width, layers, heads, hidden, vocabulary, kv_heads=None):
     sizes = {"width": width, "layers": layers, "heads": heads, "kv_heads": kv_heads or heads, "hidden": hidden}
     return ModelConfig(vocab_size=vocabulary, head_size=width // heads, max_length=2**16, qk_norm=False, **sizes)
@@ -195,7 +233,7 @@ def test_plan_prices_a_job_beyond_its_corpus_from_the_mixture_and_says_so(recipe
 
 
 def test_steps_timed_on_the_same_kind_of_gpu_take_the_place_of_the_rates(corpus, site):
-    recipe = small_recipe(corpus, schedule__mixture={32: 3, 128: 1})
+    recipe = small_recipe(corpus, schedule__mixture={32: 3, 128: 1}, train__precision="auto")
     bill = Bill.of(recipe, plan_recipe(recipe, site), site, Rental(2, H100))
     here = choose(bill.works["plan"], H100, 2, site)
     estimated = {"seconds": {length: here.seconds_at(length) for length in (32, 128)}, "masked": 1}

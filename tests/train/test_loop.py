@@ -231,11 +231,10 @@ def test_fp8_is_another_run_with_nearly_the_same_losses_and_is_scored_without_it
     train_until(5, fp8, site)
     result = train(fp8, site)
     assert result.run_dir.name != unbroken.run_dir.name
-    assert choose_run(override(recipe, {"train.precision": "bf16"}), site).name == unbroken.run_dir.name
     assert json.loads((result.run_dir / "trainer.json").read_text())["precision"] == "fp8"
     ours, exact = ([line["loss"] for line in lines(run.run_dir)] for run in (result, unbroken))
     assert ours == pytest.approx(exact, abs=0.1) and ours != pytest.approx(exact, abs=1e-3)
-    scores = ddpipe_json("eval", result.checkpoint, "--workspace", site.workspace)
+    scores = ddpipe_json("eval", result.checkpoint, "--dtype=float32", "--workspace", site.workspace)
     assert scores["held_out"]["loss"] == pytest.approx(lines(result.run_dir, "held_out.jsonl")[-1]["loss"], abs=1e-5)
 
 

@@ -1,5 +1,6 @@
 import os
 import sys
+from datetime import timedelta
 
 import pytest
 import torch
@@ -52,6 +53,11 @@ def test_any_way_to_share_rows_and_weights_gives_one_ranks_losses_and_gradients(
     """Gives the ranks that shared a longest row, in each case."""
     expected = {2: [2, 2, 2, 1, 2, 2], 3: [1] * 6, 4: [4, 4, 4, 1, 2, 4], 6: [2, 2, 2, 1, 2, 2]}
     assert ranks("against_one_rank", count) == expected[count]
+
+
+@pytest.mark.slow
+def test_the_groups_of_replicated_shards_wait_as_long_as_all_others(ranks):
+    assert ranks("timeouts_of_the_mesh", 4) == [([0, 2], timedelta(minutes=30)), ([0, 1], timedelta(minutes=30))]
 
 
 def test_a_resuming_rank_reads_only_its_own_part(ranks, corpus, site):

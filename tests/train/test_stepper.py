@@ -21,7 +21,7 @@ CONFIG = ModelConfig.preset("tiny", 256, 512)
 LLAMA = CONFIG.model_copy(update={"norm": "rms", "qk_norm": False, "tied": True, "kv_heads": 1})
 
 
-def stepper_for(dtype=None, config=CONFIG, fp8=False, tokens=512, lengths=(1, 64), **site):
+def stepper_for(dtype=torch.float32, config=CONFIG, fp8=False, tokens=512, lengths=(1, 64), **site):
     stepper = Stepper(Work(config, tokens, dict.fromkeys(lengths, 1), fp8=fp8), Site(**site), CPU, dtype=dtype)
     stepper.fill(first_weights(stepper.model, 0, CPU.device))
     return stepper
@@ -209,7 +209,8 @@ def test_ten_lengths_masks_and_scoring_share_one_compilation():
     lengths = [1 << bit for bit in range(10)]  # the last two are beyond the micro-batch
     stepper = stepper_for(torch.bfloat16, tokens=1024, lengths=lengths, compile=True, micro_batch=128)
     fit(stepper)
-    assert graphs["unique_graphs"] == 4  # before attention, after it, the last norm and the loss
+    # Before attention, after it, the last norm and the loss; the softmax both ways, and again for rows of one token.
+    assert graphs["unique_graphs"] == 8
     assert 0 < stepper.compiled_error < 0.02 and not stepper.mix_order_off
 
     batch = made_up_batch(16, 64, 256)
@@ -225,4 +226,4 @@ def test_ten_lengths_masks_and_scoring_share_one_compilation():
         called = {event.name for event in profile.events()}
         assert "CompiledFunctionBackward" in called
         assert not called & {"aten::silu", "aten::layer_norm", "aten::amax"}
-    assert graphs["unique_graphs"] == 4
+    assert graphs["unique_graphs"] == 8
