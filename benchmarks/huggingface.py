@@ -104,7 +104,7 @@ def harness(program, folder, checkpoint, export):
     command += ["--log_samples", "--output_path", folder / "harness"]
     offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HOME": str(folder), "PYTHONPATH": ""}
     subprocess.run(command, check=True, env=os.environ | offline, stdout=sys.stderr)
-    ddpipe("eval", checkpoint, "--tasks", folder / "local.jsonl", "--out", folder / "ours")
+    ddpipe("eval", checkpoint, "--tasks", folder / "local.jsonl", "--out", folder / "ours", "--dtype=float32")
 
     [samples] = (folder / "harness").rglob("samples_local*.jsonl")
     theirs = sorted(map(json.loads, samples.read_text().splitlines()), key=lambda sample: sample["doc_id"])

@@ -26,8 +26,9 @@ EAGER_TOKENS = 4096
 MIX_ORDER = "triton.mix_order_reduction"
 """Inductor fuses the two reductions of a norm's backward pass, on a GPU and from 4,096 tokens. That has run out of
 shared memory, and has given wrong gradients with no error (pytorch/pytorch#193061, in 2.10 to 2.13)."""
-REPAYS = {torch.bfloat16: 6e10, torch.float32: 4e11}
-"""The `Work.workload` from which a CPU gains more from compiled steps than a first compilation costs."""
+REPAYS = {torch.bfloat16: 6e10, torch.float32: 2e11}
+"""The `Work.workload` from which a CPU compiles. That takes about 5 seconds, or 30 with an empty cache. At these
+workloads, compiled steps save about 20 seconds in bf16 and 50 in fp32."""
 
 
 def by_default(work: Work, dtype: torch.dtype, world: World) -> bool:

@@ -17,7 +17,7 @@ from ddpipe.train.setup import Setup, Work
 LARGEST_MICRO_BATCH = 2**15
 """More tokens make no kernel faster, and twice as many rows of one token overflow a CUDA grid."""
 CPU_MICRO_BATCH = 2048
-"""Eager kernels slow down once their tensors outgrow the cache. Compiled ones gain from twice as many tokens."""
+"""Eager kernels slow down once their tensors outgrow the cache. Compiled bf16 gains from twice as many tokens."""
 SMALLEST_MICRO_BATCH = 512
 ERROR = 0.15
 """The most that the count of memory is off by, as far as the tests know."""
@@ -169,7 +169,7 @@ def _micro_batches(work: Work, gpu: Gpu, setup: Setup, site: Site) -> list[int]:
     own, shortest = work.tokens // setup.ranks, setup.held(min(work.steps))
     if site.micro_batch:
         return [min(own, max(site.micro_batch, shortest))]
-    most = LARGEST_MICRO_BATCH if gpu.cuda else CPU_MICRO_BATCH * (2 if setup.compiled else 1)
+    most = LARGEST_MICRO_BATCH if gpu.cuda else CPU_MICRO_BATCH * (2 if setup.compiled and gpu.itemsize == 2 else 1)
     sizes = {count * setup.piece for count in divisors(own // setup.piece)} | set(divisors(setup.piece))
     least = min(SMALLEST_MICRO_BATCH, setup.piece)
     return sorted((size for size in sizes if least <= size <= most), reverse=True)
