@@ -22,11 +22,10 @@ class Usage(NamedTuple):
 
 def measure(*command: object, env: dict[str, str] | None = None, cwd: Path | None = None) -> Usage:
     """Run a command. CPU time is that of all its processes, start-up included."""
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | (env or {})  # or each process may compile its libraries again
     started, seen = time.perf_counter(), dict[int, float]()
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        child = psutil.Popen(
-            list(map(str, command)), stdout=output, stderr=errors, env=os.environ | (env or {}), cwd=cwd
-        )
+        child = psutil.Popen(list(map(str, command)), stdout=output, stderr=errors, env=env, cwd=cwd)
         while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
             with suppress(psutil.Error):
                 seen |= {own.pid: sum(own.cpu_times()[:2]) for own in [child, *child.children(recursive=True)]}
