@@ -35,10 +35,10 @@ def recipes(corpus):
     smol = {
         "data": data,
         "layout": {"min_length": 256, "max_length": 2048},
-        "schedule": {"tokens_per_step": 2048, "steps": 24, "mixture": "equal"},
+        "schedule": {"tokens_per_step": 2048, "steps": 12, "mixture": "equal"},
         "model": {"from_pretrained": SMOL},
         "train": {"z_loss": 0},
-        "eval": {"held_out_tokens": 8192, "every": 24},
+        "eval": {"held_out_tokens": 8192, "every": 12},
     }
     schedule = {key: tiny["schedule"][key] for key in ("tokens_per_step", "steps")}
     return {"tiny": tiny, "masked": tiny | {"layout": layout, "schedule": schedule}, "smol": smol}
