@@ -25,7 +25,6 @@ from prefect.states import Cancelled, Crashed, Failed, Suspended
 from tenacity import RetryCallState, Retrying, retry_if_exception
 
 from ddpipe.errors import UserError
-from ddpipe.haste import collect_less, spawn_without_main
 from ddpipe.services import flow_runs
 from ddpipe.services.environment import redact
 from ddpipe.services.tether import WORKER_VARIABLE, end_with, terminate_self
@@ -96,9 +95,6 @@ def supervised(body: Callable[Parameters, State[Any]]) -> Callable[Parameters, S
     @functools.wraps(body)
     def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> State[Any]:
         client, flow_run = current()
-        if flow_run.deployment_id:  # so the process is this flow's own
-            collect_less()
-            spawn_without_main()
         with _logging_to_prefect(), _beating(flow_run):
             try:
                 state = body(*args, **kwargs)

@@ -8,7 +8,6 @@ from importlib import import_module
 from typer import Typer
 
 from ddpipe.cli.app import make_app
-from ddpipe.haste import collect_less
 
 _IN_ORDER_OF_HELP = "jobs data training models runs servers"
 
@@ -20,7 +19,6 @@ def load_commands(with_site: bool = True) -> Typer:
 
 
 def main() -> None:
-    collect_less()
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a corpus's text must print under any locale
         sys.stdout.reconfigure(errors="backslashreplace")

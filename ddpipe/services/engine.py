@@ -4,10 +4,7 @@ import os
 import runpy
 from contextlib import suppress
 
-from ddpipe.haste import collect_less
-
 if __name__ == "__main__":
     with suppress(PermissionError):  # it has a session of its own already
         os.setsid()  # a Ctrl-C at the worker's terminal is the worker's to pass on
-    collect_less()
     runpy.run_module("prefect.engine", run_name="__main__", alter_sys=True)

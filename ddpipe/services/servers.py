@@ -18,7 +18,6 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ddpipe.errors import UserError
-from ddpipe.haste import collect_less
 from ddpipe.recipe import Site
 from ddpipe.services.environment import configure, credentials, folder, need_credentials
 from ddpipe.services.tether import end_with
@@ -156,7 +155,6 @@ def mlflow_app() -> ASGIApp:
     """The plugin that `mlflow server` loads, in a child of the `serve` process."""
     from ddpipe.tracking.server import create_app
 
-    collect_less()
     end_with(os.getppid())
     password = credentials("mlflow")
     return Guard(create_app(), any_host=bool(password), password=password)
