@@ -3,7 +3,6 @@
 import functools
 import logging
 import os
-import re
 import signal
 import threading
 import time
@@ -11,7 +10,6 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from importlib import import_module
 from typing import Any, ParamSpec, TypeVar
 
 import psutil
@@ -51,21 +49,16 @@ class Paused(BaseException):
     """Raised in the main thread when someone pauses the flow run. On its way out, a trainer saves and stops."""
 
 
-_UI_NAMES = (
-    "(Awesome|Rustic|Small|Gorgeous|Fantastic|Sleek|Intelligent|Unbranded|Refined|Licensed|Generic|Practical|"
-    "Ergonomic|Handcrafted|Tasty|Handmade|Incredible)-[A-Za-z]+"
-)
+def named(from_parameters: Callable[[Mapping[str, Any]], str]) -> Callable[[], str]:
+    """For `flow_run_name`: names scheduled runs and in-process subflows after their parameters.
 
-
-def named(default: Callable[[Mapping[str, Any]], str]) -> Callable[[], str]:
-    """For `flow_run_name`: a name from the parameters, in place of one that Prefect or its form made up."""
+    Any other run keeps its name, because Prefect does not record whether a user typed it.
+    """
 
     def name() -> str:
-        given, lists = current()[1].name, import_module("coolname.data").config
-        animals = {word for own in lists["subj"]["lists"] for word in lists[own].get("words", ())}
-        slug = re.fullmatch(r"[a-z]+-([a-z]+)", given)
-        made_up = (slug and slug[1] in animals) or re.fullmatch(_UI_NAMES, given)
-        return default(runtime.flow_run.parameters) if made_up else given
+        _, flow_run = current()
+        unnamed = flow_run.auto_scheduled or not flow_run.deployment_id
+        return from_parameters(runtime.flow_run.parameters) if unnamed else flow_run.name
 
     return name
 

@@ -36,7 +36,9 @@ def up(
         wait_for_workers()
         api, mlflow = (without_login(found.urls[server]) for server in ("prefect", "mlflow"))
         result = {"prefect_api_url": api, "prefect_url": link(), "mlflow_url": mlflow}
-        emit(as_json, result, f"Prefect  {link()}\nMLflow   {mlflow}\nCtrl-C stops them and both workers.")
+        # Without this query, MLflow's UI opens on its view for chat applications.
+        mlflow_ui = f"{mlflow}/#/experiments?workflowType=machine_learning" if mlflow.startswith("http") else mlflow
+        emit(as_json, result, f"Prefect  {link()}\nMLflow   {mlflow_ui}\nCtrl-C stops both servers and both workers.")
         while True:
             signal.pause()
 

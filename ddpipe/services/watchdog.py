@@ -64,7 +64,7 @@ class Watchdog:
                 last, before = self._stopping.wait(ROUND_SECONDS), self._going
                 _attempt(client, self.mark_dead, skip_scheduled)
                 if last or self._going != before or not number % TIDY_ROUNDS:
-                    _attempt(client, cancel_orphans, release_cancelled, report_ends)
+                    _attempt(client, cancel_orphans, report_ends)
                 if last:  # one more round after the stop, for the flows that it ended
                     return
 
@@ -146,14 +146,6 @@ def cancel_orphans(client: SyncPrefectClient) -> None:
 
 def _has_ended_before(client: SyncPrefectClient, run: FlowRun) -> bool:
     return any(state.is_final() for state in client.read_flow_run_states(run.id))
-
-
-def release_cancelled(client: SyncPrefectClient) -> None:
-    """Prefect cancels whatever runs under a cancelled flow run. Parted from it, a training can be retried."""
-    for run in flow_runs.find(client, "CANCELLED", parent_task_run_id={"is_null_": False}, end_time=_recently()):
-        parent = flow_runs.parent_of(client, run) if run.deployment_id and _is_ours(run) else None
-        if run.parent_task_run_id and parent and parent.state and parent.state.is_cancelled():
-            client.delete_task_run(run.parent_task_run_id)
 
 
 def _recently() -> dict[str, datetime]:

@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import functools
 import logging
 import math
 import os
@@ -22,6 +23,7 @@ from prefect.client.orchestration.routes import ServerRoutes
 from prefect.client.schemas.filters import FlowRunFilter, WorkPoolFilter
 from prefect.client.schemas.objects import FlowRun
 from prefect.client.schemas.responses import DeploymentResponse, WorkerFlowRunResponse
+from prefect.settings import get_current_settings
 from prefect.workers.process import ProcessJobConfiguration, ProcessWorker
 
 from ddpipe.services.environment import redact
@@ -57,6 +59,36 @@ class Job(ProcessJobConfiguration):
         super().prepare_for_flow_run(flow_run, deployment, *args, **kwargs)
 
 
+class FilteringClient(PrefectClient):
+    """Shows a worker only the scheduled flow runs that it may start now."""
+
+    async def get_scheduled_flow_runs_for_work_pool(self, *args: Any, **kwargs: Any) -> list[WorkerFlowRunResponse]:
+        scheduled = await super().get_scheduled_flow_runs_for_work_pool(*args, **kwargs)
+        # On a shared server, another team may use a pool of the same name.
+        tagged = [entry for entry in scheduled if TAG in entry.flow_run.tags]
+        return [entry for entry in tagged if not await self._just_cancelled(entry.flow_run)]
+
+    async def _just_cancelled(self, run: FlowRun) -> bool:
+        states = await self.read_flow_run_states(run.id) if run.infrastructure_pid else []
+        return any(state.is_cancelling() and datetime.now(UTC) - state.timestamp <= REPLAYED for state in states)
+
+
+class Worker(ProcessWorker):
+    """Prefect's process worker, with ddpipe's job command and a `FilteringClient`."""
+
+    job_configuration = Job
+
+    @classmethod
+    def __dispatch_key__(cls) -> str:
+        return "ddpipe"  # Prefect registers each worker class under a key, and "process" is taken
+
+    @functools.cached_property
+    def client(self) -> PrefectClient:
+        api = get_current_settings().api
+        auth_string, key = (secret.get_secret_value() if secret else None for secret in (api.auth_string, api.key))
+        return FilteringClient(str(api.url), auth_string=auth_string, api_key=key)
+
+
 async def work(kind: Kind, queue: str | None = None) -> None:
     """Run a pool's flow runs until SIGTERM or Ctrl-C."""
     stopping, pool = asyncio.Event(), pool_name(kind)
@@ -67,7 +99,7 @@ async def work(kind: Kind, queue: str | None = None) -> None:
         await asyncio.to_thread(create_queue, pool, queue)
     os.environ[WORKER_VARIABLE] = str(os.getpid())
     name = f"{TEMPORARY if queue else 'ddpipe'}-{pool}-{socket.gethostname()}-{os.getpid()}"
-    worker = ProcessWorker(
+    worker = Worker(
         pool,
         [queue] if queue else None,
         name,
@@ -75,15 +107,8 @@ async def work(kind: Kind, queue: str | None = None) -> None:
         limit=LIMITS[kind],
         heartbeat_interval_seconds=HEARTBEAT_SECONDS,
     )
-    worker.job_configuration = Job
-    watchdog, scheduled = Watchdog() if kind == "cpu" else None, worker._get_scheduled_flow_runs
-
-    async def startable() -> list[WorkerFlowRunResponse]:
-        ours = [own for own in await scheduled() if TAG in own.flow_run.tags]  # another team may share the pool's name
-        return [own for own in ours if not await _just_cancelled(worker.client, own.flow_run)]
-
-    worker._get_scheduled_flow_runs = startable  # type: ignore[method-assign]
-    async with worker:
+    watchdog = Watchdog() if kind == "cpu" else None
+    async with worker.client, worker:
         polling = asyncio.create_task(_poll(worker, watchdog))
         await stopping.wait()
         polling.cancel()
@@ -91,15 +116,10 @@ async def work(kind: Kind, queue: str | None = None) -> None:
         await asyncio.to_thread(stop_trees, flows, FLOW_GRACE)
         if watchdog:
             await asyncio.to_thread(watchdog.stop)
-        with suppress(Exception):  # or it would pass for alive until its heartbeat is missed
+        with suppress(Exception):  # deregister, or the worker would look online until it misses a heartbeat
             route: ServerRoutes = "/work_pools/{work_pool_name}/workers/{name}"
             place = {"work_pool_name": pool, "name": name}
             await asyncio.wait_for(worker.client.request("DELETE", route, path_params=place), 3)
-
-
-async def _just_cancelled(client: PrefectClient, run: FlowRun) -> bool:
-    states = await client.read_flow_run_states(run.id) if run.infrastructure_pid else []
-    return any(state.is_cancelling() and datetime.now(UTC) - state.timestamp <= REPLAYED for state in states)
 
 
 async def any_due(client: PrefectClient, pool: str) -> bool:

@@ -4,19 +4,10 @@ import os
 import runpy
 import socket
 import sys
-from importlib.resources import files
 from pathlib import Path
 from typing import cast
 
-from starlette.responses import HTMLResponse
-from starlette.routing import Route
 from starlette.types import ASGIApp
-
-# The UI keeps these choices in the browser, and starts on chat applications with an assistant open.
-_FIRST_VISIT = """<script>
-localStorage["mlflow.workflowType_v1"] ??= '"machine_learning"';
-localStorage["mlflow.assistant.fab.autoOpenedOnFirstLoad_v1"] ??= "true";
-</script>"""
 
 
 def run_server(home: Path, listener: socket.socket) -> None:
@@ -40,8 +31,4 @@ def run_server(home: Path, listener: socket.socket) -> None:
 def create_app() -> ASGIApp:
     from mlflow.server.fastapi_app import app
 
-    index = files("mlflow.server") / "js/build/index.html"
-    if index.is_file():
-        page = index.read_text().replace("<head>", f"<head>{_FIRST_VISIT}", 1)
-        app.router.routes.insert(0, Route("/", lambda _: HTMLResponse(page)))
     return cast(ASGIApp, app)

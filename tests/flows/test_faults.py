@@ -125,12 +125,20 @@ def test_pause_frees_the_gpus_and_resume_or_retry_goes_on(up, tmp_path, corpus):
     logs = [line["message"] for line in up.prefect("logs/filter", logs={"flow_run_id": {"any_": [cancelled]}})]
     assert not [line for line in logs if "Traceback" in line or "NoneType" in line]
 
-    eventually(lambda: not up.flow_runs("train", name)[-1]["parent_task_run_id"], 60)
-    ask("train", state={"type": "SCHEDULED", "name": "AwaitingRetry"})
-    eventually(lambda: up.states("train", name)[-1] in ("Completed", "Crashed", "Failed", "Cancelled"))
-    assert up.states("train", name) == ["Cancelled", "Completed"]
-    history = sorted(up.prefect(f"flow_run_states/?flow_run_id={cancelled}", "GET"), key=itemgetter("timestamp"))
-    assert [state["name"] for state in history].count("Cancelled") == 1  # a second one could undo the Retry
+    retry = {"type": "SCHEDULED", "name": "AwaitingRetry"}
+    ask("prepare", state=retry)
+    train_past(up, name, steps_done(up, name) + 2)
+    with held_until_told_to_stop(up):
+        ask("prepare", state={"type": "CANCELLING"})
+    stopped()
+    eventually(lambda: up.states("prepare", name) == ["Cancelled"])
+    ask("prepare", state=retry)
+    eventually(lambda: up.states("prepare", name)[-1] in ("Completed", "Crashed", "Failed", "Cancelled"))
+    assert up.states("prepare", name) == ["Completed"]
+    assert up.states("train", name) == ["Cancelled", "Cancelled", "Cancelled", "Completed"]
+    retried = up.flow_runs("prepare", name)[0]["id"]
+    history = sorted(up.prefect(f"flow_run_states/?flow_run_id={retried}", "GET"), key=itemgetter("timestamp"))
+    assert [state["name"] for state in history].count("Cancelled") == 2  # one per Cancel; another could undo a Retry
     when = {state["name"]: datetime.fromisoformat(state["timestamp"]) for state in history}
     assert when["Pending"] - when["Cancelling"] > timedelta(minutes=1)  # or Prefect may replay the Cancel
     check_every_step_arrived_once(up, name, {"mlflow_run_id": up.tracked(name)[0]["info"]["run_id"]})
@@ -273,7 +281,7 @@ def test_a_failed_evaluation_keeps_the_checkpoint_and_is_taken_up_again(up, tmp_
 
     deployment = up.prefect("deployments/name/evaluate/any-run", "GET")
     more = {"run": result["run"], "more_tasks": [str(write(tmp_path / "extra.jsonl", record))]}
-    started = up.prefect(f"deployments/{deployment['id']}/create_flow_run", parameters=more)
+    started = up.prefect(f"deployments/{deployment['id']}/create_flow_run", name=result["run"], parameters=more)
     eventually(lambda: up.prefect(f"flow_runs/{started['id']}", "GET")["end_time"])
     assert up.states("evaluate", name) == ["Failed", "Completed", "Completed"]
     assert [len(up.history(result["mlflow_run_id"], f"scores/{task}")) for task in ("quiz", "extra")] == [1, 1]
