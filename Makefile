@@ -4,7 +4,7 @@ BIN := .venv/bin
 NODE := .venv/node
 PARALLEL := --dist loadgroup --no-loadscope-reorder --numprocesses
 
-# uv reads none of pip's settings, and leaves bytecode to be compiled, once, when it is first needed.
+# uv reads none of pip's settings. It also compiles no bytecode, so Python must be allowed to cache its own.
 UV := $(BIN)/uv pip install $(PIP_FIND_LINKS:%=--find-links %) $(PIP_INDEX_URL:%=--default-index %)
 PINNED := --python $(BIN)/python --constraint infra/constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
@@ -18,7 +18,7 @@ $(BIN)/uv:
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint infra/constraints.txt uv
 
-# Without what only the tests need.
+# An install without the test dependencies.
 .venv/usable: pyproject.toml infra/constraints.txt | $(BIN)/uv
 	$(UV) $(PINNED) --editable .
 	touch $@
@@ -38,11 +38,11 @@ demo: .venv/usable
 test: install .venv/peers/installed
 	$(BIN)/pytest $(PARALLEL) 2 -m 'not slow'
 
-# More tests at once than the others, since these often wait for a server.
+# One more process than for the quick tests, because these often wait for a server.
 test-slow: install .venv/peers/installed
 	$(BIN)/pytest $(PARALLEL) 3 -m slow
 
-# For a GPU node with no network. pip matches platform tags exactly, so it gets each one that the wheels have.
+# Wheels for a GPU node with no network. pip matches platform tags exactly, so every tag that they use is listed.
 bundle: install
 	rm -rf dist/bundle
 	$(BIN)/pip download --quiet --no-deps --only-binary :all: --python-version 3.12 --dest dist/bundle/wheels \
@@ -51,13 +51,13 @@ bundle: install
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist/bundle/wheels .
 	cp infra/bundle/run.py infra/bundle/node.txt dist/bundle/
 
-# Such a node, less its GPU: 5 GB.
+# The software of such a node, without a GPU. It takes 5 GB.
 $(NODE)/installed: infra/bundle/node.txt | $(BIN)/uv
 	test -x $(NODE)/bin/python || micromamba create --quiet --yes --prefix $(CURDIR)/$(NODE) --channel conda-forge python=3.12 pip
 	$(UV) --quiet --python $(NODE)/bin/python --requirement $< pytest pytest-xdist
 	touch $@
 
-# The bundle's script and the trainer's tests on that node, and the CUDA branches on a stand-in for its GPU.
+# Runs the bundle's script and the trainer's tests in that environment, and the CUDA code paths on a fake GPU.
 test-node: bundle $(NODE)/installed
 	rm -rf $(NODE)/bundled
 	$(NODE)/bin/python -m pip install --quiet --no-deps --no-compile --target $(NODE)/bundled dist/bundle/wheels/*.whl

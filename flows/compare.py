@@ -1,4 +1,4 @@
-"""Decomposition against its baselines, on one corpus."""
+"""The `compare` flow: trains decomposition and its baselines on one corpus, and reports the result."""
 
 import functools
 import logging
@@ -14,8 +14,8 @@ from ddpipe.flows.artifacts import report_files
 from ddpipe.flows.follow import train_on_gpu
 from ddpipe.flows.prepare import recipe_name
 from ddpipe.flows.site import SiteFlags
-from ddpipe.flows.supervision import current, named, patiently, stage, supervised
-from ddpipe.flows.tracked import check_tracking, insistently, take_up
+from ddpipe.flows.supervision import current_flow_run, retry_prefect, run_as_task, run_name, supervised
+from ddpipe.flows.tracking import check_mlflow, mark_running, retry_mlflow
 from ddpipe.jobs.comparison import arm_recipes, design
 from ddpipe.jobs.pipeline import pipeline
 from ddpipe.recipe import Recipe, Site
@@ -27,10 +27,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-LABEL = "ddpipe.comparison"
+COMPARISON_LABEL = "ddpipe.comparison"
+"""The flow run label that holds the comparison's id."""
 
 
-@flow(flow_run_name=named(lambda given: f"compare {recipe_name(given)}"), persist_result=False)
+@flow(flow_run_name=run_name(lambda parameters: f"compare {recipe_name(parameters)}"), persist_result=False)
 @supervised
 def compare(
     recipe: Recipe,
@@ -41,48 +42,48 @@ def compare(
     """Tokenize once, then have the "gpu" pool train each arm with each seed.
 
     Args:
-        recipe: The experiment. Give paths in full, as the worker sees them.
-        site: Where to run it. What is left empty comes from the worker.
-        arms: The arms' names. Default: the recipe's, or the built-in ones.
+        recipe: The experiment. Paths must be absolute, as the worker sees them.
+        site: The machine settings. Empty fields take the worker's values.
+        arms: The names of the methods to compare. Default: the recipe's, or the built-in ones.
         seeds: How many seeds each arm is trained with. Default: the recipe's.
     """
     from ddpipe.tracking.runs import TrackedRun
 
-    client, flow_run = current()
-    here, url, recipes = site.here(), site.tracking_url(), arm_recipes(recipe, arms or (), seeds)
-    flags = site.model_copy(update={"store": Store.of(here).address})
+    client, flow_run = current_flow_run()
+    worker_site, url, recipes = site.resolve(), site.tracking_url(), arm_recipes(recipe, arms or (), seeds)
+    flags = site.model_copy(update={"store": Store.of(worker_site).address})
 
     def train(comparison: Comparison, progress: Progress) -> "TrackedRun":
-        patiently(lambda: client.update_flow_run_labels(flow_run.id, {LABEL: comparison.id}))
+        retry_prefect(lambda: client.update_flow_run_labels(flow_run.id, {COMPARISON_LABEL: comparison.id}))
         name = f"compare-{comparison.id}"
-        parent = insistently(lambda: TrackedRun.open(url, comparison.name, name, None, flow_run.id))
-        insistently(lambda: take_up(parent, flow_run.id))
-        if link := parent.link():
+        parent = retry_mlflow(lambda: TrackedRun.open(url, comparison.name, name, None, flow_run.id))
+        retry_mlflow(lambda: mark_running(parent, flow_run.id))
+        if link := parent.ui_url():
             artifacts.show_link(client, flow_run.id, link)
         _train_arms(comparison, flags, parent, progress)
         return parent
 
-    check_tracking(url, recipe.name, export=False)
+    check_mlflow(url, recipe.name, export=False)
     with artifacts.live_progress() as progress:
-        with pipeline(here, progress, stage) as stages:
+        with pipeline(worker_site, progress, run_as_task) as stages:
             planned = design(recipe, recipes, stages)
-            planned.announce(here)
+            planned.announce(worker_site)
             if recipe.compare.match == "time":
-                log.info("A short pilot of each arm comes first, to time its steps.")
-                timed = train(pilots := planned.pilots(stages).start(stages), progress)
-                insistently(lambda: timed.set_status("FINISHED"))
+                log.info("Training a short pilot run of each arm first, to measure its step time.")
+                pilot_parent = train(pilots := planned.pilots(stages).start(stages), progress)
+                retry_mlflow(lambda: pilot_parent.set_status("FINISHED"))
                 planned = planned.in_equal_time(pilots, stages)
-                planned.announce(here)
+                planned.announce(worker_site)
             comparison = planned.start(stages)
         parent = train(comparison, progress)
-    return Completed(message=stage("report", lambda: _report(comparison, here, parent)))
+    return Completed(message=run_as_task("report", lambda: _report(comparison, worker_site, parent)))
 
 
 def _train_arms(comparison: Comparison, site: SiteFlags, parent: "TrackedRun", progress: Progress) -> None:
-    store, jobs = Store.of(site.here()), list(comparison.in_order())
+    store, jobs = Store.of(site.resolve()), list(comparison.in_order())
 
-    def adopt(run: Run, arm: str) -> None:
-        child = parent.open(site.tracking_url(), comparison.name, run.name, parent.id, current()[1].id)
+    def nest_in_mlflow(run: Run, arm: str) -> None:
+        child = parent.open(site.tracking_url(), comparison.name, run.name, parent.id, current_flow_run()[1].id)
         child.describe(tags={"ddpipe.arm": arm, "mlflow.runName": f"{arm}, seed {run.recipe.seed}"})
 
     for done, (arm, name) in enumerate(jobs):
@@ -90,7 +91,7 @@ def _train_arms(comparison: Comparison, site: SiteFlags, parent: "TrackedRun", p
         run = Run.load(store, name)
         finished = is_done(store, run, export=False)
         log.info(f"Run {done + 1} of {len(jobs)}: {arm}, seed {run.recipe.seed}{', is finished' * finished}.")
-        insistently(functools.partial(adopt, run, arm))
+        retry_mlflow(functools.partial(nest_in_mlflow, run, arm))
         if not finished:
             train_on_gpu(run, site, mlflow_parent=parent.id, export=False)
     progress("runs", len(jobs), len(jobs))
@@ -105,12 +106,12 @@ def _report(comparison: Comparison, site: Site, parent: "TrackedRun") -> str:
     artifacts.show(f"comparison-{comparison.name}", report.markdown, "The verdict, and the curves behind it.")
     summaries = arm_summaries(arms)
     metrics = {
-        f"{key}/{name.replace('+', '_')}": own[key]
-        for name, own in summaries.items()
+        f"{key}/{name.replace('+', '_')}": summary[key]
+        for name, summary in summaries.items()
         for key in ("held_out_loss", "seconds")
     }
-    insistently(lambda: parent.describe({"arms": ", ".join(arms), "baseline": comparison.baseline}))
-    insistently(lambda: parent.log_metrics(metrics, 0))
-    insistently(lambda: parent.log_files(report_files("comparison", report)))
-    insistently(lambda: parent.set_status("FINISHED"))
+    retry_mlflow(lambda: parent.describe({"arms": ", ".join(arms), "baseline": comparison.baseline}))
+    retry_mlflow(lambda: parent.log_metrics(metrics, 0))
+    retry_mlflow(lambda: parent.log_files(report_files("comparison", report)))
+    retry_mlflow(lambda: parent.set_status("FINISHED"))
     return report.sections[0].text[0]

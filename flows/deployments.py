@@ -1,4 +1,7 @@
-"""Deployments: a standing one of each flow, for any recipe or run, and one for each recipe that runs by itself."""
+"""Creates, lists and removes Prefect deployments.
+
+Each flow has a generic deployment that takes any recipe or run. `ddpipe deploy` adds one that holds a recipe.
+"""
 
 import asyncio
 from typing import Any, cast
@@ -25,17 +28,17 @@ from ddpipe.flows.train import train
 from ddpipe.recipe import Recipe
 from ddpipe.recipe.values import Name, explain
 from ddpipe.services.flow_runs import TAG
-from ddpipe.services.pools import Kind, create_pools, pool_name, standing
+from ddpipe.services.pools import Kind, create_pools, generic_deployment, pool_name
 
 ANY_RECIPE = "any-recipe"
 
 
 def register() -> None:
-    """Create or update the pools and the standing deployments."""
+    """Create or update the pools and the generic deployments."""
     create_pools()
     flows: list[tuple[Flow[..., Any], Kind]] = [(prepare, "cpu"), (compare, "cpu"), (train, "gpu"), (evaluate, "gpu")]
     for flow, kind in flows:
-        apply(flow, standing(flow.name, pool_name(kind)).partition("/")[2], pool_name(kind))
+        apply(flow, generic_deployment(flow.name, pool_name(kind)).partition("/")[2], pool_name(kind))
 
 
 def main_job_parameters(recipe: Recipe, site: SiteFlags, fresh: bool = False) -> dict[str, Any]:
@@ -54,13 +57,13 @@ def apply(flow: Flow[..., Any], name: str, pool: str, **options: Any) -> UUID:
 
 
 def deploy(name: str, recipe: Recipe, site: SiteFlags, cron: str | None, timezone: str) -> dict[str, Any]:
-    """The main job on this recipe, in place of any earlier deployment of that name."""
+    """Deploy the main job on this recipe, replacing any deployment of the same name."""
     _check_name(name)
-    wanted = None if cron is None else _schedule(cron, timezone)
+    schedule = None if cron is None else _schedule(cron, timezone)
     register()
     earlier = _deployed().get(name)
-    active = not earlier or all(old.active for old in earlier.schedules)  # a user's pause is kept
-    made = apply(
+    active = not earlier or all(old.active for old in earlier.schedules)  # a paused schedule stays paused
+    deployment_id = apply(
         prepare,
         name,
         pool_name("cpu"),
@@ -68,11 +71,13 @@ def deploy(name: str, recipe: Recipe, site: SiteFlags, cron: str | None, timezon
         description=f"The main job on the recipe `{recipe.name}`: prepare what is new, train, evaluate.",
     )
     with get_client(sync_client=True) as client:
-        for old in client.read_deployment_schedules(made):
-            client.delete_deployment_schedule(made, old.id)
-        if wanted:
-            client.create_deployment_schedules(made, [DeploymentScheduleCreate(schedule=wanted, active=active)])
-        return _describe(client.read_deployment(made))
+        for old in client.read_deployment_schedules(deployment_id):
+            client.delete_deployment_schedule(deployment_id, old.id)
+        if schedule:
+            client.create_deployment_schedules(
+                deployment_id, [DeploymentScheduleCreate(schedule=schedule, active=active)]
+            )
+        return _describe(client.read_deployment(deployment_id))
 
 
 def deployed() -> list[dict[str, Any]]:
@@ -80,7 +85,7 @@ def deployed() -> list[dict[str, Any]]:
 
 
 def undeploy(name: str) -> None:
-    """Its flow runs, and all that they stored, stay."""
+    """Remove a deployment. Its flow runs and their outputs are kept."""
     known = _deployed()
     if name not in known:
         raise UserError(f"no deployment is named {name!r}; there are: {', '.join(known) or 'none'}")
@@ -89,12 +94,17 @@ def undeploy(name: str) -> None:
 
 
 def _deployed() -> dict[str, DeploymentResponse]:
+    """The deployments that `deploy` made, by name."""
     with get_client(sync_client=True) as client:
         found = client.read_deployments(
             flow_filter=FlowFilter.model_validate({"name": {"any_": [prepare.name]}}),
             deployment_filter=DeploymentFilter.model_validate({"tags": {"all_": [TAG]}}),
         )
-    return {own.name: own for own in found if f"prepare/{own.name}" != standing("prepare", own.work_pool_name or "cpu")}
+    return {
+        deployment.name: deployment
+        for deployment in found
+        if f"prepare/{deployment.name}" != generic_deployment("prepare", deployment.work_pool_name or "cpu")
+    }
 
 
 def _check_name(name: str) -> None:
@@ -113,7 +123,7 @@ def _schedule(cron: str, timezone: str) -> CronSchedule:
         raise UserError(f"--timezone {timezone} is not known; write it like UTC or Europe/Paris") from None
     try:
         schedule = CronSchedule(cron=cron, timezone=timezone)
-        _next_time(schedule)  # 30 February is well formed too
+        _next_time(schedule)  # catches a well-formed date that never occurs, such as 30 February
     except (ValueError, IndexError):
         raise UserError(
             f"--cron {cron!r} names no time. Give minute, hour, day, month and weekday, "

@@ -1,4 +1,4 @@
-"""The evaluation deployment: scores, and the model in MLflow's registry."""
+"""The `evaluate` flow: scores a trained run, and adds its model to MLflow's registry."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from prefect.states import Completed
 from ddpipe.flows import artifacts
 from ddpipe.flows.publish import final_model, publish_run
 from ddpipe.flows.site import SiteFlags
-from ddpipe.flows.supervision import named, stage, supervised
+from ddpipe.flows.supervision import run_as_task, run_name, supervised
 from ddpipe.jobs.evaluation import score_run
 from ddpipe.recipe import Site
 from ddpipe.runs.run import Run
@@ -18,7 +18,7 @@ from ddpipe.store.files import Store
 from ddpipe.train.launch import TrainResult
 
 
-@flow(flow_run_name=named(lambda given: given["run"]), persist_result=False)
+@flow(flow_run_name=run_name(lambda parameters: parameters["run"]), persist_result=False)
 @supervised
 def evaluate(
     run: str,
@@ -31,17 +31,17 @@ def evaluate(
     """Score a trained run on its recipe's tasks, export it, and log both to its run in MLflow.
 
     Args:
-        run: The run's name, as under `runs/` in the store.
-        site: Where to run it. What is left empty comes from the worker.
-        more_tasks: Tasks to score beyond the recipe's: names, groups or JSON lines files.
+        run: The run's name, which is its folder under `runs/` in the store.
+        site: The machine settings. Empty fields take the worker's values.
+        more_tasks: Tasks to score in addition to the recipe's: names, groups or JSON lines files.
         export: Export the model, and add it to MLflow's registry.
         mlflow_parent: The id of the MLflow run that this one is nested under.
-        publish: Log and export here. Without it, the scores are left in the store for the caller.
+        publish: Log and export in this flow. If false, the scores stay in the store for the caller to publish.
     """
-    here = site.here()
-    record = load_run(Store.of(here), run)
+    worker_site = site.resolve()
+    record = load_run(Store.of(worker_site), run)
     if (tasks := list(dict.fromkeys(record.recipe.eval.tasks + more_tasks))) or record.recipe.eval.before:
-        stage("score", lambda: _score(record, here, final_model(record, here), tasks))
+        run_as_task("score", lambda: _score(record, worker_site, final_model(record, worker_site), tasks))
     if publish:
         publish_run(record, site, mlflow_parent, export, bool(more_tasks))
     return Completed(

@@ -1,4 +1,4 @@
-"""The main job."""
+"""The `prepare` flow, which is the main job: it prepares the data, then triggers training and evaluation."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,8 +14,8 @@ from ddpipe.flows import artifacts
 from ddpipe.flows.artifacts import report_data
 from ddpipe.flows.follow import train_on_gpu
 from ddpipe.flows.site import SiteFlags
-from ddpipe.flows.supervision import current, named, patiently, stage, supervised
-from ddpipe.flows.tracked import check_tracking
+from ddpipe.flows.supervision import current_flow_run, retry_prefect, run_as_task, run_name, supervised
+from ddpipe.flows.tracking import check_mlflow
 from ddpipe.jobs.pipeline import pipeline, plainly
 from ddpipe.recipe import Recipe
 from ddpipe.runs.run import is_done
@@ -24,37 +24,39 @@ from ddpipe.store.files import Store
 
 
 def recipe_name(parameters: Mapping[str, Any]) -> str:
-    """Of the flow run that is starting, whose recipe may not be parsed yet."""
+    """The recipe's name in a flow run's parameters, which Prefect may not have parsed yet."""
     recipe = parameters["recipe"]
     return str(recipe.name if isinstance(recipe, Recipe) else recipe.get("name", "ddpipe"))
 
 
-@flow(flow_run_name=named(recipe_name), persist_result=False)
+@flow(flow_run_name=run_name(recipe_name), persist_result=False)
 @supervised
 def prepare(recipe: Recipe, site: SiteFlags = SiteFlags(), fresh: bool = False) -> State[Any]:  # noqa: B008
     """Prepare what is new in a corpus, then have the "gpu" pool train and evaluate a model.
 
     Args:
-        recipe: The experiment. Give paths in full, as the worker sees them.
-        site: Where to run it. What is left empty comes from the worker.
-        fresh: Train on today's corpus, even if a run is unfinished or little is new.
+        recipe: The experiment. Paths must be absolute, as the worker sees them.
+        site: The machine settings. Empty fields take the worker's values.
+        fresh: Train a new model on the current corpus, even if a run is unfinished or there is little new data.
     """
-    client, flow_run = current()
-    here = site.here()
-    store = Store.of(here)
-    if earlier := patiently(lambda: _earlier_run(recipe, store)):
-        patiently(lambda: client.update_flow_run_labels(flow_run.id, {flow_runs.YIELDED_TO: str(earlier.id)}))
-        return flow_runs.skipped()
+    client, flow_run = current_flow_run()
+    worker_site = site.resolve()
+    store = Store.of(worker_site)
+    if earlier := retry_prefect(lambda: _earlier_run(recipe, store)):
+        retry_prefect(
+            lambda: client.update_flow_run_labels(flow_run.id, {flow_runs.SKIPPED_FOR_LABEL: str(earlier.id)})
+        )
+        return flow_runs.skipped_state()
 
-    with artifacts.live_progress() as progress, pipeline(here, progress, stage, always=True) as stages:
+    with artifacts.live_progress() as progress, pipeline(worker_site, progress, run_as_task, always=True) as stages:
         run, reason = stages.choose_run(recipe, fresh)
-        patiently(lambda: client.update_flow_run_labels(flow_run.id, {flow_runs.RUN: run.name}))
+        retry_prefect(lambda: client.update_flow_run_labels(flow_run.id, {flow_runs.RUN_LABEL: run.name}))
         if is_done(store, run):
             return Completed(name="Nothing to do", message=f"Nothing to do. {reason}")
-        stage("report", lambda: report_data(run, replace(stages, stage=plainly)))
+        run_as_task("report", lambda: report_data(run, replace(stages, stage=plainly)))
 
     if url := site.known_tracking_url():
-        check_tracking(url, recipe.name)
+        check_mlflow(url, recipe.name)
     outcome = train_on_gpu(run, site.model_copy(update={"store": store.address}))
     if outcome.mlflow_link:
         artifacts.show_link(client, flow_run.id, outcome.mlflow_link)
@@ -65,18 +67,20 @@ def prepare(recipe: Recipe, site: SiteFlags = SiteFlags(), fresh: bool = False) 
 def _earlier_run(recipe: Recipe, store: Store) -> FlowRun | None:
     """A flow run of this recipe on this store that started first, and is still going or paused.
 
-    A deployment's concurrency limit would miss runs from the terminal, and its lease would end
-    a run whenever the server is away for some minutes.
+    A deployment's concurrency limit cannot do this job. It would miss runs started from the terminal, and its lease
+    would expire and end a run whenever the server is down for a few minutes.
     """
-    client, mine = current()
-    going = [run for run in flow_runs.find(client, "RUNNING", "CANCELLING", "PAUSED") if run.flow_id == mine.flow_id]
-    for other in sorted(going, key=lambda run: (run.state.timestamp if run.state else run.created, run.id)):
-        if other.id == mine.id:
+    client, flow_run = current_flow_run()
+    active = [
+        run for run in flow_runs.find(client, "RUNNING", "CANCELLING", "PAUSED") if run.flow_id == flow_run.flow_id
+    ]
+    for other in sorted(active, key=lambda run: (run.state.timestamp if run.state else run.created, run.id)):
+        if other.id == flow_run.id:
             break
-        with suppress(ValidationError):  # parameters from another version of ddpipe
+        with suppress(ValidationError):  # another team or version of ddpipe may have started that run
             key = Recipe.model_validate(other.parameters["recipe"]).key
-            address = Store.of(SiteFlags.model_validate(other.parameters.get("site")).here()).address
+            address = Store.of(SiteFlags.model_validate(other.parameters.get("site")).resolve()).address
             paused = other.state and other.state.is_paused()
-            if (key, address) == (recipe.key, store.address) and (paused or not flow_runs.known_dead(other)):
+            if (key, address) == (recipe.key, store.address) and (paused or not flow_runs.is_known_dead(other)):
                 return other
     return None

@@ -1,4 +1,4 @@
-"""What follows a training and needs no GPU: its files, scores and model, from the store to MLflow."""
+"""Uploads a trained run's files, scores and model from the store to MLflow. This needs no GPU."""
 
 import functools
 import logging
@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from ddpipe.errors import UserError
 from ddpipe.flows import artifacts
 from ddpipe.flows.site import SiteFlags
-from ddpipe.flows.supervision import current, stage
-from ddpipe.flows.tracked import insistently, open_tracked
+from ddpipe.flows.supervision import current_flow_run, run_as_task
+from ddpipe.flows.tracking import open_mlflow_run, retry_mlflow
 from ddpipe.jobs.evaluation import export_model
 from ddpipe.recipe import Site
 from ddpipe.report.context import verdict
@@ -34,40 +34,42 @@ def final_model(run: Run, site: Site) -> TrainResult:
 def publish_run(
     run: Run, site: SiteFlags, mlflow_parent: str | None, export: bool, more_tasks: bool = False
 ) -> Outcome:
-    """Every part looks for what is there already, so this can be cut off anywhere and called again."""
+    """Log, export and register a run. Each step is idempotent, so this is safe to interrupt and call again."""
     from ddpipe.tracking import metrics, registry
     from ddpipe.tracking.relay import Relay
 
-    here = site.here()
-    store, result = Store.of(here), final_model(run, here)
-    results, settings = Results.load(run, here), run.recipe.eval
-    # A run that was trained with no server, or through an outage, gets its curves here.
-    connect = functools.partial(open_tracked, run, here, site.tracking_url(), mlflow_parent, current()[1].id)
-    tracked = insistently(Relay(connect, result.run_dir, results.plan.max_length).send)
+    worker_site = site.resolve()
+    store, result = Store.of(worker_site), final_model(run, worker_site)
+    results, settings = Results.load(run, worker_site), run.recipe.eval
+    # Send any metrics that MLflow lacks, because the run was trained without a server or during an outage.
+    connect = functools.partial(
+        open_mlflow_run, run, worker_site, site.tracking_url(), mlflow_parent, current_flow_run()[1].id
+    )
+    tracked = retry_mlflow(Relay(connect, result.run_dir, results.plan.max_length).send)
     scores = metrics.of_scores(results.scores if settings.tasks or settings.before or more_tasks else {})
-    stage("log", lambda: _log(tracked, results, scores, here, result))
+    run_as_task("log", lambda: _log_results(tracked, results, scores, worker_site, result))
     scores = {name: score for name, score in scores.items() if not name.startswith("score_errors/")}
 
     @functools.cache
     def exported() -> Path:
-        stage("export", lambda: export_model(result.checkpoint, result.run_dir / "export", here))
+        run_as_task("export", lambda: export_model(result.checkpoint, result.run_dir / "export", worker_site))
         return result.run_dir / "export"
 
-    name, facts = run.recipe.name, {"run": run.name, "dataset": run.snapshot, "plan": run.plan}
-    version = insistently(lambda: registry.registered(tracked, name))
+    name, provenance = run.recipe.name, {"run": run.name, "dataset": run.snapshot, "plan": run.plan}
+    version = retry_mlflow(lambda: registry.find_version(tracked, name))
     if export:
         if not version:
-            exported()  # a stage of its own, before the next
-        register = functools.partial(registry.register, tracked, name, exported, result.steps, facts)
-        version = stage("register", lambda: insistently(register))
+            exported()  # export first, so that Prefect shows it as a separate task
+        register = functools.partial(registry.register, tracked, name, exported, result.steps, provenance)
+        version = run_as_task("register", lambda: retry_mlflow(register))
     if version:
-        insistently(lambda: registry.attach_scores(tracked, version, [*scores, "held_out/loss"]))
+        retry_mlflow(lambda: registry.attach_scores(tracked, version, [*scores, "held_out/loss"]))
 
     outcome = Outcome(
         steps=result.steps,
         checkpoint=str(result.checkpoint.relative_to(result.run_dir)),
         mlflow_run_id=tracked.id,
-        mlflow_link=redact(tracked.link() or "") or None,
+        mlflow_link=redact(tracked.ui_url() or "") or None,
         held_out_loss=results.final.get("loss"),
         scores={name.partition("/")[2]: score for name, score in scores.items()},
         evaluation=evaluation_id(run),
@@ -77,7 +79,9 @@ def publish_run(
     return outcome
 
 
-def _log(tracked: "TrackedRun", results: Results, scores: dict[str, float], site: Site, result: TrainResult) -> None:
+def _log_results(
+    tracked: "TrackedRun", results: Results, scores: dict[str, float], site: Site, result: TrainResult
+) -> None:
     from ddpipe.tracking import metrics
 
     run, store = results.run, Store.of(site)
@@ -85,11 +89,11 @@ def _log(tracked: "TrackedRun", results: Results, scores: dict[str, float], site
     if sentence := verdict(results):
         log.info(sentence)
         tags["context"] = sentence
-    insistently(lambda: tracked.describe(tags=tags))
-    insistently(lambda: tracked.log_metrics(scores, result.steps))
+    retry_mlflow(lambda: tracked.describe(tags=tags))
+    retry_mlflow(lambda: tracked.log_metrics(scores, result.steps))
     for length, values in metrics.by_length(results.models).items():
-        insistently(functools.partial(tracked.log_metrics, values, length))
-    insistently(lambda: tracked.set_status("FINISHED"))
+        retry_mlflow(functools.partial(tracked.log_metrics, values, length))
+    retry_mlflow(lambda: tracked.set_status("FINISHED"))
     if rows := [
         {"task": name, **{key: row.get(key) for key in ("score", "stderr", "examples", "shots", "truncated")}}
         for name, row in results.tasks_and_means.items()
@@ -101,4 +105,4 @@ def _log(tracked: "TrackedRun", results: Results, scores: dict[str, float], site
     files |= {path.name: path for path in result.run_dir.glob("*.jsonl")}
     if not Outcome.find(store, run):
         files |= {f"checkpoint/{path.name}": path for path in result.checkpoint.iterdir() if path.is_file()}
-    insistently(lambda: tracked.log_files(files))
+    retry_mlflow(lambda: tracked.log_files(files))

@@ -1,4 +1,4 @@
-"""The site as a flow's parameter: only what its user chose. A worker fills in the rest."""
+"""The site settings as a flow parameter. It holds only what the user set, and the worker supplies the rest."""
 
 import os
 from typing import Self
@@ -14,7 +14,7 @@ from ddpipe.store.files import Store
 
 
 class SiteFlags(Unset):
-    """Where and with what to run. What is left empty comes from the worker's `DDPIPE_*` variables."""
+    """The machine settings. An empty field takes its value from the worker's `DDPIPE_*` variables."""
 
     workspace: str | None = None
     """The folder for working files, as an absolute path on the worker."""
@@ -34,11 +34,12 @@ class SiteFlags(Unset):
     @classmethod
     def of(cls, site: Site, mlflow_url: str | None = None) -> Self:
         values = site.model_dump(mode="json", exclude_unset=True, exclude={"workspace"})
-        # With a store apart, each worker keeps its own workspace, which may lie anywhere.
+        # With a separate store, each worker uses its own workspace, which may be at any path.
         values["workspace"] = None if site.store else str(site.workspace)
         return cls.model_validate(values | {"store": Store.of(site).address, "mlflow_url": mlflow_url})
 
-    def here(self) -> Site:
+    def resolve(self) -> Site:
+        """The full site: these values over the `DDPIPE_*` variables of this process."""
         return Site.load(**self.model_dump(exclude={"mlflow_url"}))
 
     def known_tracking_url(self) -> str | None:
@@ -47,4 +48,4 @@ class SiteFlags(Unset):
     def tracking_url(self) -> str:
         if url := self.known_tracking_url():
             return url
-        raise UserError("this worker knows no MLflow server. Start it with MLFLOW_TRACKING_URI set.")
+        raise UserError("this worker has no MLflow server. Start it with MLFLOW_TRACKING_URI set.")

@@ -1,4 +1,4 @@
-"""What every flow has around it: signs of life, logs, tasks, and a state for each way to end."""
+"""What every flow needs around its work: heartbeats, log forwarding, Prefect tasks, and the right final state."""
 
 import functools
 import logging
@@ -20,101 +20,109 @@ from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
 from prefect.exceptions import CancelledRun, CrashedRun, FailedRun, Pause, TerminationSignal
 from prefect.states import Cancelled, Crashed, Failed, Suspended
+from prefect.types import KeyValueLabels
 from tenacity import RetryCallState, Retrying, retry_if_exception
 
 from ddpipe.errors import UserError
 from ddpipe.services import flow_runs
 from ddpipe.services.environment import redact
-from ddpipe.services.tether import WORKER_VARIABLE, end_with, terminate_self
+from ddpipe.services.exit_with_parent import WORKER_PID_VARIABLE, exit_with_parent, terminate_self
 
 log = logging.getLogger(__name__)
 
 LOGGER = "prefect.flow_runs.ddpipe"
-"""The name under which Prefect keeps ddpipe's own log lines."""
-HEARTBEAT_SECONDS, LOOK_SECONDS = 10, 4
+"""The logger name under which Prefect stores ddpipe's log lines."""
+HEARTBEAT_SECONDS = 10
+STATE_POLL_SECONDS = 4
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
-class Ended(Exception):
-    """Ends the flow run in this state."""
+class EndFlowRun(Exception):
+    """Raise this to end the flow run in the given state."""
 
     def __init__(self, state: State[Any]) -> None:
         super().__init__(state.message)
         self.state = state
 
 
-class Paused(BaseException):
-    """Raised in the main thread when someone pauses the flow run. On its way out, a trainer saves and stops."""
+class PauseRequested(BaseException):
+    """Raised in the main thread when a user pauses the flow run. As it propagates, the trainer saves and stops."""
 
 
-def named(from_parameters: Callable[[Mapping[str, Any]], str]) -> Callable[[], str]:
+def run_name(from_parameters: Callable[[Mapping[str, Any]], str]) -> Callable[[], str]:
     """For `flow_run_name`: names scheduled runs and in-process subflows after their parameters.
 
     Any other run keeps its name, because Prefect does not record whether a user typed it.
     """
 
     def name() -> str:
-        _, flow_run = current()
+        _, flow_run = current_flow_run()
         unnamed = flow_run.auto_scheduled or not flow_run.deployment_id
         return from_parameters(runtime.flow_run.parameters) if unnamed else flow_run.name
 
     return name
 
 
-def current() -> tuple[SyncPrefectClient, FlowRun]:
+def current_flow_run() -> tuple[SyncPrefectClient, FlowRun]:
+    """The Prefect client and the flow run of the calling flow."""
     context = FlowRunContext.get()
     assert context and context.flow_run and isinstance(context.client, SyncPrefectClient)
     return context.client, context.flow_run
 
 
-def patiently(call: Callable[[], Result], refusals: tuple[int, ...] = (400, 409, 413, 422)) -> Result:
-    """Call Prefect, however long it is away, overloaded or shut off by a proxy: days of training outweigh that."""
+def retry_prefect(call: Callable[[], Result], fatal_statuses: tuple[int, ...] = (400, 409, 413, 422)) -> Result:
+    """Retry a Prefect call for as long as the server is down, overloaded or cut off by a proxy.
 
-    def passing(error: BaseException) -> bool:
+    There is no time limit, because giving up could cost days of training.
+    """
+
+    def is_transient(error: BaseException) -> bool:
         status = getattr(flow_runs.response_of(error), "status_code", None)
-        return isinstance(error, flow_runs.UNANSWERED) and status not in refusals and not flow_runs.is_deleted(error)
+        fatal = status in fatal_statuses or flow_runs.is_deleted(error)
+        return isinstance(error, flow_runs.REQUEST_ERRORS) and not fatal
 
     def wait(state: RetryCallState) -> float:
         return max(5, flow_runs.retry_after(state.outcome.exception() if state.outcome else None))
 
-    return Retrying(retry=retry_if_exception(passing), wait=wait)(call)
+    return Retrying(retry=retry_if_exception(is_transient), wait=wait)(call)
 
 
 def supervised(body: Callable[Parameters, State[Any]]) -> Callable[Parameters, State[Any]]:
-    """Goes under `@flow`."""
+    """Give a flow heartbeats and log forwarding, and turn its exceptions into states. Apply it below `@flow`."""
 
     @functools.wraps(body)
     def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> State[Any]:
-        client, flow_run = current()
-        with _logging_to_prefect(), _beating(flow_run):
+        client, flow_run = current_flow_run()
+        with _logging_to_prefect(), _heartbeat(flow_run):
             try:
                 state = body(*args, **kwargs)
-            except Paused:
-                if not flow_run.deployment_id:  # it runs inside the flow that was paused
+            except PauseRequested:
+                if not flow_run.deployment_id:  # an in-process subflow leaves the pause to its parent
                     raise
-                log.info("Paused. Resume goes on from the last checkpoint.")
+                log.info("Paused. Resume continues from the last checkpoint.")
                 raise Pause(state=Suspended()) from None
             except Exception as error:
                 state = _state_for(error)
-                if not isinstance(error, Ended | UserError):
+                if not isinstance(error, EndFlowRun | UserError):
                     log.error("%s", traceback.format_exc())
-            patiently(client.hello)  # the engine would give up on reporting the state within a minute
+            # Wait for the server here, because Prefect's engine gives up on reporting the state within a minute.
+            retry_prefect(client.hello)
         return state
 
     return run
 
 
-def stage(name: str, work: Callable[[], Result]) -> Result:
-    """Do some work as a Prefect task. Values and errors bypass Prefect, which would copy and log them."""
+def run_as_task(name: str, work: Callable[[], Result]) -> Result:
+    """Run `work` as a Prefect task. Its result or exception bypasses Prefect, which would copy and log it."""
     results: list[Result] = []
     errors: list[BaseException] = []
 
     def body() -> State[Any] | None:
         try:
             results.append(work())
-        except Paused as error:
+        except PauseRequested as error:
             errors.append(error)
             return Cancelled(message="Paused.")
         except Exception as error:
@@ -132,15 +140,15 @@ def stage(name: str, work: Callable[[], Result]) -> Result:
 
 
 def _state_for(error: Exception) -> State[Any]:
-    if isinstance(error, Ended):
+    if isinstance(error, EndFlowRun):
         return error.state
     if isinstance(error, UserError):
         return Failed(message=redact(str(error)))
     return Crashed(message=redact(f"{type(error).__name__}: {error}"))
 
 
-class _Forward(logging.Handler):
-    """Holds the flow's logger, because threads of ours have no run context to find it by."""
+class _PrefectLogHandler(logging.Handler):
+    """Sends records to the flow run's log. It keeps the logger, because other threads have no Prefect run context."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -150,8 +158,8 @@ class _Forward(logging.Handler):
         self.target.log(record.levelno, "%s", redact(record.getMessage()))
 
 
-def _without_needless_traceback(record: logging.LogRecord) -> bool:
-    """Prefect follows a state that has said all with a traceback of its own, and a failed task with an empty one."""
+def _drop_redundant_traceback(record: logging.LogRecord) -> bool:
+    """A log filter. Prefect adds a traceback to a state that already gives the cause, and an empty one to a task."""
     error = record.exc_info[1] if record.exc_info else None
     record.exc_info = record.exc_info if error else None
     return not isinstance(error, FailedRun | CrashedRun | CancelledRun | TerminationSignal)
@@ -159,11 +167,12 @@ def _without_needless_traceback(record: logging.LogRecord) -> bool:
 
 @contextmanager
 def _logging_to_prefect() -> Iterator[None]:
-    for name in ("flow_runs", "task_runs", "engine"):  # for good, since the engine logs after the flow has returned
-        logging.getLogger(f"prefect.{name}").addFilter(_without_needless_traceback)
+    # The filter is never removed, because Prefect's engine still logs after the flow has returned.
+    for name in ("flow_runs", "task_runs", "engine"):
+        logging.getLogger(f"prefect.{name}").addFilter(_drop_redundant_traceback)
     logger = logging.getLogger("ddpipe")
     before = logger.handlers, logger.propagate
-    logger.handlers, logger.propagate = [_Forward()], False
+    logger.handlers, logger.propagate = [_PrefectLogHandler()], False
     logger.setLevel(logging.INFO)
     try:
         yield
@@ -172,52 +181,54 @@ def _logging_to_prefect() -> Iterator[None]:
 
 
 @contextmanager
-def _beating(flow_run: FlowRun) -> Iterator[None]:
-    """Give signs of life, and leave when the worker is gone, or the flow run is no longer this process's."""
-    done, main = threading.Event(), threading.current_thread() is threading.main_thread()
+def _heartbeat(flow_run: FlowRun) -> Iterator[None]:
+    """Send heartbeats from a thread. Stop the flow if its worker dies, or its run is paused, ended or deleted."""
+    done, in_main_thread = threading.Event(), threading.current_thread() is threading.main_thread()
 
-    def look(client: SyncPrefectClient, beat: bool) -> None:
+    def poll(client: SyncPrefectClient, send_heartbeat: bool) -> None:
         state = client.read_flow_run(flow_run.id).state
         if done.is_set() or not state:
             return
         if state.is_final():
             terminate_self()
-        elif state.id != flow_run.state_id and not state.is_cancelling() and flow_run.deployment_id and main:
-            if state.is_paused() and not state.state_details.pause_reschedule:  # or Resume would start no process
+        elif state.id != flow_run.state_id and not state.is_cancelling() and flow_run.deployment_id and in_main_thread:
+            # The run was paused, and may already be resumed. Resume starts a new process only for a Suspended run.
+            if state.is_paused() and not state.state_details.pause_reschedule:
                 client.set_flow_run_state(flow_run.id, Suspended(), force=True)
-            done.set()  # it was paused, and perhaps resumed already
+            done.set()
             os.kill(os.getpid(), signal.SIGUSR1)
-        elif beat:
-            labels = {flow_runs.PROCESS: flow_runs.this_process(), flow_runs.STATE: str(flow_run.state_id)}
-            client.update_flow_run_labels(flow_run.id, {**labels, flow_runs.HEARTBEAT: _now()})
+        elif send_heartbeat:
+            labels: KeyValueLabels = {
+                flow_runs.PROCESS_LABEL: flow_runs.process_identity(),
+                flow_runs.STATE_LABEL: str(flow_run.state_id),
+                flow_runs.HEARTBEAT_LABEL: datetime.now(UTC).isoformat(timespec="seconds"),
+            }
+            client.update_flow_run_labels(flow_run.id, labels)
 
-    def keep_looking() -> None:
+    def keep_polling() -> None:
         with get_client(sync_client=True) as client:
-            beaten, pause = float("-inf"), 0.0
-            while not done.wait(pause):
-                due, pause = time.monotonic() - beaten > HEARTBEAT_SECONDS, LOOK_SECONDS
+            last_heartbeat, delay = float("-inf"), 0.0
+            while not done.wait(delay):
+                due, delay = time.monotonic() - last_heartbeat > HEARTBEAT_SECONDS, STATE_POLL_SECONDS
                 try:
-                    look(client, due)
-                    beaten = time.monotonic() if due else beaten
-                except Exception as error:  # a proxy's page may come with any status, also in place of JSON
+                    poll(client, due)
+                    last_heartbeat = time.monotonic() if due else last_heartbeat
+                except Exception as error:  # a proxy may answer with any status, or with HTML in place of JSON
                     if flow_runs.is_deleted(error) and not done.is_set():
                         terminate_self()
-                    pause = max(pause, flow_runs.retry_after(error))
+                    delay = max(delay, flow_runs.retry_after(error))
 
-    def leave(*_: object) -> None:
-        raise Paused
+    def raise_pause(*_: object) -> None:
+        raise PauseRequested
 
     if flow_run.deployment_id:
-        worker = int(os.environ.get(WORKER_VARIABLE, os.getpid()))
-        end_with(os.getppid() if psutil.pid_exists(worker) else worker)  # it may have died as we started
-        if main:
-            signal.signal(signal.SIGUSR1, leave)
-    threading.Thread(target=keep_looking, daemon=True).start()
+        worker = int(os.environ.get(WORKER_PID_VARIABLE, os.getpid()))
+        # If the worker died while this process started, waiting on its id ends this process at once.
+        exit_with_parent(os.getppid() if psutil.pid_exists(worker) else worker)
+        if in_main_thread:
+            signal.signal(signal.SIGUSR1, raise_pause)
+    threading.Thread(target=keep_polling, daemon=True).start()
     try:
         yield
     finally:
         done.set()
-
-
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")

@@ -1,4 +1,4 @@
-"""The training deployment."""
+"""The `train` flow: trains a prepared run, and sends its metrics to MLflow meanwhile."""
 
 import threading
 from contextlib import suppress
@@ -13,8 +13,8 @@ from ddpipe.eval.tasks import check_tasks
 from ddpipe.flows import artifacts
 from ddpipe.flows.evaluate import evaluate, load_run
 from ddpipe.flows.site import SiteFlags
-from ddpipe.flows.supervision import current, named, patiently, stage, supervised
-from ddpipe.flows.tracked import check_tracking, open_tracked, take_up
+from ddpipe.flows.supervision import current_flow_run, retry_prefect, run_as_task, run_name, supervised
+from ddpipe.flows.tracking import check_mlflow, mark_running, open_mlflow_run
 from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.schedule.plan import Plan
 from ddpipe.services import flow_runs
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from ddpipe.tracking.runs import TrackedRun
 
 
-@flow(flow_run_name=named(lambda given: given["run"]), persist_result=False)
+@flow(flow_run_name=run_name(lambda parameters: parameters["run"]), persist_result=False)
 @supervised
 def train(
     run: str,
@@ -37,40 +37,40 @@ def train(
     """Train a prepared run on this worker's GPUs, from its last checkpoint, then evaluate it.
 
     Args:
-        run: The run's name, as under `runs/` in the store.
-        site: Where to run it. What is left empty comes from the worker.
+        run: The run's name, which is its folder under `runs/` in the store.
+        site: The machine settings. Empty fields take the worker's values.
         mlflow_parent: The id of an MLflow run to nest this one under.
         export: Export the model, and add it to MLflow's registry.
-        publish: Upload and export here. The main job does that itself, once the GPUs are free.
+        publish: Upload and export in this flow. The main job does that itself, once the GPUs are free.
     """
-    from ddpipe.tracking.relay import Relay  # only here does MLflow's slow import pay off
+    from ddpipe.tracking.relay import Relay  # MLflow is slow to import, so only flows that use it load it
 
-    client, flow_run = current()
-    here, url = site.here(), site.tracking_url()
-    store = Store.of(here)
+    client, flow_run = current_flow_run()
+    worker_site, url = site.resolve(), site.tracking_url()
+    store = Store.of(worker_site)
     record = load_run(store, run)
     if record.recipe.eval.tasks:
-        stage("check tasks", lambda: check_tasks(record.recipe.eval, here))
-    if not record.finished and not Checkpoints(record, here).steps():  # MLflow stops no training that has begun
-        check_tracking(url, record.recipe.name, export)
+        run_as_task("check tasks", lambda: check_tasks(record.recipe.eval, worker_site))
+    if not record.finished and not Checkpoints(record, worker_site).steps():  # MLflow never blocks a resume
+        check_mlflow(url, record.recipe.name, export)
 
     def connect() -> "TrackedRun":
-        tracked = open_tracked(record, here, url, mlflow_parent, flow_run.id)
-        take_up(tracked, flow_run.id)
-        if link := tracked.link():  # apart, so that an absent Prefect does not hold up the metrics
+        tracked = open_mlflow_run(record, worker_site, url, mlflow_parent, flow_run.id)
+        mark_running(tracked, flow_run.id)
+        if link := tracked.ui_url():  # in a thread, so that a Prefect outage does not delay the metrics
             threading.Thread(target=artifacts.show_link, args=(client, flow_run.id, link), daemon=True).start()
         return tracked
 
-    # If this raises, the watchdog gives the run in MLflow the state that this flow run ends in.
-    with Relay(connect, record.folder(here), Plan.load(store, record.plan).max_length) as relay:
+    # If this raises, the watchdog closes the MLflow run to match this flow run's final state.
+    with Relay(connect, record.folder(worker_site), Plan.load(store, record.plan).max_length) as relay:
         with artifacts.live_progress() as progress:
-            result = stage("train", lambda: launch(record, here, progress, apart=True))
-        with suppress(Exception):  # whoever publishes the run waits for MLflow, and sends what is left
+            result = run_as_task("train", lambda: launch(record, worker_site, progress, apart=True))
+        with suppress(Exception):  # `publish_run` waits for MLflow later, and sends what is left
             relay.send().set_status("FINISHED")
 
-    # In this process: as a deployment it would wait behind whatever else wants the GPUs.
-    parent = patiently(lambda: flow_runs.parent_of(client, flow_run))
-    publish = publish or not parent or flow_runs.ended(parent)  # as after Retry in the UI
+    # Evaluate in this process, because a deployment would queue behind other work for the GPUs.
+    parent = retry_prefect(lambda: flow_runs.parent_of(client, flow_run))
+    publish = publish or not parent or flow_runs.has_ended(parent)  # no parent waits after a Retry in the UI
     with tags(flow_runs.TAG):
         state = evaluate(run, site, export=export, mlflow_parent=mlflow_parent, publish=publish, return_state=True)
     if not state.is_completed():

@@ -9,11 +9,11 @@ from typer import Typer
 
 from ddpipe.cli.app import make_app
 
-_IN_ORDER_OF_HELP = "jobs data training models runs servers"
+_COMMAND_MODULES = "jobs", "data", "training", "models", "runs", "servers"  # in the order that --help lists them
 
 
 def load_commands(with_site: bool = True) -> Typer:
-    for name in _IN_ORDER_OF_HELP.split():
+    for name in _COMMAND_MODULES:
         import_module(f"ddpipe.cli.{name}")
     return make_app(with_site)
 

@@ -1,4 +1,4 @@
-"""What all commands share: the site's flags, the recipe with its overrides, and how errors end."""
+"""What all commands share: the site flags, the recipe argument with its overrides, and error handling."""
 
 import functools
 import inspect
@@ -15,7 +15,7 @@ POOLS = ("cpu_pool", "gpu_pool")
 TRAINER = ("nproc", "micro_batch", "ranks_per_row", "shard_group", "attention", "recompute", "compile", "cache_size")
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on one line.")]
-Fresh = Annotated[bool, typer.Option("--fresh", help="Start on today's data, even if a run is unfinished.")]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Start a new run on the current data, even if one is unfinished.")]
 _Recipe = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe file; `ddpipe init` writes one.")]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY.PATH=VALUE", help="Override a recipe value.")
@@ -27,7 +27,7 @@ def _parameter(name: str, annotation: Any, default: Any = None) -> inspect.Param
 
 
 def _site_flag(name: str) -> inspect.Parameter:
-    """A value stays text here, since `Site` knows how to read it."""
+    """The option for one field of `Site`. Its value stays a string, which `Site` parses."""
     from ddpipe.recipe import Site
 
     field = Site.model_fields[name]
@@ -42,13 +42,16 @@ _commands: dict[str, tuple[Function, tuple[str, ...]]] = {}
 
 
 def command(*flags: str, name: str | None = None) -> Callable[[Function], None]:
-    """Register a command. Its parameter `site` is built from `--workspace`, `--store` and the flags
-    named here, and its parameter `recipe`, if it has one, from the RECIPE argument and `--set`."""
+    """Register a command.
+
+    Its `site` parameter is built from `--workspace`, `--store` and the site flags named here. Its `recipe` parameter,
+    if it has one, is built from the RECIPE argument and `--set`.
+    """
     return lambda function: _commands.update({name or function.__name__: (function, ("workspace", "store", *flags))})
 
 
-def _version(asked: bool) -> None:
-    if asked:
+def _version(requested: bool) -> None:
+    if requested:
         from importlib.metadata import version
 
         print(f"ddpipe {version('ddpipe')}")
@@ -56,9 +59,9 @@ def _version(asked: bool) -> None:
 
 
 def make_app(with_site: bool) -> typer.Typer:
-    """The site's flags need pydantic, which a bare list of the commands should not wait for."""
+    """Build the app. Leaving out the site flags avoids importing pydantic, which keeps `ddpipe --help` fast."""
     app = typer.Typer(
-        help="Text in, a trained long-context language model out, by dataset decomposition.",
+        help="Train a long-context language model from a text corpus, by dataset decomposition.",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -67,7 +70,9 @@ def make_app(with_site: bool) -> typer.Typer:
 
     @app.callback()
     def options(
-        version: Annotated[bool, typer.Option("--version", help="Print it.", is_eager=True, callback=_version)] = False,
+        version: Annotated[
+            bool, typer.Option("--version", help="Print the version.", is_eager=True, callback=_version)
+        ] = False,
     ) -> None:
         pass
 
@@ -77,11 +82,16 @@ def make_app(with_site: bool) -> typer.Typer:
 
 
 def _for_typer(function: Function, flags: tuple[str, ...]) -> Function:
-    wanted = inspect.signature(function).parameters
-    own = [p.replace(kind=p.KEYWORD_ONLY) for p in wanted.values() if p.name not in ("site", "recipe")]
-    if "recipe" in wanted:
-        own = [_parameter("recipe", _Recipe, inspect.Parameter.empty), *own, _parameter("overrides", Overrides)]
-    parameters = [*own, *map(_site_flag, flags)]
+    """Wrap a command in the signature that Typer reads, and turn expected errors into messages and exit statuses."""
+    declared = inspect.signature(function).parameters
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in declared.values() if p.name not in ("site", "recipe")]
+    if "recipe" in declared:
+        parameters = [
+            _parameter("recipe", _Recipe, inspect.Parameter.empty),
+            *parameters,
+            _parameter("overrides", Overrides),
+        ]
+    parameters += map(_site_flag, flags)
 
     @functools.wraps(function)
     def run(**values: Any) -> None:
@@ -92,9 +102,9 @@ def _for_typer(function: Function, flags: tuple[str, ...]) -> Function:
         start_logging()
         try:
             site = Site.load(**{flag: values.pop(flag) for flag in flags})
-            if "site" in wanted:
+            if "site" in declared:
                 values["site"] = site
-            if "recipe" in wanted:
+            if "recipe" in declared:
                 values["recipe"] = load_recipe(values["recipe"], values.pop("overrides") or ())
             function(**values)
         except (UserError, OSError) as error:

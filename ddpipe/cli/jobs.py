@@ -1,4 +1,4 @@
-"""`demo`, `run` and `compare`: flows, followed from the terminal."""
+"""The commands that start a flow and follow it from the terminal: `demo`, `run` and `compare`."""
 
 import shlex
 import time
@@ -21,17 +21,17 @@ if TYPE_CHECKING:
 
 @contextmanager
 def flow_services(site: "Site") -> Iterator["Services"]:
-    """Servers, workers and deployments for a command that follows a flow run."""
+    """Provide the servers, workers and deployments that a flow run needs, and turn its failure into an exit status."""
     from ddpipe.services.session import services
 
     try:
-        with services(site) as found:
+        with services(site) as running:
             from ddpipe.flows.deployments import register
             from ddpipe.flows.follow import FlowCrashed
 
             register()
             try:
-                yield found
+                yield running
             except FlowCrashed as error:
                 fail(str(error), 1)
     except KeyboardInterrupt:
@@ -48,30 +48,32 @@ def demo(site: "Site", as_json: Json = False) -> None:
 
 @command(*DASK, *TRAINER, *POOLS)
 def run(recipe: "Recipe", site: "Site", fresh: Fresh = False, as_json: Json = False) -> None:
-    """The main job: prepare, train and evaluate, under Prefect and MLflow."""
+    """Run the main job: prepare, train and evaluate, with Prefect and MLflow."""
     _main_job(recipe, site, fresh, as_json)
 
 
 def _main_job(recipe: "Recipe", site: "Site", fresh: bool, as_json: bool) -> None:
     from ddpipe.eval.tasks import named_tasks
 
-    named_tasks(recipe.eval.tasks)  # a slip need not wait for the servers
+    named_tasks(recipe.eval.tasks)  # report a mistyped task before the servers start
     started = time.monotonic()
-    with flow_services(site) as found:
+    with flow_services(site) as running:
         from ddpipe.flows.deployments import main_job_parameters
         from ddpipe.flows.follow import run_and_follow
         from ddpipe.flows.site import SiteFlags
-        from ddpipe.services.pools import standing
+        from ddpipe.services.pools import generic_deployment
 
-        parameters = main_job_parameters(recipe, SiteFlags.of(site, found.mlflow_for_flows), fresh)
+        parameters = main_job_parameters(recipe, SiteFlags.of(site, running.mlflow_for_flows), fresh)
         with progress() as update:
-            flow_run = run_and_follow(standing("prepare", site.cpu_pool), parameters, recipe.name, found.queue, update)
-        result, text = summarize(flow_run, site, found, time.monotonic() - started)
+            flow_run = run_and_follow(
+                generic_deployment("prepare", site.cpu_pool), parameters, recipe.name, running.queue, update
+            )
+        result, text = summarize(flow_run, site, running, time.monotonic() - started)
         emit(as_json, result, text)
 
 
-def summarize(flow_run: "FlowRun", site: "Site", found: "Services", seconds: float) -> tuple[dict[str, Any], str]:
-    """The result as JSON, and for a person."""
+def summarize(flow_run: "FlowRun", site: "Site", running: "Services", seconds: float) -> tuple[dict[str, Any], str]:
+    """The main job's result, as JSON fields and as text."""
     from ddpipe.report.results import Results
     from ddpipe.runs.metrics import METRICS
     from ddpipe.runs.run import REPORT, Outcome, Run
@@ -79,15 +81,15 @@ def summarize(flow_run: "FlowRun", site: "Site", found: "Services", seconds: flo
     from ddpipe.store.files import Store
 
     store = Store.of(site)
-    run = Run.load(store, str(flow_run.labels[flow_runs.RUN]))
+    run = Run.load(store, str(flow_run.labels[flow_runs.RUN_LABEL]))
     if not (outcome := Outcome.find(store, run)):
-        raise UserError(f"{store.path(run.key)} lacks the outcome of {flow_runs.link(flow_run.id)}. Run again.")
+        raise UserError(f"{store.path(run.key)} lacks the outcome of {flow_runs.ui_url(flow_run.id)}. Run again.")
     folder = run.folder(site)
     if store.remote:  # the trainer may have been on another machine
         for name in (REPORT, METRICS):
             store.download(f"{run.key}/{name}", folder / name)
     checkpoint = folder / outcome.checkpoint
-    idle = flow_run.state_name != "Completed"
+    nothing_to_do = flow_run.state_name != "Completed"
     result = {
         "run": run.name,
         "run_dir": folder,
@@ -96,7 +98,7 @@ def summarize(flow_run: "FlowRun", site: "Site", found: "Services", seconds: flo
         "mlflow_run_id": outcome.mlflow_run_id,
         "report": folder / REPORT,
         "flow_run_id": flow_run.id,
-        "nothing_to_do": idle,
+        "nothing_to_do": nothing_to_do,
         "held_out_loss": outcome.held_out_loss,
         "scores": outcome.scores,
         "model_version": outcome.model_version,
@@ -105,22 +107,22 @@ def summarize(flow_run: "FlowRun", site: "Site", found: "Services", seconds: flo
         outcome.scores if outcome.held_out_loss is None else {"Held-out loss": outcome.held_out_loss} | outcome.scores
     )
     results = Results.load(run, site)
-    learnt = {f"Loss at step {at:,}": results.steps["loss"][at] for at in (0, outcome.steps - 1)} | scores
-    rows: dict[str, object] = {name: f"{score:.4f}" for name, score in learnt.items()}
+    numbers = {f"Loss at step {step:,}": results.steps["loss"][step] for step in (0, outcome.steps - 1)} | scores
+    rows: dict[str, object] = {name: f"{score:.4f}" for name, score in numbers.items()}
     if results.samples:
         rows["Sample"] = repr("[{prompt}]{text}".format_map(results.samples[0]))
     rows |= {
         "Checkpoint": result["checkpoint"],
         "Model": f"{run.recipe.name}, version {outcome.model_version}, in MLflow's registry",
         "Report": result["report"],
-        "Prefect": flow_runs.link(flow_run.id),
+        "Prefect": flow_runs.ui_url(flow_run.id),
         "MLflow": outcome.mlflow_link or outcome.mlflow_run_id,
     }
     width = max(map(len, rows))
     done = f"Trained {run.name}: {outcome.steps:,} steps. This command took {seconds:.0f} s."
-    lines = ["", str(flow_run.state.message) if idle and flow_run.state else done]
+    lines = ["", str(flow_run.state.message) if nothing_to_do and flow_run.state else done]
     lines += [f"  {name:{width}}  {value}" for name, value in rows.items()]
-    if found.temporary:
+    if running.temporary:
         lines.append(f"To open both UIs: ddpipe up --workspace {shlex.quote(str(site.workspace))}")
     return result, "\n".join(lines)
 
@@ -129,12 +131,19 @@ def summarize(flow_run: "FlowRun", site: "Site", found: "Services", seconds: flo
 def compare(
     recipe: "Recipe",
     site: "Site",
-    arms: Annotated[str, typer.Option(metavar="A,B", help="Default: the recipe's, or all built in but iclm.")] = "",
-    seeds: Annotated[int | None, typer.Option(metavar="N", min=1, max=100, help="Default: 3.")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what it would cost, and train nothing.")] = False,
+    arms: Annotated[
+        str,
+        typer.Option(
+            metavar="A,B", help="The methods to compare. Default: the recipe's, or all built-in ones but iclm."
+        ),
+    ] = "",
+    seeds: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=100, help="Seeds per arm. Default: the recipe's.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print a cost estimate, and train nothing.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Train decomposition and its baselines on equal tokens or time, and give a verdict."""
+    """Train decomposition and its baselines on equal tokens or time, and compare them."""
     from ddpipe.jobs.comparison import arm_recipes, design
     from ddpipe.jobs.pipeline import pipeline
     from ddpipe.report.comparison import arm_summaries, comparison_report, load_arms
@@ -146,21 +155,21 @@ def compare(
         with progress() as update, pipeline(site, update) as stages:
             cost = design(recipe, recipes, stages).announce(site)
         if recipe.compare.match == "time":
-            typer.echo("These are equal steps. The pilots will give the faster arms more of them.", err=True)
+            typer.echo("This assumes equal steps. After the pilot runs, faster arms get more steps.", err=True)
         return emit(as_json, cost, table(["Arm", "Steps"], cost["steps"].items()))
-    with flow_services(site) as found, progress() as update:
-        from ddpipe.flows.compare import LABEL
+    with flow_services(site) as running, progress() as update:
+        from ddpipe.flows.compare import COMPARISON_LABEL
         from ddpipe.flows.follow import run_and_follow
         from ddpipe.flows.site import SiteFlags
-        from ddpipe.services.pools import standing
+        from ddpipe.services.pools import generic_deployment
 
-        flags = SiteFlags.of(site, found.mlflow_for_flows).model_dump(mode="json", exclude_none=True)
+        flags = SiteFlags.of(site, running.mlflow_for_flows).model_dump(mode="json", exclude_none=True)
         parameters = {"recipe": recipe.model_dump(mode="json"), "site": flags, "arms": names, "seeds": seeds}
         flow_run = run_and_follow(
-            standing("compare", site.cpu_pool), parameters, f"compare {recipe.name}", found.queue, update
+            generic_deployment("compare", site.cpu_pool), parameters, f"compare {recipe.name}", running.queue, update
         )
 
-    comparison = Comparison.load(Store.of(site), str(flow_run.labels[LABEL]))
+    comparison = Comparison.load(Store.of(site), str(flow_run.labels[COMPARISON_LABEL]))
     results = load_arms(comparison, site)
     report = comparison_report(comparison, results)
     path = report.save(site.workspace / "reports" / f"{recipe.name}-comparison-{comparison.id}.html")

@@ -1,4 +1,4 @@
-"""Results go to stdout; progress and logs go to stderr. Users' text is never read as markup."""
+"""Terminal output. Results go to stdout, progress and logs to stderr. User text is never interpreted as markup."""
 
 import logging
 import sys
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 class _Console(Console):
     def render_str(self, text: str, **options: Any) -> Text:
-        """Every string comes through here, tables' cells too."""
+        """Escape unprintable characters. Rich calls this for every string, including table cells."""
         return super().render_str(printable(text), **options)
 
 
@@ -49,28 +49,28 @@ def fail(message: str, status: int = 2) -> NoReturn:
     raise SystemExit(status)
 
 
-def emit(as_json: bool, result: Mapping[str, Any], *shown: RenderableType) -> None:
-    """Print a command's result, as JSON or for a person."""
+def emit(as_json: bool, result: Mapping[str, Any], *renderables: RenderableType) -> None:
+    """Print a command's result, as JSON or as the given text and tables."""
     if as_json:
         sys.stdout.buffer.write(orjson.dumps(result, default=str, option=orjson.OPT_NON_STR_KEYS) + b"\n")
         sys.stdout.flush()
     else:
-        for item in shown:
+        for item in renderables:
             out.print(item, soft_wrap=isinstance(item, str))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> Table:
-    """Labels in the first column, numbers in the rest."""
-    shown = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, pad_edge=False)
+    """A table with left-aligned labels in its first column and right-aligned values in the rest."""
+    result = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, pad_edge=False)
     for number, name in enumerate(header):
-        shown.add_column(name, justify="right" if number else "left", overflow="fold")
+        result.add_column(name, justify="right" if number else "left", overflow="fold")
     for row in rows:
-        shown.add_row(*(f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row))
-    return shown
+        result.add_row(*(f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row))
+    return result
 
 
 def shown(report: "Report", *titles: str) -> Iterator[RenderableType]:
-    """A report without its figures: all its sections, or those named."""
+    """Render a report for the terminal, without its figures. With `titles`, only those sections."""
     from ddpipe.report.page import cell
 
     yield "\n".join(f"{name + ':':18} {cell(value)}" for name, value in report.facts.items()) + "\n"
@@ -83,7 +83,7 @@ def shown(report: "Report", *titles: str) -> Iterator[RenderableType]:
 
 @contextmanager
 def progress() -> Iterator[Progress]:
-    """A bar for each stage on a terminal; elsewhere a line every ten seconds."""
+    """Show progress: a bar for each stage on a terminal, or else a line every ten seconds."""
     columns = bars.TextColumn("{task.description:12}", markup=False), bars.BarColumn()
     tasks: dict[str, bars.TaskID] = {}
     printed: dict[str, float] = {}

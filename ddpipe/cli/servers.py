@@ -14,31 +14,35 @@ from ddpipe.errors import UserError
 if TYPE_CHECKING:
     from ddpipe.recipe import Recipe, Site
 
-Host = Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen. Beyond loopback needs credentials.")]
-Port = Annotated[int | None, typer.Option(metavar="N", help="Default: the workspace's last, or a free one.")]
+Host = Annotated[
+    str, typer.Option(metavar="ADDRESS", help="The address to listen on. Any but loopback needs credentials.")
+]
+Port = Annotated[
+    int | None, typer.Option(metavar="N", help="Default: the port that this workspace last used, or a free one.")
+]
 
 
 @command(*DASK, *TRAINER, *POOLS)
 def up(
     site: "Site", host: Host = "127.0.0.1", prefect_port: Port = None, mlflow_port: Port = None, as_json: Json = False
 ) -> None:
-    """Prefect, MLflow and both workers in the foreground, until Ctrl-C."""
+    """Run Prefect, MLflow and both workers in the foreground, until Ctrl-C."""
     from ddpipe.services.environment import without_login
     from ddpipe.services.session import services
 
     ports = {"prefect": prefect_port, "mlflow": mlflow_port}
-    with suppress(KeyboardInterrupt), services(site, "up", host, ports) as found:
+    with suppress(KeyboardInterrupt), services(site, "up", host, ports) as running:
         from ddpipe.flows.deployments import register
-        from ddpipe.services.flow_runs import link
+        from ddpipe.services.flow_runs import ui_url
         from ddpipe.services.pools import wait_for_workers
 
         register()
         wait_for_workers()
-        api, mlflow = (without_login(found.urls[server]) for server in ("prefect", "mlflow"))
-        result = {"prefect_api_url": api, "prefect_url": link(), "mlflow_url": mlflow}
+        api, mlflow = (without_login(running.urls[server]) for server in ("prefect", "mlflow"))
+        result = {"prefect_api_url": api, "prefect_url": ui_url(), "mlflow_url": mlflow}
         # Without this query, MLflow's UI opens on its view for chat applications.
         mlflow_ui = f"{mlflow}/#/experiments?workflowType=machine_learning" if mlflow.startswith("http") else mlflow
-        emit(as_json, result, f"Prefect  {link()}\nMLflow   {mlflow_ui}\nCtrl-C stops both servers and both workers.")
+        emit(as_json, result, f"Prefect  {ui_url()}\nMLflow   {mlflow_ui}\nCtrl-C stops both servers and both workers.")
         while True:
             signal.pause()
 
@@ -50,18 +54,18 @@ class Pool(StrEnum):
 
 @command(*DASK, *TRAINER, *POOLS)
 def worker(
-    pool: Annotated[Pool, typer.Argument(metavar="POOL", help="cpu prepares; gpu trains and evaluates.")],
+    pool: Annotated[Pool, typer.Argument(metavar="POOL", help="cpu prepares data; gpu trains and evaluates.")],
     site: "Site",
     queue: Annotated[str | None, typer.Option(hidden=True)] = None,
     register: Annotated[bool, typer.Option(hidden=True)] = True,
     as_json: Json = False,
 ) -> None:
-    """One worker for the servers at PREFECT_API_URL and MLFLOW_TRACKING_URI, until Ctrl-C."""
+    """Run one worker for the servers at PREFECT_API_URL and MLFLOW_TRACKING_URI, until Ctrl-C."""
     import asyncio
     import os
 
     from ddpipe.services.environment import configure, site_variables
-    from ddpipe.services.probe import wait_for
+    from ddpipe.services.health import wait_for_server
 
     configure(site)
     os.environ.update(site_variables(site))
@@ -72,7 +76,7 @@ def worker(
     if register:
         from ddpipe.flows import deployments
 
-        wait_for("prefect", url.rstrip("/"))
+        wait_for_server("prefect", url.rstrip("/"))
         deployments.register()
     name = getattr(site, f"{pool.value}_pool")
     emit(as_json, {"pool": name}, f'Working for the "{name}" pool.')
@@ -93,7 +97,7 @@ def serve(
     descriptor: Annotated[int | None, typer.Option("--socket", hidden=True)] = None,
     as_json: Json = False,
 ) -> None:
-    """One server alone, for a container or a service manager, until Ctrl-C."""
+    """Run one server, for a container or a service manager, until Ctrl-C."""
     import socket
 
     from ddpipe.services import servers
@@ -113,31 +117,40 @@ def serve(
 def deploy(
     recipe: "Recipe",
     site: "Site",
-    cron: Annotated[str | None, typer.Option(metavar="EXPR", help="When to run. Default: only from the UI.")] = None,
-    timezone: Annotated[str, typer.Option(metavar="ZONE", help="Of --cron, such as Europe/Paris.")] = "UTC",
-    name: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the recipe's.")] = None,
+    cron: Annotated[
+        str | None,
+        typer.Option(metavar="EXPR", help="The schedule, as a cron expression. Default: start only from the UI."),
+    ] = None,
+    timezone: Annotated[
+        str, typer.Option(metavar="ZONE", help="The time zone of --cron, such as Europe/Paris.")
+    ] = "UTC",
+    name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The deployment's name. Default: the recipe's.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Schedule the main job."""
+    """Create a Prefect deployment of the main job, with an optional schedule."""
     import os
 
     from ddpipe.services.session import services
 
-    with services(site, "manage") as found:
+    with services(site, "manage") as running:
         from ddpipe.flows import deployments
         from ddpipe.flows.site import SiteFlags
 
         url = os.environ.get("MLFLOW_TRACKING_URI", "")
         flags = SiteFlags.of(site, url if url and "@" not in url else None)
-        made = deployments.deploy(name or recipe.name, recipe, flags, cron, timezone)
-        when = f"next at {made['next']}" if made["next"] else "paused" if cron else "to be started from the UI"
-        hint = " Runs start while `ddpipe up` is running." if found.temporary or found.queue else ""
-        emit(as_json, made, f"Deployed {made['name']}, {when}.{hint}")
+        deployment = deployments.deploy(name or recipe.name, recipe, flags, cron, timezone)
+        when = (
+            f"next at {deployment['next']}" if deployment["next"] else "paused" if cron else "to be started from the UI"
+        )
+        hint = " Runs start while `ddpipe up` is running." if running.temporary or running.queue else ""
+        emit(as_json, deployment, f"Deployed {deployment['name']}, {when}.{hint}")
 
 
 @command()
 def deployments(site: "Site", as_json: Json = False) -> None:
-    """List what `deploy` has scheduled."""
+    """List the deployments that `deploy` has created."""
     from ddpipe.services.session import services
 
     with services(site, "manage"):
@@ -145,13 +158,13 @@ def deployments(site: "Site", as_json: Json = False) -> None:
 
         rows = deployed()
         keys = ["name", "cron", "timezone", "next", "paused"]
-        shown = table(keys, ([str(row[key] or "") for key in keys] for row in rows))
-        emit(as_json, {"deployments": rows}, shown if rows else "Nothing is deployed.")
+        listing = table(keys, ([str(row[key] or "") for key in keys] for row in rows))
+        emit(as_json, {"deployments": rows}, listing if rows else "Nothing is deployed.")
 
 
 @command()
 def undeploy(name: Annotated[str, typer.Argument(metavar="NAME")], site: "Site", as_json: Json = False) -> None:
-    """Remove a deployment and its schedule. Its runs stay."""
+    """Remove a deployment and its schedule. Its runs are kept."""
     from ddpipe.services.session import services
 
     with services(site, "manage"):

@@ -1,4 +1,4 @@
-"""The two work pools: "cpu" prepares, "gpu" trains."""
+"""The two Prefect work pools: "cpu" prepares data, and "gpu" trains and evaluates."""
 
 import os
 import time
@@ -13,28 +13,31 @@ from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from ddpipe.errors import UserError
 
 TEMPORARY = "temporary"
-"""Starts the name of a worker that serves only the command that started it."""
+"""The name prefix of a worker, and of its work queue, that serves only the command that started it."""
 
 Kind = Literal["cpu", "gpu"]
 _DESCRIPTIONS: dict[Kind, str] = {
     "cpu": "Prepares corpora, on Dask.",
-    "gpu": "Trains and evaluates, one run to a worker.",
+    "gpu": "Trains and evaluates, one run per worker.",
 }
 
 
 def pool_name(kind: Kind) -> str:
-    """The site's, once `configure` has run here or in a parent."""
+    """The site's name for the pool. `configure` must have run in this process or in a parent."""
     return os.environ.get(f"DDPIPE_{kind.upper()}_POOL") or kind
 
 
-def standing(flow: str, pool: str) -> str:
-    """A flow's deployment for any recipe or run. Each pool has its own, so teams on one server share none."""
+def generic_deployment(flow: str, pool: str) -> str:
+    """The name of the deployment that runs a flow on any recipe or run.
+
+    A renamed pool gets a deployment of its own, so that teams on one server do not share one.
+    """
     name = "any-run" if flow in ("train", "evaluate") else "any-recipe"
     return f"{flow}/{name}" if pool in _DESCRIPTIONS else f"{flow}/{name} on {pool}"
 
 
 def create_pools() -> None:
-    """Pools that exist, of whatever type, are left as they are."""
+    """Create the missing pools. An existing pool is left unchanged, whatever its type."""
     with get_client(sync_client=True) as client:
         for kind, description in _DESCRIPTIONS.items():
             with suppress(ObjectAlreadyExists):
@@ -43,11 +46,11 @@ def create_pools() -> None:
 
 def create_queue(pool: str, queue: str) -> None:
     with get_client(sync_client=True) as client, suppress(ObjectAlreadyExists):
-        client.create_work_queue(queue, description="For the runs of one terminal.", work_pool_name=pool)
+        client.create_work_queue(queue, description="For flow runs started from one terminal.", work_pool_name=pool)
 
 
-def is_served(kind: Kind) -> bool:
-    """Whether a pool's runs are somebody else's to start."""
+def has_worker(kind: Kind) -> bool:
+    """Whether a permanent worker is online for the pool. A pool of any type but `process` counts as having one."""
     pool = pool_name(kind)
     with get_client(sync_client=True) as client:
         try:
@@ -66,7 +69,7 @@ def is_served(kind: Kind) -> bool:
 
 def wait_for_workers(seconds: float = 120) -> None:
     deadline = time.monotonic() + seconds
-    while not all(map(is_served, _DESCRIPTIONS)):
+    while not all(map(has_worker, _DESCRIPTIONS)):
         if time.monotonic() > deadline:
             raise UserError("the workers did not start; their logs are under services/logs in the workspace")
         time.sleep(0.5)

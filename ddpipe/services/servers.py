@@ -1,4 +1,7 @@
-"""Prefect's and MLflow's servers, behind one guard: whoever can start a flow run can run code on a worker."""
+"""Runs Prefect's or MLflow's server behind `AccessGuard`.
+
+The guard matters because whoever can start a flow run can run code on a worker.
+"""
 
 import asyncio
 import base64
@@ -19,8 +22,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ddpipe.errors import UserError
 from ddpipe.recipe import Site
-from ddpipe.services.environment import configure, credentials, folder, need_credentials
-from ddpipe.services.tether import end_with
+from ddpipe.services.environment import configure, credentials, require_credentials, services_folder
+from ddpipe.services.exit_with_parent import exit_with_parent
 
 
 def is_loopback(host: str) -> bool:
@@ -31,20 +34,20 @@ def is_loopback(host: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Guard:
-    """Refuses requests that another site's page makes through the user's browser."""
+class AccessGuard:
+    """ASGI middleware that refuses cross-origin requests and unknown host names, and can ask for a password."""
 
     app: ASGIApp
     any_host: bool
-    """Answer to any host name. Without credentials that would let a page in by DNS rebinding."""
+    """Accept any Host header. Without credentials, that would expose the server to DNS rebinding."""
     password: str | None = None
-    """`user:password` to ask for, where the server cannot do that itself."""
+    """The `user:password` to require by HTTP Basic authentication, for a server that cannot do so itself."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self.app(scope, receive, send)
         elif not (refusal := self._refusal(Headers(scope=scope), scope["path"])):
-            # The servers' own checks know only loopback origins, and would refuse their own UI elsewhere.
+            # Drop the Origin header: the servers accept only loopback origins, and would refuse their UI elsewhere.
             headers = [header for header in scope["headers"] if header[0] != b"origin"]
             await self.app({**scope, "headers": headers}, receive, send)
         elif scope["type"] == "websocket":
@@ -55,11 +58,11 @@ class Guard:
     def _refusal(self, headers: Headers, path: str) -> Response | None:
         host = headers.get("host", "")
         try:
-            known = self.any_host or is_loopback(urlsplit(f"//{host}").hostname or "")
+            known_host = self.any_host or is_loopback(urlsplit(f"//{host}").hostname or "")
             same_origin = "origin" not in headers or urlsplit(headers["origin"]).netloc == host
         except ValueError:
-            known = same_origin = False
-        if not (known and same_origin):
+            known_host = same_origin = False
+        if not (known_host and same_origin):
             return PlainTextResponse("Requests from other origins are refused.", 403)
         if self.password and path != "/health":
             expected = b"Basic " + base64.b64encode(self.password.encode())
@@ -68,13 +71,16 @@ class Guard:
         return None
 
 
-ATTEMPTS = 20
+MAX_ATTEMPTS = 20
 
 
 @dataclass(frozen=True)
-class RetryBusy:
-    """Prefect on SQLite answers 503 when two writes collide, and leaves it to the client to ask again. Its UI does
-    not, so a button would now and then do nothing; its Python client waits for seconds."""
+class RetryOnBusyDatabase:
+    """ASGI middleware that retries a request which Prefect answered with 503.
+
+    Prefect on SQLite answers 503 when two writes collide, and expects the client to retry. Its UI does not retry, so
+    a button would sometimes do nothing. Its Python client does, but only after several seconds.
+    """
 
     app: ASGIApp
 
@@ -86,26 +92,27 @@ class RetryBusy:
             body = await Request(scope, receive).body()
         except ClientDisconnect:
             return
-        for attempt in range(1, ATTEMPTS + 1):
-            if await self._answered(dict(scope), body, receive, send, last=attempt == ATTEMPTS):
+        for attempt in range(1, MAX_ATTEMPTS + 1):
+            if await self._attempt(dict(scope), body, receive, send, last=attempt == MAX_ATTEMPTS):
                 return
             await asyncio.sleep(random.uniform(0, 0.05 * attempt))
 
-    async def _answered(self, scope: Scope, body: bytes, receive: Receive, send: Send, last: bool) -> bool:
+    async def _attempt(self, scope: Scope, body: bytes, receive: Receive, send: Send, last: bool) -> bool:
+        """Return whether a response was sent. A 503 is held back, except on the last attempt."""
         unread, busy = [{"type": "http.request", "body": body}], False
 
         async def replay() -> Message:
             return unread.pop() if unread else await receive()
 
-        async def pass_on(message: Message) -> None:
+        async def forward(message: Message) -> None:
             nonlocal busy
             busy = busy or (message.get("status") == 503 and not last)
             if not busy:
                 await send(message)
 
         try:
-            await self.app(scope, replay, pass_on)
-        except Exception:  # Starlette answers, and then raises the cause
+            await self.app(scope, replay, forward)
+        except Exception:  # Starlette sends the error response, and then raises the exception
             if not busy:
                 raise
         return not busy
@@ -119,12 +126,12 @@ DATABASE_VARIABLES = (
     "MLFLOW_BACKEND_STORE_URI",
     "MLFLOW_ARTIFACTS_DESTINATION",
 )
-"""They take the place of the workspace's SQLite files and artifact folder."""
+"""These environment variables replace the workspace's SQLite files and artifact folder."""
 
 
 def listen(server: Server, host: str, port: int) -> socket.socket:
     if not is_loopback(host):
-        need_credentials(server, host)
+        require_credentials(server, host)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=2048)
@@ -135,40 +142,40 @@ def listen(server: Server, host: str, port: int) -> socket.socket:
 
 
 def serve(server: Server, site: Site, listener: socket.socket) -> None:
-    """Answer on a listening socket until SIGTERM or Ctrl-C."""
+    """Run a server on a listening socket until SIGTERM or Ctrl-C."""
     import uvicorn
 
     configure(site)
-    home = folder(site) / server
+    home = services_folder(site) / server
     home.mkdir(exist_ok=True)
     if server == "mlflow":
         from ddpipe.tracking.server import run_server
 
         return run_server(home, listener)
     password = credentials(server)
-    app = Guard(_prefect_app(home, password), any_host=bool(password))
+    app = AccessGuard(_prefect_app(home, password), any_host=bool(password))
     config = uvicorn.Config(app, log_level="warning", timeout_keep_alive=60, timeout_graceful_shutdown=2, lifespan="on")
     uvicorn.Server(config).run([listener])
 
 
 def mlflow_app() -> ASGIApp:
-    """The plugin that `mlflow server` loads, in a child of the `serve` process."""
+    """The app that `mlflow server` loads through the `mlflow.app` entry point, in a child of `ddpipe serve`."""
     from ddpipe.tracking.server import create_app
 
-    end_with(os.getppid())
+    exit_with_parent(os.getppid())
     password = credentials("mlflow")
-    return Guard(create_app(), any_host=bool(password), password=password)
+    return AccessGuard(create_app(), any_host=bool(password), password=password)
 
 
 def _prefect_app(home: Path, password: str | None) -> ASGIApp:
     os.environ |= {
         "PREFECT_HOME": str(home),
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),
-        "PREFECT_SERVER_UI_API_URL": "/api",  # whatever name the browser knows this machine by
+        "PREFECT_SERVER_UI_API_URL": "/api",  # relative, so that it works under any host name
         "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
     }
     if password:
         os.environ["PREFECT_SERVER_API_AUTH_STRING"] = password
     from prefect.server.api.server import create_app
 
-    return RetryBusy(create_app(final=True))
+    return RetryOnBusyDatabase(create_app(final=True))

@@ -1,7 +1,7 @@
-"""Notices what no flow can report itself, and makes Prefect and MLflow show the true state.
+"""Detects what a flow cannot report itself, such as its own death, and corrects the states in Prefect and MLflow.
 
-Silence is counted in rounds that reached the server, never by the clock: an automation that
-expects heartbeats would take a server's own downtime for the death of every run.
+The time without a heartbeat is counted in checks that reached the server, not by the clock. A Prefect automation
+that expects heartbeats would mistake the server's own downtime for the death of every run.
 """
 
 import itertools
@@ -26,31 +26,37 @@ from ddpipe.services.pools import pool_name
 
 log = logging.getLogger(__name__)
 
-ROUND_SECONDS = 5
+CHECK_SECONDS = 5
 SILENT_MINUTES = 2
-"""Without a heartbeat, after which a run on another machine counts as dead."""
+"""A flow run on another machine counts as dead after this long without a heartbeat."""
 PENDING_HOURS = 24
-CANCEL_ROUNDS = 4
-"""Left to a worker to end a run whose process it has stopped. It does so by force, and would undo an earlier Retry."""
-TIDY_ROUNDS = 6
-"""While no run starts or ends, what follows from an end is seen to only once in so many rounds."""
+"""A flow run that has been Pending for this long is cancelled."""
+CANCELLING_CHECKS = 4
+"""How long a worker gets to mark a run Cancelled after stopping its process. The worker forces that state, so if the
+watchdog set it first, the worker could undo a Retry made in between."""
+CLEANUP_CHECKS = 6
+"""While no run starts or ends, orphans and ended runs are handled only once in this many checks."""
 
-NOTIFIED = "ddpipe.notified"
-SETTLED = "ddpipe.settled"
+WEBHOOK_SENT_LABEL = "ddpipe.notified"
+MLFLOW_CLOSED_LABEL = "ddpipe.settled"
 
 
 class Watchdog:
-    def __init__(self, patience: int | None = None) -> None:
+    """A thread that checks all of ddpipe's unfinished flow runs every few seconds."""
+
+    def __init__(self, timeout_checks: int | None = None) -> None:
+        """`timeout_checks` is the heartbeat timeout as a number of checks. Default: from `DDPIPE_SILENT_MINUTES`."""
         minutes = float(os.environ.get("DDPIPE_SILENT_MINUTES") or SILENT_MINUTES)
-        self.patience = patience or math.ceil(60 * minutes / ROUND_SECONDS)
-        self._silence: dict[UUID, tuple[object, int]] = {}
-        self._going: set[UUID] = set()
+        self.timeout_checks = timeout_checks or math.ceil(60 * minutes / CHECK_SECONDS)
+        # For each flow run, what the last check saw, and for how many checks that has not changed.
+        self._observations: dict[UUID, tuple[object, int]] = {}
+        self._active_states: set[UUID] = set()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
     def start(self) -> None:
         with get_client(sync_client=True) as client:
-            _attempt(client, self.mark_dead, skip_scheduled)
+            _run_steps(client, self.mark_dead, skip_scheduled)
         self._thread.start()
 
     def stop(self) -> None:
@@ -61,145 +67,146 @@ class Watchdog:
     def _watch(self) -> None:
         with get_client(sync_client=True) as client:
             for number in itertools.count():
-                last, before = self._stopping.wait(ROUND_SECONDS), self._going
-                _attempt(client, self.mark_dead, skip_scheduled)
-                if last or self._going != before or not number % TIDY_ROUNDS:
-                    _attempt(client, cancel_orphans, report_ends)
-                if last:  # one more round after the stop, for the flows that it ended
+                stopping, active_before = self._stopping.wait(CHECK_SECONDS), self._active_states
+                _run_steps(client, self.mark_dead, skip_scheduled)
+                if stopping or self._active_states != active_before or not number % CLEANUP_CHECKS:
+                    _run_steps(client, cancel_orphans, report_ended_runs)
+                if stopping:  # this last check covered the flows that the worker's shutdown ended
                     return
 
     def mark_dead(self, client: SyncPrefectClient) -> None:
-        silence: dict[UUID, tuple[object, int]] = {}
-        going = set()
+        """End the flow runs whose process is gone or has stopped sending heartbeats."""
+        observations: dict[UUID, tuple[object, int]] = {}
+        active_states = set()
         for run in flow_runs.find(client, "PENDING", "RUNNING", "CANCELLING"):
             assert run.state
-            cancelling, lives = run.state.is_cancelling(), flow_runs.lives(run)
-            # A run that is being cancelled has to end, whether or not its worker heard of it.
-            sign = (run.state.id, lives if cancelling else run.labels.get(flow_runs.HEARTBEAT))
-            last, rounds = self._silence.get(run.id, (None, 0))
-            rounds = rounds + 1 if sign == last else 0
-            silence[run.id] = sign, rounds
+            cancelling, alive = run.state.is_cancelling(), flow_runs.process_is_alive(run)
+            # Heartbeats do not count for a Cancelling run: it must end even if its worker missed the request.
+            observed = (run.state.id, alive if cancelling else run.labels.get(flow_runs.HEARTBEAT_LABEL))
+            previous, unchanged = self._observations.get(run.id, (None, 0))
+            unchanged = unchanged + 1 if observed == previous else 0
+            observations[run.id] = observed, unchanged
             if run.state.is_pending():
-                # Its labels are an earlier attempt's. A pod, unlike a process, may rightly wait for hours.
-                dead = rounds >= 3 * self.patience and (run.infrastructure_pid or "0").isdigit()
-                if rounds and not rounds % self.patience and not dead and (cause := _never_starts(client, run, rounds)):
-                    flow_runs.cancel(client, run, cause)
-            elif lives is False:
-                dead = not (cancelling and run.deployment_id) or rounds >= CANCEL_ROUNDS
-            else:  # if it lives, only its heartbeats are held up, as by a rate limit
-                dead = rounds >= self.patience and (cancelling or not lives)
+                # Its labels are from an earlier attempt. A pod, unlike a process, may be pending for hours.
+                dead = unchanged >= 3 * self.timeout_checks and (run.infrastructure_pid or "0").isdigit()
+                due = unchanged and not unchanged % self.timeout_checks
+                if due and not dead and (reason := _why_it_cannot_start(client, run, unchanged)):
+                    flow_runs.cancel(client, run, reason)
+            elif alive is False:
+                dead = not (cancelling and run.deployment_id) or unchanged >= CANCELLING_CHECKS
+            else:  # if the process is alive, its heartbeats are only delayed, for example by a rate limit
+                dead = unchanged >= self.timeout_checks and (cancelling or not alive)
             if dead:
                 state = Cancelled if cancelling else Crashed
-                client.set_flow_run_state(run.id, state(message="Its process is gone, or gives no sign of life."))
+                client.set_flow_run_state(run.id, state(message="Its process is gone, or sends no heartbeats."))
             else:
-                going.add(run.state.id)
-        self._silence, self._going = silence, going
+                active_states.add(run.state.id)
+        self._observations, self._active_states = observations, active_states
 
 
-def _attempt(client: SyncPrefectClient, *duties: Callable[[SyncPrefectClient], None]) -> None:
-    for duty in duties:
+def _run_steps(client: SyncPrefectClient, *steps: Callable[[SyncPrefectClient], None]) -> None:
+    """A step that fails is logged, and does not stop the others."""
+    for step in steps:
         try:
-            duty(client)
+            step(client)
         except Exception as error:
-            log.warning("The watchdog's %s failed: %s", duty.__name__, redact(repr(error)))
+            log.warning("The watchdog's %s failed: %s", step.__name__, redact(repr(error)))
 
 
-def _never_starts(client: SyncPrefectClient, run: FlowRun, rounds: int) -> str | None:
-    """prefect-kubernetes only logs why a pod is pending, and would wait for ever. Cancelling deletes its job."""
+def _why_it_cannot_start(client: SyncPrefectClient, run: FlowRun, pending_checks: int) -> str | None:
+    """The reason to cancel a Pending run, if there is one. Cancelling also deletes its Kubernetes job.
+
+    prefect-kubernetes only logs why a pod is pending, and would wait forever.
+    """
     lines = client.read_logs(
         LogFilter.model_validate({"flow_run_id": {"any_": [run.id]}}), 1, sort=LogSort.TIMESTAMP_DESC
     )
     if lines and "Image pull failed" in lines[0].message:
         return lines[0].message
     hours = float(os.environ.get("DDPIPE_PENDING_HOURS") or PENDING_HOURS)
-    return (
-        f"It did not start in {hours:g} hours (DDPIPE_PENDING_HOURS)."
-        if rounds * ROUND_SECONDS > 3600 * hours and _is_ours(run)
-        else None
-    )
+    if pending_checks * CHECK_SECONDS > 3600 * hours and _in_our_pools(run):
+        return f"It did not start in {hours:g} hours (DDPIPE_PENDING_HOURS)."
+    return None
 
 
 def skip_scheduled(client: SyncPrefectClient) -> None:
-    """Of a schedule's runs that are due, keep the newest, or none while an earlier one is going."""
+    """Skip all but the newest of a schedule's due runs. Skip that one too while an earlier run is still going."""
     now = datetime.now(UTC)
-    soon = {"before_": now + timedelta(seconds=2 * ROUND_SECONDS)}  # or the worker would be there first
+    soon = {"before_": now + timedelta(seconds=2 * CHECK_SECONDS)}  # look ahead, or the worker would start them first
     runs = [run for run in flow_runs.find(client, "SCHEDULED", expected_start_time=soon) if run.auto_scheduled]
     busy = {run.deployment_id for run in flow_runs.find(client, "PENDING", "RUNNING", "PAUSED")} if runs else set()
-    has_later: set[UUID | None] = set()
+    has_later_run: set[UUID | None] = set()
     for run in sorted(runs, key=lambda run: run.expected_start_time or now, reverse=True):
-        if run.deployment_id in has_later:
+        if run.deployment_id in has_later_run:
             client.set_flow_run_state(run.id, Cancelled(name="Skipped", message="A later run is due too."))
         elif run.deployment_id in busy:
-            client.set_flow_run_state(run.id, flow_runs.skipped())
+            client.set_flow_run_state(run.id, flow_runs.skipped_state())
         if (run.expected_start_time or now) <= now:
-            has_later.add(run.deployment_id)
+            has_later_run.add(run.deployment_id)
 
 
 def cancel_orphans(client: SyncPrefectClient) -> None:
+    """Cancel the child flow runs whose parent has ended, except those that a user has retried since."""
     states = "SCHEDULED", "PENDING", "RUNNING", "PAUSED"
     for run in flow_runs.find(client, *states, parent_task_run_id={"is_null_": False}):
         parent = flow_runs.parent_of(client, run)
-        # A run that was retried by hand, after its parent's end, is the user's wish.
-        if parent and flow_runs.ended(parent) and not _has_ended_before(client, run):
+        if parent and flow_runs.has_ended(parent) and not _was_retried(client, run):
             flow_runs.cancel(client, run, f"Its parent ended as {parent.state_name}.")
 
 
-def _has_ended_before(client: SyncPrefectClient, run: FlowRun) -> bool:
+def _was_retried(client: SyncPrefectClient, run: FlowRun) -> bool:
     return any(state.is_final() for state in client.read_flow_run_states(run.id))
 
 
-def _recently() -> dict[str, datetime]:
-    return {"after_": datetime.now(UTC) - timedelta(days=3)}
-
-
-def _is_ours(run: FlowRun) -> bool:
+def _in_our_pools(run: FlowRun) -> bool:
     """Another team's pools have their own watchdog, with its own settings."""
     return run.work_pool_name in (pool_name("cpu"), pool_name("gpu"), None)
 
 
-def report_ends(client: SyncPrefectClient) -> None:
-    """Tell the webhook and MLflow of runs that ended badly, once for each such end."""
-    recent = _recently()
-    runs = flow_runs.find(client, "FAILED", "CRASHED", end_time=recent)
-    for run in runs:
-        # A child's failure is its parent's to retry or report.
-        if _is_ours(run) and not run.parent_task_run_id and os.environ.get("DDPIPE_WEBHOOK_URL"):
-            _once(client, run, NOTIFIED, _notify)
-    cancelled = {"name": {"any_": ["Cancelled"]}}
-    for run in runs + flow_runs.find(client, end_time=recent, state=cancelled) + flow_runs.find(client, "PAUSED"):
-        if "run" in run.parameters and (_is_ours(run) or _mlflow_given(run)):
-            _once(client, run, SETTLED, _settle)
+def report_ended_runs(client: SyncPrefectClient) -> None:
+    """Post failures to the webhook, and close the MLflow runs of flow runs that stopped early."""
+    recent = {"after_": datetime.now(UTC) - timedelta(days=3)}
+    failed = flow_runs.find(client, "FAILED", "CRASHED", end_time=recent)
+    for run in failed:
+        # When a child fails, its parent retries it or fails too.
+        if _in_our_pools(run) and not run.parent_task_run_id and os.environ.get("DDPIPE_WEBHOOK_URL"):
+            _once_per_state(client, run, WEBHOOK_SENT_LABEL, _post_to_webhook)
+    cancelled = flow_runs.find(client, end_time=recent, state={"name": {"any_": ["Cancelled"]}})
+    for run in failed + cancelled + flow_runs.find(client, "PAUSED"):
+        if "run" in run.parameters and (_in_our_pools(run) or _mlflow_url_parameter(run)):
+            _once_per_state(client, run, MLFLOW_CLOSED_LABEL, _close_mlflow_run)
 
 
-def _once(client: SyncPrefectClient, run: FlowRun, label: str, action: Callable[[FlowRun], None]) -> None:
+def _once_per_state(client: SyncPrefectClient, run: FlowRun, label: str, action: Callable[[FlowRun], None]) -> None:
+    """The label records the state for which the action last succeeded."""
     if run.labels.get(label) != str(run.state_id):
         try:
             action(run)
-        except Exception as error:  # tried again within TIDY_ROUNDS
+        except Exception as error:  # it is tried again within CLEANUP_CHECKS
             log.warning("Cannot report the end of %s: %s", run.name, redact(repr(error)))
         else:
             client.update_flow_run_labels(run.id, {label: str(run.state_id)})
 
 
-def _notify(run: FlowRun) -> None:
+def _post_to_webhook(run: FlowRun) -> None:
     assert run.state
-    facts = {"name": run.name, "state": run.state.name, "message": redact(run.state.message or "")}
-    facts |= {"id": str(run.id), "url": flow_runs.link(run.id)}
-    text = "ddpipe: {name} ended as {state}: {message} {url}".format_map(facts)
-    response = httpx.post(os.environ["DDPIPE_WEBHOOK_URL"], json={"text": text, **facts}, timeout=5)
+    fields = {"name": run.name, "state": run.state.name, "message": redact(run.state.message or "")}
+    fields |= {"id": str(run.id), "url": flow_runs.ui_url(run.id)}
+    text = "ddpipe: {name} ended as {state}: {message} {url}".format_map(fields)
+    response = httpx.post(os.environ["DDPIPE_WEBHOOK_URL"], json={"text": text, **fields}, timeout=5)
     if response.is_server_error:
         raise RuntimeError(f"the webhook answered with status {response.status_code}")
-    if not response.is_success:  # asking again would get the same answer
+    if not response.is_success:  # a retry would get the same answer
         log.warning("The webhook refused the message with status %s.", response.status_code)
 
 
-def _mlflow_given(run: FlowRun) -> str | None:
+def _mlflow_url_parameter(run: FlowRun) -> str | None:
     return (run.parameters.get("site") or {}).get("mlflow_url")
 
 
-def _settle(run: FlowRun) -> None:
+def _close_mlflow_run(run: FlowRun) -> None:
     from ddpipe.tracking.runs import close_abandoned
 
     assert run.state
-    if url := _mlflow_given(run) or os.environ.get("MLFLOW_TRACKING_URI"):
+    if url := _mlflow_url_parameter(run) or os.environ.get("MLFLOW_TRACKING_URI"):
         close_abandoned(url, str(run.id), "KILLED" if run.state.is_cancelled() or run.state.is_paused() else "FAILED")

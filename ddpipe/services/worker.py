@@ -1,6 +1,6 @@
-"""Prefect's process worker, in a loop that outlives a server's absence and stops its flows in order.
+"""Runs Prefect's process worker in a polling loop that survives server outages and stops its flows gracefully.
 
-`prefect worker start` gives up on a server after some failed polls, and takes its flows with it.
+`prefect worker start` exits after a few failed polls, and its running flows die with it.
 """
 
 import asyncio
@@ -27,26 +27,26 @@ from prefect.settings import get_current_settings
 from prefect.workers.process import ProcessJobConfiguration, ProcessWorker
 
 from ddpipe.services.environment import redact
+from ddpipe.services.exit_with_parent import WORKER_PID_VARIABLE
 from ddpipe.services.flow_runs import TAG
 from ddpipe.services.pools import TEMPORARY, Kind, create_pools, create_queue, pool_name
-from ddpipe.services.supervisor import stop_trees
-from ddpipe.services.tether import WORKER_VARIABLE
+from ddpipe.services.supervisor import stop_process_trees
 from ddpipe.services.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
-LIMITS = {"cpu": 16, "gpu": 1}
-"""Flow runs at a time. A prepare flow keeps its place while it waits for its training."""
+CONCURRENCY = {"cpu": 16, "gpu": 1}
+"""Concurrent flow runs per worker. A `prepare` flow holds its slot while it waits for its `train` flow."""
 
 POLL_SECONDS = 2
 HEARTBEAT_SECONDS = 15
-FLOW_GRACE = 30
-REPLAYED = timedelta(minutes=1)
-"""Prefect replays events up to this age when it starts a process, so a Cancel would also stop a prompt Retry."""
+FLOW_GRACE_SECONDS = 30
+EVENT_REPLAY_WINDOW = timedelta(minutes=1)
+"""Prefect replays events up to this age when it starts a flow, so a Cancel would also stop an immediate Retry."""
 
 
-class Job(ProcessJobConfiguration):
-    """Unless it is given a command, Prefect loads itself twice for a flow run: first to fetch the flow's code."""
+class JobConfiguration(ProcessJobConfiguration):
+    """Starts ddpipe's installed flows directly. By default Prefect starts an extra process that fetches their code."""
 
     def prepare_for_flow_run(
         self, flow_run: FlowRun, deployment: DeploymentResponse | None = None, *args: Any, **kwargs: Any
@@ -70,13 +70,15 @@ class FilteringClient(PrefectClient):
 
     async def _just_cancelled(self, run: FlowRun) -> bool:
         states = await self.read_flow_run_states(run.id) if run.infrastructure_pid else []
-        return any(state.is_cancelling() and datetime.now(UTC) - state.timestamp <= REPLAYED for state in states)
+        return any(
+            state.is_cancelling() and datetime.now(UTC) - state.timestamp <= EVENT_REPLAY_WINDOW for state in states
+        )
 
 
 class Worker(ProcessWorker):
     """Prefect's process worker, with ddpipe's job command and a `FilteringClient`."""
 
-    job_configuration = Job
+    job_configuration = JobConfiguration
 
     @classmethod
     def __dispatch_key__(cls) -> str:
@@ -97,14 +99,14 @@ async def work(kind: Kind, queue: str | None = None) -> None:
     await asyncio.to_thread(create_pools)
     if queue:
         await asyncio.to_thread(create_queue, pool, queue)
-    os.environ[WORKER_VARIABLE] = str(os.getpid())
+    os.environ[WORKER_PID_VARIABLE] = str(os.getpid())
     name = f"{TEMPORARY if queue else 'ddpipe'}-{pool}-{socket.gethostname()}-{os.getpid()}"
     worker = Worker(
         pool,
         [queue] if queue else None,
         name,
         prefetch_seconds=0,
-        limit=LIMITS[kind],
+        limit=CONCURRENCY[kind],
         heartbeat_interval_seconds=HEARTBEAT_SECONDS,
     )
     watchdog = Watchdog() if kind == "cpu" else None
@@ -113,33 +115,33 @@ async def work(kind: Kind, queue: str | None = None) -> None:
         await stopping.wait()
         polling.cancel()
         flows = [child.pid for child in psutil.Process().children()]
-        await asyncio.to_thread(stop_trees, flows, FLOW_GRACE)
+        await asyncio.to_thread(stop_process_trees, flows, FLOW_GRACE_SECONDS)
         if watchdog:
             await asyncio.to_thread(watchdog.stop)
         with suppress(Exception):  # deregister, or the worker would look online until it misses a heartbeat
             route: ServerRoutes = "/work_pools/{work_pool_name}/workers/{name}"
-            place = {"work_pool_name": pool, "name": name}
-            await asyncio.wait_for(worker.client.request("DELETE", route, path_params=place), 3)
+            params = {"work_pool_name": pool, "name": name}
+            await asyncio.wait_for(worker.client.request("DELETE", route, path_params=params), 3)
 
 
 async def any_due(client: PrefectClient, pool: str) -> bool:
-    """One read, where a poll makes the server write to the pool's queues and deployments."""
+    """Whether a run of this pool is due. This only reads, while a poll writes to the pool's queues and deployments."""
     due = {"state": {"type": {"any_": ["SCHEDULED"]}}, "next_scheduled_start_time": {"before_": datetime.now(UTC)}}
     runs, pools = FlowRunFilter.model_validate(due), WorkPoolFilter.model_validate({"name": {"any_": [pool]}})
     return bool(await client.read_flow_runs(flow_run_filter=runs, work_pool_filter=pools, limit=1))
 
 
 async def _poll(worker: ProcessWorker, watchdog: Watchdog | None) -> None:
-    if watchdog:  # before the first poll, or every run that was missed while we were down would start
+    if watchdog:  # before the first poll, or every run missed during downtime would start
         await asyncio.to_thread(watchdog.start)
     synced = -math.inf
     while True:
         try:
-            if beat := time.monotonic() - synced > HEARTBEAT_SECONDS:
+            if heartbeat_due := time.monotonic() - synced > HEARTBEAT_SECONDS:
                 await worker.sync_with_backend()
                 synced = time.monotonic()
-            # A queue that is never polled shows as not ready.
-            if beat or await any_due(worker.client, worker.work_pool.name):
+            # Poll at each heartbeat anyway, because Prefect shows a queue that is never polled as not ready.
+            if heartbeat_due or await any_due(worker.client, worker.work_pool.name):
                 await worker.get_and_submit_flow_runs()
         except Exception as error:
             log.warning("Cannot poll Prefect: %s", redact(repr(error)))

@@ -1,4 +1,4 @@
-"""The metrics that MLflow gets, under their names there. Its UI makes a section of each part before a slash."""
+"""Converts ddpipe's records to MLflow metrics. MLflow's UI groups charts by the part of a name before the slash."""
 
 import itertools
 import math
@@ -14,7 +14,7 @@ import psutil
 
 Record = Mapping[str, Any]
 
-_STEP = {
+_STEP_METRICS = {
     "loss": "train/loss",
     "length": "train/length",
     "lr": "train/lr",
@@ -27,61 +27,61 @@ _STEP = {
 
 
 def of_step(record: Record, digits: int = 0) -> dict[str, float]:
-    """Lengths in names have so many digits, since the UI sorts its charts as text."""
-    values = {name: record.get(key) for key, name in _STEP.items()}
-    # The raw loss jumps with the length; within one bucket it shows what was learnt.
-    return _numbers(values | {f"loss_by_bucket/{record['length']:0{digits}}": record["loss"]})
+    """A training step's metrics. Lengths in names are zero-padded to `digits`, because the UI sorts charts as text."""
+    values = {name: record.get(key) for key, name in _STEP_METRICS.items()}
+    # The raw loss jumps with the sequence length. The loss within one bucket shows the real progress.
+    return _finite(values | {f"loss_by_bucket/{record['length']:0{digits}}": record["loss"]})
 
 
 def of_held_out(record: Record, digits: int = 0) -> dict[str, float]:
     values = {f"held_out/{key}": record.get(key) for key in ("loss", "bits_per_byte")}
     for source, scores in record.get("by_source", {}).items():
-        values[f"held_out_by_source/{plain(source)}"] = scores["loss"]
+        values[f"held_out_by_source/{sanitize(source)}"] = scores["loss"]
     for name, scores in record.get("validation", {}).items():
-        values[f"validation/{plain(name)}"] = scores["loss"]
-        values[f"validation_bits_per_byte/{plain(name)}"] = scores["bits_per_byte"]
+        values[f"validation/{sanitize(name)}"] = scores["loss"]
+        values[f"validation_bits_per_byte/{sanitize(name)}"] = scores["bits_per_byte"]
     for span in record.get("by_position", []):
         values[f"held_out_by_position/{span['start']:0{digits}}-{span['end']:0{digits}}"] = span["loss"]
-    return _numbers(values)
+    return _finite(values)
 
 
 def of_scores(scores: Record) -> dict[str, float]:
     values = {}
     for group, key in (("scores", "tasks"), ("score_means", "means")):
         for name, result in scores.get(key, {}).items():
-            values[f"{group}/{plain(name)}"] = result["score"]
-            values[f"score_errors/{plain(name)}"] = result.get("stderr")
+            values[f"{group}/{sanitize(name)}"] = result["score"]
+            values[f"score_errors/{sanitize(name)}"] = result.get("stderr")
     values["scores/ruler_log_probability"] = scores.get("tasks", {}).get("ruler", {}).get("log_probability")
-    return _numbers(values)
+    return _finite(values)
 
 
 def by_length(models: Mapping[str, Record]) -> dict[int, dict[str, float]]:
-    """Each model's measures of long context, to be logged with the length as their step."""
-    found: dict[int, dict[str, float]] = {}
+    """Each model's long-context metrics by length, to be logged with the length as MLflow's step."""
+    values: dict[int, dict[str, float]] = {}
     for (model, scores), task in itertools.product(models.items(), ("context_gain", "copy")):
-        for length, own in scores.get(task, {}).get("by_length", {}).items():
-            found.setdefault(int(length), {})[f"{task}_by_length/{model}"] = own["loss"]
-    return found
+        for length, result in scores.get(task, {}).get("by_length", {}).items():
+            values.setdefault(int(length), {})[f"{task}_by_length/{model}"] = result["loss"]
+    return values
 
 
-def plain(name: str) -> str:
-    """A user's name for something, in the characters that MLflow takes."""
+def sanitize(name: str) -> str:
+    """Reduce a user's task or source name to the characters that MLflow allows in a metric name."""
     return re.sub(r"[^\w -]", "_", name)[:100]
 
 
-def _numbers(values: Record) -> dict[str, float]:
+def _finite(values: Record) -> dict[str, float]:
     return {name: float(value) for name, value in values.items() if value is not None and math.isfinite(value)}
 
 
-_GPU = {
+_GPU_METRICS = {
     "utilization.gpu": "utilization_percentage",
     "memory.used": "memory_usage_megabytes",
     "power.draw": "power_usage_watts",
 }
 
 
-def of_machine(folder: Path) -> dict[str, float]:
-    """For the "System metrics" tab. MLflow's own monitor ends for good at the first call that fails."""
+def of_system(folder: Path) -> dict[str, float]:
+    """The values for the "System metrics" tab. MLflow's own monitor stops permanently after one failed call."""
     memory = psutil.virtual_memory()
     values = {
         "cpu_utilization_percentage": psutil.cpu_percent(),
@@ -94,13 +94,13 @@ def of_machine(folder: Path) -> dict[str, float]:
 
 
 def _gpus() -> dict[str, float]:
-    """From nvidia-smi, which comes with the driver; MLflow's own monitor needs another package."""
-    command = ["nvidia-smi", f"--query-gpu={','.join(_GPU)}", "--format=csv,noheader,nounits"]
+    """GPU metrics from nvidia-smi, which comes with the driver. MLflow's own monitor needs an extra package."""
+    command = ["nvidia-smi", f"--query-gpu={','.join(_GPU_METRICS)}", "--format=csv,noheader,nounits"]
     values = {}
     with suppress(OSError, subprocess.SubprocessError):
         output = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout
         for number, line in enumerate(output.splitlines()):
-            for name, value in zip(_GPU.values(), line.split(","), strict=False):
+            for name, value in zip(_GPU_METRICS.values(), line.split(","), strict=False):
                 with suppress(ValueError):  # "[N/A]"
                     values[f"gpu_{number}_{name}"] = float(value)
     return values

@@ -2,10 +2,10 @@
 #   docker build -f infra/docker/cpu.Dockerfile -t ddpipe:cpu .
 FROM python:3.11-slim-bookworm
 
-# The address of PyTorch's index of CPU builds leaves several GB of CUDA libraries out.
+# Set this to PyTorch's index of CPU builds to leave out several GB of CUDA libraries.
 ARG TORCH_INDEX=""
 ENV PIP_NO_CACHE_DIR=1
-# Only while building: they would hold a later `pip install transformers` down to an ancient release.
+# The constraints apply only to the build. They would force a later `pip install transformers` to a very old release.
 ARG PIP_CONSTRAINT=/opt/ddpipe/infra/constraints.txt
 WORKDIR /opt/ddpipe
 COPY infra/constraints.txt infra/

@@ -10,7 +10,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
-# Only while building: they would hold a later `pip install transformers` down to an ancient release.
+# The constraints apply only to the build. They would force a later `pip install transformers` to a very old release.
 ARG PIP_CONSTRAINT=/opt/ddpipe/infra/constraints.txt
 WORKDIR /opt/ddpipe
 COPY infra/constraints.txt infra/

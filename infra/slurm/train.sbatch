@@ -17,11 +17,11 @@ set -euo pipefail
 nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 export MASTER_ADDR=${nodes%%$'\n'*}
 export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
-# From 22.05 to 23.02, srun does not take this from sbatch.
+# In Slurm 22.05 to 23.02, srun does not inherit this from sbatch.
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
-# Gloo would take the address of the host's name, which may be loopback. Default: the interface that leads outward.
+# Gloo would use the address that the host name resolves to, which may be loopback. Default: the default route's.
 export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-$(awk '$2 == "00000000" {print $1; exit}' /proc/net/route)}
-: "${GLOO_SOCKET_IFNAME:?set it to the interface that joins the nodes, such as ib0}"
+: "${GLOO_SOCKET_IFNAME:?set it to the interface that connects the nodes, such as ib0}"
 
-# A task for each GPU. Ten minutes before the time limit they get SIGTERM, save one step and exit.
+# One task per GPU. Ten minutes before the time limit they get SIGTERM, save a checkpoint and exit.
 srun --kill-on-bad-exit=1 ddpipe train "$@"

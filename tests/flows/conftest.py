@@ -27,7 +27,7 @@ def webhook():
 
 @pytest.fixture(scope="package")
 def up(tmp_path_factory, webhook):
-    """One `ddpipe up` for all the tests here that leave it standing."""
+    """One `ddpipe up` for all the tests here that leave it running."""
     workspace = tmp_path_factory.mktemp("up") / "workspace"
     arguments = "up", "--json", "--workspace", workspace, "--workers", 1
     with Background(*arguments, env={"DDPIPE_WEBHOOK_URL": webhook.url}) as command:
@@ -37,9 +37,9 @@ def up(tmp_path_factory, webhook):
 
         def python(script, *arguments):
             env = {"PREFECT_API_URL": f"{servers.prefect_url}/api", "PREFECT_HOME": str(workspace / "services/prefect")}
-            with Background("-c", script, *arguments, env=env, program=[sys.executable]) as own:
-                assert own.wait() == 0
-                return own.out.read_text().split()
+            with Background("-c", script, *arguments, env=env, program=[sys.executable]) as script_command:
+                assert script_command.wait() == 0
+                return script_command.out.read_text().split()
 
         servers.python = python
         yield servers

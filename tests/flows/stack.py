@@ -1,4 +1,4 @@
-"""Real ddpipe commands in the background, and their servers as any HTTP client sees them."""
+"""Runs real ddpipe commands in the background, and queries their servers over plain HTTP."""
 
 import json
 import os
@@ -13,13 +13,13 @@ import httpx
 import psutil
 import yaml
 
-from ddpipe.services.supervisor import alive
+from ddpipe.services.supervisor import is_alive
 from tests.helpers import wait_for, write
 
-# One client, as each new one loads every certificate. No idle connections, as tests kill the servers.
+# One client, because each new one loads every certificate. It keeps no idle connections, because tests kill servers.
 HTTP = httpx.Client(timeout=120, limits=httpx.Limits(max_keepalive_connections=0))
 
-MARK = "BACKGROUND_COMMAND"
+MARKER_VARIABLE = "BACKGROUND_COMMAND"
 """A variable that all of a command's processes inherit."""
 
 
@@ -48,7 +48,7 @@ def write_recipe(folder, name, corpus, steps=12, **sections):
 
 
 class Background:
-    """A command, and every process that it has had under it."""
+    """A background command and all the processes that it starts."""
 
     def __init__(self, *arguments, env=None, program=(sys.executable, "-m", "ddpipe")):
         self._folder = tempfile.TemporaryDirectory()
@@ -58,7 +58,7 @@ class Background:
                 [*program, *map(str, arguments)],
                 stdout=out,
                 stderr=err,
-                env=os.environ | (env or {}) | {MARK: self._folder.name},
+                env=os.environ | (env or {}) | {MARKER_VARIABLE: self._folder.name},
                 start_new_session=True,
             )
 
@@ -76,11 +76,15 @@ class Background:
         self._folder.cleanup()
 
     def living(self, *words):
-        """Those of its processes, even orphaned ones, that have all these words as arguments."""
+        """Its live processes, including orphans, that have all these words among their arguments."""
         found, mark = [], self._folder.name
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.environ().get(MARK) == mark and alive(process) and set(words) <= set(process.cmdline()):
+                if (
+                    process.environ().get(MARKER_VARIABLE) == mark
+                    and is_alive(process)
+                    and set(words) <= set(process.cmdline())
+                ):
                     found.append(process)
         return found
 
@@ -100,7 +104,7 @@ class Background:
         return json.loads(self.out.read_text())
 
     def press_ctrl_c(self):
-        """It goes to the whole process group."""
+        """A terminal sends Ctrl-C to the whole process group."""
         os.killpg(self.process.pid, signal.SIGINT)
 
     def interrupt(self):
@@ -135,7 +139,7 @@ class Servers:
         return self.prefect("artifacts/filter", artifacts={"flow_run_id": {"any_": [flow_run["id"]]}})
 
     def tracked(self, name, trials=False):
-        """The runs in a recipe's experiment, oldest first. Those that try the server are there for a moment."""
+        """The runs in a recipe's experiment, oldest first. `trials` includes the preflight check's temporary runs."""
         experiments = self.mlflow("experiments/search", max_results=100)["experiments"]
         wanted = {"experiment_ids": [item["experiment_id"] for item in experiments if item["name"] == name]}
         response = HTTP.post(f"{self.mlflow_url}/api/2.0/mlflow/runs/search", json=wanted, auth=self.auth)

@@ -1,4 +1,4 @@
-"""Servers with passwords, a Dask cluster and workers that share only an S3 store, each a process apart."""
+"""Servers with passwords, a Dask cluster and workers that share only an S3 store, each in a separate process."""
 
 import json
 import sys

@@ -43,7 +43,7 @@ def test_a_run_is_started_from_the_form_and_browsed_in_both_uis(up, page, tmp_pa
     see("Names the runs, and their experiment in MLflow.", "The parts of the corpus.", screenshot="form")
     page.locator("textarea").first.fill("browsed")
     page.get_by_label("Run Name").fill("browsed-by-me")
-    [share] = [own for own in page.get_by_label("256 (Optional)").all() if own.input_value() == "2"]
+    [share] = [field for field in page.get_by_label("256 (Optional)").all() if field.input_value() == "2"]
     share.fill("3")
     page.screenshot(path=tmp_path / "mixture.png")
     page.get_by_role("button", name="Submit").click()

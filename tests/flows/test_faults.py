@@ -1,4 +1,4 @@
-"""Things that go wrong over a weekend, done for real to one `ddpipe up`."""
+"""Cancellations, crashes and outages, caused for real in one `ddpipe up`."""
 
 import os
 import re
@@ -209,16 +209,16 @@ def test_a_run_that_falls_silent_is_marked_crashed(up):
         up.prefect("flow_runs/", flow_id=flow, name="silent", tags=tags, state={"type": "RUNNING"})["id"]
         for tags in (["ddpipe"], [])
     )
-    rounds = (
+    script = (
         "import sys; from prefect import get_client; from ddpipe.services.watchdog import Watchdog\n"
-        "dog = Watchdog(patience=3)\n"
+        "watchdog = Watchdog(timeout_checks=3)\n"
         "with get_client(sync_client=True) as client:\n"
         "    for beat in range(9):\n"
         "        if beat < 6: client.update_flow_run_labels(sys.argv[1], {'ddpipe.heartbeat': beat})\n"
-        "        dog.mark_dead(client)\n"
+        "        watchdog.mark_dead(client)\n"
         "        print(client.read_flow_run(sys.argv[1]).state_name)\n"
     )
-    assert up.python(rounds, silent) == ["Running"] * 8 + ["Crashed"]
+    assert up.python(script, silent) == ["Running"] * 8 + ["Crashed"]
     assert up.prefect(f"flow_runs/{foreign}", "GET")["state_name"] == "Running"
 
 
@@ -230,21 +230,21 @@ def test_a_worker_sees_between_polls_whether_a_run_of_its_pool_is_due(up):
         deployment = up.prefect("deployments/", name=pool, flow_id=flow, work_pool_name=pool)["id"]
         state = {"type": kind, "state_details": {"scheduled_time": when.isoformat()}}
         up.prefect(f"deployments/{deployment}/create_flow_run", state=state)
-    looking = (
+    script = (
         "import asyncio, sys; from prefect import get_client; from ddpipe.services.worker import any_due\n"
         "for pool in sys.argv[1:]: print(asyncio.run(any_due(get_client(), pool)))\n"
     )
-    assert up.python(looking, *pools) == ["True", "False", "False"]
+    assert up.python(script, *pools) == ["True", "False", "False"]
 
 
-def test_the_terminal_and_a_flow_outlast_a_long_absence_of_prefect(up):
-    """Nothing listens at their address until the terminal has twice run out of patience."""
+def test_the_terminal_and_a_flow_outlast_a_long_outage_of_prefect(up):
+    """Nothing listens at their address until the terminal has warned twice."""
     flow = up.prefect("flows/", name="absent")["id"]
     done = up.prefect("flow_runs/", flow_id=flow, state={"type": "COMPLETED"})["id"]
     waiting = (
         "import sys, threading; from prefect import get_client; from ddpipe.flows import follow, supervision\n"
-        "follow.OUTAGE_SECONDS, client = 0.5, get_client(sync_client=True)\n"
-        "flow = threading.Thread(target=lambda: print(supervision.patiently(client.hello).status_code))\n"
+        "follow.OUTAGE_WARNING_SECONDS, client = 0.5, get_client(sync_client=True)\n"
+        "flow = threading.Thread(target=lambda: print(supervision.retry_prefect(client.hello).status_code))\n"
         "flow.start(); print(follow.follow(client, sys.argv[1], print).state_name); flow.join()\n"
     )
 

@@ -145,7 +145,7 @@ def test_a_branch_is_linked_to_its_parent_and_scored_beside_it(up, tmp_path, cor
     assert before["held_out"]["loss"] == pytest.approx(trunk["held_out_loss"])
     assert "Short-context loss changed by -0." in tags["context"]
     assert up.history(twig["mlflow_run_id"], "copy_by_length/before") == [
-        (int(length), pytest.approx(own["loss"])) for length, own in before["copy"]["by_length"].items()
+        (int(length), pytest.approx(result["loss"])) for length, result in before["copy"]["by_length"].items()
     ]
     assert "<h2>Context</h2>" in Path(twig["run_dir"], "report.html").read_text()
     assert list(ddpipe_json("dashboard", "twig", "--workspace", up.workspace)["runs"]) == [trunk["run"], twig["run"]]

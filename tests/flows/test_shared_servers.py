@@ -7,7 +7,7 @@ import pytest
 from mlflow import MlflowClient
 
 from ddpipe.errors import UserError
-from ddpipe.tracking.trial import try_server
+from ddpipe.tracking.preflight import check_server
 from tests.flows.stack import Background, logged_steps, promptly, write_recipe
 from tests.proxy import page, proxy
 
@@ -28,18 +28,18 @@ def test_what_mlflow_would_refuse_is_found_beforehand(request_part, status, mess
         proxy(up.mlflow_url, lambda request: request_part in request and page(status)) as front,
         pytest.raises(UserError, match=message),
     ):
-        try_server(front.url, "tried", export=True)
+        check_server(front.url, "tried", export=True)
     assert up.tracked("tried", trials=True) == []
 
 
-def test_an_absent_mlflow_stops_nothing_and_artifacts_on_s3_need_the_extra(up, s3, monkeypatch):
+def test_an_mlflow_outage_stops_nothing_and_artifacts_on_s3_need_the_extra(up, s3, monkeypatch):
     with proxy(up.mlflow_url, lambda request: page(503)) as front:
-        assert "503" in try_server(front.url, "on-s3", export=True)
+        assert "503" in check_server(front.url, "on-s3", export=True)
     MlflowClient(up.mlflow_url).create_experiment("on-s3", s3)
     with monkeypatch.context() as patch, pytest.raises(UserError, match=r"at s3://bucket.*the extra `s3`"):
         patch.setitem(sys.modules, "boto3", None)
-        try_server(up.mlflow_url, "on-s3", export=True)
-    assert try_server(up.mlflow_url, "on-s3", export=True) is None
+        check_server(up.mlflow_url, "on-s3", export=True)
+    assert check_server(up.mlflow_url, "on-s3", export=True) is None
 
 
 def test_a_training_in_its_own_pools_outlasts_a_proxys_faults_and_uploads_with_its_gpus_free(
@@ -87,12 +87,12 @@ def test_another_teams_run_is_left_alone_and_a_pod_with_no_image_is_given_up(up)
     up.prefect(f"flow_runs/{pod}", "PATCH", infrastructure_pid="default:job")
     script = (
         "import sys, datetime; from prefect import get_client; from ddpipe.services.watchdog import Watchdog\n"
-        "dog, now = Watchdog(patience=1), datetime.datetime.now(datetime.UTC).isoformat()\n"
+        "watchdog, now = Watchdog(timeout_checks=1), datetime.datetime.now(datetime.UTC).isoformat()\n"
         "line = dict(name='k8s', level=40, message='Image pull failed', timestamp=now, flow_run_id=sys.argv[1])\n"
         "with get_client(sync_client=True) as client:\n"
         "    for round in range(5):\n"
         "        if round == 4: client.create_logs([line])\n"
-        "        dog.mark_dead(client); print(client.read_flow_run(sys.argv[1]).state_name)\n"
+        "        watchdog.mark_dead(client); print(client.read_flow_run(sys.argv[1]).state_name)\n"
     )
     assert up.python(script, pod) == ["Pending"] * 4 + ["Cancelling"]
     time.sleep(5)  # two of the worker's polls

@@ -10,7 +10,7 @@ def test_a_worker_keeps_its_own_workspace_and_defaults_beside_a_shared_store(tmp
     sent = SiteFlags.of(Site.load(workspace=tmp_path / "laptop", store="s3://team/runs", nproc=2)).model_dump()
     for name, value in {"WORKSPACE": tmp_path / "gpu", "NPROC": 8, "ATTENTION": "flash2"}.items():
         monkeypatch.setenv(f"DDPIPE_{name}", str(value))
-    assert SiteFlags(**sent).here() == Site(
+    assert SiteFlags(**sent).resolve() == Site(
         workspace=tmp_path / "gpu", store="s3://team/runs", nproc=2, attention="flash2"
     )
 
@@ -18,7 +18,7 @@ def test_a_worker_keeps_its_own_workspace_and_defaults_beside_a_shared_store(tmp
 def test_a_workspace_that_is_the_store_beats_the_workers(site, monkeypatch):
     sent = SiteFlags.of(site)
     monkeypatch.setenv("DDPIPE_STORE", "s3://elsewhere/runs")
-    assert sent.here().store == str(site.workspace)
+    assert sent.resolve().store == str(site.workspace)
 
 
 def test_a_login_never_becomes_a_parameter(site):

@@ -1,4 +1,4 @@
-"""What can be tried of infra/ with no container engine, cluster or Slurm."""
+"""Tests of infra/ that need no container engine, cluster or Slurm."""
 
 import json
 import os
@@ -40,7 +40,7 @@ def test_compose_publishes_only_the_two_uis_on_loopback():
 
 
 def test_each_image_is_built_once_and_keeps_no_constraints():
-    built = [own["image"] for own in yaml.safe_load(COMPOSE)["services"].values() if "build" in own]
+    built = [service["image"] for service in yaml.safe_load(COMPOSE)["services"].values() if "build" in service]
     assert sorted(built) == ["ddpipe:cpu", "ddpipe:cuda"]
     assert not [path for path in INFRA.glob("docker/*Dockerfile") if re.search("ENV.*CONSTRAINT", path.read_text())]
 

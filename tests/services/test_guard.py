@@ -6,7 +6,7 @@ from starlette.testclient import TestClient
 from starlette.websockets import WebSocketDisconnect
 
 from ddpipe.errors import UserError
-from ddpipe.services.servers import Guard, listen
+from ddpipe.services.servers import AccessGuard, listen
 from tests.helpers import ddpipe
 
 
@@ -39,11 +39,11 @@ APP = Starlette(routes=[WebSocketRoute("/events", greet), Route("/{rest:path}", 
 )
 def test_only_a_servers_own_pages_get_in(host, origin, status):
     headers = {"host": host} | ({"origin": origin} if origin else {})
-    assert TestClient(Guard(APP, any_host=False)).post("/api", headers=headers).status_code == status
+    assert TestClient(AccessGuard(APP, any_host=False)).post("/api", headers=headers).status_code == status
 
 
 def test_websockets_are_guarded_too():
-    client = TestClient(Guard(APP, any_host=False))
+    client = TestClient(AccessGuard(APP, any_host=False))
     with client.websocket_connect("/events", headers={"host": "localhost"}) as socket:
         assert socket.receive_text() == "hello"
     foreign = {"host": "localhost", "origin": "http://other.example"}
@@ -52,7 +52,7 @@ def test_websockets_are_guarded_too():
 
 
 def test_a_password_opens_any_host_name_but_no_other_origin():
-    client = TestClient(Guard(APP, any_host=True, password="ann:sesame"), "http://team.example")
+    client = TestClient(AccessGuard(APP, any_host=True, password="ann:sesame"), "http://team.example")
     assert client.get("/").status_code == 401
     assert client.get("/", auth=("ann", "wrong")).status_code == 401
     assert client.get("/health").status_code == 200

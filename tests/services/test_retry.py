@@ -18,7 +18,7 @@ def busy_for(collisions):
     app = Starlette(
         routes=[Route("/", write, methods=["POST"])], exception_handlers={Exception: lambda *_: Response("", 503)}
     )
-    return TestClient(servers.RetryBusy(app), raise_server_exceptions=False), bodies
+    return TestClient(servers.RetryOnBusyDatabase(app), raise_server_exceptions=False), bodies
 
 
 def test_a_write_that_collides_is_made_again():
@@ -28,6 +28,6 @@ def test_a_write_that_collides_is_made_again():
 
 
 def test_a_server_that_stays_busy_says_so(monkeypatch):
-    monkeypatch.setattr(servers, "ATTEMPTS", 3)
+    monkeypatch.setattr(servers, "MAX_ATTEMPTS", 3)
     client, bodies = busy_for(99)
     assert (client.post("/").status_code, len(bodies)) == (503, 3)

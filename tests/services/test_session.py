@@ -11,9 +11,9 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_run_with_its_own_servers_leaves_no_process_behind(number, tmp_path, corpus, site):
-    recipe = write_recipe(tmp_path, "own", corpus, 10_000, schedule={"max_repeats": 999})
+    recipe = write_recipe(tmp_path, "embedded", corpus, 10_000, schedule={"max_repeats": 999})
     with Background("run", recipe, "--workspace", site.workspace, "--workers", 1) as command:
-        eventually(lambda: logged_steps(site.workspace, "own"))
+        eventually(lambda: logged_steps(site.workspace, "embedded"))
         assert command.living("serve", "prefect")
         if number == signal.SIGINT:
             assert command.interrupt() == 130
@@ -22,4 +22,4 @@ def test_a_run_with_its_own_servers_leaves_no_process_behind(number, tmp_path, c
         else:
             command.process.kill()
             eventually(lambda: not command.living(), 120)
-    assert list(site.workspace.glob("runs/own-*/checkpoints/*/model.json"))
+    assert list(site.workspace.glob("runs/embedded-*/checkpoints/*/model.json"))

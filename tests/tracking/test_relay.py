@@ -1,4 +1,4 @@
-"""Against MLflow's real store. Its server, and that server's absence, are in tests/flows."""
+"""Tests against MLflow's real store. Those with a server, and with its outages, are in tests/flows."""
 
 import json
 

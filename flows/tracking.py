@@ -1,4 +1,4 @@
-"""What the flows tell MLflow about a run, and how they wait for it."""
+"""Describes a training run to MLflow, and retries MLflow calls during an outage."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -22,14 +22,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 600
-"""Seconds that a finished training waits for MLflow."""
+RETRY_SECONDS = 600
+"""How long a flow waits for MLflow once training has finished."""
 
 Result = TypeVar("Result")
 
 
-def open_tracked(run: Run, site: Site, url: str, parent: str | None, flow_run: UUID) -> "TrackedRun":
-    """The run in MLflow, with its recipe and its dataset."""
+def open_mlflow_run(run: Run, site: Site, url: str, parent: str | None, flow_run: UUID) -> "TrackedRun":
+    """Find or create the run's MLflow run, and log its settings, recipe and dataset."""
     from ddpipe.tracking.runs import TrackedRun
 
     store = Store.of(site)
@@ -53,10 +53,10 @@ def open_tracked(run: Run, site: Site, url: str, parent: str | None, flow_run: U
             "parent_step": str(run.parent_step),
             "tokens_before": str(run.tokens_before),
         }
-        if theirs := tracked.find(run.continues.rpartition("-")[0], run.continues):
-            tags["parent_run_id"] = theirs
+        if parent_run_id := tracked.find(run.continues.rpartition("-")[0], run.continues):
+            tags["parent_run_id"] = parent_run_id
             if recipe.train.branch and not parent:  # the UI then links the two, and nests them
-                tracked.describe(tags={"mlflow.parentRunId": theirs})
+                tracked.describe(tags={"mlflow.parentRunId": parent_run_id})
     tracked.describe(dict(_flatten(settings)), {f"ddpipe.{key}": value for key, value in tags.items()})
     profile = {"documents": snapshot.documents, "tokens": snapshot.tokens}
     tracked.log_dataset(recipe.name, run.snapshot, store.address, profile)
@@ -64,35 +64,39 @@ def open_tracked(run: Run, site: Site, url: str, parent: str | None, flow_run: U
     return tracked
 
 
-def check_tracking(url: str, name: str, export: bool = True) -> None:
-    """Before a GPU is taken. A server that is only away stops nothing."""
-    from ddpipe.tracking.trial import try_server
+def check_mlflow(url: str, name: str, export: bool = True) -> None:
+    """Fail before a GPU is taken if MLflow would refuse the run. An outage only causes a warning."""
+    from ddpipe.tracking.preflight import check_server
 
-    if absence := try_server(url, name, export):
-        log.warning("MLflow does not answer, so it was not tried: %s", absence)
+    if outage := check_server(url, name, export):
+        log.warning("MLflow does not answer, so it was not checked: %s", outage)
 
 
-def take_up(tracked: "TrackedRun", flow_run: UUID) -> None:
+def mark_running(tracked: "TrackedRun", flow_run: UUID) -> None:
     """Mark the run as running under this flow run, with a link back to it."""
     from ddpipe.tracking.runs import FLOW_RUN_TAG
 
-    url = flow_runs.link(flow_run)
+    url = flow_runs.ui_url(flow_run)
     note = f"[Open this run in Prefect]({url})"
     tracked.describe(tags={FLOW_RUN_TAG: str(flow_run), "prefect.url": url, "mlflow.note.content": note})
     tracked.set_status("RUNNING")
 
 
-def insistently(call: Callable[[], Result]) -> Result:
-    """Call MLflow, through an outage of some minutes."""
+def retry_mlflow(call: Callable[[], Result]) -> Result:
+    """Retry an MLflow call during an outage, for up to `RETRY_SECONDS`."""
     from ddpipe.tracking.runs import is_outage
 
-    def tell(state: RetryCallState) -> None:
+    def warn_once(state: RetryCallState) -> None:
         if state.attempt_number == 1:
-            log.warning("Waiting up to %d minutes for MLflow.", PATIENCE // 60)
+            log.warning("Waiting up to %d minutes for MLflow.", RETRY_SECONDS // 60)
 
-    rules: dict[str, Any] = {"wait": wait_fixed(3), "stop": stop_after_delay(PATIENCE), "before_sleep": tell}
+    options: dict[str, Any] = {
+        "wait": wait_fixed(3),
+        "stop": stop_after_delay(RETRY_SECONDS),
+        "before_sleep": warn_once,
+    }
     try:
-        return Retrying(retry=retry_if_exception(is_outage), reraise=True, **rules)(call)
+        return Retrying(retry=retry_if_exception(is_outage), reraise=True, **options)(call)
     except Exception as error:
         if not type(error).__module__.startswith(("mlflow", "requests", "urllib3", "boto")):
             raise

@@ -1,4 +1,4 @@
-"""Trying all that a run will ask of MLflow, on a run of its own that is deleted again."""
+"""Checks that MLflow accepts everything a training run will send, using a temporary MLflow run."""
 
 import os
 from collections.abc import Callable
@@ -8,11 +8,11 @@ from mlflow.exceptions import MlflowException
 
 from ddpipe.errors import UserError
 from ddpipe.tracking.registry import model_name
-from ddpipe.tracking.runs import TrackedRun, is_outage, status_of
+from ddpipe.tracking.runs import TrackedRun, http_status, is_outage
 
 
-def try_server(url: str, name: str, export: bool) -> str | None:
-    """Raises on what would fail later. Gives the cause if the server is away."""
+def check_server(url: str, name: str, export: bool) -> str | None:
+    """Raise UserError for a request that would fail later. If the server is unavailable, return the cause."""
     try:
         tracked = TrackedRun.open(url, name, f"trial-{os.urandom(4).hex()}")
     except Exception as error:
@@ -20,7 +20,7 @@ def try_server(url: str, name: str, export: bool) -> str | None:
             return str(error)
         raise UserError(f"MLflow refuses a new run in the experiment {name!r}: {error}") from None
     client = tracked.client
-    trials: dict[str, Callable[[], object]] = {
+    checks: dict[str, Callable[[], object]] = {
         "a metric": lambda: tracked.log_metrics({"trial": 1}, 0),
         "an artifact": lambda: tracked.log_files({"trial.txt": b"ddpipe tried this server."}),
         "logged models, which need a server of MLflow 3": lambda: (
@@ -29,9 +29,9 @@ def try_server(url: str, name: str, export: bool) -> str | None:
         "its registry (MLFLOW_REGISTRY_URI)": lambda: _create_model(tracked, model_name(name)) if export else None,
     }
     try:
-        for what, trial in trials.items():
+        for what, check in checks.items():
             try:
-                trial()
+                check()
             except ImportError as error:
                 remedy = "the extra `s3`: pip install '.[s3]'" if error.name in ("boto3", "botocore") else error.name
                 raise UserError(
@@ -39,7 +39,7 @@ def try_server(url: str, name: str, export: bool) -> str | None:
                     f"write themselves. The workers need {remedy}."
                 ) from None
             except Exception as error:
-                if is_outage(error) and status_of(error) != 500:  # it has just answered, so a 500 is this request's
+                if is_outage(error) and http_status(error) != 500:  # the server just answered, so a 500 is no outage
                     return str(error)
                 raise UserError(f"MLflow fails on {what}, so nothing was trained: {str(error)[:500]}") from None
     finally:

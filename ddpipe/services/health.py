@@ -1,4 +1,4 @@
-"""Whether a server answers, and lets us in."""
+"""Checks that a Prefect or MLflow server is reachable and accepts this process's credentials."""
 
 import os
 import time
@@ -10,17 +10,18 @@ from ddpipe.services.environment import credentials, redact, without_login
 from ddpipe.services.supervisor import Child
 
 START_SECONDS = 600
-"""A first start compiles bytecode and creates the database, perhaps on a slow network disk."""
+"""The time a server gets to start. Its first start compiles bytecode and creates the database, perhaps on a slow
+network disk."""
 
 
-def wait_for(server: str, url: str, child: Child | None = None) -> None:
-    """Wait for a server that `child` is starting, or check one that should be up already."""
+def wait_for_server(server: str, url: str, child: Child | None = None) -> None:
+    """Wait for a server that `child` is starting, or check one that should already be running."""
     if server == "mlflow" and not url.startswith("http"):
         return  # a database or a hosted service, which MLflow's client opens itself
     deadline = time.monotonic() + (START_SECONDS if child else 10)
-    while problem := _starting(url) if child else _problem(server, url):
+    while problem := _health_error(url) if child else _api_error(server, url):
         if child and child.process.poll() is not None:
-            raise UserError(f"{server} did not start: {child.last_words()}. See {child.log}")
+            raise UserError(f"{server} did not start: {child.last_log_line()}. See {child.log}")
         if time.monotonic() > deadline:
             variable = "PREFECT_API_URL" if server == "prefect" else "MLFLOW_TRACKING_URI"
             remedy = f"See {child.log}" if child else f"Start it, or unset {variable} to use an embedded one."
@@ -28,7 +29,8 @@ def wait_for(server: str, url: str, child: Child | None = None) -> None:
         time.sleep(0.5)
 
 
-def _starting(url: str) -> str | None:
+def _health_error(url: str) -> str | None:
+    """Why the health endpoint does not answer, or None if it does."""
     try:
         httpx.get(f"{url}/health", timeout=2).raise_for_status()
     except httpx.HTTPError as error:
@@ -36,10 +38,11 @@ def _starting(url: str) -> str | None:
     return None
 
 
-def _problem(server: str, url: str) -> str | None:
+def _api_error(server: str, url: str) -> str | None:
+    """Why the API does not answer, or None if it does. Raises if the credentials are refused."""
     token = os.environ.get("PREFECT_API_KEY" if server == "prefect" else "MLFLOW_TRACKING_TOKEN")
     user, _, password = (credentials(server) or "").partition(":")
-    # Health pages are open to all, so ask for something that needs the credentials.
+    # The health endpoints need no credentials, so call an endpoint that does.
     path = "flows/count" if server == "prefect" else "api/2.0/mlflow/experiments/search"
     try:
         response = httpx.post(
@@ -50,11 +53,11 @@ def _problem(server: str, url: str) -> str | None:
             timeout=30,
         )
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        # A private certificate is for the server's own client to judge, with its own settings.
+        # Prefect's and MLflow's clients have their own TLS settings, and may trust a certificate that httpx does not.
         return None if "CERTIFICATE" in str(error) else str(error) or type(error).__name__
-    # Only the server's own client can use these ways to sign in.
-    other = os.environ.get("PREFECT_CLIENT_CUSTOM_HEADERS" if server == "prefect" else "MLFLOW_TRACKING_AUTH")
-    if response.status_code == 401 and not other:
+    # Only Prefect's and MLflow's clients can sign in by these methods.
+    custom_auth = os.environ.get("PREFECT_CLIENT_CUSTOM_HEADERS" if server == "prefect" else "MLFLOW_TRACKING_AUTH")
+    if response.status_code == 401 and not custom_auth:
         names = {
             "prefect": "PREFECT_API_AUTH_STRING or PREFECT_API_KEY",
             "mlflow": "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN",

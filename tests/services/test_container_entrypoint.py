@@ -2,7 +2,9 @@ import subprocess
 import sys
 import time
 
-from ddpipe.services.supervisor import stop_trees
+import pytest
+
+from ddpipe.services.supervisor import stop_process_trees
 from tests.helpers import wait_for
 
 SAVING = """
@@ -13,9 +15,10 @@ time.sleep(60)
 """
 
 
-def test_a_container_outlasts_its_command_until_the_ranks_are_done(tmp_path):
+@pytest.mark.parametrize("module", ["container_entrypoint", "linger"])  # stored work pools name the second
+def test_a_container_outlasts_its_command_until_the_ranks_are_done(module, tmp_path):
     orphan = "(sleep 1; touch saved) & trap 'exit 3' TERM; touch ready; wait"
-    first = subprocess.Popen([sys.executable, "-m", "ddpipe.services.linger", "sh", "-c", orphan], cwd=tmp_path)
+    first = subprocess.Popen([sys.executable, "-m", f"ddpipe.services.{module}", "sh", "-c", orphan], cwd=tmp_path)
     wait_for((tmp_path / "ready").exists)
     time.sleep(0.1)
     first.terminate()
@@ -28,5 +31,5 @@ def test_a_stopping_worker_waits_beyond_its_grace_only_for_a_trainer(tmp_path):
         (folder := tmp_path / label).mkdir()
         with subprocess.Popen([sys.executable, "-c", SAVING, label], cwd=folder) as process:
             wait_for((folder / "ready").exists)
-            stop_trees([process.pid], 0.3)
+            stop_process_trees([process.pid], 0.3)
         assert (folder / "saved").exists() == saved
