@@ -5,9 +5,7 @@ import io
 import json
 import lzma
 import re
-import shutil
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -104,16 +102,12 @@ def _unxz(stream: Stream) -> Iterator[bytes]:
 
 @contextmanager
 def seekable(address: str) -> Iterator[Any]:
-    """For random access. A compressed file is unpacked to a temporary one."""
+    """Opens a Parquet or Arrow file for random access, which compression around the whole file rules out."""
     with _open_file(address) as file:
-        if not compression_of(file.read_at(16, 0)):
-            file.seek(0)
-            yield file
-            return
-    with open_bytes(address) as stream, tempfile.TemporaryFile() as spool:
-        shutil.copyfileobj(stream, spool)
-        spool.seek(0)
-        yield spool
+        if compression := compression_of(file.read_at(16, 0)):
+            raise UserError(f"{address} is a Parquet or Arrow file inside {compression}. Decompress it first.")
+        file.seek(0)
+        yield file
 
 
 def as_utf8(stream: Stream, address: str) -> Stream:
