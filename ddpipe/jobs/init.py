@@ -20,7 +20,7 @@ from pydantic import ValidationError
 from ddpipe.data.doubts import about_names, about_texts, held_back_splits, inspect
 from ddpipe.data.listing import list_source, pinned
 from ddpipe.data.readers import TOKEN_FORMATS, format_of, open_part, read
-from ddpipe.data.readers.csv import first_row
+from ddpipe.data.readers.csv import check_header
 from ddpipe.data.readers.records import File, NoSuchFieldError, Part
 from ddpipe.data.readers.streams import HEAD, is_plain, open_raw
 from ddpipe.data.tokenizer import find_tokenizer
@@ -125,7 +125,11 @@ def _with_field(source: Source, parts: list[Part], given: str | None) -> Source:
     except NoSuchFieldError as error:
         if given:
             raise
-        return source.model_copy(update={"text_field": _by_number(_guess(source, largest, error), source, largest)})
+        field = _guess(source, largest, error)
+        with open_part(largest, source) as (kind, stream):
+            if kind == "csv":
+                check_header(stream.peek(HEAD), field, largest.file)
+        return source.model_copy(update={"text_field": field})
     return source
 
 
@@ -144,24 +148,6 @@ def _guess(source: Source, part: Part, error: NoSuchFieldError) -> str:
     if not any(amounts.values()):
         raise error
     return max(amounts, key=lambda field: amounts[field])
-
-
-def _by_number(field: str, source: Source, part: Part) -> str:
-    """In a CSV with no header, the field that was guessed is the first document."""
-    with open_part(part, source) as (kind, stream):
-        row, column = first_row(stream.peek(HEAD), field) if kind == "csv" else ("header", 0)
-    if row == "data":
-        log.warning(f"{part.file.address} has no header, so text_field is its column's number, {column}.")
-        return str(column)
-    doubt = (
-        f"{part.file.address} may have no header: its first row has {field[:60]!r} in the column with the most "
-        f"text. If that is data, give --text-field {column}, the column's number; else give --text-field the name."
-    )
-    if row == "either":
-        raise UserError(doubt)
-    if row != "header":
-        log.warning(doubt)
-    return field
 
 
 def _sample(source: Source, parts: list[Part]) -> Survey:

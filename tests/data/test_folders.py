@@ -291,12 +291,13 @@ def test_a_separator_beside_another_format_is_refused(c, documents):
 
 @pytest.mark.parametrize("first", [lambda n: n + 1, lambda n: n + 2, lambda n: "news"], ids=["1", "2", "label"])
 @pytest.mark.parametrize("delimiter", ",\t;")
-def test_init_reads_a_csv_with_no_header_by_column_number(first, delimiter, c, init, site):
+def test_init_names_the_column_of_a_csv_with_no_header_and_reads_it_by_that_number(first, delimiter, c, init, site):
     c.mkdir()
     with (c / "a.csv").open("w") as file:
         csv.writer(file, delimiter=delimiter).writerows((first(number), text) for number, text in enumerate(TEXTS))
-    assert init().data.sources[0].text_field == "2"
-    assert read_by(init(), site) == encoded(TEXTS)
+    with pytest.raises(UserError, match=r"may have no header.*--text-field 2"):
+        init()
+    assert read_by(init(field="2"), site) == encoded(TEXTS)
 
 
 def test_a_first_row_that_may_be_either_is_asked_about(c, init, site):

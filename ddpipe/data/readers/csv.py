@@ -3,13 +3,15 @@
 import csv
 import io
 import itertools
+import logging
 import re
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from ddpipe.data.readers.fields import ABSENT, Fields
 from ddpipe.data.readers.records import (
     MAX_RECORD_BYTES,
+    File,
     NoSuchFieldError,
     Part,
     Records,
@@ -20,6 +22,8 @@ from ddpipe.data.readers.records import (
 )
 from ddpipe.data.readers.streams import HEAD, Stream
 from ddpipe.errors import UserError
+
+log = logging.getLogger(__name__)
 
 DELIMITERS = ",\t;|"
 _MOST_TITLE_LINES = 20
@@ -86,18 +90,22 @@ def _first_rows(head: bytes) -> tuple[str, list[list[str]]]:
     return delimiter, rows(delimiter)
 
 
-def first_row(head: bytes, field: str) -> tuple[Literal["header", "data", "either", "likely a header"], int]:
-    """What a row that has `field` is, judged by the rows below it; and the field's column."""
+def check_header(head: bytes, field: str, file: File) -> None:
+    """Asks the user if `field`, which `init` took from the first row, may be a document and not a column's name."""
     first, *rest = _first_rows(head)[1]
     if field not in first or field.isdigit():
-        return "header", 0
-    recurs = any(cell and cell == own for row in rest if row != first for cell, own in zip(first, row, strict=False))
-    values = recurs or any(map(_NUMBER.fullmatch, first))
-    sentence = len(field.split()) > 2 or len(field) > 40 or field.endswith(tuple(".!?。"))
-    column = first.index(field) + 1
-    if sentence or values:
-        return "data" if sentence and values else "either", column
-    return "likely a header" if " " in field else "header", column
+        return
+    question = (
+        f"{file.address} may have no header: its first row has {field[:60]!r} in the column with the most text. "
+        f"If that row is data, give the column's number: --text-field {first.index(field) + 1}. "
+        "If it is a header, give --text-field the column's name."
+    )
+    repeats = any(top and top == cell for row in rest if row != first for top, cell in zip(first, row, strict=False))
+    is_sentence = len(field.split()) > 2 or len(field) > 40 or field.endswith(tuple(".!?。"))
+    if repeats or is_sentence or any(map(_NUMBER.fullmatch, first)):
+        raise UserError(question)
+    if " " in field:  # such as "Review Text", which is probably a name
+        log.warning(question)
 
 
 def is_table(head: bytes, field: str) -> bool:
