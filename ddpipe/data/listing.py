@@ -1,4 +1,4 @@
-"""Which files a source holds."""
+"""Lists a source's files, on a disk, in a bucket or on the hub."""
 
 import errno
 import fnmatch
@@ -13,44 +13,47 @@ from pathlib import Path, PurePosixPath
 
 from pyarrow import fs
 
+from ddpipe.data.ignored_files import ALWAYS_IGNORED, without_side_files, without_working_files
 from ddpipe.data.readers.records import File, Part
 from ddpipe.data.readers.streams import open_raw
 from ddpipe.data.readers.tokens import LLMC_TYPES, NUMPY_MAGIC
-from ddpipe.data.strays import LITTER, without_notes, without_working_files
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source
 from ddpipe.store import hub
 from ddpipe.store.files import locate
 
-_INDEXES = {".bin": [".idx"], ".ds": [".ds.index"], ".npy": [".csv.gz", ".csv"]}
-_NUMBERED = re.compile(r"(.*?)(?:train|val)?_?(\d+)\.(bin|npy)")
+_INDEX_SUFFIXES = {".bin": [".idx"], ".ds": [".ds.index"], ".npy": [".csv.gz", ".csv"]}
+_NUMBERED_TOKEN_FILE = re.compile(r"(.*?)(?:train|val)?_?(\d+)\.(bin|npy)")
 
 
-def list_source(source: Source, own: tuple[str, ...] = ()) -> tuple[list[Part], list[str]]:
-    """A source's files in order of name, and the names of those left out. `own` are ddpipe's folders."""
-    path = pinned(source.path)
-    own = tuple(folder for folder in own if not real_addresses([source.path])[0].startswith(folder))
+def list_source(source: Source, excluded: tuple[str, ...] = ()) -> tuple[list[Part], list[str]]:
+    """Returns a source's data files in order of name, and the names of its ignored files.
+
+    `excluded` are the folders that ddpipe writes to. They are skipped, unless the source itself lies in one.
+    """
+    path = pin_revision(source.path)
+    excluded = tuple(folder for folder in excluded if not real_addresses([source.path])[0].startswith(folder))
     found = list(_find(path))
     resolved = zip(found, real_addresses(file.address for file in found), strict=True)
-    files = {file.name: file for file, address in resolved if not address.startswith(own)}
+    files = {file.name: file for file, address in resolved if not address.startswith(excluded)}
     if not files:
         raise UserError(f"source {source.name!r}: there are no files at {source.path}. Check its path.")
-    named_outright = [file.address for file in files.values()] == [path]
-    kept = files if named_outright else without_working_files(dict(sorted(files.items())))
-    parts = without_notes(_with_indexes(kept), source)
+    is_single_file = [file.address for file in files.values()] == [path]
+    kept = files if is_single_file else without_working_files(dict(sorted(files.items())))
+    parts = without_side_files(_with_indexes(kept), source)
     if not parts:
         raise UserError(f"source {source.name!r}: {source.path} holds no data, only {', '.join(list(files)[:5])}.")
     used = {file.name for part in parts for file in (part.file, *part.sidecars)}
-    return _chained(parts), sorted(set(files) - used)
+    return _link_numbered_files(parts), sorted(set(files) - used)
 
 
-def pinned(address: str) -> str:
-    """On the hub, with today's commit in place of a branch."""
-    return str(hub.pinned(address)) if address.startswith(hub.SCHEME) else address
+def pin_revision(address: str) -> str:
+    """Replaces the branch in a hub address by its current commit. Other addresses are unchanged."""
+    return str(hub.pin_revision(address)) if address.startswith(hub.SCHEME) else address
 
 
 def real_addresses(addresses: Iterable[str]) -> list[str]:
-    """With their links resolved. A folder may hold millions of files, so each folder is resolved only once."""
+    """Resolves symbolic links. A folder may hold millions of files, so each folder is resolved only once."""
     real_folder = functools.cache(lambda folder: os.path.realpath(folder).rstrip("/"))
 
     def resolve(address: str) -> str:
@@ -71,32 +74,32 @@ def _find(path: str) -> Iterator[File]:
         return _walk(path, "", frozenset())
     if Path(path).exists():
         return iter([stat_file(path, Path(path).name)])
-    # A folder that exists is meant as it is written, whatever brackets its name has.
+    # The folders that exist are taken literally, even with brackets in their names. Only the rest is a pattern.
     root = str(next(folder for folder in Path(path).absolute().parents if folder.is_dir())).rstrip("/")
     matches = sorted(glob.glob(str(Path(path).absolute())[len(root) + 1 :], root_dir=root or "/", recursive=True))  # noqa: PTH207
     return (file for name in matches for file in _visit(f"{root}/{name.rstrip('/')}", name.rstrip("/")))
 
 
-def _visit(address: str, name: str, above: frozenset[str] = frozenset()) -> Iterator[File]:
+def _visit(address: str, name: str, ancestors: frozenset[str] = frozenset()) -> Iterator[File]:
     status = _status(address)
     if not (status and stat.S_ISDIR(status.st_mode)):
-        yield _local_file(address, _readable(name), status)
-    elif LITTER.search(f"{name}/"):
-        yield File(address, f"{name}/", 0, "")
+        yield _local_file(address, _valid_unicode(name), status)
+    elif ALWAYS_IGNORED.search(f"{name}/"):
+        yield File(address, f"{name}/", 0, "")  # reported as one ignored entry, without being walked
     else:
-        yield from _walk(address, f"{name}/", above)
+        yield from _walk(address, f"{name}/", ancestors)
 
 
-def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[File]:
+def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[File]:
     real = os.path.realpath(folder)
-    if real not in above:  # a link may lead back up
-        above |= {real}
+    if real not in ancestors:  # a link may lead back up
+        ancestors |= {real}
         for entry in os.scandir(folder):
-            yield from _visit(entry.path, prefix + entry.name, above)
+            yield from _visit(entry.path, prefix + entry.name, ancestors)
 
 
 def stat_file(address: str, name: str) -> File:
-    name = _readable(name)
+    name = _valid_unicode(name)
     if address.startswith(hub.SCHEME) and (known := hub.stat(address)):
         return File(address, name, *known)
     if "://" in address:
@@ -107,12 +110,12 @@ def stat_file(address: str, name: str) -> File:
     return _local_file(address, name, _status(Path(address)))
 
 
-def _readable(name: str) -> str:
+def _valid_unicode(name: str) -> str:
     return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
 
 
 def _status(path: str | Path) -> os.stat_result | None:
-    """None for a link that leads nowhere."""
+    """Returns None for a broken link."""
     try:
         return os.stat(path)  # noqa: PTH116  (a Path costs more than the system call)
     except OSError as error:
@@ -123,11 +126,11 @@ def _status(path: str | Path) -> os.stat_result | None:
 
 def _local_file(address: str, name: str, status: os.stat_result | None) -> File:
     if status and stat.S_ISREG(status.st_mode):
-        # The change time moves even when a copy puts the modification time back.
+        # ctime changes even when a copy restores the old mtime.
         return File(address, name, status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}")
-    if LITTER.search(name):
+    if ALWAYS_IGNORED.search(name):
         return File(address, name, 0, "")
-    raise UserError(f"{address} is a broken link, or no ordinary file. Mend it or remove it.")
+    raise UserError(f"{address} is a broken link, or not a regular file. Fix it or remove it.")
 
 
 def _is_file(address: str) -> bool:
@@ -148,31 +151,33 @@ def _files_under(address: str) -> list[str]:
 def _find_remote(address: str) -> Iterator[File]:
     if not re.search(r"[*?]", address) and _is_file(address):
         return iter([stat_file(address, PurePosixPath(address).name)])
-    root, found = _matches(address.rstrip("/"), r"\*\*/?|\*|\?")
+    root, found = _glob_remote(address.rstrip("/"), r"\*\*/?|\*|\?")
     if not found and "[" in address:  # as on a disk, brackets are a pattern only if nothing has them in its name
-        root, found = _matches(address.rstrip("/"), r"\*\*/?|\*|\?|\[!?[^/][^\]/]*\]")
+        root, found = _glob_remote(address.rstrip("/"), r"\*\*/?|\*|\?|\[!?[^/][^\]/]*\]")
     with ThreadPoolExecutor(32) as pool:
-        return pool.map(lambda own: stat_file(own, own[len(root) + 1 :]), found)
+        return pool.map(lambda match: stat_file(match, match[len(root) + 1 :]), found)
 
 
-def _matches(path: str, wildcard: str) -> tuple[str, list[str]]:
-    """The folder above the first wildcard, and the files that match. fsspec's `glob_translate` refuses `**.jsonl`,
-    which recipes in use may have."""
+def _glob_remote(path: str, wildcard: str) -> tuple[str, list[str]]:
+    """Returns the folder above the first wildcard, and the files that match.
+
+    fsspec's `glob_translate` would refuse patterns such as `**.jsonl`, which are valid here.
+    """
     known, pieces = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}, re.split(f"({wildcard})", path)
     pattern = "".join(
         known.get(piece) or f"({re.escape(piece)}|{fnmatch.translate(piece)[:-2]})" if at % 2 else re.escape(piece)
         for at, piece in enumerate(pieces)
     )
     root = re.split(r"[*?\[]", path)[0].rpartition("/")[0] if pieces[1:] else path
-    return root, [own for own in _files_under(root) if re.fullmatch(f"{pattern}(/.*)?", own)]
+    return root, [address for address in _files_under(root) if re.fullmatch(f"{pattern}(/.*)?", address)]
 
 
 def _with_indexes(files: dict[str, File]) -> list[Part]:
-    """Pair token files with their indexes, also where the source's path names only the first."""
+    """Pairs each token file with its index, even if the source's path matches only the token file."""
     sidecars: dict[str, File] = {}
     for name, file in files.items():
         suffix = name[name.rfind(".") :]
-        for ending in _INDEXES.get(suffix, ()):
+        for ending in _INDEX_SUFFIXES.get(suffix, ()):
             address = file.address.removesuffix(suffix) + ending
             if name not in sidecars and _is_file(address):
                 sidecars[name] = stat_file(address, name.removesuffix(suffix) + ending)
@@ -184,14 +189,17 @@ def _with_indexes(files: dict[str, File]) -> list[Part]:
     ]
 
 
-def _chained(parts: list[Part]) -> list[Part]:
-    """llm.c and build-nanogpt cut one stream into numbered files, the first of which they call `val`."""
+def _link_numbered_files(parts: list[Part]) -> list[Part]:
+    """Links each file to the next where llm.c or build-nanogpt cut one token stream into numbered files.
+
+    Those tools name the stream's first file `val`, and the others `train`.
+    """
     series: dict[str, dict[int, int]] = {}
     for at, part in enumerate(parts):
-        numbered = part.file.name.endswith((".bin", ".npy")) and _NUMBERED.fullmatch(part.file.name)
+        numbered = part.file.name.endswith((".bin", ".npy")) and _NUMBERED_TOKEN_FILE.fullmatch(part.file.name)
         if numbered and not part.sidecars and _has_header(part):
             numbers = series.setdefault(numbered[1], {})
-            if int(numbered[2]) in numbers:  # train and val are numbered apart, so they are two streams
+            if int(numbered[2]) in numbers:  # train and val are numbered separately, so they are two streams
                 continue
             numbers[int(numbered[2])] = at
     for numbers in series.values():

@@ -1,5 +1,6 @@
-"""`ddpipe init`: a quick look at a corpus, and a recipe for it. Only here do settings follow the corpus and the
-machine.
+"""`ddpipe init`: samples a corpus and writes a recipe for it.
+
+This is the only place where settings depend on the corpus or the machine.
 """
 
 import itertools
@@ -17,10 +18,11 @@ import numpy as np
 import yaml
 from pydantic import ValidationError
 
-from ddpipe.data.doubts import about_names, about_texts, held_back_splits, inspect
-from ddpipe.data.listing import list_source, pinned
-from ddpipe.data.readers import TOKEN_FORMATS, format_of, open_part, read
+from ddpipe.data.doubts import about_names, about_texts, find_test_splits, inspect
+from ddpipe.data.listing import list_source, pin_revision
+from ddpipe.data.readers import format_of, open_part, read
 from ddpipe.data.readers.csv import check_header
+from ddpipe.data.readers.formats import TOKEN_FORMATS
 from ddpipe.data.readers.records import File, NoSuchFieldError, Part
 from ddpipe.data.readers.streams import HEAD, is_plain, open_raw
 from ddpipe.data.tokenizer import find_tokenizer
@@ -40,55 +42,60 @@ log = logging.getLogger(__name__)
 
 _SAMPLE_CHARACTERS = 2**23
 _SAMPLE_FILES = 200
-_COMPRESSION = 3
-_MOST_SOURCES = 64
+_COMPRESSION_RATIO = 3
+_MAX_SOURCES = 64
 _LIKELY_FIELDS = ("text", "content", "contents", "raw_content", "body", "document", "passage", "article", "code")
 
 
 @dataclass(frozen=True)
-class Survey:
+class Sample:
+    """What a sample of one source showed."""
+
     source: Source
     lengths: list[int]
-    """Of the documents sampled, in characters."""
+    """The sampled documents' lengths, in characters."""
     scale: float
-    """The whole source over the sample."""
+    """The size of the whole source, divided by that of the sample."""
     token_bytes: int
     """The size of the source's token files."""
 
 
-def survey(path: str, own: tuple[str, ...], text_field: str | None) -> list[Survey]:
+def sample_corpus(path: str, excluded: tuple[str, ...], text_field: str | None) -> list[Sample]:
+    """Divides a corpus into sources, and samples each. `excluded` are the folders that ddpipe writes to."""
     path = path.rstrip("/") if "://" in path else str(absolute(path))
-    surveys, names, addresses = [], set(), []
-    whole = Source(path=pinned(path))
-    every_part, _ = list_source(whole, own)
-    for source in _sources(whole.path, [part.file for part in every_part], own):
-        if path.startswith(hub.SCHEME):  # as the user wrote it, so that a later run sees the dataset grow
+    samples, names, addresses = [], set(), []
+    whole = Source(path=pin_revision(path))
+    every_part, _ = list_source(whole, excluded)
+    for source in _split_into_sources(whole.path, [part.file for part in every_part], excluded):
+        if path.startswith(hub.SCHEME):  # keep the user's revision, so that later runs see new commits
             source = source.model_copy(update={"path": hub.Address.of(source.path).written_as(path)})
         name = next(n for n in (source.name, *(f"{source.name}-{i}" for i in range(2, 99))) if n not in names)
         names.add(name)
-        parts = every_part if source.path == whole.path else list_source(source, own)[0]
-        source = _with_field(source.model_copy(update={"name": name}), parts, text_field)
-        surveys.append(_sample(source, parts))
+        parts = every_part if source.path == whole.path else list_source(source, excluded)[0]
+        source = _with_text_field(source.model_copy(update={"name": name}), parts, text_field)
+        samples.append(_sample_source(source, parts))
         addresses.append([part.file.address for part in parts])
     for warning in about_names(addresses):
         log.warning(warning)
-    return surveys
+    return samples
 
 
-def _sources(path: str, files: list[File], own: tuple[str, ...]) -> list[Source]:
-    """A source for each subfolder, unless data lies beside them too. Of splits, only the one to train on."""
+def _split_into_sources(path: str, files: list[File], excluded: tuple[str, ...]) -> list[Source]:
+    """Makes a source of each subfolder, or one source if files lie beside them. Test splits are left out."""
     folders: dict[str, list[str]] = {}
     for file in files:
         folders.setdefault(file.address.removesuffix(file.name) + file.name.split("/")[0], []).append(file.address)
-    tests = held_back_splits([[file.address for file in files], *folders.values()])
-    if any("/" not in file.name for file in files) or "*" in path or not 1 < len(folders) <= _MOST_SOURCES:
+    tests = find_test_splits([[file.address for file in files], *folders.values()])
+    if any("/" not in file.name for file in files) or "*" in path or not 1 < len(folders) <= _MAX_SOURCES:
         folders = {path: [file.address for file in files]}
     sources, skipped = [], []
     for folder, addresses in sorted(folders.items()):
         wanted = set(addresses) - tests
-        narrowed = folder if len(wanted) == len(addresses) else _pattern(folder, wanted, own) if wanted else None
+        unwanted = sorted(set(addresses) - wanted)
+        # If no glob matches just the train split, the whole folder is read, and `about_names` warns of that.
+        narrowed = _train_glob(folder, wanted, excluded) if wanted and unwanted else None
         if narrowed or not wanted:
-            skipped += sorted(set(addresses) - wanted)
+            skipped += unwanted
         if wanted:
             sources.append(Source(path=narrowed or folder, name=name_for(folder)))
     if skipped:
@@ -97,15 +104,15 @@ def _sources(path: str, files: list[File], own: tuple[str, ...]) -> list[Source]
     return sources
 
 
-def _pattern(path: str, wanted: set[str], own: tuple[str, ...]) -> str | None:
-    """One that gives just these files of a train split."""
+def _train_glob(path: str, wanted: set[str], excluded: tuple[str, ...]) -> str | None:
+    """Finds a glob that matches exactly the `wanted` files of a train split."""
     above, _, last = path.rpartition("/")
     folder, end = (above, last.rpartition("*")[2]) if "*" in last else (path, "")
     words = ["train", *re.findall("train", min(wanted)[len(folder) :], re.IGNORECASE)]
     for depth, word in itertools.product(("", "**/"), dict.fromkeys(words)):
         for name in (f"{word}*", f"*{word}*", f"*[-_.]{word}*"):
             with suppress(UserError):
-                parts, _ = list_source(Source(path=(pattern := f"{folder}/{depth}{name}{end}")), own)
+                parts, _ = list_source(Source(path=(pattern := f"{folder}/{depth}{name}{end}")), excluded)
                 if {part.file.address for part in parts} == wanted:
                     return pattern
     return None
@@ -116,7 +123,8 @@ def _lengths(part: Part, source: Source) -> Generator[int, None, None]:
         yield from (len(record) for _, record in records if isinstance(record, str))
 
 
-def _with_field(source: Source, parts: list[Part], given: str | None) -> Source:
+def _with_text_field(source: Source, parts: list[Part], given: str | None) -> Source:
+    """Sets the source's text field: the given one, else `text` if the largest file has it, else a guess."""
     source = source.model_copy(update={"text_field": given or "text"})
     largest = max(parts, key=lambda part: part.file.size)
     try:
@@ -125,7 +133,7 @@ def _with_field(source: Source, parts: list[Part], given: str | None) -> Source:
     except NoSuchFieldError as error:
         if given:
             raise
-        field = _guess(source, largest, error)
+        field = _guess_text_field(source, largest, error)
         with open_part(largest, source) as (kind, stream):
             if kind == "csv":
                 check_header(stream.peek(HEAD), field, largest.file)
@@ -133,8 +141,8 @@ def _with_field(source: Source, parts: list[Part], given: str | None) -> Source:
     return source
 
 
-def _guess(source: Source, part: Part, error: NoSuchFieldError) -> str:
-    """The field with the most text, with a bias toward the usual names."""
+def _guess_text_field(source: Source, part: Part, error: NoSuchFieldError) -> str:
+    """Picks the field with the most text, with a bias toward the usual names."""
 
     def amount(field: str) -> int:
         try:
@@ -150,12 +158,12 @@ def _guess(source: Source, part: Part, error: NoSuchFieldError) -> str:
     return max(amounts, key=lambda field: amounts[field])
 
 
-def _sample(source: Source, parts: list[Part]) -> Survey:
+def _sample_source(source: Source, parts: list[Part]) -> Sample:
     total = sum(part.file.size for part in parts)
     chosen = parts[:: -(-len(parts) // _SAMPLE_FILES)]
     if format_of(max(parts, key=lambda part: part.file.size), source) in TOKEN_FORMATS:
-        return Survey(source, [], 0, total)
-    for warning in about_texts({p.file.address: doubt for p in chosen if (doubt := inspect(p, source, None))}):
+        return Sample(source, [], 0, total)
+    for warning in about_texts({part.file.address: cause for part in chosen if (cause := inspect(part, source, None))}):
         log.warning(warning)
     lengths: list[int] = []
     stored = 0.0  # the bytes on disk that the sample came from
@@ -166,17 +174,18 @@ def _sample(source: Source, parts: list[Part]) -> Survey:
                 lengths.append(length)
                 characters += length
                 if characters > _SAMPLE_CHARACTERS / len(chosen) and part.file.size > _SAMPLE_CHARACTERS / len(chosen):
-                    stored += min(part.file.size, characters / _expansion(part))
+                    stored += min(part.file.size, characters / _characters_per_byte(part))
                     break
             else:
                 stored += part.file.size
-    return Survey(source, lengths, total / max(stored, 1), 0)
+    return Sample(source, lengths, total / max(stored, 1), 0)
 
 
-def _expansion(part: Part) -> float:
+def _characters_per_byte(part: Part) -> float:
+    """Roughly how many characters of text a byte of this file holds."""
     with open_raw(part.file.address) as stream:
         head = stream.peek(HEAD)
-    return 1.7 if head.startswith(b"PAR1") else 0.9 if is_plain(head) else _COMPRESSION
+    return 1.7 if head.startswith(b"PAR1") else 0.9 if is_plain(head) else _COMPRESSION_RATIO
 
 
 _CPU_TOKENS = 2**21  # a few minutes of the tiny model
@@ -184,7 +193,7 @@ _TOKENS_PER_PARAMETER = 20
 _BYTES_PER_PARAMETER = 32  # weights, gradients and AdamW's moments take 16; activations need the rest
 
 
-class Choice(NamedTuple):
+class Suggestion(NamedTuple):
     preset: str
     min_length: int
     max_length: int
@@ -197,79 +206,80 @@ class Choice(NamedTuple):
 def suggest_recipe(
     path: str, site: Site, tokenizer: str | None, text_field: str | None, model: str | None = None
 ) -> str:
-    """For a new model, or to extend the context of `model`."""
+    """Returns a recipe as YAML. It trains a new model, or extends the context of the pretrained `model`."""
     model = model and (str(absolute(model)) if Path(model).exists() else model)
     config, tokenizer = model and pretrained_config(model), tokenizer or model
     try:
-        surveys = survey(path, Store.of(site).own_folders(site), text_field)
+        samples = sample_corpus(path, Store.of(site).own_folders(site), text_field)
     except ValidationError as error:
         raise UserError(explain(error)) from None
-    gpus, imported = gpu_memory(), any(own.token_bytes for own in surveys)
-    if imported and not tokenizer:
+    gpus, has_token_files = gpu_memory(), any(sample.token_bytes for sample in samples)
+    if has_token_files and not tokenizer:
         log.warning("Token files do not name their tokenizer. Set data.tokenizer to the one that wrote them.")
-    tokenizer = tokenizer or (HUB_TOKENIZER if gpus or imported else "builtin-4k")
-    lengths, counts = _documents(surveys, 2.6 if tokenizer == "builtin-4k" else 4.3)
+    tokenizer = tokenizer or (HUB_TOKENIZER if gpus or has_token_files else "builtin-4k")
+    lengths, counts = _estimate_lengths(samples, 2.6 if tokenizer == "builtin-4k" else 4.3)
     if not len(lengths):
         raise UserError(f"{path} holds no text. Check the path, or give --text-field.")
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters["quoted"] = lambda text: yaml.safe_dump(
         text, default_style='"', allow_unicode=True, width=math.inf
     ).strip()
-    chosen: dict[str, Any] = choose(lengths, counts, gpus)._asdict()
+    chosen: dict[str, Any] = choose_settings(lengths, counts, gpus)._asdict()
     if config:
-        spec = find_tokenizer(Data(tokenizer=tokenizer, sources=[surveys[0].source]))[0]
-        chosen |= extension(config, lengths, counts, gpus) | {
+        spec = find_tokenizer(Data(tokenizer=tokenizer, sources=[samples[0].source]))[0]
+        chosen |= choose_extension(config, lengths, counts, gpus) | {
             "model": model,
-            "marked": spec.start != spec.eos,
-            "old": config,
+            "has_bos": spec.start != spec.eos,
+            "pretrained": config,
         }
     return environment.from_string(Path(__file__).with_name("init.yaml.jinja").read_text()).render(
         name=name_for(path if "://" in path else str(absolute(path))),
-        sources=[own.source for own in surveys],
+        sources=[sample.source for sample in samples],
         tokenizer=str(absolute(tokenizer)) if Path(tokenizer).exists() else tokenizer,
-        imported=imported,
+        has_token_files=has_token_files,
         machine=f"{len(gpus)} GPU{'s' * (len(gpus) > 1)}" if gpus else "a machine with no GPU",
         tokens=f"{float(f'{lengths @ counts:.2g}'):,.0f}",
         **chosen,
     )
 
 
-def _documents(surveys: list[Survey], characters_per_token: float) -> tuple[Array, Array]:
-    """Estimated lengths in tokens, and how many documents each stands for."""
-    pairs = [(length / characters_per_token + 1, own.scale) for own in surveys for length in own.lengths]
-    for own in surveys:
-        if own.token_bytes:  # taken to be as long as web pages, and to have wide ids
-            pairs += [(2.0**bit, own.token_bytes / 4 / 8 / 2**bit) for bit in range(6, 14)]
+def _estimate_lengths(samples: list[Sample], characters_per_token: float) -> tuple[Array, Array]:
+    """Returns the sampled documents' estimated lengths in tokens, and how many documents each represents."""
+    pairs = [(length / characters_per_token + 1, sample.scale) for sample in samples for length in sample.lengths]
+    for sample in samples:
+        if sample.token_bytes:  # token files are not sampled: assume 4-byte ids, and the lengths of web pages
+            pairs += [(2.0**bit, sample.token_bytes / 4 / 8 / 2**bit) for bit in range(6, 14)]
     lengths, counts = np.array(pairs).reshape(-1, 2).T
     return lengths, counts
 
 
-def _power_below(value: float) -> int:
+def _floor_power_of_two(value: float) -> int:
     return 1 << max(0, math.floor(math.log2(max(value, 1))))
 
 
-def choose(lengths: Array, counts: Array, gpus: list[int]) -> Choice:
+def choose_settings(lengths: Array, counts: Array, gpus: list[int]) -> Suggestion:
+    """Chooses the model size, sequence lengths and batch size. `gpus` has each GPU's memory in bytes."""
     order = np.argsort(lengths)
     running = np.cumsum((lengths * counts)[order])
     tokens = float(running[-1])
 
     def length_at(share: float) -> float:
-        """Documents shorter than this hold that share of the tokens."""
+        """The length below which documents hold this share of the tokens."""
         return float(lengths[order][np.searchsorted(running, share * tokens)])
 
     preset = "tiny"
     for name in list(PRESETS)[1:] if gpus else ():
         parameters = ModelConfig.preset(name, 50_277, 8192).parameters
-        fed = tokens >= (_TOKENS_PER_PARAMETER * parameters if name != "160m" else 10**7)
-        preset = name if fed and _BYTES_PER_PARAMETER * parameters <= sum(gpus) else preset
-    step = min(_power_below(tokens / 1000), 2**19) if gpus else min(_power_below(tokens / 100), 4096)
-    longest = max(8, min(8192 if gpus else 2048, _power_below(length_at(0.8)), _power_below(tokens / 50)))
+        enough_data = tokens >= (_TOKENS_PER_PARAMETER * parameters if name != "160m" else 10**7)
+        preset = name if enough_data and _BYTES_PER_PARAMETER * parameters <= sum(gpus) else preset
+    step = min(_floor_power_of_two(tokens / 1000), 2**19) if gpus else min(_floor_power_of_two(tokens / 100), 4096)
+    longest = max(8, min(8192 if gpus else 2048, _floor_power_of_two(length_at(0.8)), _floor_power_of_two(tokens / 50)))
     # A document loses half of min_length on average, which should be a small part of it.
-    shortest = min(256, max(1, longest // 8), _power_below(tokens / counts.sum() / 4))
-    step = max(step, longest * (_power_below(len(gpus)) if tokens > 10**7 else 1))
+    shortest = min(256, max(1, longest // 8), _floor_power_of_two(tokens / counts.sum() / 4))
+    step = max(step, longest * (_floor_power_of_two(len(gpus)) if tokens > 10**7 else 1))
     steps = _CPU_TOKENS // step if not gpus and tokens > 3 * _CPU_TOKENS else None
-    mixture = _mostly_short(lengths, counts, longest, steps * step) if steps else None
-    return Choice(
+    mixture = _short_row_mixture(lengths, counts, longest, steps * step) if steps else None
+    return Suggestion(
         preset=preset,
         mixture=mixture,
         min_length=min(mixture or [shortest]),
@@ -280,30 +290,31 @@ def choose(lengths: Array, counts: Array, gpus: list[int]) -> Choice:
     )
 
 
-def _mostly_short(lengths: Array, counts: Array, longest: int, budget: int) -> dict[int, int] | None:
-    """The mixture that won at equal time (benchmarks/layouts.py), if the documents' ends can surely supply it."""
+def _short_row_mixture(lengths: Array, counts: Array, longest: int, budget: int) -> dict[int, int] | None:
+    """The mixture that did best at equal time in benchmarks/layouts.py, if every bucket has tokens to spare."""
     mixture = {longest >> bit: 1 + (bit > 1) for bit in reversed(range(6)) if longest >> bit}
     sizes = lengths.astype(np.int64)
     supply = {length: counts @ (sizes & (-length if length == longest else length)) for length in mixture}
-    return (
-        mixture if all(supply[n] > 1.4 * budget * own / sum(mixture.values()) for n, own in mixture.items()) else None
-    )
+    total = sum(mixture.values())
+    supplied = all(supply[length] > 1.4 * budget * weight / total for length, weight in mixture.items())
+    return mixture if supplied else None
 
 
-_LONG_DOCUMENTS = 20
+_MIN_LONG_DOCUMENTS = 20
 _EXTENSION_TOKENS = {"cpu": 2**18, "gpu": 2**30}
 
 
-def extension(config: ModelConfig, lengths: Array, counts: Array, gpus: list[int]) -> dict[str, Any]:
-    """Up to 16 times the model's context, or 4 times on a CPU, as far as the corpus supplies it."""
-    old = _power_below(config.max_length)
+def choose_extension(config: ModelConfig, lengths: Array, counts: Array, gpus: list[int]) -> dict[str, Any]:
+    """Chooses settings that extend the context up to 16 times (4 on a CPU), if enough documents are that long."""
+    old = _floor_power_of_two(config.max_length)
     with_positions(config, ModelSettings(), 2 * max(old, config.window or 0))  # refuses a sliding window
     wanted = [old << bit for bit in range(1, 5 if gpus else 3)]
-    supplied = [length for length in wanted if counts[lengths > 1.1 * length].sum() >= _LONG_DOCUMENTS]
+    supplied = [length for length in wanted if counts[lengths > 1.1 * length].sum() >= _MIN_LONG_DOCUMENTS]
     if not supplied:
         raise UserError(
             f"the model has a context of {config.max_length:,} tokens, and this corpus has fewer than "
-            f"{_LONG_DOCUMENTS} documents of {2 * old:,}, the next length. Add longer ones, such as books or code."
+            f"{_MIN_LONG_DOCUMENTS} documents of {2 * old:,} tokens, the next length. "
+            "Add longer documents, such as books or code."
         )
     longest, short = supplied[-1], [max(1, old // 4), max(1, old // 2), old]
     # Two fifths of the tokens stay within the old context, as in ProLong (arXiv 2410.02660).
@@ -312,14 +323,14 @@ def extension(config: ModelConfig, lengths: Array, counts: Array, gpus: list[int
     long = lengths > 1.1 * longest
     tokens = (lengths * counts)[long].sum() / len(mixture) * sum(mixture.values()) / max(mixture.values())
     budget = min(tokens, _EXTENSION_TOKENS["gpu" if gpus else "cpu"])
-    step = max(longest, min(_power_below(budget / 500), 2**21))
+    step = max(longest, min(_floor_power_of_two(budget / 500), 2**21))
     return {
         "min_length": short[0],
         "max_length": longest,
         "tokens_per_step": step,
         "steps": int(budget // step) if tokens > 3 * budget else None,
         "mixture": mixture,
-        "brief": not gpus,
+        "small_budget": not gpus,
         "rope_base": int(float(f"{config.base_for(longest):.2g}")),
-        "holdout": float(f"{min(0.15, max(0.005, _LONG_DOCUMENTS / counts[long].sum())):.2g}"),
+        "holdout": float(f"{min(0.15, max(0.005, _MIN_LONG_DOCUMENTS / counts[long].sum())):.2g}"),
     }

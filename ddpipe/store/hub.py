@@ -1,7 +1,7 @@
-"""Datasets on the Hugging Face hub, as `hf://datasets/OWNER/NAME@REVISION/PATH`.
+"""Lists and reads datasets on the Hugging Face hub, addressed as `hf://datasets/OWNER/NAME@REVISION/PATH`.
 
-The hub limits requests, and those to its API most. So a revision is resolved once, a folder is listed once, and a
-file is read in few, growing ranges. `HfFileSystem` would ask the API again for every process and file.
+The hub limits request rates, most strictly for its API. So a revision is resolved once, a folder is listed once, and
+a file is read in a few ranges of growing size. `HfFileSystem` would call the API again for every process and file.
 """
 
 import functools
@@ -17,7 +17,8 @@ from ddpipe.store.files import replacing
 
 SCHEME = "hf://"
 _ADDRESS = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/(?:convert/\w+|pr/\d+)|[^/]+))?(?:/(.*))?")
-_FIRST_READ, _LARGEST_READ, _KEPT = 2**18, 2**25, 2**20
+_MIN_READ, _MAX_READ = 2**18, 2**25
+_CACHE_BELOW_BYTES = 2**20
 
 
 class Address(NamedTuple):
@@ -29,12 +30,12 @@ class Address(NamedTuple):
     def of(cls, address: str) -> "Address":
         if not (found := _ADDRESS.fullmatch(address)):
             raise UserError(
-                f"{address} is no dataset's address. Write hf://datasets/OWNER/NAME, or NAME@REVISION/PATH."
+                f"{address} is not a dataset address. Write hf://datasets/OWNER/NAME, or NAME@REVISION/PATH."
             )
         return cls(found[1], unquote(found[2] or "main"), (found[3] or "").strip("/"))
 
     def written_as(self, other: str) -> str:
-        """With the revision as another address of this dataset spells it, or leaves it out."""
+        """This address, with the revision written (or omitted) as in `other`, an address in the same dataset."""
         return f"{other.removesuffix('/').removesuffix(Address.of(other).path).rstrip('/')}/{self.path}".rstrip("/")
 
     def __str__(self) -> str:
@@ -42,7 +43,8 @@ class Address(NamedTuple):
 
 
 @contextmanager
-def _explained(address: Address) -> Iterator[None]:
+def _user_errors(address: Address) -> Iterator[None]:
+    """Turns huggingface_hub's errors into messages with a remedy."""
     from huggingface_hub import errors
 
     login = "run `hf auth login` or set HF_TOKEN, for the workers too"
@@ -59,7 +61,7 @@ def _explained(address: Address) -> Iterator[None]:
     except Exception as error:  # HTTP, offline and naming errors share no base class
         if getattr(getattr(error, "response", None), "status_code", None) == 429:
             raise UserError(
-                f"the hub still limits requests for {address.dataset}, after several waits. For a higher limit, "
+                f"the hub still rate-limits {address.dataset} after several retries. For a higher limit, "
                 f"{login}. Then run again; finished work is kept."
             ) from None
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
@@ -67,67 +69,67 @@ def _explained(address: Address) -> Iterator[None]:
 
 
 def _get(url: str, **headers: str) -> Any:
-    """It waits as the hub's `RateLimit` header says."""
+    """Sends a GET request, and retries after the wait that the hub's `RateLimit` header asks for."""
     from huggingface_hub import constants, utils
 
     headers |= utils.build_hf_headers()
     response = utils.http_backoff("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
-    if response.status_code != 416:  # of an empty file
+    if response.status_code != 416:  # an empty file satisfies no range
         utils.hf_raise_for_status(response)
     return response
 
 
 @functools.cache
 def commit_of(dataset: str, revision: str) -> str:
-    """Clear its cache to see a branch that has moved."""
+    """Resolves a revision to a commit. Call `commit_of.cache_clear` to see a branch that has since moved."""
     from huggingface_hub import constants
 
-    with _explained(Address(dataset, revision, "")):
+    with _user_errors(Address(dataset, revision, "")):
         url = f"{constants.ENDPOINT}/api/datasets/{dataset}/revision/{quote(revision, safe='')}?expand=sha"
         return str(_get(url).json()["sha"])
 
 
-def pinned(address: str) -> Address:
-    own = Address.of(address)
-    return own._replace(revision=commit_of(own.dataset, own.revision))
+def pin_revision(address: str) -> Address:
+    parsed = Address.of(address)
+    return parsed._replace(revision=commit_of(parsed.dataset, parsed.revision))
 
 
 listed: dict[str, tuple[int, str]] = {}
-"""Files' sizes and hashes, by address. A worker is told those of its own."""
+"""Each listed file's size and hash, by address. A worker adds those of its work unit, so it need not list them."""
 
 
 @functools.cache
 def files_under(folder: str, recursive: bool = True) -> list[str]:
-    """For a pinned address."""
+    """Lists the files under a folder, whose address must name a commit."""
     from huggingface_hub import HfApi, RepoFile, errors
 
-    own = Address.of(folder)
-    with _explained(own):
+    parsed = Address.of(folder)
+    with _user_errors(parsed):
         try:
             tree = HfApi().list_repo_tree(
-                own.dataset, own.path or None, recursive=recursive, revision=own.revision, repo_type="dataset"
+                parsed.dataset, parsed.path or None, recursive=recursive, revision=parsed.revision, repo_type="dataset"
             )
             files = [entry for entry in tree if isinstance(entry, RepoFile)]
         except errors.EntryNotFoundError:
             return []
-    found = {str(own._replace(path=f.path)): (f.size, f.lfs.sha256 if f.lfs else f.blob_id) for f in files}
+    found = {str(parsed._replace(path=f.path)): (f.size, f.lfs.sha256 if f.lfs else f.blob_id) for f in files}
     listed.update(found)
     return list(found)
 
 
 def stat(address: str) -> tuple[int, str] | None:
-    """A file's size, and the hub's hash of its content."""
+    """Returns a file's size and the hub's hash of its content, or None if there is no such file."""
     if address not in listed and Address.of(address).path:
         files_under(address.rpartition("/")[0], recursive=False)
     return listed.get(address)
 
 
-@functools.lru_cache(2)  # a file's start is looked at several times
+@functools.lru_cache(2)  # format detection reads a file's start several times
 def _fetch(address: Address, start: int, size: int) -> tuple[bytes, int]:
-    """The bytes, and the whole file's size."""
+    """Returns a range of a file's bytes, and the size of the whole file."""
     from huggingface_hub import hf_hub_url
 
-    with _explained(address):
+    with _user_errors(address):
         url = hf_hub_url(address.dataset, address.path, repo_type="dataset", revision=address.revision)
         response = _get(url, **{"Range": f"bytes={start}-{start + size - 1}", "Accept-Encoding": "identity"})
         if response.status_code == 206:
@@ -136,22 +138,24 @@ def _fetch(address: Address, start: int, size: int) -> tuple[bytes, int]:
 
 
 def open_file(address: str) -> io.RawIOBase:
-    """A small file is kept in the hub's cache, since it is read again whenever another in its work unit changes."""
+    """Streams a file. A small one is cached, since it is read again whenever another in its work unit changes."""
     from huggingface_hub import cached_assets_path, constants
 
-    size, hash = listed.get(address, (_KEPT, ""))
-    if size >= _KEPT or not hash.isalnum():
-        return _Ranges(address)
+    size, hash = listed.get(address, (_CACHE_BELOW_BYTES, ""))
+    if size >= _CACHE_BELOW_BYTES or not hash.isalnum():
+        return _RangeReader(address)
     if not (path := cached_assets_path("ddpipe", assets_dir=constants.HF_ASSETS_CACHE) / hash).is_file():
         with replacing(path) as scratch:
-            scratch.write_bytes(_fetch(Address.of(address), 0, _KEPT)[0])
+            scratch.write_bytes(_fetch(Address.of(address), 0, _CACHE_BELOW_BYTES)[0])
     return path.open("rb", buffering=0)
 
 
-class _Ranges(io.RawIOBase):
+class _RangeReader(io.RawIOBase):
+    """A seekable file over HTTP range requests, which grow while the file is read sequentially."""
+
     def __init__(self, address: str) -> None:
-        self.address, self._at, self._start = Address.of(address), 0, 0
-        self._held, self._size = _fetch(self.address, 0, _FIRST_READ)
+        self.address, self._position, self._block_start = Address.of(address), 0, 0
+        self._block, self._size = _fetch(self.address, 0, _MIN_READ)
 
     def readable(self) -> bool:
         return True
@@ -160,19 +164,20 @@ class _Ranges(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
 
     def readinto(self, buffer: Any) -> int:
-        """It fills the buffer, as pyarrow expects."""
-        room, first = memoryview(buffer).cast("B"), self._at
-        while len(room) and self._at < self._size:
-            if not 0 <= (skipped := self._at - self._start) < len(self._held):
-                onward = 0 <= skipped < 2 * len(self._held)
-                size = min(_LARGEST_READ, max(len(room), 16 * len(self._held) * onward, _FIRST_READ))
-                self._held, self._start, skipped = _fetch(self.address, self._at, size)[0], self._at, 0
-            if not (data := memoryview(self._held)[skipped : skipped + len(room)]):
+        """Fills the whole buffer unless the file ends, as pyarrow expects."""
+        room, first = memoryview(buffer).cast("B"), self._position
+        while len(room) and self._position < self._size:
+            if not 0 <= (offset := self._position - self._block_start) < len(self._block):
+                sequential = 0 <= offset < 2 * len(self._block)
+                size = min(_MAX_READ, max(len(room), 16 * len(self._block) * sequential, _MIN_READ))
+                self._block, _ = _fetch(self.address, self._position, size)
+                self._block_start, offset = self._position, 0
+            if not (data := memoryview(self._block)[offset : offset + len(room)]):
                 raise EOFError("the hub sent fewer bytes than the file has")
             room[: len(data)], room = data, room[len(data) :]
-            self._at += len(data)
-        return self._at - first
+            self._position += len(data)
+        return self._position - first

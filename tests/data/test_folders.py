@@ -43,7 +43,7 @@ def read_by(recipe, site):
     return stored_documents(site, prepare(recipe, site).tokenized.snapshot)
 
 
-STRAYS = {
+IGNORED = {
     "_temporary/0/attempt_1/part-0.jsonl": SHARD,
     "_committed_123": '{"added": ["part-0.jsonl"]}',
     "_spark_metadata/0": "v1",
@@ -64,10 +64,10 @@ STRAYS = {
 }
 
 
-@pytest.mark.parametrize("name", STRAYS)
+@pytest.mark.parametrize("name", IGNORED)
 def test_what_other_tools_leave_among_shards_is_left_out_and_named(name, c, site):
     write(c / "part-0.jsonl", SHARD)
-    write(c / name, STRAYS[name])
+    write(c / name, IGNORED[name])
     tokenized = prepare(recipe_for(c), site).tokenized
     assert stored_documents(site, tokenized.snapshot) == encoded(TEXTS)
     [left_out] = tokenized.rejects.files
@@ -77,7 +77,7 @@ def test_what_other_tools_leave_among_shards_is_left_out_and_named(name, c, site
 
 def test_they_are_left_out_all_at_once_too_and_above_the_shards(c, documents):
     write(c / "data" / "part-0", SHARD)
-    for name, data in STRAYS.items():
+    for name, data in IGNORED.items():
         write(c / name, data)
     assert documents(c) == encoded(TEXTS)
 
@@ -289,7 +289,7 @@ def test_a_separator_beside_another_format_is_refused(c, documents):
         documents(write(c / "a.jsonl", SHARD), data__sources__0__separator="---")
 
 
-@pytest.mark.parametrize("first", [lambda n: n + 1, lambda n: n + 2, lambda n: "news"], ids=["1", "2", "label"])
+@pytest.mark.parametrize("first", [lambda n: n + 1, lambda n: "news"], ids=["number", "label"])
 @pytest.mark.parametrize("delimiter", ",\t;")
 def test_init_names_the_column_of_a_csv_with_no_header_and_reads_it_by_that_number(first, delimiter, c, init, site):
     c.mkdir()
@@ -298,6 +298,13 @@ def test_init_names_the_column_of_a_csv_with_no_header_and_reads_it_by_that_numb
     with pytest.raises(UserError, match=r"may have no header.*--text-field 2"):
         init()
     assert read_by(init(field="2"), site) == encoded(TEXTS)
+
+
+@pytest.mark.parametrize("delimiter", ",\t;")
+def test_a_first_cell_that_equals_the_text_columns_number_is_not_taken_for_a_header(delimiter, c, init, site):
+    write(c / "a.csv", "".join(f'{number}{delimiter}"{text}"\n' for number, text in enumerate(TEXTS, 2)))
+    assert init().data.sources[0].text_field == "2"
+    assert read_by(init(), site) == encoded(TEXTS)
 
 
 def test_a_first_row_that_may_be_either_is_asked_about(c, init, site):

@@ -37,7 +37,7 @@ class Hub(BaseHTTPRequestHandler):
         hub, url = self.server, urlsplit(self.path)
         hub.requests.append(url.path)
         if url.path.startswith("/cdn/"):
-            data = next(own for files in hub.commits.values() for own in files.values() if digest(own) == url.path[5:])
+            data = {digest(blob): blob for files in hub.commits.values() for blob in files.values()}[url.path[5:]]
             start, end = map(int, re.findall(r"\d+", self.headers["Range"]))
             span = f"bytes {start}-{min(end, len(data) - 1)}/{len(data)}"
             return self.answer(206, data[start : end + 1], Content_Range=span) if data else self.answer(416)

@@ -2,13 +2,12 @@
 
 import itertools
 import os
-import re
 from pathlib import PurePosixPath
 
 import pytest
 
 from ddpipe.data.listing import list_source, real_addresses
-from ddpipe.data.readers import PACKED, suffix_of
+from ddpipe.data.readers.formats import COMPRESSION_SUFFIX, suffix_of
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source
 from tests.helpers import encoded, write
@@ -30,7 +29,7 @@ def test_addresses_resolve_as_realpath_resolves_them(tmp_path, monkeypatch):
 def test_a_suffix_is_pathlibs_under_any_compression():
     pieces = ["", "a", ".", ".TXT", ".jsonl", ".gz", ".zst", "b.c/", "/"]
     for name in map("".join, itertools.product(["x", "x/y", ".x"], pieces, pieces, pieces)):
-        unpacked = re.sub(PACKED, "", name.lower())
+        unpacked = COMPRESSION_SUFFIX.sub("", name.lower())
         if "." not in unpacked.split("/"):  # no file is called so
             assert suffix_of(name) == PurePosixPath(unpacked).suffix[1:], name
 

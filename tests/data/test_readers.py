@@ -80,7 +80,9 @@ SAVED = {
     "crlf-in-cells.csv": as_csv(lineterminator="\n").replace("\n", "\r\n"),
     "unicode-text.txt": as_csv(delimiter="\t").encode("utf-16"),
     "padded.xz": lzma.compress(jsonl(TEXTS[:2])) + bytes(4) + lzma.compress(jsonl(TEXTS[2:])) + bytes(4),
-    "joined.arrow": b"".join(table_bytes(pa.ipc.new_stream, pa.table({"text": own})) for own in (TEXTS[:2], TEXTS[2:])),
+    "joined.arrow": b"".join(
+        table_bytes(pa.ipc.new_stream, pa.table({"text": texts})) for texts in (TEXTS[:2], TEXTS[2:])
+    ),
     "crawl.wet": as_wet(),
     **{f"{name}.jsonl": compress(CLEAN) for name, compress in COMPRESS.items()},
     **{f"cat-{name}": compress(jsonl(TEXTS[:2])) + compress(jsonl(TEXTS[2:])) for name, compress in COMPRESS.items()},
@@ -146,7 +148,7 @@ def test_a_file_that_is_reached_twice_is_warned_of(tmp_path, documents, caplog):
     assert "1 files are read more than once" in caplog.text
 
 
-def test_notes_and_hidden_files_among_shards_are_left_out_and_named(tmp_path, site):
+def test_readmes_and_hidden_files_among_shards_are_left_out_and_named(tmp_path, site):
     write(tmp_path / "c" / "a.jsonl", CLEAN)
     for name in ("README_zh.md", ".DS_Store", "_SUCCESS", ".git/config", "recipe.yaml"):
         write(tmp_path / "c" / name, "not data")

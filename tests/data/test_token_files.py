@@ -45,9 +45,9 @@ def npy(ids):
 
 
 @pytest.mark.parametrize("dtype, code", [("<u2", 8), ("<i4", 4), ("<i8", 5)])
-@pytest.mark.parametrize("marked", [True, False])
-def test_megatron_documents_may_be_several_sequences_or_none(dtype, code, marked, tmp_path, documents):
-    first, *rest = STORED if marked else DOCUMENTS
+@pytest.mark.parametrize("with_eos", [True, False])
+def test_megatron_documents_may_be_several_sequences_or_none(dtype, code, with_eos, tmp_path, documents):
+    first, *rest = STORED if with_eos else DOCUMENTS
     path = megatron(tmp_path / "m", [first[:1], first[1:], *rest], [0, 2, 2, 3, 4, 5], dtype, code)
     assert documents(path) == documents(path.parent) == STORED
 
@@ -73,7 +73,7 @@ def test_documents_run_across_numbered_files_wherever_those_are_cut(save, suffix
         assert sorted(documents(tmp_path / "s")) == sorted(STORED), cut
 
 
-def test_wide_ids_survive_and_a_start_marker_is_not_stored(tmp_path, documents):
+def test_wide_ids_survive_and_bos_is_not_stored(tmp_path, documents):
     path = write(tmp_path / "a.bin", llmc([0, 999_999, 70_000, 65_536, 0, 999_999, 3], 20240801, "<u4"))
     found = documents(path, data__tokenizer=counting_tokenizer(tmp_path), data__bos="<s>")
     assert found == [[70_000, 65_536, 0], [3, 0]]
@@ -86,11 +86,11 @@ def test_files_that_datatrove_writes(tmp_path, peers, documents):
 from datatrove.pipeline.readers import JsonlReader
 from datatrove.pipeline.tokens import DocumentTokenizer, MegatronDocumentTokenizer
 options = dict(tokenizer_name_or_path={str(BUILTIN)!r}, eos_token="<|endoftext|>")
-DocumentTokenizer("own", shuffle_documents=False, **options).run(JsonlReader("text").run())
+DocumentTokenizer("datatrove", shuffle_documents=False, **options).run(JsonlReader("text").run())
 MegatronDocumentTokenizer("megatron", **options).run(JsonlReader("text").run())
 """
     subprocess.run([sys.executable, "-c", script], env=peers, cwd=tmp_path, check=True)
-    assert documents(tmp_path / "own") == documents(tmp_path / "megatron") == encoded(texts)
+    assert documents(tmp_path / "datatrove") == documents(tmp_path / "megatron") == encoded(texts)
 
 
 def crashed_dolma(folder):

@@ -1,4 +1,4 @@
-"""CSV and TSV, as programs and spreadsheets write them."""
+"""Reads CSV and TSV files, as programs and spreadsheets write them."""
 
 import csv
 import io
@@ -16,9 +16,9 @@ from ddpipe.data.readers.records import (
     Part,
     Records,
     Rejected,
-    check_values,
+    check_value_count,
+    reject_surrogates,
     too_large,
-    well_formed,
 )
 from ddpipe.data.readers.streams import HEAD, Stream
 from ddpipe.errors import UserError
@@ -26,7 +26,7 @@ from ddpipe.errors import UserError
 log = logging.getLogger(__name__)
 
 DELIMITERS = ",\t;|"
-_MOST_TITLE_LINES = 20
+_MAX_TITLE_LINES = 20
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
 
@@ -47,24 +47,27 @@ def _lines_of(head: bytes) -> list[str]:
 
 
 def _find_header(head: bytes, field: str) -> Header | None:
-    """The first line that has the field among its cells. A title may stand above it."""
-    lines = _lines_of(head)[:_MOST_TITLE_LINES]
+    """Finds the first line that has the field among its cells. Title lines may come before it."""
+    lines = _lines_of(head)[:_MAX_TITLE_LINES]
     for number, line in enumerate(lines):
         for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
             names = _cells(line, delimiter)
             folded = [name.casefold() for name in names]
             if field.casefold() not in folded:
                 continue
-            # Under a line as full as this one, the field's name is only some cell's value.
-            filled = [sum(map(bool, _cells(own, delimiter))) for own in lines[: number + 1]]
+            # A title has fewer cells than a header. If a line above has as many, this line is data.
+            filled = [sum(map(bool, _cells(earlier, delimiter))) for earlier in lines[: number + 1]]
             if max(filled[:-1], default=0) < filled[-1]:
                 column = names.index(field) if field in names else folded.index(field.casefold())
                 return Header(number, delimiter, names, column)
     return None
 
 
-def _numbered(head: bytes, field: str) -> Header | None:
-    """A number is a column's place, unless it stands above a column of text, as in a header of pandas'."""
+def _header_by_position(head: bytes, field: str) -> Header | None:
+    """Takes a numeric `field` as a column's position in a file with no header.
+
+    Returns None if the first row has that number above a column of text: pandas names its columns so by default.
+    """
     delimiter, [first, *rest] = _first_rows(head)
     below = [row[first.index(field)] for row in rest if field in first and len(row) == len(first)]
     named = 2 * sum(not _NUMBER.fullmatch(cell) for cell in below) > len(below)
@@ -74,6 +77,7 @@ def _numbered(head: bytes, field: str) -> Header | None:
 
 
 def _first_rows(head: bytes) -> tuple[str, list[list[str]]]:
+    """Returns the likeliest delimiter, and the first 50 rows as it splits them."""
     lines = [line + "\n" for line in itertools.dropwhile(lambda line: not line.strip(), _lines_of(head))]
     csv.field_size_limit(MAX_RECORD_BYTES)
 
@@ -81,12 +85,12 @@ def _first_rows(head: bytes) -> tuple[str, list[list[str]]]:
         found = itertools.islice(filter(None, csv.reader(lines, delimiter=delimiter)), 50)
         return [[cell.strip() for cell in row] for row in found] or [[]]
 
-    def evenness(delimiter: str) -> tuple[bool, int, bool, int]:
-        """Prose has commas too, but not as many in every row, and with a space after them."""
+    def score(delimiter: str) -> tuple[bool, int, bool, int]:
+        """Ranks a delimiter. Commas in prose vary in number from row to row, and have a space after them."""
         widths = [len(row) for row in rows(delimiter)]
         return widths[0] > 1, widths.count(widths[0]), f"{delimiter} " not in "".join(lines[:1]), widths[0]
 
-    delimiter = max(DELIMITERS, key=evenness)
+    delimiter = max(DELIMITERS, key=score)
     return delimiter, rows(delimiter)
 
 
@@ -109,7 +113,7 @@ def check_header(head: bytes, field: str, file: File) -> None:
 
 
 def is_table(head: bytes, field: str) -> bool:
-    """Prose may start with a line like "Text, images", so the rows have to fit the header too."""
+    """Detects a CSV under another suffix. Prose may start with "Text, images", so the rows must fit the header."""
     first_line = head.partition(b"\n")[0]
     if not any(delimiter in first_line for delimiter in DELIMITERS.encode()):
         return False
@@ -118,13 +122,13 @@ def is_table(head: bytes, field: str) -> bool:
         return False
     csv.field_size_limit(MAX_RECORD_BYTES)
     rows = [row for row in itertools.islice(csv.reader(_lines_of(head), delimiter=header.delimiter), 50) if row]
-    whole = rows[:-1] if len(head) > HEAD // 2 and len(rows) > 1 else rows
-    return len(rows) > 1 and {len(row) for row in whole} == {len(header.names)}
+    complete = rows[:-1] if len(head) > HEAD // 2 and len(rows) > 1 else rows  # the head may end in mid-row
+    return len(rows) > 1 and {len(row) for row in complete} == {len(header.names)}
 
 
 def read_csv(stream: Stream, part: Part, field: str, quoted: bool, fields: Fields | None) -> Records:
     head = stream.peek(HEAD)
-    header = (field.isdigit() and _numbered(head, field)) or _find_header(head, field)
+    header = (field.isdigit() and _header_by_position(head, field)) or _find_header(head, field)
     if not header:
         found = _first_rows(head)[1][0]
         raise NoSuchFieldError(part.file, field, found, ": a name, or with no header the column's number, from 1")
@@ -134,9 +138,9 @@ def read_csv(stream: Stream, part: Part, field: str, quoted: bool, fields: Field
     width = len(header.names)
     rows = csv.reader(
         itertools.islice(_lines(stream, part), header.line + 1, None),
-        # A lone column shows no delimiter, so none splits its text.
+        # A single column has no delimiter, so use one that text does not contain.
         delimiter=header.delimiter if width > 1 else "\x1f",
-        quoting=csv.QUOTE_MINIMAL if quoted and not _quotes_are_text(head, header) else csv.QUOTE_NONE,
+        quoting=csv.QUOTE_MINIMAL if quoted and not _is_unquoted_tsv(head, header) else csv.QUOTE_NONE,
         skipinitialspace=f"{header.delimiter} " in _lines_of(head)[header.line] and header.line >= 0,
         strict=True,
     )
@@ -153,28 +157,28 @@ def read_csv(stream: Stream, part: Part, field: str, quoted: bool, fields: Field
                 ):
                     yield line, Rejected.filtered
                 else:
-                    yield line, well_formed(row[header.column], Rejected.invalid_utf8)
+                    yield line, reject_surrogates(row[header.column], Rejected.invalid_utf8)
             line = header.line + 2 + rows.line_num
     except csv.Error as error:
         if "limit" in str(error):
             raise too_large(part.file, line) from None
         raise UserError(
-            f"{part.file.address}, line {line}: a quoted cell is not closed properly ({error}), so the rows "
-            "after it cannot be told apart. Mend the quotes, or set `format: tsv` if the file has no quoting."
+            f"{part.file.address}, line {line}: a quoted cell is not closed properly ({error}), so the start of "
+            "the next row cannot be found. Fix the quotes, or set `format: tsv` if the file has no quoting."
         ) from None
 
 
-def _quotes_are_text(head: bytes, header: Header) -> bool:
-    """Many programs write TSV with no quoting, in which a text may simply start with a quote."""
+def _is_unquoted_tsv(head: bytes, header: Header) -> bool:
+    """Detects a TSV with no quoting, as many programs write it. A text in it may start with a literal quote."""
     if header.delimiter != "\t":
         return False
     lines = list(filter(None, _lines_of(head)[max(0, header.line) : -1]))
-    each_a_row = all(line.count("\t") == len(header.names) - 1 for line in lines) and b'""' not in head
+    every_line_is_a_row = all(line.count("\t") == len(header.names) - 1 for line in lines) and b'""' not in head
     try:
         rows = list(csv.reader(lines, delimiter="\t", strict=True))
     except csv.Error as error:
-        return "expected after" in str(error) or each_a_row
-    return each_a_row and len(rows) < len(lines)
+        return "expected after" in str(error) or every_line_is_a_row
+    return every_line_is_a_row and len(rows) < len(lines)
 
 
 def _lines(stream: Stream, part: Part) -> Iterator[str]:
@@ -182,6 +186,6 @@ def _lines(stream: Stream, part: Part) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_BYTES + 1), ""), 1):
         if len(line) > MAX_RECORD_BYTES:
             raise too_large(part.file, number)
-        check_values(line, DELIMITERS.encode(), part.file, number)
+        check_value_count(line, DELIMITERS.encode(), part.file, number)
         if line != "\x1a":
             yield line.removeprefix("\ufeff")

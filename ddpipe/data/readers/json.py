@@ -1,4 +1,4 @@
-"""JSON lines, and JSON arrays or indented objects."""
+"""Reads JSON lines, JSON arrays, and sequences of indented JSON objects."""
 
 import codecs
 import functools
@@ -13,68 +13,70 @@ import orjson
 
 from ddpipe.data.readers.fields import ABSENT, Fields
 from ddpipe.data.readers.records import (
-    HOPELESS,
+    MAX_LEADING_REJECTS,
     MAX_RECORD_BYTES,
     NoSuchFieldError,
     Part,
     Records,
     Rejected,
     as_text,
-    check_values,
+    check_value_count,
+    reject_surrogates,
     too_large,
-    well_formed,
 )
 from ddpipe.data.readers.streams import HEAD, Stream
 from ddpipe.data.readers.text import numbered_lines
 from ddpipe.errors import UserError
 
+# Accepts NaN and raw control characters, which orjson refuses, and integers too long for `int`.
 _DECODER = json.JSONDecoder(strict=False, parse_int=lambda digits: int(digits) if len(digits) < 40 else float(digits))
-_BETWEEN = re.compile(r"[\s,\ufeff\x1a\x1e]*")
-_MARKS = b",:[{"
+# Besides spaces and commas: byte-order marks, DOS's end-of-file character and RFC 7464's record separator.
+_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a\x1e]*")
+_VALUE_SEPARATORS = b",:[{"
 _BLANK = object()
 
 
-class _Field:
-    """Takes the text from records, and notices when a whole file lacks the field."""
+class _TextField:
+    """Extracts each record's text, and raises an error if the whole file lacks the text field."""
 
     def __init__(self, name: str, part: Part, fields: Fields | None) -> None:
         self.name, self.path, self.part, self.fields = name, name.split("."), part, fields
         self.found, self.missed = False, 0
-        self.seen: dict[str, None] = {}
-        self.records, self.wrapping = 0, ""
+        self.other_fields: dict[str, None] = {}
+        self.records, self.wrapper = 0, ""
 
     def text(self, record: Any) -> str | Rejected:
         self.records += 1
-        if (fields := self.fields) and not fields.keeps(
-            [_value(record, n) for n in fields.names], lambda: _fields(record)
+        if self.fields and not self.fields.keeps(
+            [_value(record, name) for name in self.fields.names], lambda: _field_names(record)
         ):
             self.found = self.found or _value(record, self.name) is not ABSENT
             return Rejected.filtered
         if type(record) is dict and type(plain := record.get(self.name)) is str:  # nearly every record
             self.found = True
             return plain
-        text = self._text(record)
+        text = self._nested_or_rejected(record)
         if self.records == 1 and text in (Rejected.missing, Rejected.not_text) and isinstance(record, dict):
-            self.wrapping = _wrapping(record, self.path[0])
+            self.wrapper = _describe_wrapper(record, self.path[0])
         return text
 
-    def _text(self, record: Any) -> str | Rejected:
+    def _nested_or_rejected(self, record: Any) -> str | Rejected:
         if (value := _value(record, self.name)) is ABSENT:
             self.missed += 1
             if self.missed <= 100:
-                self.seen |= dict.fromkeys(_fields(record))
-            if self.missed >= HOPELESS and not self.found:
+                self.other_fields |= dict.fromkeys(_field_names(record))
+            if self.missed >= MAX_LEADING_REJECTS and not self.found:
                 self.check()
             return Rejected.missing
         self.found = True
         return as_text(value)
 
     def check(self) -> None:
-        if self.records == 1 and self.wrapping:
-            raise UserError(f"{self.part.file.address} is one JSON object that {self.wrapping}.")
-        telling = not self.part.bytes or self.missed >= 1000  # the last range of a file may be a few lines
-        if self.missed and not self.found and telling:
-            raise NoSuchFieldError(self.part.file, self.name, list(self.seen))
+        if self.records == 1 and self.wrapper:
+            raise UserError(f"{self.part.file.address} is one JSON object that {self.wrapper}.")
+        conclusive = not self.part.bytes or self.missed >= 1000  # the last range of a file may be a few lines
+        if self.missed and not self.found and conclusive:
+            raise NoSuchFieldError(self.part.file, self.name, list(self.other_fields))
 
 
 def _value(record: Any, name: str) -> Any:
@@ -84,10 +86,10 @@ def _value(record: Any, name: str) -> Any:
         return ABSENT
 
 
-def _wrapping(record: dict[str, Any], field: str) -> str:
-    """If a file's only record holds the real ones: how, and the remedy."""
+def _describe_wrapper(record: dict[str, Any], field: str) -> str:
+    """If this object is a wrapper around the real records, says how and gives the remedy. Otherwise returns ""."""
 
-    def by_row(value: Any) -> bool:
+    def is_dict_of_dicts(value: Any) -> bool:
         return isinstance(value, dict) and bool(value) and all(isinstance(inner, dict) for inner in value.values())
 
     lists = {key: value[0] for key, value in record.items() if isinstance(value, list) and value}
@@ -96,29 +98,30 @@ def _wrapping(record: dict[str, Any], field: str) -> str:
         if isinstance(first, dict) and (field in first or not has_text):
             return (
                 f"has its records in the list {key[:60]!r}. ddpipe reads a document from each line, or each element "
-                f"of a top-level array: unwrap it, as jq -c {shlex.quote(f'.[{json.dumps(key[:60])}][]')} does"
+                f"of a top-level array. Unwrap it with jq -c {shlex.quote(f'.[{json.dumps(key[:60])}][]')}"
             )
-    labels = [record, *record.values()] if by_row(record) else []
-    numbered = any(own and all(label.isdigit() for label in own) for own in labels)
-    if numbered or (labels and field in record) or {"columns", "data"} <= set(lists) or field in lists:
+    levels = [record, *record.values()] if is_dict_of_dicts(record) else []
+    numbered = any(level and all(label.isdigit() for label in level) for level in levels)
+    if numbered or (levels and field in record) or {"columns", "data"} <= set(lists) or field in lists:
         return (
             "holds a whole table, by columns or by row labels, as pandas' to_json() writes by default. "
-            'Write a record a line, with to_json(path, orient="records", lines=True)'
+            'Write one record per line, with to_json(path, orient="records", lines=True)'
         )
     return ""
 
 
-def _fields(record: Any, depth: int = 3) -> Iterator[str]:
+def _field_names(record: Any, depth: int = 3) -> Iterator[str]:
+    """Yields the record's field names, with nested ones as `meta.body`."""
     for key, value in record.items() if isinstance(record, dict) else ():
-        inner = list(_fields(value, depth - 1)) if depth else []
+        inner = list(_field_names(value, depth - 1)) if depth else []
         yield from [f"{key}.{name}" for name in inner] or [key]
 
 
 def read_jsonl(stream: Stream, part: Part, text_field: str, fields: Fields | None) -> Records:
-    field = _Field(text_field, part, fields)
+    field = _TextField(text_field, part, fields)
     for number, line in numbered_lines(stream, part):
         if len(line) > HEAD:
-            check_values(line, _MARKS, part.file, number)
+            check_value_count(line, _VALUE_SEPARATORS, part.file, number)
         try:
             record = _BLANK if line.isspace() else orjson.loads(line)
         except orjson.JSONDecodeError:
@@ -128,14 +131,14 @@ def read_jsonl(stream: Stream, part: Part, text_field: str, fields: Fields | Non
     field.check()
 
 
-def _read_leniently(line: bytes, field: _Field) -> Iterator[str | Rejected | None]:
-    """A line that strict JSON refuses may be blank, hold NaN, or be two records joined by `cat`."""
+def _read_leniently(line: bytes, field: _TextField) -> Iterator[str | Rejected | None]:
+    """Parses a line that orjson refused. It may be blank, hold NaN, or be two records joined by `cat`."""
     try:
         text = line.decode()
     except UnicodeDecodeError:
         yield Rejected.invalid_utf8
         return
-    if (at := _skip(text, 0)) == len(text):
+    if (at := _next_record(text, 0)) == len(text):
         yield None
     while at < len(text):
         try:
@@ -145,28 +148,29 @@ def _read_leniently(line: bytes, field: _Field) -> Iterator[str | Rejected | Non
         if not isinstance(record, dict):
             yield Rejected.invalid_json
             return
-        yield well_formed(field.text(record), Rejected.lone_surrogate)
-        at = _skip(text, at)
+        yield reject_surrogates(field.text(record), Rejected.lone_surrogate)
+        at = _next_record(text, at)
 
 
-def _skip(text: str, at: int) -> int:
-    return _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
+def _next_record(text: str, at: int) -> int:
+    return _BETWEEN_RECORDS.match(text, at).end()  # type: ignore[union-attr]
 
 
-def read_values(stream: Stream, part: Part, text_field: str, fields: Fields | None) -> Records:
-    """The elements of arrays, or objects one after another. A string element is itself the text."""
-    field = _Field(text_field, part, fields)
-    for number, record in enumerate(_values(stream, part), 1):
+def read_json(stream: Stream, part: Part, text_field: str, fields: Fields | None) -> Records:
+    """Reads the elements of arrays, or objects one after another. A string element is itself the text."""
+    field = _TextField(text_field, part, fields)
+    for number, record in enumerate(_parse_values(stream, part), 1):
         text = field.text({text_field: record} if isinstance(record, str) else record)
         escaped_byte = isinstance(text, str) and not text.isascii() and re.search("[\udc80-\udcff]", text)
-        yield number, well_formed(text, Rejected.invalid_utf8 if escaped_byte else Rejected.lone_surrogate)
+        yield number, reject_surrogates(text, Rejected.invalid_utf8 if escaped_byte else Rejected.lone_surrogate)
     field.check()
 
 
-def _values(stream: Stream, part: Part) -> Iterator[Any]:
+def _parse_values(stream: Stream, part: Part) -> Iterator[Any]:
+    """Parses one value at a time, and reads more of the file whenever a value may be incomplete."""
     decode = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode
     text, at, number, in_array, ended = "", 0, 1, False, False
-    while (at := _skip(text, at)) < len(text) or not ended:
+    while (at := _next_record(text, at)) < len(text) or not ended:
         if text[at : at + 1] == ("]" if in_array else "["):
             in_array, at = not in_array, at + 1
             continue
@@ -180,14 +184,14 @@ def _values(stream: Stream, part: Part) -> Iterator[Any]:
             cause = getattr(error, "msg", "it is nested too deeply")
             if ended or not ("Unterminated" in cause or getattr(error, "pos", 0) > len(text) - 16):
                 raise UserError(
-                    f"{part.file.address}, record {number}, is not valid JSON ({cause}), and what follows "
-                    "cannot be told apart from it. Mend the file."
+                    f"{part.file.address}, record {number}, is not valid JSON ({cause}), so the start of the "
+                    "next record cannot be found. Fix the file."
                 ) from None
-        held = len(text) - at
-        if held > MAX_RECORD_BYTES:
+        buffered = len(text) - at
+        if buffered > MAX_RECORD_BYTES:
             raise too_large(part.file, number)
-        check_values(text := text[at:], _MARKS, part.file, number)
-        more = stream.read(max(HEAD, min(held, MAX_RECORD_BYTES - held)))
+        check_value_count(text := text[at:], _VALUE_SEPARATORS, part.file, number)
+        more = stream.read(max(HEAD, min(buffered, MAX_RECORD_BYTES - buffered)))
         text, at, ended = text + decode(more, not more), 0, not more
     if in_array:
         raise UserError(f"{part.file.address} is cut short: its JSON array never closes. Fetch it again.")

@@ -1,4 +1,4 @@
-"""What every reader is given, and what it gives back."""
+"""The types, limits and errors that all readers share."""
 
 import enum
 from collections.abc import Generator, Sequence
@@ -11,11 +11,11 @@ from ddpipe.data.tokenizer import Ids
 from ddpipe.errors import UserError
 from ddpipe.store import hub
 
-HOPELESS = 20_000
-"""A file that starts with so many records which lack the field, or cannot be read, is given up."""
+MAX_LEADING_REJECTS = 20_000
+"""A file is refused if this many records at its start all lack the text field, or are all unreadable."""
 MAX_RECORD_BYTES = 2**28
 MAX_RECORD_VALUES = 10**7
-"""Parsing takes up to a hundred bytes for each, so a record's size alone does not bound its memory."""
+"""A parsed value takes up to a hundred bytes, so a record's size alone does not bound its memory."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class File:
 
     @property
     def pinned(self) -> bool:
-        """Whether it cannot change, and its stamp is a hash of its content."""
+        """Whether the file is immutable, as at a commit on the hub. Its stamp is then a hash of its content."""
         return self.address.startswith(hub.SCHEME)
 
 
@@ -39,16 +39,16 @@ class Part:
 
     file: File
     bytes: tuple[int, int] | None = None
-    """Of JSON lines, the lines that start in this range. Of Parquet, where its row groups lie."""
+    """For line formats, the part has the lines that start in this range. For Parquet, its row groups lie here."""
     row_groups: tuple[int, int] | None = None
     sidecars: tuple[File, ...] = ()
     """A token file's index, or the next file when documents run across files."""
     follows: bool = False
-    """Whether the file before takes the document that this one starts in the middle of."""
+    """Whether this token file continues the previous one, which then owns the document that spans both."""
 
 
 class Rejected(enum.Enum):
-    """Why a record is no document."""
+    """Why a record did not become a document."""
 
     empty = enum.auto()
     filtered = enum.auto()
@@ -62,7 +62,7 @@ class Rejected(enum.Enum):
 
 
 Records = Generator[tuple[int, str | Ids | Rejected | None], None, None]
-"""Each record with its number, which is its line or counts from 1. None is a line that holds no record."""
+"""Each record with its line number, or else its position from 1. None stands for a blank line, which is skipped."""
 
 
 def too_large(file: File, record_number: int | str) -> UserError:
@@ -72,8 +72,8 @@ def too_large(file: File, record_number: int | str) -> UserError:
     )
 
 
-def check_values(record: bytes | str, marks: bytes, file: File, record_number: int) -> None:
-    """Refuse a record with too many `marks`, which part its values, outside its quoted strings."""
+def check_value_count(record: bytes | str, separators: bytes, file: File, record_number: int) -> None:
+    """Refuses a record with too many values, counted as the `separators` outside its quoted strings."""
     if len(record) <= MAX_RECORD_VALUES:
         return
     values, quoted, escaping = 0, False, b""
@@ -83,24 +83,24 @@ def check_values(record: bytes | str, marks: bytes, file: File, record_number: i
         piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
         codes, escaping = np.frombuffer(piece + b" ", np.uint8), b"\\" * piece.endswith(b"\\")
         inside = np.logical_xor.accumulate(codes == ord('"')) ^ quoted
-        values, quoted = values + sum(map(codes[~inside].tobytes().count, marks)), inside[-1]
+        values, quoted = values + sum(map(codes[~inside].tobytes().count, separators)), inside[-1]
         if values > MAX_RECORD_VALUES:
             raise UserError(
                 f"{file.address}, record {record_number}, is over the limit of {MAX_RECORD_VALUES:,} values. "
-                "Write each document as a record of its own, without such fields, or remove it."
+                "Write each document as a separate record, without its large lists, or remove the record."
             )
 
 
 class NoSuchFieldError(UserError):
-    def __init__(self, file: File, field: str, found: Sequence[str], otherwise: str = "") -> None:
-        super().__init__(file, field, found, otherwise)
-        self.file, self.field, self.found, self.otherwise = file, field, found, otherwise
+    def __init__(self, file: File, field: str, found: Sequence[str], hint: str = "") -> None:
+        super().__init__(file, field, found, hint)
+        self.file, self.field, self.found, self.hint = file, field, found, hint
 
     def __str__(self) -> str:
         listed = ", ".join(repr(name[:60]) for name in self.found[:40]) or "none"
         return (
             f"{self.file.address} has no field {self.field!r}. Its fields are: {listed}. "
-            f"Set the source's text_field{self.otherwise}."
+            f"Set the source's text_field{self.hint}."
         )
 
 
@@ -115,11 +115,11 @@ def as_text(value: Any) -> str | Rejected:
     return Rejected.null if value is None else Rejected.not_text
 
 
-def well_formed(text: str | Rejected, otherwise: Rejected) -> str | Rejected:
-    """For text from a decoder that lets surrogates through, one of which would fail a whole batch."""
+def reject_surrogates(text: str | Rejected, reason: Rejected) -> str | Rejected:
+    """Rejects a text that holds a lone surrogate, which would make the tokenizer fail on its whole batch."""
     try:
         if isinstance(text, str):
             text.encode()
     except UnicodeEncodeError:
-        return otherwise
+        return reason
     return text

@@ -1,4 +1,4 @@
-"""A file's bytes, decompressed and in UTF-8, whatever it is called."""
+"""Opens local and remote files, decompresses them by their magic bytes, and converts text to UTF-8."""
 
 import codecs
 import io
@@ -23,6 +23,7 @@ else:
     from backports import zstd
 
 HEAD = 2**18
+"""How many bytes format detection sees, and the size of each read."""
 DAMAGE = (OSError, EOFError, ValueError, lzma.LZMAError, zstd.ZstdError, pa.ArrowException)
 """What the libraries raise on a file that is damaged or cut short."""
 
@@ -58,7 +59,7 @@ def _open_file(address: str) -> Any:
 
 
 def is_plain(head: bytes) -> bool:
-    """Whether a file that starts so can be entered at any line feed."""
+    """Whether the file can be read from any line feed on: it is uncompressed UTF-8 whose lines end in one."""
     return not (compression_of(head) or _only_carriage_returns(head)) and json.detect_encoding(head).startswith("utf-8")
 
 
@@ -68,7 +69,7 @@ def _only_carriage_returns(head: bytes) -> bool:
 
 @contextmanager
 def open_bytes(address: str) -> Iterator[Stream]:
-    """Every decompressor reads joined streams to the end, and raises if one is cut short."""
+    """Opens a file decompressed. Concatenated streams are all read, and a truncated one raises an error."""
     with open_raw(address) as stream:
         for _layer in range(2):  # a download is sometimes compressed once more
             if compression := compression_of(stream.peek(16)):
@@ -79,14 +80,14 @@ def open_bytes(address: str) -> Iterator[Stream]:
 def _decompressed(stream: Stream, compression: str) -> Any:
     match compression:
         case "xz":
-            return _Chunks(_unxz(stream))
+            return _IteratorFile(_decompress_xz(stream))
         case "zstd":  # pyarrow's refuses the windows of `zstd --long=28` and up
             return zstd.ZstdFile(stream, options={zstd.DecompressionParameter.window_log_max: 31})
     return pa.CompressedInputStream(stream, compression)
 
 
-def _unxz(stream: Stream) -> Iterator[bytes]:
-    """`lzma.open` would take padding, or a later stream that is damaged, for the end of the file."""
+def _decompress_xz(stream: Stream) -> Iterator[bytes]:
+    """Replaces `lzma.open`, which stops silently at padding or at a later stream that is damaged."""
     data = stream.read(HEAD)
     while data:
         decoder = lzma.LZMADecompressor()
@@ -101,7 +102,7 @@ def _unxz(stream: Stream) -> Iterator[bytes]:
 
 
 @contextmanager
-def seekable(address: str) -> Iterator[Any]:
+def open_seekable(address: str) -> Iterator[Any]:
     """Opens a Parquet or Arrow file for random access, which compression around the whole file rules out."""
     with _open_file(address) as file:
         if compression := compression_of(file.read_at(16, 0)):
@@ -111,9 +112,12 @@ def seekable(address: str) -> Iterator[Any]:
 
 
 def as_utf8(stream: Stream, address: str) -> Stream:
-    """Text with no byte-order mark, whose lines end in a line feed. Only such a mark names another encoding."""
+    """Converts text to UTF-8 with no byte-order mark, and classic Mac line endings to line feeds.
+
+    The encoding is never guessed: it is UTF-8 unless a byte-order mark says otherwise.
+    """
     encoding = json.detect_encoding(stream.peek(4))
-    if encoding.endswith(("-le", "-be")):  # a guess, from zero bytes
+    if encoding.endswith(("-le", "-be")):  # no byte-order mark, so the library guessed from zero bytes
         raise UserError(
             f"{address} starts with zero bytes, so it is damaged, in no format that ddpipe reads, or UTF-16 or "
             "UTF-32 with no byte-order mark. Save it as UTF-8, or move it out of the source."
@@ -124,7 +128,7 @@ def as_utf8(stream: Stream, address: str) -> Stream:
     elif encoding == "utf-8-sig":
         stream.read(3)
     if _only_carriage_returns(stream.peek(HEAD)):
-        lines = io.TextIOWrapper(stream, "latin-1")  # universal newlines, with each byte as it is
+        lines = io.TextIOWrapper(stream, "latin-1")  # translates line endings, and keeps every other byte
         stream = _stream_of(text.encode("latin-1") for text in iter(lambda: lines.read(HEAD), ""))
     return stream
 
@@ -133,7 +137,9 @@ def chunks(stream: Stream) -> Iterator[bytes]:
     return iter(lambda: stream.read(HEAD), b"")
 
 
-class _Chunks(io.RawIOBase):
+class _IteratorFile(io.RawIOBase):
+    """A readable file over an iterator of byte strings."""
+
     def __init__(self, source: Iterator[bytes]) -> None:
         self._source, self._rest = filter(None, source), b""
 
@@ -142,7 +148,7 @@ class _Chunks(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         data = self._rest
-        while len(data) < len(buffer) and (more := next(self._source, b"")):  # a full head, for sniffing
+        while len(data) < len(buffer) and (more := next(self._source, b"")):  # so `peek` sees a full head
             data += more
         size = min(len(buffer), len(data))
         buffer[:size], self._rest = data[:size], data[size:]
@@ -150,4 +156,4 @@ class _Chunks(io.RawIOBase):
 
 
 def _stream_of(source: Iterator[bytes]) -> Stream:
-    return io.BufferedReader(_Chunks(source), HEAD)
+    return io.BufferedReader(_IteratorFile(source), HEAD)

@@ -1,4 +1,4 @@
-"""Parquet and Arrow."""
+"""Reads Parquet and Arrow files."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from ddpipe.data.readers.fields import ABSENT, Fields
 from ddpipe.data.readers.records import MAX_RECORD_BYTES, NoSuchFieldError, Part, Records, Rejected, as_text, too_large
-from ddpipe.data.readers.streams import Stream, seekable
+from ddpipe.data.readers.streams import Stream, open_seekable
 from ddpipe.errors import UserError
 
 _BATCH_BYTES = 2**22
@@ -20,37 +20,37 @@ def _open_parquet(file: Any) -> Any:
 
 
 def read_parquet(part: Part, field: str, fields: Fields | None) -> Records:
-    with seekable(part.file.address) as file:
+    with open_seekable(part.file.address) as file:
         table = _open_parquet(file)
-        if not table.metadata.num_rows:  # an empty frame's columns are missing, or of no real type
+        if not table.metadata.num_rows:  # an empty DataFrame's columns are missing or untyped
             return
-        _find(table.schema_arrow, part, field)
-        record_number, present = 0, _paths(table.schema_arrow)
-        wanted = [name for name in dict.fromkeys([field, *(fields.names if fields else ())]) if name in present]
+        _text_column_path(table.schema_arrow, part, field)
+        record_number, all_columns = 0, _columns_by_name(table.schema_arrow)
+        wanted = [name for name in dict.fromkeys([field, *(fields.names if fields else ())]) if name in all_columns]
         for number in range(*part.row_groups or (table.num_row_groups,)):
             group = table.metadata.row_group(number)
             if group.total_byte_size > MAX_RECORD_BYTES * max(1, group.num_rows):
                 raise too_large(part.file, record_number + 1)
             rows = min(1024, max(1, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
             batches = table.iter_batches(rows, [number], wanted, use_threads=False)
-            yield from _texts(batches, field, part, fields, record_number, present)
+            yield from _read_batches(batches, field, part, fields, record_number, all_columns)
             record_number += group.num_rows
 
 
 def split_parquet(part: Part, size: int) -> Iterator[Part]:
-    """Runs of row groups of about `size` bytes, once unpacked."""
-    with seekable(part.file.address) as file:
+    """Splits a file into consecutive row groups of about `size` bytes, uncompressed."""
+    with open_seekable(part.file.address) as file:
         metadata = _open_parquet(file).metadata
-    first, held, offsets = 0, 0, []
+    first, total, offsets = 0, 0, []
     for number in range(metadata.num_row_groups):
         group = metadata.row_group(number)
-        held += group.total_byte_size
+        total += group.total_byte_size
         for column in map(group.column, range(group.num_columns)):
             start = column.dictionary_page_offset or column.data_page_offset
             offsets += [start, start + column.total_compressed_size]
-        if held >= size or number == metadata.num_row_groups - 1:
+        if total >= size or number == metadata.num_row_groups - 1:
             yield Part(part.file, (min(offsets), max(offsets)), (first, number + 1))
-            first, held, offsets = number + 1, 0, []
+            first, total, offsets = number + 1, 0, []
 
 
 def read_arrow(stream: Stream, part: Part, field: str, fields: Fields | None) -> Records:
@@ -58,30 +58,31 @@ def read_arrow(stream: Stream, part: Part, field: str, fields: Fields | None) ->
         record_number = 0
         while stream.peek(1):  # streams may be joined by `cat`
             reader = pa.ipc.open_stream(stream)
-            for record in _texts(reader, field, part, fields, record_number):
+            for record in _read_batches(reader, field, part, fields, record_number):
                 record_number = record[0]
                 yield record
         return
-    with seekable(part.file.address) as file:
+    with open_seekable(part.file.address) as file:
         reader = pa.ipc.open_file(file)
         batches = map(reader.get_batch, range(reader.num_record_batches))
-        yield from _texts(batches, field, part, fields)
+        yield from _read_batches(batches, field, part, fields)
 
 
-def _columns(fields: Iterable[Any]) -> Iterator[tuple[list[str], Any]]:
+def _leaf_columns(fields: Iterable[Any]) -> Iterator[tuple[list[str], Any]]:
     for field in fields:
         if pa.types.is_struct(field.type):
-            yield from (([field.name, *path], kind) for path, kind in _columns(field.type))
+            yield from (([field.name, *path], kind) for path, kind in _leaf_columns(field.type))
         else:
             yield [field.name], field.type.value_type if pa.types.is_dictionary(field.type) else field.type
 
 
-def _paths(schema: Any) -> dict[str, tuple[list[str], Any]]:
-    return {".".join(path): (path, kind) for path, kind in _columns(schema)}
+def _columns_by_name(schema: Any) -> dict[str, tuple[list[str], Any]]:
+    """Maps each column's dotted name to its path through structs, and its type."""
+    return {".".join(path): (path, kind) for path, kind in _leaf_columns(schema)}
 
 
-def _find(schema: Any, part: Part, field: str) -> list[str]:
-    if field not in (columns := _paths(schema)):
+def _text_column_path(schema: Any, part: Part, field: str) -> list[str]:
+    if field not in (columns := _columns_by_name(schema)):
         raise NoSuchFieldError(part.file, field, list(columns))
     path, kind = columns[field]
     if not str(kind).removeprefix("large_").startswith(("string", "binary", "null")):
@@ -97,21 +98,21 @@ def _column(batch: Any, path: list[str]) -> Any:
 
 
 def _values(column: Any) -> list[Any]:
-    """A 32-bit 0.7 is 0.699999988 in Python, unless it goes through its shortest spelling."""
+    """Converts float32 through its shortest decimal form, since 0.7 would otherwise become 0.699999988."""
     return list((column.cast(pa.string()).cast(pa.float64()) if column.type == pa.float32() else column).to_pylist())
 
 
-def _texts(
+def _read_batches(
     batches: Iterable[Any],
     field: str,
     part: Part,
     fields: Fields | None,
     record_number: int = 0,
-    present: Iterable[str] = (),
+    all_columns: Iterable[str] = (),
 ) -> Records:
-    """`present` are the file's columns, if the batches have only some."""
+    """`all_columns` names the file's columns, for when the batches hold only some of them."""
     for whole in filter(len, batches):
-        path, paths = _find(whole.schema, part, field), _paths(whole.schema)
+        path, paths = _text_column_path(whole.schema, part, field), _columns_by_name(whole.schema)
         for batch in (whole.slice(start, 1024) for start in range(0, len(whole), 1024)):
             # As bytes, so that invalid UTF-8 costs one record and not the batch.
             texts = _column(batch, path).cast(pa.large_binary()).to_pylist()
@@ -121,7 +122,7 @@ def _texts(
             ]
             for text, *values in zip(texts, *others, strict=True):
                 record_number += 1
-                if fields and not fields.keeps(values, (present or paths).__iter__):
+                if fields and not fields.keeps(values, (all_columns or paths).__iter__):
                     yield record_number, Rejected.filtered
                 elif text and len(text) > MAX_RECORD_BYTES:
                     raise too_large(part.file, record_number)

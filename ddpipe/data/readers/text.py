@@ -1,4 +1,4 @@
-"""Plain text, as one document, as a document a line or between separators; and Common Crawl's WET files."""
+"""Reads plain text (whole, split at a separator, or by line) and Common Crawl's WET files."""
 
 from collections.abc import Iterator
 
@@ -8,33 +8,33 @@ from ddpipe.errors import UserError
 
 
 def read_text(stream: Stream, part: Part, separator: str | None) -> Records:
-    """A blank stretch beside a separator is no record, as a blank line is none."""
-    mark = (separator or "").replace("\r\n", "\n").encode()
-    held, number = bytearray(), 1
+    """Yields the whole file, or the texts between separators. A blank text beside a separator is skipped."""
+    delimiter = (separator or "").replace("\r\n", "\n").encode()
+    buffer, number = bytearray(), 1
     for chunk in chunks(stream):
         while chunk.endswith(b"\r") and stream.peek(1).startswith(b"\n"):
             chunk += stream.read(1)
-        searched = max(0, len(held) - len(mark))
-        held += chunk.replace(b"\r\n", b"\n")
-        if mark and held.find(mark, searched) >= 0:
-            *pieces, held = held.split(mark)
+        searched = max(0, len(buffer) - len(delimiter))
+        buffer += chunk.replace(b"\r\n", b"\n")
+        if delimiter and buffer.find(delimiter, searched) >= 0:
+            *pieces, buffer = buffer.split(delimiter)
             for piece in pieces:
                 yield number, as_text(bytes(piece)) if piece.strip() else None
                 number += 1
-        if len(held) > MAX_RECORD_BYTES:
+        if len(buffer) > MAX_RECORD_BYTES:
             remedy = "If it is many documents, set the source's `separator`, or `format: lines`."
             raise UserError(f"{too_large(part.file, number)} {remedy}")
-    yield number, as_text(bytes(held)) if number == 1 or held.strip() else None
+    yield number, as_text(bytes(buffer)) if number == 1 or buffer.strip() else None
 
 
 def read_lines(stream: Stream, part: Part) -> Records:
     for number, line in numbered_lines(stream, part):
-        line = line.removeprefix(b"\xef\xbb\xbf").rstrip(b"\r\n")  # `cat` leaves each file's mark
+        line = line.removeprefix(b"\xef\xbb\xbf").rstrip(b"\r\n")  # `cat` leaves byte-order marks in mid-file
         yield number, as_text(line) if line.strip() else None
 
 
 def numbered_lines(stream: Stream, part: Part) -> Iterator[tuple[int, bytes]]:
-    """The lines that start in the part, counted from its first."""
+    """Yields the lines that start within the part, numbered from 1 at the part's start."""
     start, end = part.bytes or (0, float("inf"))
     if start:
         stream.seek(start - 1)
@@ -44,13 +44,13 @@ def numbered_lines(stream: Stream, part: Part) -> Iterator[tuple[int, bytes]]:
     while at < end and (line := stream.readline(HEAD)):
         number += 1
         if len(line) == HEAD:
-            line = _rest_of(line, stream, part, number)
+            line = _finish_line(line, stream, part, number)
         at += len(line)
         yield number, line
 
 
-def _rest_of(line: bytes, stream: Stream, part: Part, number: int) -> bytes:
-    """Read a long line piece by piece, so that one past the limit is never held twice."""
+def _finish_line(line: bytes, stream: Stream, part: Part, number: int) -> bytes:
+    """Reads the rest of a long line in pieces, so that a line over the limit is refused before it is copied."""
     pieces = [line]
     while not pieces[-1].endswith(b"\n") and (piece := stream.readline(HEAD)):
         pieces.append(piece)
@@ -72,10 +72,10 @@ def read_wet(stream: Stream, part: Part) -> Records:
             name, _, value = header.partition(b":")
             headers[name.lower()] = value.strip()
         length = headers.get(b"content-length", b"")
-        whole = line.startswith(b"WARC/") and length.isdigit()
-        if whole and int(length) > MAX_RECORD_BYTES:
+        valid = line.startswith(b"WARC/") and length.isdigit()
+        if valid and int(length) > MAX_RECORD_BYTES:
             raise too_large(part.file, number)
-        if not whole or len(body := stream.read(int(length))) < int(length):
+        if not valid or len(body := stream.read(int(length))) < int(length):
             raise UserError(f"{part.file.address} is damaged or cut short at record {number}. Fetch it again.")
         if headers.get(b"warc-type") == b"response":
             raise UserError(f"{part.file.address} is a WARC file of raw pages. Use its WET file, which has the text.")
