@@ -50,7 +50,7 @@ def difference(ours, name, length, last=1):
     tokens = torch.tensor([ids[:length]])
     assert tokens.shape[1] == length
     expected = theirs(tokens, logits_to_keep=last, use_cache=False).logits
-    return (ours.logits(ours.hidden(tokens)[:, -last:]) - expected).abs().max().item()
+    return (ours.logits(ours.hidden_states(tokens)[:, -last:]) - expected).abs().max().item()
 
 
 def trained(folder, corpus, **sections):

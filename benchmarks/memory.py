@@ -2,9 +2,9 @@
 
     python benchmarks/memory.py
 
-"traced" is rank 0's step on fake tensors, under a process group that sends nothing: the real FSDP2, the real exchange
-of rows, and the graphs that Inductor would compile, in bf16 and in the set-up chosen for H100s. A storage counts while
-it lives. Within a graph only matmuls' operands and results do, since Inductor fuses the rest.
+"traced" is rank 0's step on fake tensors, under a process group that sends nothing: the real FSDP2 and context
+parallelism, and the graphs that Inductor would compile, in bf16 and under the parallelism plan chosen for H100s. A
+storage counts while it lives. Within a graph only matmuls' operands and results do, since Inductor fuses the rest.
 "measured" is the growth of a process's resident memory over real steps on the CPU.
 """
 
@@ -29,13 +29,13 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves
 
-from ddpipe.model.config import ModelConfig
-from ddpipe.model.transformer import first_weights
+from ddpipe.model import protocol
+from ddpipe.model.config import ModelConfig, loss_chunk_size
 from ddpipe.ranks.world import ALONE, World
 from ddpipe.recipe import Site
-from ddpipe.train import stepper as steppers
-from ddpipe.train.fitting import trial_batch
+from ddpipe.train import train_step as train_steps
 from ddpipe.train.gpus import GPUS
+from ddpipe.train.memory_probe import probe_batch
 from ddpipe.train.setup import Work
 
 
@@ -91,17 +91,17 @@ def to_empty(model, device):
 
 @contextmanager
 def fake_h100s(ranks, mode):
-    resize, chunk = torch.UntypedStorage.resize_, ModelConfig.loss_chunk
+    resize = torch.UntypedStorage.resize_
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     torch.compiler.reset()
     try:
         with (
-            patch.object(torch.UntypedStorage, "resize_", lambda own, size: mode.resized(resize(own, size))),
+            patch.object(torch.UntypedStorage, "resize_", lambda storage, size: mode.resized(resize(storage, size))),
             patch.object(torch.nn.Module, "to_empty", to_empty),
             patch.object(World, "mesh", unset_fake_temporarily()(World.mesh)),
-            patch.object(ModelConfig, "loss_chunk", lambda config, cuda: chunk(config, True)),
-            patch.object(World, "gather", lambda _, value: [value]),
-            patch.object(steppers, "this_machine", lambda *_: GPUS["h100"]),
+            patch.object(protocol, "loss_chunk_size", lambda vocab, width, cuda: loss_chunk_size(vocab, width, True)),
+            patch.object(World, "all_gather", lambda _, value: [value]),
+            patch.object(train_steps, "this_machine", lambda *_: GPUS["h100"]),
             patch.object(compile_fx, "compile_fx", partial(compile_fx.compile_fx, inner_compile=mode.fused)),
             torch._inductor.config.patch(force_disable_caches=True),
             mode,
@@ -111,15 +111,15 @@ def fake_h100s(ranks, mode):
         dist.destroy_process_group()
 
 
-def longest_step(stepper):
-    """Passes after the second change nothing."""
-    work, setup = stepper.work, stepper.setup
-    rows = setup.rows_at(work.longest) * min(2, setup.passes(work.longest, work.tokens)[0])
-    stepper.step(trial_batch(stepper, work.longest, rows, np.array([99, 700]) if work.masked else None), 0.0)
+def longest_step(train_step):
+    """Micro-batches after the second do not raise the peak."""
+    work, setup = train_step.work, train_step.setup
+    rows = setup.rows_at(work.longest) * min(2, setup.accumulation(work.longest, work.tokens)[0])
+    train_step.step(probe_batch(train_step, work.longest, rows, np.array([99, 700]) if work.masked else None), 0.0)
 
 
 def in_bf16(*parts):
-    """As a GPU attends. The trainer would give a CPU's kernel fp32 copies."""
+    """Attention in bf16, as on a GPU. The trainer would give a CPU's kernel fp32 copies."""
     by_head = (part.transpose(1, 2) for part in parts)
     return torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=True).transpose(1, 2)
 
@@ -128,18 +128,18 @@ def traced(preset, length, tokens, ranks, muon=False):
     """The estimate, and the peak."""
     mode, work = Counting(), Work(ModelConfig.preset(preset, 50_277, length), tokens, {length: 1}, muon=muon)
     with fake_h100s(ranks, mode) as world:
-        stepper = steppers.Stepper(work, Site(compile=True), world, dtype=torch.bfloat16)
-        stepper.model.backend = stepper.model.backend._replace(rows=in_bf16)
-        longest_step(stepper)
-    return stepper.estimate, mode.peak
+        train_step = train_steps.TrainStep(work, Site(compile=True), world, dtype=torch.bfloat16)
+        train_step.backend = train_step.backend._replace(rows=in_bf16)
+        longest_step(train_step)
+    return train_step.estimate, mode.peak
 
 
 SMALL = ModelConfig.preset("160m", 8192, 2048).resized(256, 6)
 LLAMA = SMALL.model_copy(update={"norm": "rms", "qk_norm": False, "tied": True, "kv_heads": 2})
 ON_THE_CPU = {
-    "two passes": (Work(SMALL, 4096, {512: 1}), Site()),
+    "gradient accumulation": (Work(SMALL, 4096, {512: 1}), Site()),
     "Llama, masked, Muon": (Work(LLAMA, 2048, {2048: 1}, 99.0, muon=True), Site()),
-    "recomputed": (Work(SMALL, 2048, {2048: 1}), Site(recompute=True)),
+    "activation checkpointing": (Work(SMALL, 2048, {2048: 1}), Site(recompute=True)),
 }
 
 
@@ -149,13 +149,13 @@ def measure_here(name):
 
     work, site = ON_THE_CPU[name]
     for model in (work.model.model_copy(update={"layers": 1}), work.model):  # the first loads the libraries' code
-        stepper = None
+        train_step = None
         Path("/proc/self/clear_refs").write_text("5")
         before = resident("VmRSS")
-        stepper = steppers.Stepper(replace(work, model=model), site, ALONE)
-        stepper.fill(first_weights(stepper.model, 0, ALONE.device))
-        longest_step(stepper)
-    print(stepper.estimate.memory, resident("VmHWM") - before)
+        train_step = train_steps.TrainStep(replace(work, model=model), site, ALONE)
+        train_step.load_weights(train_step.model.initial_weights(0, ALONE.device))
+        longest_step(train_step)
+    print(train_step.estimate.memory, resident("VmHWM") - before)
 
 
 def measured(name):
@@ -167,7 +167,9 @@ def measured(name):
 def main():
     warnings.simplefilter("ignore")
     print(
-        "| Case | Shard group | Ranks per row | Recompute | Estimate, GB | Peak, GB | Ratio |\n|---" + "|--:" * 6 + "|"
+        "| Case | Shard group | Context parallel | Checkpointing level | Estimate, GB | Peak, GB | Ratio |\n|---"
+        + "|--:" * 6
+        + "|"
     )
     for preset in ("1b", "7b"):
         for length in (2**13, 2**15, 2**17):

@@ -19,11 +19,11 @@ TASKS = ["openbook_qa", "winogrande", "lambada_openai"]  # one for each rule
 
 
 @torch.no_grad()
-def slow_result(example, logits_of, encode, start):
+def slow_result(example, logits_of, encode, bos_ids):
     """`logits_of` takes a list of ids and gives the logits at all of them."""
     losses, greedy = [], []
     for context, continuation in example.candidates:
-        prompt, ending = start + encode(context), encode(continuation)
+        prompt, ending = bos_ids + encode(context), encode(continuation)
         predictions = logits_of(prompt + ending[:-1])[len(prompt) - 1 :].log_softmax(-1)
         losses.append(-sum(predictions[at, token].item() for at, token in enumerate(ending)) / len(ending))
         greedy.append(predictions.argmax(-1).tolist() == ending)
@@ -31,11 +31,11 @@ def slow_result(example, logits_of, encode, start):
     return correct, losses
 
 
-def differences(results, examples, logits_of, encode, start):
+def differences(results, examples, logits_of, encode, bos_ids):
     """How many results are not those of the slow version, and the largest difference in a loss."""
     differing, gap = 0, 0.0
     for result, example in zip(results, examples, strict=True):
-        correct, losses = slow_result(example, logits_of, encode, start)
+        correct, losses = slow_result(example, logits_of, encode, bos_ids)
         ours = result.get("losses") or [result["loss"]]
         differing += correct != result["correct"] or ours.index(min(ours)) != losses.index(min(losses))
         gap = max(gap, *(abs(a - b) for a, b in zip(ours, losses, strict=True)))

@@ -2,7 +2,7 @@
 
     python benchmarks/train.py CORPUS [--repeats 3]
 
-Times are CPU time, the loader's thread included. Contenders take turns step by step, so that a busy
+Times are CPU time, the loader's thread included. The contenders alternate step by step, so that a busy
 machine slows them alike.
 """
 
@@ -18,15 +18,14 @@ import torch
 
 from ddpipe.jobs.pipeline import plan_recipe
 from ddpipe.model.config import ModelConfig
-from ddpipe.model.transformer import first_weights
 from ddpipe.ranks.device import local_device
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Site, parse_recipe
 from ddpipe.train.loader import Loader
-from ddpipe.train.meter import Meter
-from ddpipe.train.plain import PlainLoop
+from ddpipe.train.metrics_logger import MetricsLogger
+from ddpipe.train.plain_loop import PlainLoop
 from ddpipe.train.setup import Work
-from ddpipe.train.stepper import Stepper
+from ddpipe.train.train_step import TrainStep
 
 TOKENS = 8192
 LENGTHS = [64 << bit for bit in range(8)]
@@ -44,13 +43,13 @@ def steps_of(corpus, site, stack, layout, **schedule):
     schedule |= {"tokens_per_step": TOKENS}
     plan = plan_recipe(parse_recipe({"data": data, "layout": layout, "schedule": schedule}), site)
     world = World(torch.device("cpu"))
-    stepper, meter = (
-        Stepper(Work(CONFIG, TOKENS, plan.bucket_steps), site, world),
-        Meter(site.workspace / "metrics.jsonl", CONFIG, world),
+    train_step, metrics_logger = (
+        TrainStep(Work(CONFIG, TOKENS, plan.bucket_steps), site, world),
+        MetricsLogger(site.workspace / "metrics.jsonl", CONFIG.flops_per_token, world),
     )
-    stepper.fill(first_weights(stepper.model, 0, world.device))
+    train_step.load_weights(train_step.model.initial_weights(0, world.device))
     batches = stack.enter_context(Loader(plan, site)).iterate()
-    return (meter.record(batch, stepper.step(batch, 1e-4), 1e-4, 0) or batch for batch in batches)
+    return (metrics_logger.record(batch, train_step.step(batch, 1e-4), 1e-4, 0) or batch for batch in batches)
 
 
 def timed(function, *arguments):
@@ -62,7 +61,7 @@ def timed(function, *arguments):
 def by_length(corpus, site, stack, repeats):
     schedule = {"mixture": "equal", "curriculum": "uniform", "steps": repeats * len(LENGTHS)}
     steps = steps_of(corpus, site, stack, {"min_length": 64}, **schedule)
-    # A plain loop would take the step whole. The second shows what is left once it accumulates too.
+    # A plain loop would take the step whole. The second shows what is left once it uses gradient accumulation too.
     loops = [PlainLoop(CONFIG, torch.device("cpu"), size) for size in (TOKENS, 2048)]
     times = defaultdict(list)
     for _ in range(schedule["steps"]):

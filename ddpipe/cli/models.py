@@ -35,17 +35,24 @@ def evaluate(
         Option(metavar="A,B", help="Tasks, groups such as `regular`, or JSON lines files. Default: held_out."),
     ] = None,
     data: Annotated[str | None, Option(metavar="DIR", help="Read task files here, offline.")] = None,
-    shots: Annotated[int | None, Option(metavar="N", min=0, help="Default: each task's own.")] = None,
-    limit: Annotated[int | None, Option(metavar="N", min=1, help="Only each task's first examples.")] = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="Default: evals/ in the workspace.")] = None,
-    run: Annotated[
-        str | None, Option(metavar="NAME", help="Whose held-out text to use. Default: the checkpoint's run.")
+    shots: Annotated[
+        int | None, Option(metavar="N", min=0, help="Solved examples before each question. Default: set by the task.")
     ] = None,
-    text: Annotated[str | None, Option(metavar="PATH", help="Use these documents instead.")] = None,
-    max_length: Annotated[int | None, Option(metavar="N", min=8, help="Default: the model's own.")] = None,
-    rope_base: Annotated[float | None, Option(metavar="B", min=2, help="Default: the model's own.")] = None,
+    limit: Annotated[int | None, Option(metavar="N", min=1, help="Score only each task's first N examples.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Where to write the results. Default: evals/ in the workspace.")
+    ] = None,
+    run: Annotated[
+        str | None, Option(metavar="NAME", help="The run whose held-out text is used. Default: the checkpoint's run.")
+    ] = None,
+    text: Annotated[str | None, Option(metavar="PATH", help="Documents to use instead of held-out text.")] = None,
+    max_length: Annotated[
+        int | None, Option(metavar="N", min=8, help="The context length. Default: the model's.")
+    ] = None,
+    rope_base: Annotated[float | None, Option(metavar="B", min=2, help="The RoPE base. Default: the model's.")] = None,
     rope_scaling: Annotated[
-        str | None, Option(metavar="SETTINGS", help="As model.rope_scaling: '{rope_type: yarn, factor: 4}'.")
+        str | None,
+        Option(metavar="SETTINGS", help="RoPE scaling, as model.rope_scaling: '{rope_type: yarn, factor: 4}'."),
     ] = None,
     dtype: Annotated[
         Precision | None, Option(help="Default: bfloat16 if the device has it and the model tolerates it.")
@@ -83,7 +90,7 @@ def _scaling(text: str) -> dict[str, Any]:
 
 
 def _split(item: str) -> list[str]:
-    """A file's name may hold a comma."""
+    """Splits a comma-separated list, unless it is the name of a file, which may contain a comma."""
     return [item] if os.path.isfile(item) else item.split(",")  # noqa: PTH113 (never raises for a long list)
 
 
@@ -91,18 +98,20 @@ def _split(item: str) -> list[str]:
 def sample(
     site: "Site",
     model: Annotated[str, Argument(metavar="MODEL", help="A run, a checkpoint, a model's folder or a hub name.")],
-    prompt: Annotated[str, Option(metavar="TEXT", help="The text to go on from.")] = "",
-    tokens: Annotated[int, Option(metavar="N", min=1, max=10**6, help="The most to write.")] = 100,
-    temperature: Annotated[float, Option(metavar="T", min=0, max=100, help="0 is greedy.")] = 0.8,
-    seed: Annotated[int, Option(metavar="N", min=0, max=2**63 - 1)] = 0,
+    prompt: Annotated[str, Option(metavar="TEXT", help="The text to continue.")] = "",
+    tokens: Annotated[int, Option(metavar="N", min=1, max=10**6, help="The most tokens to generate.")] = 100,
+    temperature: Annotated[
+        float, Option(metavar="T", min=0, max=100, help="The sampling temperature. 0 is greedy decoding.")
+    ] = 0.8,
+    seed: Annotated[int, Option(metavar="N", min=0, max=2**63 - 1, help="The random seed for sampling.")] = 0,
     as_json: Json = False,
 ) -> None:
-    """Have a model write text."""
+    """Generate text with a model."""
     from ddpipe.jobs.evaluation import sample_model
 
     if math.isnan(temperature):
         raise UserError("--temperature is not a number; give one from 0 to 100")
-    prompt = prompt.encode(errors="replace").decode()  # an argument may hold bytes that are no text
+    prompt = prompt.encode(errors="replace").decode()  # an argument may contain bytes that are not valid UTF-8
     text = sample_model(model, site, prompt, tokens, temperature, seed)
     output.emit(as_json, {"prompt": prompt, "text": text}, prompt + text)
 
@@ -120,9 +129,8 @@ def export(
     from ddpipe.runs.models import model_folder
 
     path = folder.resolve()
-    architecture = export_model(Path(model_folder(checkpoint, site, hub=False)), path, site, dtype.value)[
-        "architectures"
-    ][0]
+    config = export_model(Path(model_folder(checkpoint, site, hub=False)), path, site, dtype.value)
+    architecture = config["architectures"][0]
     output.emit(as_json, {"path": path, "architecture": architecture}, f"Wrote {path} ({architecture})")
 
 
@@ -153,7 +161,7 @@ def tables(scores: dict[str, Any]) -> Iterator[RenderableType]:
         for part in probes:
             cell = f"{100 * part['score']:.0f} ({part['log_probability']:.1f} ± {part['log_probability_stderr']:.1f})"
             cells.setdefault(part["task"], {})[str(part["length"])] = cell
-        rows = [[task, *own.values()] for task, own in cells.items()]
+        rows = [[task, *by_length.values()] for task, by_length in cells.items()]
         yield output.table(
             ["Task", *cells[probes[0]["task"]]], rows, "RULER % (the answer's log-probability) by length"
         )
@@ -161,14 +169,14 @@ def tables(scores: dict[str, Any]) -> Iterator[RenderableType]:
     for name, label in (("context_gain", "Length"), ("copy", "Distance")):
         if name in scores:
             keys = "loss", "stderr", "gain", "gain_stderr"
-            rows = [[n, *(f"{own[key]:.4f}" for key in keys)] for n, own in scores[name]["by_length"].items()]
+            rows = [[n, *(f"{row[key]:.4f}" for key in keys)] for n, row in scores[name]["by_length"].items()]
             yield output.table(
                 [label, "Loss", "Error", "Gain", "Error"], rows, f"{name}, {scores[name]['documents']} documents"
             )
 
     def losses(sets: dict[str, Any]) -> list[list[Any]]:
         return [
-            [name, f"{own['loss']:.4f}", f"{own['bits_per_byte']:.4f}", own["tokens"]] for name, own in sets.items()
+            [name, f"{row['loss']:.4f}", f"{row['bits_per_byte']:.4f}", row["tokens"]] for name, row in sets.items()
         ]
 
     held_out = scores.get("held_out", {})

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @command(*DASK, *TRAINER)
 def train(recipe: "Recipe", site: "Site", fresh: Fresh = False, as_json: Json = False) -> None:
-    """Train with no server. Prepares first if needed, and resumes if it can."""
+    """Train a recipe without any server. Prepares the data if needed, and resumes an unfinished run."""
     from ddpipe.jobs.pipeline import choose_run
     from ddpipe.ranks.launch import Job, given_rank
     from ddpipe.train.launch import launch
@@ -37,7 +37,7 @@ def _train_as_rank(recipe: "Recipe", site: "Site", fresh: bool, world: "World", 
     from ddpipe.jobs.pipeline import choose_run
     from ddpipe.train import loop
 
-    return loop.train(world.first(lambda: choose_run(recipe, site, fresh, progress)), site, world, progress)
+    return loop.train(world.on_rank_0(lambda: choose_run(recipe, site, fresh, progress)), site, world, progress)
 
 
 def _show(result: "TrainResult", as_json: bool) -> None:
@@ -54,13 +54,13 @@ def _show(result: "TrainResult", as_json: bool) -> None:
         result._asdict() | {"buckets": buckets, "held_out_loss": scores[0].get("loss") if scores else None},
         table(["Length", "Steps", "First loss", "Last loss", "Tokens/s"], rows),
         *(f"Held-out loss: {s['loss']:.4f} ({s['bits_per_byte']:.4f} bits per byte)" for s in scores if "loss" in s),
-        *(f"Loss on {name}: {own['loss']:.4f}" for s in scores for name, own in s.get("validation", {}).items()),
+        *(f"Loss on {name}: {one['loss']:.4f}" for s in scores for name, one in s.get("validation", {}).items()),
         f"Trained {result.steps:,} steps. Metrics: {result.run_dir / metrics.METRICS}",
         f"Checkpoint: {result.checkpoint}",
     )
 
 
-class Matmuls(StrEnum):
+class Precision(StrEnum):
     auto = "auto"
     fp32 = "fp32"
     bf16 = "bf16"
@@ -70,9 +70,11 @@ class Matmuls(StrEnum):
 @command("nproc", "micro_batch", "ranks_per_row", "shard_group", "attention", "recompute", "compile")
 def check(
     site: "Site",
-    presets: Annotated[str, Option(metavar="A,B", help="What to time. Default: 160m,1b, or tiny on a CPU.")] = "",
-    precision: Annotated[Matmuls, Option(help="As train.precision.")] = Matmuls.auto,
-    profile: Annotated[bool, Option("--profile", help="Print each preset's costliest kernels.")] = False,
+    presets: Annotated[
+        str, Option(metavar="A,B", help="The model presets to time. Default: 160m,1b, or tiny on a CPU.")
+    ] = "",
+    precision: Annotated[Precision, Option(help="The precision to train in, as train.precision.")] = Precision.auto,
+    profile: Annotated[bool, Option("--profile", help="Print the kernels that take the most time.")] = False,
     as_json: Json = False,
 ) -> None:
     """Check this machine's kernels, and time the trainer. Needs no data."""

@@ -11,10 +11,12 @@ MIDDLE = "nelson-liu/lost-in-the-middle/29b8a6d042ce29abccee3db1a73171a107d7e6af
 
 @dataclass(frozen=True)
 class Pinned:
+    """A task file at a fixed commit."""
+
     path: str
     """OWNER/REPOSITORY/COMMIT/PATH on GitHub."""
     blob: str
-    """The git blob id of the file as it lies there."""
+    """The git blob id of the file there."""
     alias: str | None = None
     """Another name that it may have in a user's folder."""
     content: str | None = None
@@ -29,7 +31,7 @@ class Task:
     files: tuple[Pinned | Path, ...] = ()
     shots: int = 0
     cue: str = ""
-    """What stands between a question and the space that starts its answer."""
+    """The text between a question and the space that starts its answer."""
 
 
 _ANSWER = "\nAnswer:"
@@ -57,7 +59,7 @@ _FEW_SHOT = {
         ("bigbench_qa_wikidata", 3, "", "5e1be72797ba082fd4f6efa42f7d759d2d23339a"),
     ],
 }
-# By the number of documents, then by the place of the one that holds the answer.
+# By the number of documents, then by the position of the one that contains the answer.
 _MDQA = {
     10: {
         0: "eff71009ef7056aae77733d6ee8cf4614f63756e",

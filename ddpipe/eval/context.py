@@ -1,6 +1,6 @@
-"""Two measures of long context, in which the scored tokens stay the same and only what stands before them changes.
+"""Two measures of long context, in which the scored tokens stay the same and only the context before them changes.
 
-A loss by position cannot do that: late positions are other tokens, of other documents.
+A loss by position cannot isolate the context, since late positions are other tokens, from other documents.
 """
 
 import logging
@@ -22,7 +22,7 @@ UNSEEN = 0
 """The distance that stands for a passage with no earlier copy."""
 
 Cases = dict[int, list[Encoded]]
-"""By length, a row for each document. The first length is the one that gains are counted from."""
+"""For each length, a row for each document. Gains are measured against the first length."""
 
 
 def doublings(first: int, last: int) -> list[int]:
@@ -32,25 +32,27 @@ def doublings(first: int, last: int) -> list[int]:
 def same_endings(model: LanguageModel, documents: Sequence[Ids]) -> Cases:
     """Each document's last tokens, at the end of rows of growing length. All lengths have the same documents."""
     ending = min(ENDING, model.max_length // 2)
-    second = sorted(map(len, documents))[-2:][0] if documents else 0  # one document would give no error
+    second = sorted(map(len, documents))[-2:][0] if documents else 0  # a standard error needs two documents
     if not (lengths := [length for length in doublings(2 * ending, model.max_length) if length < second]):
         raise UserError(f"context_gain needs documents of over {2 * ending} tokens; give --text, or raise data.holdout")
     if lengths[-1] < model.max_length:
         log.warning(f"Too few documents have over {model.max_length} tokens, so context_gain stops at {lengths[-1]}.")
     documents = [ids for ids in documents if len(ids) > lengths[-1]]
     return {
-        length: [_row(model, ids[len(model.start) - length - 1 : -ending], ids[-ending:]) for ids in documents]
+        length: [_row(model, ids[len(model.bos_ids) - length - 1 : -ending], ids[-ending:]) for ids in documents]
         for length in lengths
     }
 
 
 def copies(model: LanguageModel, documents: Sequence[Ids]) -> Cases:
-    """A passage from each document's middle, which already began so many tokens earlier. Between the two stands the
-    text that follows it there, and then that of the other documents."""
+    """A passage from each document's middle, with an earlier copy at each distance.
+
+    The gap is filled with the text that follows the passage, and then with the other documents.
+    """
     size = min(PASSAGE, model.max_length // 4)
     if not (documents := [ids for ids in documents if len(ids) >= 4 * size]):
         raise UserError(f"copy needs documents of at least {4 * size} tokens; give --text, or raise data.holdout")
-    distances = doublings(2 * size, model.max_length - size - len(model.start))
+    distances = doublings(2 * size, model.max_length - size - len(model.bos_ids))
     cases: Cases = {distance: [] for distance in (UNSEEN, *distances)}
     for number, ids in enumerate(documents):
         middle = len(ids) // 2
@@ -71,13 +73,13 @@ def mean_and_error(values: NDArray[Any]) -> tuple[float, float]:
 
 
 def summary(lengths: list[int], losses: NDArray[Any]) -> dict[str, Any]:
-    """From the losses by length and document. Gains are paired by document, so their errors are far smaller."""
+    """`losses` is [lengths, documents]. Gains are paired by document, so their errors are far smaller."""
     by_length = {}
-    for length, own in zip(lengths, losses, strict=True):
-        figures = *mean_and_error(own), *mean_and_error(losses[0] - own), own.tolist()
+    for length, row in zip(lengths, losses, strict=True):
+        figures = *mean_and_error(row), *mean_and_error(losses[0] - row), row.tolist()
         by_length[str(length)] = dict(zip(("loss", "stderr", "gain", "gain_stderr", "losses"), figures, strict=True))
     if unseen := by_length.pop(str(UNSEEN), None):
         return {"documents": losses.shape[1], "unseen": unseen["loss"], "by_length": by_length}
-    behind = [mean_and_error(own - losses[losses.mean(1).argmin()]) for own in losses]
+    behind = [mean_and_error(row - losses[losses.mean(1).argmin()]) for row in losses]
     enough = next(length for length, (gap, error) in zip(lengths, behind, strict=True) if gap <= 2 * error)
     return {"documents": losses.shape[1], "helps_up_to": enough, "by_length": by_length}

@@ -1,5 +1,6 @@
-"""Scoring a model on tasks. Every rank takes its share of each task, and rank 0 saves the scores, their means and
-their standard errors.
+"""Evaluates a model on tasks.
+
+Every rank scores its share of each task. Rank 0 saves the scores, their means and their standard errors.
 """
 
 import itertools
@@ -38,7 +39,7 @@ WINDOW = 4096
 
 
 def evaluate(evaluation: Evaluation, world: World, progress: Progress = silent) -> Result:
-    """Write OUT/examples/TASK.jsonl as each task ends, and last OUT/scores.json, which is returned."""
+    """Writes OUT/examples/TASK.jsonl as each task ends. Finally writes OUT/scores.json, and returns its content."""
     device = world.device
     positions = evaluation.rope_base, evaluation.rope_scaling
 
@@ -48,8 +49,8 @@ def evaluate(evaluation: Evaluation, world: World, progress: Progress = silent) 
     dtype = evaluation.dtype and getattr(torch, evaluation.dtype)
     model, dtype = (load(device, dtype), dtype) if dtype else load_in_best_dtype(load, world)
     model = _with_length(model, evaluation)
-    if markers := evaluation.markers:
-        model = replace(model, start=model.start if markers.bos is None else [markers.bos], ends=[markers.eos])
+    if spec := evaluation.markers:
+        model = replace(model, bos_ids=model.bos_ids if spec.bos is None else [spec.bos], ends=[spec.eos])
     batch_tokens = evaluation.batch_tokens or BATCH_TOKENS[device.type]
     out, first = Store(str(evaluation.out.resolve())), world.rank == 0
     if first:
@@ -97,14 +98,14 @@ def score_examples(
     progress: Progress = silent,
     world: World = ALONE,
 ) -> list[Result]:
-    """Each example's result, in their order."""
+    """Returns each example's result, in the examples' order."""
 
     def work(some: Sequence[Example]) -> Iterator[tuple[int, Result]]:
         if some[0].answers:
             return generation.answer(model, some, batch_tokens)
         return scoring.score(model, scoring.encode(model, some), batch_tokens)
 
-    found = _shared_out(work, examples, name, progress, world)
+    found = _distribute(work, examples, name, progress, world)
     return [{"index": one.index, **one.part, **result} for one, result in zip(examples, found, strict=True)]
 
 
@@ -148,7 +149,7 @@ def _score_probes(
         for index, result in scoring.score(model, encoded, batch_tokens):
             yield index, result | {"log_probability": -result["loss"] * len(encoded[index].pairs[0][1])}
 
-    found = _shared_out(work, probes, name, progress, world)
+    found = _distribute(work, probes, name, progress, world)
     return [{"index": index, **probes[index]._asdict(), **result} for index, result in enumerate(found)]
 
 
@@ -161,31 +162,32 @@ def score_by_length(
     progress: Progress = silent,
     world: World = ALONE,
 ) -> Result:
-    """`context_gain` or `copy`."""
+    """Scores the task `context_gain` or `copy`."""
     if not text:
         raise UserError(f"{name} needs documents: give --text PATH, or --run NAME")
     documents = texts.longest(model, text, limit or context.DOCUMENTS)
     cases = (context.same_endings if name == "context_gain" else context.copies)(model, documents)
-    rows = [row for own in cases.values() for row in own]
-    found = _shared_out(lambda some: scoring.score(model, some, batch_tokens), rows, name, progress, world)
+    rows = [row for at_length in cases.values() for row in at_length]
+    found = _distribute(lambda some: scoring.score(model, some, batch_tokens), rows, name, progress, world)
     return context.summary(list(cases), np.reshape([result["loss"] for result in found], (len(cases), -1)))
 
 
-def _shared_out(
+def _distribute(
     work: Callable[[Sequence[Item]], Iterator[tuple[int, Result]]],
     items: Sequence[Item],
     name: str,
     progress: Progress,
     world: World,
 ) -> list[Result]:
-    own = range(world.rank, len(items), world.size)
+    """Divides the items among the ranks, and returns all the results in order on every rank."""
+    assigned = range(world.rank, len(items), world.size)
     found = []
-    for start in range(0, len(own), WINDOW):
-        window = own[start : start + WINDOW]
+    for start in range(0, len(assigned), WINDOW):
+        window = assigned[start : start + WINDOW]
         for index, result in work([items[number] for number in window]):
             found.append((window[index], result))
-            progress(name, len(found) * len(items) // len(own), len(items))  # rank 0's share stands for the whole
-    return [result for _, result in sorted(itertools.chain(*world.gather(found)), key=lambda pair: pair[0])]
+            progress(name, len(found) * len(items) // len(assigned), len(items))  # extrapolated from rank 0's share
+    return [result for _, result in sorted(itertools.chain(*world.all_gather(found)), key=lambda pair: pair[0])]
 
 
 def _with_length(model: LanguageModel, evaluation: Evaluation) -> LanguageModel:
@@ -193,26 +195,27 @@ def _with_length(model: LanguageModel, evaluation: Evaluation) -> LanguageModel:
     if length > model.max_length and not evaluation.rope_base and evaluation.rope_scaling is None:
         raise UserError(
             f"--max-length {length} is beyond the {model.max_length} tokens of {evaluation.model}. "
-            "To stretch a model with rotary positions, give --rope-base or --rope-scaling too."
+            "To extend a model that uses RoPE, also give --rope-base or --rope-scaling."
         )
     return replace(model, max_length=length)
 
 
-def _held_out(model: LanguageModel, text: texts.Text | None, world: World, piece: int) -> Result:
+def _held_out(model: LanguageModel, text: texts.Text | None, world: World, max_local_length: int) -> Result:
     if not text:
         raise UserError("held_out needs documents: give --text PATH or --run NAME, or other tasks with --tasks")
-    if record := score_texts(texts.sample(model, text), lambda own: held_out_loss(model, own, world, piece)):
+    score = partial(held_out_loss, model, world=world, max_local_length=max_local_length)
+    if record := score_texts(texts.sample(model, text), score):
         return record | {"run": texts.run_name(text)}
     raise UserError(f"the run {texts.run_name(text)} holds out no document; raise data.holdout in its recipe")
 
 
 def _filler(model: LanguageModel, text: texts.Text | None) -> tuple[Ids, str | None]:
-    """The text to hide things in, and the run that it is from."""
+    """The haystack text to hide needles in, and the run that it is from."""
     if text and (documents := texts.sample(model, text).held_out):
         gap = model.encode_continuations(["\n\n"])[0]
         pieces = [piece for document in documents for piece in (document.tokens[:-1], gap)]
         return np.concatenate(pieces, dtype=np.int32, casting="unsafe"), texts.run_name(text)
-    log.warning("With no text (--text PATH or --run NAME), what is to be found lies in a few repeated sentences")
+    log.warning("There is no text (--text PATH or --run NAME), so the needles are hidden in a few repeated sentences.")
     return model.encode_continuations([f" {passkey.PLAIN_TEXT}"])[0], None
 
 
@@ -240,7 +243,7 @@ def means(results: Mapping[str, Results]) -> dict[str, dict[str, float]]:
 
 
 def _family(task: str) -> str:
-    """MDQA's tasks ask the same questions, so they err together."""
+    """Tasks of one family have correlated errors. MDQA's tasks are one, since they ask the same questions."""
     return "mdqa" if TASKS[task].kind == "mdqa" else task
 
 

@@ -1,4 +1,4 @@
-"""From task files to examples as text: the prompts of the few-shot and the long-context tasks.
+"""Turns task files into examples, as text: the prompts of the few-shot and the long-context tasks.
 
 One bad line fails a file, since a score on the rest would mislead.
 """
@@ -32,7 +32,7 @@ class Question(NamedTuple):
 
 
 def content_of(path: Path, as_text: bool = False) -> bytes:
-    """A file's bytes, decompressed; as text, also in UTF-8 with no byte-order mark."""
+    """Reads and decompresses a file. With `as_text`, it is also converted to UTF-8 with no byte-order mark."""
     if not path.is_file():
         raise UserError(f"there is no task file {path}; give the path of a JSON lines file")
     try:
@@ -45,7 +45,7 @@ def content_of(path: Path, as_text: bool = False) -> bytes:
 
 
 def read_records(path: Path, parse: Callable[[dict[str, Any]], Parsed]) -> list[Parsed]:
-    """Parse every line. `parse` raises ValueError, with the cause, for a record that it cannot use."""
+    """Parses every line. `parse` raises ValueError, with the cause, for a record that it cannot use."""
     parsed = []
     for number, line in enumerate(content_of(path, as_text=True).splitlines(), 1):
         # Files joined with `cat` have a byte-order mark in the middle.
@@ -75,8 +75,8 @@ def _record(line: bytes) -> dict[str, Any]:
 
 def parse_question(record: dict[str, Any]) -> Question:
     # Tables that were saved as JSON lines have a null for every column that a row lacks.
-    # Texts lose the white space around them, and options keep it, as in llm-foundry.
-    record = {key: own.strip() if isinstance(own, str) else own for key, own in record.items() if own is not None}
+    # As in llm-foundry, white space is stripped from texts but not from options.
+    record = {key: one.strip() if isinstance(one, str) else one for key, one in record.items() if one is not None}
     match record:
         case {"query": query, "choices": choices, "gold": gold}:
             context = _text(query, "query", may_be_empty=True)
@@ -89,12 +89,12 @@ def parse_question(record: dict[str, Any]) -> Question:
             return Question(((context, _text(continuation, "continuation")),), 0)
         case _:
             raise ValueError(f"a record needs {_FORMS}. This one has {', '.join(record) or 'no values'}.")
-    # A table's export has numbers in quotes. That is a place, unless it may as well be the answer itself.
+    # An exported table may have numbers in quotes. That is an index, unless it could be the answer's own text.
     if isinstance(gold, str) and gold.isdecimal() and all(gold != text.strip() for pair in candidates for text in pair):
         gold = int(gold)
     if isinstance(gold, bool) or gold not in range(len(candidates)):
         raise ValueError(
-            f"gold is {gold!r:.80}; give the right option's place as a number from 0 to {len(candidates) - 1}"
+            f"gold is {gold!r:.80}; give the right option's index as a number from 0 to {len(candidates) - 1}"
         )
     return Question(candidates, int(gold))
 
@@ -126,11 +126,11 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 @dataclass(frozen=True)
 class Example:
-    """Right if its gold candidate is the likeliest or, with only one, if that is the greedy continuation.
-    With `answers`, the model writes on from the context instead, and has to give one of them."""
+    """An example is correct if its gold candidate is the likeliest or, with only one, if that is the greedy
+    continuation. With `answers`, the model generates text after the context instead, which must contain one of them."""
 
     index: int
-    """The question's place in its file, from 0."""
+    """The question's index in its file, from 0."""
     candidates: Sequence[tuple[str, str]]
     gold: int = 0
     answers: Sequence[str] = ()
@@ -146,7 +146,7 @@ def few_shot(path: Path, cue: str, shots: int, limit: int | None) -> list[Exampl
         raise UserError(f"{path} has too few different questions for {shots} shots; ask for up to {others}")
 
     def solved(index: int) -> Iterator[str]:
-        # A draw depends on the question's place alone, so neither a limit nor the ranks change it.
+        # A draw depends only on the question's index, so neither a limit nor the number of ranks changes it.
         taken: set[int] = set()
         for draw in count():
             if len(taken) == shots:
@@ -166,17 +166,17 @@ def few_shot(path: Path, cue: str, shots: int, limit: int | None) -> list[Exampl
 
 
 def _asked(question: Question) -> object:
-    """Equal for a question that a file holds twice, since the copy would give the answer away."""
+    """A key that is equal for duplicates of a question, since a duplicate among the shots would reveal the answer."""
     return frozenset(question.candidates) if len(question.candidates) > 1 else question.candidates[0][0]
 
 
 def _spaced(context: str, continuation: str, cue: str) -> tuple[str, str]:
-    """One space between the two, on the continuation's side, where a tokenizer expects it."""
+    """Joins the two with one space, at the start of the continuation, where a tokenizer expects it."""
     return (context + cue).rstrip(), " " + continuation.removeprefix(" ")
 
 
 def leval(path: Path, limit: int | None) -> list[Example]:
-    """A long text, a question, and each option's own words as the answer."""
+    """L-Eval's examples: a long text and a question, with each option's text as a candidate answer."""
     questions = [question for some in read_records(path, _leval_questions) for question in some]
     return [Example(index, *question) for index, question in enumerate(questions[:limit])]
 
@@ -213,7 +213,7 @@ def _mdqa_question(record: dict[str, Any]) -> tuple[str, list[str]]:
 
 
 def holds_answer(text: str, answers: Sequence[str]) -> bool:
-    """MDQA's rule: whatever the case, the punctuation and the articles."""
+    """MDQA's rule: the text contains an answer, ignoring case, punctuation and articles."""
     return any(_normal(answer) in _normal(text) for answer in answers)
 
 

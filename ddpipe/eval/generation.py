@@ -1,4 +1,4 @@
-"""Generation with a KV cache: greedy, for the tasks whose answer the model writes, and samples."""
+"""Generation with a KV cache: greedy decoding for tasks with a free-form answer, and sampling."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,7 +18,7 @@ SPREAD = 32
 def answer(
     model: LanguageModel, examples: Sequence[Example], batch_tokens: int
 ) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each example's index and result, in no particular order."""
+    """Yields each example's index and result, in no particular order."""
     new_tokens = min(NEW_TOKENS, model.max_length // 2)
     whole = [model.prompt(ids) for ids in model.encode([example.candidates[0][0] for example in examples])]
     prompts = [model.shortened(prompt, len(prompt) + new_tokens - 1 - model.max_length) for prompt in whole]
@@ -33,7 +33,7 @@ def answer(
 
 @torch.no_grad()
 def first_lines(model: LanguageModel, prompts: Sequence[Ids], new_tokens: int) -> list[str]:
-    """The first line that is not empty of what the model writes after each prompt.
+    """Decodes greedily after each prompt, and returns the first line that is not empty.
 
     All rows stay at one position, so there is no padding and no mask: while the shortest prompt is
     already being continued, longer ones are still fed their own tokens. A finished row leaves the batch.
@@ -46,7 +46,7 @@ def first_lines(model: LanguageModel, prompts: Sequence[Ids], new_tokens: int) -
     while True:
         at = torch.zeros_like(tokens, dtype=torch.bool)
         at[:, -1] = True
-        likeliest = finite(model.read(tokens, at, cache)).argmax(-1).tolist()
+        likeliest = finite(model.logits_at(tokens, at, cache)).argmax(-1).tolist()
         following = {}
         for row, (index, token) in enumerate(zip(active, likeliest, strict=True)):
             if position < len(prompts[index]):
@@ -66,7 +66,7 @@ def first_lines(model: LanguageModel, prompts: Sequence[Ids], new_tokens: int) -
 
 @torch.no_grad()
 def continuation(model: LanguageModel, context: Ids, temperature: float, seed: int) -> Iterator[int]:
-    """Tokens without end. When the model's context is full, it goes on from the later half."""
+    """Samples tokens endlessly. When the model's context is full, its earlier half is dropped."""
     ids, generator = model.prompt(context), torch.Generator().manual_seed(seed)
     window = model.shortened(ids, len(ids) - model.max_length)
     while True:
@@ -75,17 +75,17 @@ def continuation(model: LanguageModel, context: Ids, temperature: float, seed: i
         for _ in range(room + 1):
             at = torch.zeros_like(tokens, dtype=torch.bool)
             at[:, -1] = True
-            logits = finite(model.read(tokens, at, cache))[0].double().cpu()
-            chances = ((logits - logits.max()) / temperature).softmax(0) if temperature else None
-            token = int(logits.argmax() if chances is None else torch.multinomial(chances, 1, generator=generator))
+            logits = finite(model.logits_at(tokens, at, cache))[0].double().cpu()
+            weights = ((logits - logits.max()) / temperature).softmax(0) if temperature else None
+            token = int(logits.argmax() if weights is None else torch.multinomial(weights, 1, generator=generator))
             yield token
             window, tokens = np.append(window, token), torch.tensor([[token]], device=model.device)
         if len(window) > model.max_length:
             window = model.shortened(window, len(window) - max(1, model.max_length // 2))
 
 
-def until_end(model: LanguageModel, context: Ids, tokens: Iterable[int]) -> str:
-    """Decoded behind their context, since some tokenizers drop the space that a text starts with."""
+def decode_until_eos(model: LanguageModel, context: Ids, tokens: Iterable[int]) -> str:
+    """Decodes the tokens up to EOS, together with their context, since some tokenizers drop a leading space."""
     before, written = context.tolist()[-8:], list(itertools.takewhile(lambda token: token not in model.ends, tokens))
     lead, whole = model.decode(before), model.decode(before + written)
     return whole[len(lead) :] if whole.startswith(lead) else model.decode(written)

@@ -1,6 +1,6 @@
 """Loss on a run's held-out documents, by source and by position, for any model.
 
-Each document is scored alone, from its start, so that the figures of all layouts compare.
+Each document is scored alone, from its start, so that the figures of all layouts are comparable.
 """
 
 import math
@@ -16,13 +16,13 @@ from ddpipe.eval.scoring import finite
 from ddpipe.eval.texts import Texts
 from ddpipe.layout.holdout import HeldOut
 from ddpipe.model.loss import PADDING
+from ddpipe.ranks import context_parallel
 from ddpipe.ranks.launch import ranks_per_row
-from ddpipe.ranks.rows import token_losses as shared_losses
-from ddpipe.ranks.world import ALONE, Team, World
+from ddpipe.ranks.world import ALONE, ProcessGroup, World
 
 FIRST_SPAN = 16
 SHORT = 512
-"""`short_loss` is on each document's first so many tokens."""
+"""`short_loss` covers this many tokens at the start of each document."""
 
 
 def score_texts(texts: Texts, score: Callable[[list[HeldOut]], dict[str, Any] | None]) -> dict[str, Any] | None:
@@ -32,22 +32,22 @@ def score_texts(texts: Texts, score: Callable[[list[HeldOut]], dict[str, Any] | 
 
 @torch.no_grad()
 def score_held_out(
-    token_losses: Callable[[Tensor, Tensor, Team], Tensor],
+    token_losses: Callable[[Tensor, Tensor, ProcessGroup], Tensor],
     documents: Sequence[HeldOut],
     *,
-    start: int,
+    bos_id: int,
     decode: Callable[[list[int]], str],
     max_length: int,
     batch_tokens: int,
     device: torch.device,
     world: World = ALONE,
-    ranks_at: Callable[[int], int] = lambda length: 1,
+    cp_size_at: Callable[[int], int] = lambda length: 1,
 ) -> dict[str, Any] | None:
-    """Score the first `max_length` tokens of each document. None if there is no document.
+    """Scores the first `max_length` tokens of each document. Returns None if there is no document.
 
-    `token_losses(inputs, targets, team)` gives the loss at each place of two [rows, length] tensors, which all
-    `ranks_at(length)` ranks of the team have. All ranks call it equally often, as a sharded model needs, and all get
-    the result. A rank's part of a batch has at most the tokens of a micro-batch, or of one row.
+    `token_losses(inputs, targets, group)` returns the loss at each position of two [rows, length] tensors. The
+    `cp_size_at(length)` ranks of a context-parallel group pass it the same rows. All ranks call it equally often, as
+    FSDP requires, and all get the result. A rank's part of a batch has at most `batch_tokens` tokens, or one row.
     """
     if not documents:
         return None
@@ -57,20 +57,20 @@ def score_held_out(
     by_position = torch.zeros(2, max_length, dtype=torch.float64)
 
     def rows_at(length: int) -> int:
-        return world.size // ranks_at(length) * max(1, batch_tokens * ranks_at(length) // length)
+        return world.size // cp_size_at(length) * max(1, batch_tokens * cp_size_at(length) // length)
 
     for length, batch in in_batches(documents, max_length, rows_at):
-        team = world.team(ranks_at(length))
-        group = batch[world.rank // team.size :: world.size // team.size]
-        longest = max((len(document.tokens) for document in group), default=1)
-        length = min(length, -(-longest // team.size) * team.size)
-        inputs, targets = padded_rows(group, max(1, len(group)), length, start)
+        group = world.process_group(cp_size_at(length))
+        assigned = batch[world.rank // group.size :: world.size // group.size]
+        longest = max((len(document.tokens) for document in assigned), default=1)
+        length = min(length, -(-longest // group.size) * group.size)
+        inputs, targets = padded_rows(assigned, max(1, len(assigned)), length, bos_id)
         real = targets != PADDING
-        losses = token_losses(inputs.to(device), targets.to(device), team).cpu().double().where(real, 0)
-        if team.rank:
+        losses = token_losses(inputs.to(device), targets.to(device), group).cpu().double().where(real, 0)
+        if group.rank:
             continue
         by_position[:, :length] += torch.stack([losses.sum(0), real.sum(0)])
-        for row, document in enumerate(group):
+        for row, document in enumerate(assigned):
             text = decode(document.tokens[:-1][:length].tolist())
             sums = [
                 losses[row].sum(),
@@ -81,27 +81,27 @@ def score_held_out(
             ]
             by_source[:, sources.index(document.source)] += torch.tensor(sums, dtype=torch.float64)
 
-    by_source, by_position = (torch.stack(world.gather(sums)).sum(0) for sums in (by_source, by_position))
+    by_source, by_position = (torch.stack(world.all_gather(sums)).sum(0) for sums in (by_source, by_position))
     return _figures(by_source.sum(1)) | {
         "by_source": {name: _figures(sums) for name, sums in zip(sources, by_source.T, strict=True)},
         "by_position": list(_spans(by_position)),
     }
 
 
-def padded_rows(documents: Sequence[HeldOut], rows: int, length: int, start: int) -> tuple[Tensor, Tensor]:
+def padded_rows(documents: Sequence[HeldOut], rows: int, length: int, bos_id: int) -> tuple[Tensor, Tensor]:
     """Inputs and targets, with a document's first tokens in each row."""
     targets = torch.full((rows, length), PADDING)
     for row, document in enumerate(documents):
         targets[row, : len(document.tokens)] = torch.tensor(document.tokens[:length].astype("int64"))
     inputs = targets.clamp(min=0).roll(1, dims=1)
-    inputs[:, 0] = start
+    inputs[:, 0] = bos_id
     return inputs, targets
 
 
 def in_batches(
     documents: Sequence[HeldOut], max_length: int, rows_at: Callable[[int], int]
 ) -> Iterator[tuple[int, Sequence[HeldOut]]]:
-    """The longest documents first, so that shorter ones fill the spare rows of a length."""
+    """Yields each batch's length and documents. The longest come first, so that shorter ones fill the spare rows."""
     ordered = sorted(documents, key=lambda document: -len(document.tokens))
     done = 0
     while done < len(ordered):
@@ -131,40 +131,40 @@ def _spans(by_position: Tensor) -> Iterator[dict[str, Any]]:
         start = end
 
 
-# A batch's logits are all needed, so it is kept small, and a long document is read in pieces.
-PIECE = 2048
+CHUNK = 2048
+"""All of a batch's logits are needed, so a batch has this few tokens, and a longer document is run in chunks."""
 
 
 def held_out_loss(
-    model: LanguageModel, documents: list[HeldOut], world: World = ALONE, piece: int = PIECE
+    model: LanguageModel, documents: list[HeldOut], world: World = ALONE, max_local_length: int = CHUNK
 ) -> dict[str, Any] | None:
-    """On our own transformer, ranks share a row of more than `piece` tokens."""
+    """On the built-in transformer, rows of more than `max_local_length` tokens use context parallelism."""
 
-    def token_losses(inputs: Tensor, targets: Tensor, team: Team) -> Tensor:
+    def token_losses(inputs: Tensor, targets: Tensor, group: ProcessGroup) -> Tensor:
         if not model.network:
             return _through_cache(model, inputs, targets)
-        return finite(shared_losses(model.network, inputs, targets, team))
+        return finite(context_parallel.token_losses(model.network, inputs, targets, group))
 
     return score_held_out(
         token_losses,
         documents,
-        start=(model.start or model.ends)[0],
+        bos_id=(model.bos_ids or model.ends)[0],
         decode=model.decode,
         max_length=model.max_length,
-        batch_tokens=PIECE,
+        batch_tokens=CHUNK,
         device=model.device,
         world=world,
-        ranks_at=lambda length: ranks_per_row(length, piece, world.size) if model.network else 1,
+        cp_size_at=lambda length: ranks_per_row(length, max_local_length, world.size) if model.network else 1,
     )
 
 
 def _through_cache(model: LanguageModel, inputs: Tensor, targets: Tensor) -> Tensor:
     losses = torch.zeros(inputs.shape, device=model.device)
     length = int((targets != PADDING).sum(1).max())
-    cache = model.new_cache(inputs[:, :PIECE], length - PIECE) if length > PIECE else None
-    for start in range(0, length, PIECE):
-        piece = slice(start, min(length, start + PIECE))
-        at = targets[:, piece] != PADDING
-        logits = finite(model.read(inputs[:, piece], at, cache))
-        losses[:, piece][at] = cross_entropy(logits, targets[:, piece][at], reduction="none")
+    cache = model.new_cache(inputs[:, :CHUNK], length - CHUNK) if length > CHUNK else None
+    for start in range(0, length, CHUNK):
+        chunk = slice(start, min(length, start + CHUNK))
+        at = targets[:, chunk] != PADDING
+        logits = finite(model.logits_at(inputs[:, chunk], at, cache))
+        losses[:, chunk][at] = cross_entropy(logits, targets[:, chunk][at], reduction="none")
     return losses

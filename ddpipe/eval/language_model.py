@@ -1,4 +1,4 @@
-"""What scoring needs of a model, whoever runs it."""
+"""What evaluation needs of a model and its tokenizer, whether ddpipe or transformers runs it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,48 +9,48 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ddpipe.model.transformer import Transformer
+from ddpipe.model.protocol import TrainableModel
 
 Ids = NDArray[np.integer[Any]]
 
 
 @dataclass(frozen=True)
 class LanguageModel:
-    read: Callable[[Tensor, Tensor, Any], Tensor]
-    """`read(tokens, at, cache)` gives the logits at the places where `at`, of the same shape, is true.
-    The tokens follow those in the cache, if there is one, and are added to it."""
+    logits_at: Callable[[Tensor, Tensor, Any], Tensor]
+    """`logits_at(tokens, at, cache)` returns the logits at the positions where the mask `at` is true.
+    If there is a KV cache, the tokens follow those in it, and are added to it."""
     new_cache: Callable[[Tensor, int], Any]
-    """An empty cache, to read these tokens into first, and then at most so many more in each row."""
+    """`new_cache(tokens, room)` makes an empty KV cache, for these tokens and then at most `room` more in each row."""
     select: Callable[[Any, Tensor], None]
-    """Keep these rows of a cache, in this order. A row may be named twice."""
+    """Keeps these rows of a cache, in this order. A row may be named twice."""
     encode: Callable[[list[str]], Sequence[Ids]]
-    """Without markers. Text that spells one stays text."""
+    """Adds no BOS or EOS. Text that spells a special token is encoded as ordinary text."""
     decode: Callable[[list[int]], str]
-    start: list[int]
-    """What stood before a text in training. It may be nothing."""
+    bos_ids: list[int]
+    """The tokens that preceded a text in training. There may be none."""
     ends: list[int]
-    """The tokens that end a text."""
+    """The EOS tokens."""
     max_length: int
     device: torch.device
     tokenizer_id: str | None = None
     """The id of a ddpipe checkpoint's tokenizer."""
-    network: Transformer | None = None
-    """If it runs on our own transformer."""
+    network: TrainableModel | None = None
+    """The model itself, if ddpipe runs it."""
 
     def prompt(self, context: Ids) -> Ids:
-        """The context behind its start. A first token has to follow something: failing all else, an end."""
-        start = self.start if self.start or len(context) else self.ends[:1]
-        return np.concatenate([np.array(start, dtype=np.int32), context], dtype=np.int32, casting="unsafe")
+        """Prepends BOS. The first token must be predicted from something, so an empty prompt becomes EOS."""
+        prefix = self.bos_ids if self.bos_ids or len(context) else self.ends[:1]
+        return np.concatenate([np.array(prefix, dtype=np.int32), context], dtype=np.int32, casting="unsafe")
 
     def shortened(self, prompt: Ids, excess: int) -> Ids:
-        """Drop the oldest tokens, but neither the start nor the last one."""
+        """Drops the `excess` oldest tokens, but keeps BOS and the last token."""
         if excess <= 0:
             return prompt
-        kept = len(self.start)
+        kept = len(self.bos_ids)
         return np.concatenate([prompt[:kept], prompt[max(kept, min(kept + excess, len(prompt) - 1)) :]])
 
     def encode_continuations(self, texts: list[str]) -> list[Ids]:
-        """As in mid-text. Alone, some tokenizers would put a second space before each."""
+        """Encodes texts as if they followed other text. On its own, some tokenizers would add a space before each."""
         anchor, *joined = self.encode(["a", *(f"a{text}" for text in texts)])
         return [
             ids[len(anchor) :] if np.array_equal(ids[: len(anchor)], anchor) else self.encode([text])[0]

@@ -1,4 +1,4 @@
-"""Loading a model to score or to sample from: a checkpoint, or a model from elsewhere."""
+"""Loads a model to evaluate or to sample from: a ddpipe checkpoint or a Hugging Face model."""
 
 import itertools
 import logging
@@ -13,12 +13,13 @@ from torch import Tensor
 
 from ddpipe.data.tokenizer import Tokenizer, declared_markers
 from ddpipe.errors import UserError
-from ddpipe.eval.generation import continuation, until_end
+from ddpipe.eval.generation import continuation, decode_until_eos
 from ddpipe.eval.language_model import LanguageModel
 from ddpipe.eval.precision import load_in_best_dtype
 from ddpipe.model import hub
-from ddpipe.model.attention import Cache
+from ddpipe.model.attention import KVCache
 from ddpipe.model.config import ModelConfig
+from ddpipe.model.protocol import TrainableModel
 from ddpipe.model.transformer import Transformer
 from ddpipe.ranks.device import local_device
 from ddpipe.ranks.world import World
@@ -38,9 +39,9 @@ def load(
     rope_scaling: dict[str, Any] | None = None,
     length: int | None = None,
 ) -> LanguageModel:
-    """Without transformers, or with new RoPE settings, a model of a known family runs on our own transformer. `length`
-    is the longest row that it will get."""
-    stretched = bool(rope_base) or rope_scaling is not None
+    """A Hugging Face model runs on transformers. Without that, or with new RoPE settings, one of a known family runs
+    on the built-in transformer. `length` is the longest row that it will get."""
+    new_rope = bool(rope_base) or rope_scaling is not None
 
     def network(config: ModelConfig, weights: dict[str, Tensor]) -> Transformer:
         changed = with_positions(config, ModelSettings(rope_base=rope_base, rope_scaling=rope_scaling), length or 1)
@@ -51,14 +52,14 @@ def load(
 
     if is_checkpoint(name):
         model, spec, tokenizer_json = load_model(Path(name))
-        # A continued model is prompted as its base is, so that the two compare.
-        start = [] if model.config.pretrained and spec.bos is None else [spec.start]
+        # A continued model is prompted like its base model, so that their scores are comparable.
+        bos_ids = [] if model.config.pretrained and spec.bos is None else [spec.start]
         tokenizer = Tokenizer(tokenizer_json, {spec.start, spec.eos})
-        ours = language_model(network(model.config, model.state_dict()), tokenizer, start, [spec.eos])
+        ours = language_model(network(model.config, model.state_dict()), model.config, tokenizer, bos_ids, [spec.eos])
         return replace(ours, tokenizer_id=spec.id)
     settings = hub.read_json(hub.need_file(name, "config.json"))
     declared = declared_markers(hub.read_json(hub.find_file(name, "tokenizer_config.json")))
-    if find_spec("transformers") and not stretched:
+    if find_spec("transformers") and not new_rope:
         try:
             from ddpipe.eval.transformers_model import load_transformers_model
         except ImportError as error:
@@ -67,27 +68,29 @@ def load(
     try:
         config = hub.hub_config(name)
     except UserError as error:
-        remedy = "leave out --rope-base and --rope-scaling" if stretched else "install transformers"
+        remedy = "leave out --rope-base and --rope-scaling" if new_rope else "install transformers"
         raise UserError(f"{error} To score it, {remedy}.") from None
     tokenizer = Tokenizer(hub.need_file(name, "tokenizer.json").read_bytes())
-    end, first = (tokenizer.id_of(token) if isinstance(token, str) else None for token in declared.values())
+    eos, bos = (tokenizer.id_of(token) if isinstance(token, str) else None for token in declared.values())
     stated = settings.get("eos_token_id", 2)  # Llama's default
-    ends = [own for own in (end, *(stated if isinstance(stated, list) else [stated])) if own is not None]
-    start = tokenizer.prefix if first is None else [first]
-    return language_model(network(config, pretrained_weights(name)), tokenizer, start, ends)
+    eos_ids = [token for token in (eos, *(stated if isinstance(stated, list) else [stated])) if token is not None]
+    bos_ids = tokenizer.prefix if bos is None else [bos]
+    return language_model(network(config, pretrained_weights(name)), config, tokenizer, bos_ids, eos_ids)
 
 
-def language_model(network: Transformer, tokenizer: Tokenizer, start: list[int], ends: list[int]) -> LanguageModel:
+def language_model(
+    network: TrainableModel, config: ModelConfig, tokenizer: Tokenizer, bos_ids: list[int], eos_ids: list[int]
+) -> LanguageModel:
     return LanguageModel(
-        read=network.read,
-        new_cache=lambda first, room: Cache(torch.full_like(first[:, 0], first.shape[1]), room),
-        select=Cache.select,
+        logits_at=network.logits_at,
+        new_cache=lambda first, room: KVCache(torch.full_like(first[:, 0], first.shape[1]), room),
+        select=KVCache.select,
         encode=tokenizer.encode,
-        # A padded vocabulary has ids that spell nothing.
+        # A padded vocabulary has ids that the tokenizer does not know.
         decode=lambda ids: tokenizer.decode([token for token in ids if token < tokenizer.vocab_size]),
-        start=start,
-        ends=ends,
-        max_length=min(network.config.max_length, network.config.window or network.config.max_length),
+        bos_ids=bos_ids,
+        ends=eos_ids,
+        max_length=min(config.max_length, config.window or config.max_length),
         device=network.head_weight.device,
         network=network,
     )
@@ -98,4 +101,4 @@ def sample(name: str, prompt: str, tokens: int, temperature: float, seed: int) -
     [context] = model.encode([prompt])
     if (excess := len(model.prompt(context)) - model.max_length) > 0:
         log.warning(f"The prompt is longer than the model's context, so its first {excess:,} tokens are dropped.")
-    return until_end(model, context, itertools.islice(continuation(model, context, temperature, seed), tokens))
+    return decode_until_eos(model, context, itertools.islice(continuation(model, context, temperature, seed), tokens))

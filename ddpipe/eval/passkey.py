@@ -17,9 +17,9 @@ PLAIN_TEXT = "The river runs past the mill. The wheel turns all day. At night th
 
 class Probe(NamedTuple):
     length: int
-    """The tokens that the model reads."""
+    """The number of input tokens."""
     depth: float
-    """How much of the text stands before the key."""
+    """The fraction of the text that precedes the key."""
     trial: int
 
 
@@ -33,12 +33,12 @@ def probes(max_length: int, limit: int | None) -> list[Probe]:
 
 
 def encode(model: LanguageModel, probe: Probe, text: Ids) -> Encoded:
-    """Joined as tokens, so that the length is exact. A short text is gone through again."""
+    """The parts are joined as tokens, so that the length is exact. A text that is too short is repeated."""
     key = 10_000 + make_key("passkey", *probe) % 90_000
     needle, question, answer = model.encode_continuations(
         [f"\nThe pass key is {key}. Remember it.\n", "\nWhat is the pass key? The pass key is", f" {key}"]
     )
-    room = max(0, probe.length + 1 - len(model.start) - len(needle) - len(question) - len(answer))
+    room = max(0, probe.length + 1 - len(model.bos_ids) - len(needle) - len(question) - len(answer))
     filler = text[(make_key("filler", *probe) % len(text) + np.arange(room)) % len(text)]
     before = round(probe.depth * room)
     prompt = model.prompt(np.concatenate([filler[:before], needle, filler[before:], question]))

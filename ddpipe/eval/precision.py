@@ -1,4 +1,4 @@
-"""Chooses between bf16 and fp32 to score or sample a model, by its predictions on one batch in both."""
+"""Chooses between bf16 and fp32 for evaluation and sampling, by comparing a model's predictions on one batch."""
 
 import logging
 from collections.abc import Callable
@@ -20,19 +20,19 @@ Loader = Callable[[torch.device, torch.dtype], LanguageModel]
 
 
 def probe_text() -> str:
-    """Prose and code that every Python has. It is the same for all tasks, so a model's precision is too."""
+    """Prose and code that ship with Python. It is the same for all tasks, so a model's precision is too."""
     return " ".join(topics["function"].split())
 
 
 def load_in_best_dtype(load: Loader, world: World) -> tuple[LanguageModel, torch.dtype]:
-    """In bf16 if the device has it and the model tolerates it. Only one copy is on the device at a time."""
+    """Loads in bf16 if the device has it and the model tolerates it. Only one copy is on the device at a time."""
     if world.fastest_dtype() == torch.bfloat16:
         true = _exact_predictions(load, world.device) if world.rank == 0 else None
         model = load(world.device, torch.bfloat16)
-        off = world.gather(0.0 if true is None else _divergence(true, _predictions(model)))[0]
+        off = world.all_gather(0.0 if true is None else _divergence(true, _predictions(model)))[0]
         if off <= TOLERANCE:
             return model, torch.bfloat16
-        log.info(f"This model runs in fp32, since bf16 moves its predictions by {off:.3f} nats.")
+        log.info(f"This model runs in fp32, since bf16 changes its predictions by {off:.3f} nats.")
         del model
     return load(world.device, torch.float32), torch.float32
 
@@ -49,9 +49,9 @@ def _exact_predictions(load: Loader, device: torch.device) -> Tensor:
 def _predictions(model: LanguageModel) -> Tensor:
     """Log-probabilities, [tokens, vocabulary]."""
     tokens = model.padded([model.prompt(model.encode([probe_text()])[0])[: min(PROBE_TOKENS, model.max_length)]])
-    return model.read(tokens, torch.ones_like(tokens, dtype=torch.bool), None).float().log_softmax(1).cpu()
+    return model.logits_at(tokens, torch.ones_like(tokens, dtype=torch.bool), None).float().log_softmax(1).cpu()
 
 
 def _divergence(true: Tensor, found: Tensor) -> float:
-    """A model may rule tokens out with logits of minus infinity."""
+    """The mean KL divergence. A model may rule tokens out with logits of minus infinity."""
     return float((true.exp() * (true - found)).where(true.isfinite(), 0).sum(1).mean())

@@ -1,6 +1,6 @@
 """The eleven synthetic tasks of RULER (arXiv 2404.06654), in prompts of our own that suit a base model.
 
-Words are made up, and the essays are the text at hand, so the scores do not compare with published ones.
+Words are made up, and the haystack is the user's text, so the scores are not comparable with published ones.
 """
 
 import random
@@ -26,7 +26,7 @@ def _word(chance: random.Random) -> str:
 
 
 def _words(chance: random.Random) -> Iterator[str]:
-    """Never the same one twice."""
+    """Yields made-up words, never the same one twice."""
     seen = set()
     while True:
         if (word := _word(chance) + chance.choice("lmnrst")) not in seen:
@@ -49,7 +49,7 @@ class Needles(NamedTuple):
     value: Callable[[random.Random], str] = _number
     keys: int = 1
     values: int = 1
-    """Of each key."""
+    """The number of values for each key."""
     asked: int = 1
 
 
@@ -69,7 +69,7 @@ TASKS = [*NEEDLES, "vt", "cwe", "fwe"]
 class Probe(NamedTuple):
     task: str
     length: int
-    """The tokens that the model reads."""
+    """The number of input tokens."""
     trial: int
 
 
@@ -82,20 +82,20 @@ def probes(max_length: int, limit: int | None) -> list[Probe]:
 
 class Puzzle(NamedTuple):
     facts: list[str]
-    """They stand at random places, in this order."""
+    """They are inserted at random positions, in this order."""
     filler: Iterator[Ids]
-    """Runs of tokens, which no fact interrupts."""
+    """Spans of tokens. Facts go only between them."""
     question: str
     answer: str
 
 
 def encode(model: LanguageModel, probe: Probe, text: Ids) -> Encoded:
-    """Joined as tokens, so that the length is exact."""
+    """The parts are joined as tokens, so that the length is exact."""
     chance = random.Random(make_key("ruler", *probe))
     make = {"vt": _variables, "cwe": _common_words, "fwe": _frequent_words}.get(probe.task, _needles)
     puzzle = make(model, probe, text, chance)
     question, answer, *facts = model.encode_continuations([puzzle.question, puzzle.answer, *puzzle.facts])
-    room, runs = probe.length + 1 - len(model.start) - sum(map(len, [question, answer, *facts])), []
+    room, runs = probe.length + 1 - len(model.bos_ids) - sum(map(len, [question, answer, *facts])), []
     while room > 0:
         runs.append(next(puzzle.filler)[:room])
         room -= len(runs[-1])
@@ -147,7 +147,7 @@ def _variables(model: LanguageModel, probe: Probe, text: Ids, chance: random.Ran
 
 
 def _common_words(model: LanguageModel, probe: Probe, text: Ids, chance: random.Random) -> Puzzle:
-    """Ten words stand 30 times each, and the rest 3 times. Short rows have room for only 5 times and once."""
+    """Ten words occur 30 times each, and the rest 3 times. Short rows have room for only 5 times and once."""
     words, (often, seldom) = _words(chance), (30, 3) if probe.length >= 4096 else (5, 1)
     common = sorted(next(words) for _ in range(10))
     facts = [f" {word}" for word in common * often]
@@ -161,9 +161,9 @@ def _frequent_words(model: LanguageModel, probe: Probe, text: Ids, chance: rando
     """The word of rank k has a share of 1 / k², and is spread evenly, so that no draw can change the first three."""
     words = _words(chance)
     ranked = [next(words) for _ in range(16)]
-    turns = [
+    occurrences = [
         (k * k * (n + chance.random()), word) for k, word in enumerate(ranked, 1) for n in range(probe.length // k**2)
     ]
     ids = dict(zip(ranked, model.encode_continuations([f" {word}" for word in ranked]), strict=True))
     question = "\nThe three most frequent words in that list are, in order:"
-    return Puzzle([], (ids[word] for _, word in sorted(turns)), question, f" {' '.join(ranked[:3])}")
+    return Puzzle([], (ids[word] for _, word in sorted(occurrences)), question, f" {' '.join(ranked[:3])}")

@@ -1,7 +1,7 @@
 """The three scoring rules, which all come from the loss of a continuation after a context.
 
-Prompts of nearly one length share a batch. What an example's candidates have in common, such as its shots or a
-long text, is read once. The cache is then copied for each candidate.
+Prompts of similar length share a batch. The prefix that an example's candidates have in common, such as its shots or a
+long text, is run once. The KV cache is then copied for each candidate.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,13 +19,13 @@ from ddpipe.eval.language_model import Ids, LanguageModel
 
 class Size(NamedTuple):
     shared: int
-    """The tokens that can be read once, into the cache, before anything is scored or written."""
+    """The length of the prefix that is run once, into the KV cache, before anything is scored or generated."""
     rows: int
     length: int
 
 
 def batches(sizes: Sequence[Size], tokens: int, spread: int) -> Iterator[list[int]]:
-    """The indexes of the items in each batch, the longest first, so that a lack of memory shows at once.
+    """Yields the indexes of the items in each batch, the longest first, so that a lack of memory shows at once.
 
     A batch holds at most `tokens`, padding included, unless it is a single item. Its cache is filled
     only as far as its shortest item allows, so their shared parts differ by at most `spread`.
@@ -58,7 +58,7 @@ class Encoded:
         length = max(len(prompt) + len(continuation) - 1 for prompt, continuation in self.pairs)
         if len(self.pairs) == 1:
             return Size(0, 1, length)
-        # A prompt's last token is read with the continuation, whose first token it predicts.
+        # A prompt's last token is run with the continuation, whose first token it predicts.
         shared = min(len(prompt) for prompt, _ in self.pairs) - 1
         starts = np.stack([prompt[:shared] for prompt, _ in self.pairs])
         differing = np.flatnonzero((starts != starts[0]).any(axis=0))
@@ -79,7 +79,7 @@ def encode(model: LanguageModel, examples: Sequence[Example]) -> list[Encoded]:
 
 
 def fitted(model: LanguageModel, pairs: list[tuple[Ids, Ids]], gold: int = 0) -> Encoded:
-    """All candidates lose the same tokens from their start, so that none is judged on more context."""
+    """Truncates to the model's context. All candidates lose the same tokens, so that none is judged on more context."""
     excess = max(len(prompt) + len(continuation) - 1 for prompt, continuation in pairs) - model.max_length
     pairs = [(model.shortened(prompt, excess), continuation) for prompt, continuation in pairs]
     pairs = [(prompt, continuation[: model.max_length + 1 - len(prompt)]) for prompt, continuation in pairs]
@@ -87,7 +87,7 @@ def fitted(model: LanguageModel, pairs: list[tuple[Ids, Ids]], gold: int = 0) ->
 
 
 def score(model: LanguageModel, examples: Sequence[Encoded], batch_tokens: int) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each example's index and result, in no particular order."""
+    """Yields each example's index and result, in no particular order."""
     sizes = [example.size for example in examples]
     for batch in batches(sizes, batch_tokens, SPREAD):
         shared = min(sizes[index].shared for index in batch)
@@ -114,7 +114,7 @@ def _score_batch(model: LanguageModel, examples: list[Encoded], shared: int) -> 
     if shared:
         starts = model.padded([example.pairs[0][0][:shared] for example in examples])
         cache = model.new_cache(starts, inputs.shape[1])
-        model.read(starts, torch.zeros_like(starts, dtype=torch.bool), cache)
+        model.logits_at(starts, torch.zeros_like(starts, dtype=torch.bool), cache)
         rows = [row for row, example in enumerate(examples) for _ in example.pairs]
         model.select(cache, torch.tensor(rows, device=model.device))
 
@@ -122,7 +122,7 @@ def _score_batch(model: LanguageModel, examples: list[Encoded], shared: int) -> 
     for row, (prompt, continuation) in enumerate(pairs):
         at[row, len(prompt) - 1 - shared :][: len(continuation)] = True
     at = at.to(model.device)
-    logits, targets = finite(model.read(inputs, at, cache)), targets[at]
+    logits, targets = finite(model.logits_at(inputs, at, cache)), targets[at]
     counts = [len(continuation) for _, continuation in pairs]
     losses = cross_entropy(logits, targets, reduction="none").cpu().split(counts)
     likeliest = (logits.argmax(-1) == targets).cpu().split(counts)
@@ -130,7 +130,7 @@ def _score_batch(model: LanguageModel, examples: list[Encoded], shared: int) -> 
 
 
 def finite(logits: torch.Tensor) -> torch.Tensor:
-    """Otherwise a broken model would always choose the first option, and score as chance does."""
+    """Refuses logits that are not finite. A broken model would otherwise always pick the first option, at chance."""
     if not logits.amax().isfinite():
         raise UserError("the model's logits are not finite; check its weights, or try --dtype float32")
     return logits.float()

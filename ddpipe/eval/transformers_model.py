@@ -1,4 +1,4 @@
-"""Any causal model of transformers, as a `LanguageModel`. No code of the model's own is run."""
+"""Wraps any causal model of transformers as a `LanguageModel`. No remote code is run."""
 
 import inspect
 from dataclasses import dataclass, replace
@@ -21,15 +21,15 @@ _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length")
 
 @dataclass
 class _Past:
-    """The model's own cache or, where it has none that can be copied, the tokens to read again."""
+    """The model's KV cache or, if it has none that can be copied, the tokens to run again."""
 
     state: Any = None
 
 
 def load_transformers_model(
-    name: str, device: torch.device, dtype: torch.dtype, start: str | None = None
+    name: str, device: torch.device, dtype: torch.dtype, bos: str | None = None
 ) -> LanguageModel:
-    """`start` is a marker that the model declares, which transformers may not add."""
+    """`bos` is a BOS token that the model declares, which transformers may not add by itself."""
     model, _, revision = (name, "", "") if Path(name).exists() else name.partition("@")
     options = {"revision": revision or None, "trust_remote_code": False}
     transformers.logging.disable_progress_bar()
@@ -42,9 +42,9 @@ def load_transformers_model(
         cause = str(error).strip().splitlines()[0]
         raise UserError(f"transformers cannot load {name} as a causal language model: {cause}") from None
     if missing := sorted(loading["missing_keys"]):
-        raise UserError(f"{name} lacks the weight {missing[0]}, so its scores would be those of random ones")
+        raise UserError(f"{name} lacks the weight {missing[0]}, which transformers would fill with random values")
     loaded = language_model(network.to(device).eval(), tokenizer, name)
-    return replace(loaded, start=[tokenizer.convert_tokens_to_ids(start)]) if start else loaded
+    return replace(loaded, bos_ids=[tokenizer.convert_tokens_to_ids(bos)]) if bos else loaded
 
 
 def language_model(network: Any, tokenizer: Any, name: str) -> LanguageModel:
@@ -54,13 +54,13 @@ def language_model(network: Any, tokenizer: Any, name: str) -> LanguageModel:
 
     if not len(encode(["a"])[0]):
         raise UserError(f"{name} has no tokenizer; put its tokenizer.json beside the weights")
-    marked = tokenizer("a")["input_ids"]
+    with_special_tokens = tokenizer("a")["input_ids"]
     config = network.config.get_text_config()
     stated = getattr(network.generation_config, "eos_token_id", None)
     ends = [tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
     keyword = _cache_keyword(network, name)
 
-    def read(tokens: Tensor, at: Tensor, past: _Past | None) -> Tensor:
+    def logits_at(tokens: Tensor, at: Tensor, past: _Past | None) -> Tensor:
         if past and keyword:
             logits, output = _logits_at(network, tokens, at, use_cache=True, **{keyword: past.state})
             past.state = output[keyword]
@@ -77,12 +77,12 @@ def language_model(network: Any, tokenizer: Any, name: str) -> LanguageModel:
             past.state = past.state[rows]
 
     return LanguageModel(
-        read=read,
+        logits_at=logits_at,
         new_cache=lambda first, room: _Past(),
         select=select,
         encode=encode,
         decode=lambda ids: str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)),
-        start=marked[: marked.index(encode(["a"])[0][0])],
+        bos_ids=with_special_tokens[: with_special_tokens.index(encode(["a"])[0][0])],
         ends=[end for end in ends if end is not None],
         max_length=next(filter(None, (getattr(config, key, None) for key in _LENGTH_KEYS)), UNSTATED_LENGTH),
         device=network.device,
@@ -91,7 +91,7 @@ def language_model(network: Any, tokenizer: Any, name: str) -> LanguageModel:
 
 @torch.no_grad()
 def _cache_keyword(network: Any, name: str) -> str | None:
-    """The name of the model's cache, if that holds only keys and values. Recurrent states are left alone,
+    """The name of the model's cache argument, if the cache holds only keys and values. Recurrent states are not used,
     since many such models can append to them only one token at a time."""
     output = network(torch.tensor([[1, 2], [1, 3]], device=network.device), use_cache=True)
     first, second = output.logits[:, 0].float()
@@ -104,7 +104,7 @@ def _cache_keyword(network: Any, name: str) -> str | None:
 
 
 def _logits_at(network: Any, tokens: Tensor, at: Tensor, **options: Any) -> tuple[Tensor, Any]:
-    """The head sees only the places asked for. What a model does to its logits afterwards still happens."""
+    """Runs the output head only at the positions in `at`. The model's own processing of its logits still applies."""
     narrowed = []
 
     def narrow(head: Any, inputs: tuple[Tensor]) -> Tensor:

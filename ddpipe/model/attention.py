@@ -1,7 +1,7 @@
-"""Causal attention behind one function, and with a cache for generating. It is the only part of the model that
-sees a row's length.
+"""Causal attention, with document masks for training and a KV cache for generation.
 
-Queries, keys and values are [tokens, heads, head size], with the rows laid end to end.
+Attention is the only part of the model that sees a row's length. Queries, keys and values are
+[tokens, heads, head size], with the rows concatenated along the first axis.
 """
 
 import functools
@@ -24,12 +24,12 @@ FLEX_BLOCK = 128
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Through pinned memory, since a copy from any other makes the host wait for the GPU."""
+    """Copies through pinned memory, since a copy from pageable memory makes the host wait for the GPU."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 class Segments:
-    """Runs of tokens that attend only to themselves. `edges` rise from 0 to the number of tokens."""
+    """A document mask: each segment of tokens attends only to itself. `edges` rise from 0 to the number of tokens."""
 
     def __init__(self, edges: NDArray[np.integer], device: torch.device) -> None:
         self.edges, self.device = edges, device
@@ -38,13 +38,14 @@ class Segments:
 
     @functools.cached_property
     def cu_seqlens(self) -> Tensor:
-        return self._placed(self.edges.astype(np.int32))
+        return self._to_device(self.edges.astype(np.int32))
 
     @functools.cached_property
     def batches(self) -> tuple[list[tuple[int, int]], Tensor, Tensor]:
-        """Segments of like size as padded batches: their shapes, the tokens in them, and the way back.
+        """Groups segments of similar size into padded batches.
 
-        Causal attention never looks at padding on the right, so it needs no mask.
+        Returns the batches' shapes, the indices that gather their tokens, and the indices that restore the original
+        order. Causal attention never looks at padding on the right, so the padding needs no mask.
         """
         kinds = np.where(self.sizes > 512, self.sizes, np.ceil(4 * np.log2(self.sizes.clip(8))))
         shapes, tokens, real = [], [], []
@@ -54,14 +55,14 @@ class Segments:
             shapes.append((len(starts), len(places)))
             tokens.append((starts + np.minimum(places, sizes - 1)).ravel())
             real.append((places < sizes).ravel())
-        there, kept = np.concatenate(tokens), np.flatnonzero(np.concatenate(real))
-        back = np.empty_like(kept)
-        back[there[kept]] = kept
-        return shapes, self._placed(there), self._placed(back)
+        gather, kept = np.concatenate(tokens), np.flatnonzero(np.concatenate(real))
+        restore = np.empty_like(kept)
+        restore[gather[kept]] = kept
+        return shapes, self._to_device(gather), self._to_device(restore)
 
     @functools.cached_property
     def block_mask(self) -> "BlockMask":
-        """For FlexAttention. torch's `create_block_mask` would look at every pair of tokens."""
+        """The mask for FlexAttention, built directly because `create_block_mask` evaluates every pair of tokens."""
         from torch.nn.attention.flex_attention import BlockMask
 
         tokens = int(self.edges[-1])
@@ -73,8 +74,10 @@ class Segments:
         seen = (by_block[:, :1] // FLEX_BLOCK <= keys) & (keys <= keys[:, None])
         whole = (by_block[:, -1:] <= keys * FLEX_BLOCK) & (keys < keys[:, None])
         lists = [part for kind in (seen & ~whole, whole) for part in (kind.sum(1), np.argsort(~kind, stable=True))]
-        counts, blocks, whole_counts, whole_blocks = (self._placed(part.astype(np.int32)[None, None]) for part in lists)
-        start_of = self._placed(starts)
+        counts, blocks, whole_counts, whole_blocks = (
+            self._to_device(part.astype(np.int32)[None, None]) for part in lists
+        )
+        start_of = self._to_device(starts)
 
         def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return (start_of[query] <= key) & (key <= query)
@@ -83,15 +86,18 @@ class Segments:
             counts, blocks, whole_counts, whole_blocks, FLEX_BLOCK, visible, (tokens, tokens)
         )
 
-    def _placed(self, array: NDArray[np.integer]) -> Tensor:
+    def _to_device(self, array: NDArray[np.integer]) -> Tensor:
         return to_device(torch.from_numpy(array), self.device)
 
 
 class Backend(NamedTuple):
+    """An attention implementation, with one kernel for plain rows and one for rows under a document mask."""
+
     name: str
     rows: Callable[[Tensor, Tensor, Tensor], Tensor]
-    """Takes and gives [rows, length, heads, head size]."""
+    """Takes and returns [rows, length, heads, head size]."""
     segments: Callable[[Tensor, Tensor, Tensor, Segments], Tensor]
+    """Takes and returns [tokens, heads, head size]."""
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, *, backend: Backend, within: int | Segments) -> Tensor:
@@ -101,15 +107,17 @@ def attend(q: Tensor, k: Tensor, v: Tensor, *, backend: Backend, within: int | S
     return backend.rows(*(part.unflatten(0, (-1, within)) for part in (q, k, v))).flatten(0, 1)
 
 
-def ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A key and a value for every query head."""
+def repeat_kv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Expands grouped-query attention, so that every query head has a key head and a value head."""
     group = q.size(-2) // k.size(-2)
     return (q, k, v) if group == 1 else (q, k.repeat_interleave(group, -2), v.repeat_interleave(group, -2))
 
 
 def without_cudnn() -> AbstractContextManager[Any]:
-    """For attention whose shapes keep changing. From Hopper on, torch prefers cuDNN, which builds a plan for every
-    new shape, in tenths of a second."""
+    """Disables cuDNN attention, for shapes that keep changing.
+
+    From Hopper on, torch prefers cuDNN, which takes tenths of a second to build a plan for every new shape.
+    """
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
@@ -119,34 +127,35 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """On whichever kernel torch prefers, of those that are enabled."""
+    """Causal attention on whichever of the enabled kernels torch prefers."""
     if not q.is_cuda and q.dtype != torch.float32:
         # In bf16 the CPU's kernel is up to four times as slow on short rows, and builds code for every new shape.
         with torch.autocast("cpu", enabled=False):
             return causal(q.float(), k.float(), v.float()).to(q.dtype)
-    if q.is_cuda and q.dtype == torch.float32:  # else torch falls back to a kernel of quadratic memory
-        q, k, v = ungrouped(q, k, v)
+    if q.is_cuda and q.dtype == torch.float32:  # with grouped queries, torch would use a kernel of quadratic memory
+        q, k, v = repeat_kv(q, k, v)
     q, k, v = (part.transpose(1, 2) for part in (q, k, v))
     grouped = q.size(1) != k.size(1)
     return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped).transpose(1, 2)
 
 
 def _by_document(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
-    shapes, there, back = segments.batches
+    shapes, gather, restore = segments.batches
     sizes = [rows * length for rows, length in shapes]
-    batches = zip(shapes, *(part.index_select(0, there).split(sizes) for part in (q, k, v)), strict=True)
+    batches = zip(shapes, *(part.index_select(0, gather).split(sizes) for part in (q, k, v)), strict=True)
     results = [sdpa(*(part.unflatten(0, shape) for part in parts)).flatten(0, 1) for shape, *parts in batches]
-    return torch.cat(results).index_select(0, back)
+    return torch.cat(results).index_select(0, restore)
 
 
 SDPA = Backend("sdpa", sdpa, _by_document)
 """Works on every device, in every precision, and at no cost for a new shape."""
 
 
-class Cache:
-    """The first call takes prompts padded on the right; each later one appends to every row's own end.
+class KVCache:
+    """The keys and values of earlier tokens, for generation.
 
-    `lengths` are the prompts' true lengths, and `room` is how many more tokens a row may get.
+    The first forward pass takes prompts padded on the right. Each later one appends after every row's last real token.
+    `lengths` are the prompts' lengths without padding, and `room` is how many more tokens a row may get.
     """
 
     def __init__(self, lengths: Tensor, room: int) -> None:
@@ -155,7 +164,7 @@ class Cache:
         self._used = 0
 
     def advance(self, inputs: Tensor) -> Tensor:
-        """Make room for these tokens, and give their positions."""
+        """Reserves space for these tokens, and returns their positions."""
         rows, length = inputs.shape
         self._positions = torch.arange(length, device=inputs.device).expand(rows, -1)
         if self.layers:
@@ -177,8 +186,8 @@ class Cache:
         rows = torch.arange(len(q), device=q.device)[:, None]
         keys[rows, :, self._positions], values[rows, :, self._positions] = k, v
         seen = torch.arange(self._used, device=q.device) <= self._positions[:, None, :, None]
-        # Of the kernels that take a mask, none but cuDNN and the unfused one takes grouped queries. So the
-        # heads of a group stand in line, as more queries of their one key head.
+        # Of the kernels that take a mask, only cuDNN and the unfused one support grouped queries. So the query
+        # heads of a group are folded into the sequence axis, as extra queries of their shared key head.
         groups = q.unflatten(2, (k.size(2), -1)).permute(0, 2, 3, 1, 4)
         seen = seen.repeat(1, 1, groups.size(2), 1)
         with without_cudnn():
@@ -186,6 +195,6 @@ class Cache:
         return result.reshape(groups.shape).permute(0, 3, 1, 2, 4).flatten(2, 3).flatten(0, 1)
 
     def select(self, rows: Tensor) -> None:
-        """Keep these rows, by index or mask. A repeated index lets several endings share a prompt."""
+        """Keeps these rows, by index or mask. Repeating an index lets several continuations share a prompt."""
         self.lengths = self.lengths[rows]
         self.layers = [(keys[rows], values[rows]) for keys, values in self.layers]

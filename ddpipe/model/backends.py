@@ -1,4 +1,4 @@
-"""The attention kernels, and choosing among them: each is checked against fp32, then timed."""
+"""Loads attention backends and chooses among them: each is checked against fp32, then timed."""
 
 import functools
 import importlib
@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ddpipe.errors import UserError
-from ddpipe.model.attention import SDPA, Backend, Segments, attend, causal, ungrouped
-from ddpipe.model.config import ModelConfig
+from ddpipe.model.attention import SDPA, Backend, Segments, attend, causal, repeat_kv
+from ddpipe.model.config import ModelConfig, heads_per_rank
 from ddpipe.model.tiled import tiled
 
 log = logging.getLogger(__name__)
@@ -30,20 +30,20 @@ PACKAGES = {
     "flash-attn-2": ("flash_attn", range(8, 99)),
 }
 PLAIN_ONLY = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
-"""torch's kernels that know no segments."""
+"""torch's kernels that do not support document masks."""
 NAMES = (*PACKAGES, *PLAIN_ONLY, "varlen", "flex", "tiled", "sdpa")
 TOLERANCE = 0.02
-"""Of an error's norm against the exact result's. Rounding to bf16 alone gives about 0.003."""
+"""The largest relative error accepted, by norm. Rounding to bf16 alone gives about 0.003."""
 TRIAL_TOKENS = 2**14
 """Enough to fill a GPU."""
 
 Trials = Mapping[int | Segments, float]
-"""What a run will attend within, as lengths of plain rows or as samples of masked ones, and how often."""
-Sharing = Callable[[int | Segments], int]
-"""The ranks that share such rows, each with its part of the heads."""
+"""The rows that a run will have, each with its weight: lengths of plain rows, or sample document masks."""
+ContextParallelSize = Callable[[int | Segments], int]
+"""The number of ranks that split the heads among them for such rows."""
 
 
-def _alone(within: int | Segments) -> int:
+def _one_rank(within: int | Segments) -> int:
     return 1
 
 
@@ -52,7 +52,7 @@ class UnavailableError(Exception):
 
 
 def from_package(name: str, module: Any) -> Backend:
-    """The three generations order their arguments differently, and some also return the log-sum-exp."""
+    """Wraps a FlashAttention package. Versions order their arguments differently, and some return the log-sum-exp."""
     dense, varlen = module.flash_attn_func, module.flash_attn_varlen_func
 
     def first(result: Tensor | tuple[Tensor, ...]) -> Tensor:
@@ -84,21 +84,21 @@ def from_torch(name: str) -> Backend:
 
 
 def _varlen() -> Any:
-    """This is FlashAttention 2, which leaves Hopper's own instructions unused."""
+    """torch's variable-length kernel. It is FlashAttention 2, which does not use Hopper's new instructions."""
     from torch.nn.attention.varlen import varlen_attn
 
-    # torch 2.11's knows no grouped queries.
+    # In torch 2.11 it does not support grouped queries.
     grouped: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
     def segments(q: Tensor, k: Tensor, v: Tensor, within: Segments) -> Any:
-        parts, edges, longest = (q, k, v) if grouped else ungrouped(q, k, v), within.cu_seqlens, within.longest
+        parts, edges, longest = (q, k, v) if grouped else repeat_kv(q, k, v), within.cu_seqlens, within.longest
         return varlen_attn(*parts, edges, edges, longest, longest, window_size=(-1, 0), **grouped)
 
     return segments
 
 
 def _flex() -> Any:
-    """All the tokens are one row under a mask, so one compilation serves any segments."""
+    """FlexAttention. All tokens form one row under a mask, so one compilation serves any segments."""
     from torch.nn.attention.flex_attention import flex_attention
 
     compiled: Any = torch.compile(flex_attention, fullgraph=True, dynamic=False)
@@ -130,8 +130,11 @@ def load(name: str, device: torch.device) -> Backend:
 
 
 def _installed(name: str, path: str) -> Any:
-    """Generations 2 and 4 share the folder `flash_attn`, so an import proves neither: 2.8.3 brings an early
-    `flash_attn.cute` without what that needs, and 4 alone leaves `flash_attn` itself empty."""
+    """Imports a FlashAttention package, or raises `UnavailableError`.
+
+    Versions 2 and 4 share the folder `flash_attn`, so a successful import proves neither. Version 2.8.3 ships an early
+    `flash_attn.cute` without its dependencies, and version 4 alone leaves `flash_attn` itself empty.
+    """
     try:
         if name == "flash-attn-4":
             importlib.metadata.distribution(name)
@@ -145,10 +148,10 @@ def _installed(name: str, path: str) -> Any:
     return module
 
 
-class Problem:
-    """Made-up queries, keys and values, laid out as a block's are, with a gradient for the output.
+class AttentionInputs:
+    """Random queries, keys and values with the memory layout that a block gives them, and an output gradient.
 
-    The check and the timing share them, since some kernels are built anew for every shape.
+    The accuracy check and the timing use the same shapes, since some kernels are rebuilt for every shape.
     """
 
     def __init__(self, config: ModelConfig, within: int | Segments, device: torch.device, ranks: int = 1) -> None:
@@ -157,7 +160,7 @@ class Problem:
         self.tokens = max(1, rows) * within if isinstance(within, int) else int(within.edges[-1])
         generator = torch.Generator(device).manual_seed(0)
         draw = partial(torch.randn, generator=generator, device=device, dtype=torch.bfloat16)
-        queries, keys = config.heads_of_one(ranks)
+        queries, keys = heads_per_rank(config.heads, config.kv_heads, ranks)
         heads = [queries, keys, keys]
         q, k, v = draw(self.tokens, sum(heads), config.head_size).split(heads, 1)
         self.parts = [q.contiguous(), k.contiguous(), v if config.qk_norm else v.contiguous(), draw(q.shape)]
@@ -166,13 +169,13 @@ class Problem:
         """The worst relative error of the output and the three gradients, against fp32."""
         found = self._both_passes(backend, self.parts)
         exact = self._both_passes(SDPA, [part.float() for part in self.parts])
-        # Rows of one token give queries and keys no gradient, so an error there needs another scale.
+        # In rows of one token, queries and keys have zero gradient, so the denominator needs a floor.
         floor = 0.01 * exact[0].norm()
         errors = [(ours - true).norm() / (true.norm() + floor) for ours, true in zip(found, exact, strict=True)]
         return float(torch.stack(errors).max())
 
     def seconds(self, backend: Backend) -> float:
-        """One layer's forward and backward pass, per token."""
+        """The time of one layer's forward and backward pass, per token."""
         for repeats in (2, 10):  # the first round warms up
             start = clock(self.device)
             for _ in range(repeats):
@@ -186,23 +189,31 @@ class Problem:
 
 
 def clock(device: torch.device) -> float:
-    """The time at which the device has done all that it was given."""
+    """Waits for the device to finish its queued work, and returns the time."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
 
 
 def worst_error(
-    backend: Backend, config: ModelConfig, trials: Trials, device: torch.device, ranks_at: Sharing = _alone
+    backend: Backend,
+    config: ModelConfig,
+    trials: Trials,
+    device: torch.device,
+    cp_size: ContextParallelSize = _one_rank,
 ) -> float:
-    return float(np.max([Problem(config, within, device, ranks_at(within)).error(backend) for within in trials]))
+    return float(np.max([AttentionInputs(config, within, device, cp_size(within)).error(backend) for within in trials]))
 
 
 def mean_seconds(
-    backend: Backend, config: ModelConfig, trials: Trials, device: torch.device, ranks_at: Sharing = _alone
+    backend: Backend,
+    config: ModelConfig,
+    trials: Trials,
+    device: torch.device,
+    cp_size: ContextParallelSize = _one_rank,
 ) -> float:
-    """For a token in one layer."""
-    seconds = [Problem(config, within, device, ranks_at(within)).seconds(backend) for within in trials]
+    """The time per token and layer, averaged over the trials."""
+    seconds = [AttentionInputs(config, within, device, cp_size(within)).seconds(backend) for within in trials]
     return float(np.average(seconds, weights=list(trials.values())))
 
 
@@ -217,26 +228,26 @@ def choose_backend(
     trials: Trials,
     device: torch.device,
     compiled: bool,
-    ranks_at: Sharing = _alone,
+    cp_size: ContextParallelSize = _one_rank,
     dtype: torch.dtype = torch.bfloat16,
 ) -> Backend:
-    """The backend asked for, or the fastest on these trials."""
+    """Returns the backend named, or for `auto` the fastest one that is accurate on these trials."""
     check_name(wanted)
     masked = any(isinstance(within, Segments) for within in trials)
     if masked and wanted in PLAIN_ONLY:
-        log.info("%s has no kernel for masked rows, so they get the fastest that has.", wanted)
+        log.info("%s has no kernel for masked rows, so the fastest backend that has one is used.", wanted)
         wanted = "auto"
     # On plain rows, varlen is the same kernel as flash, and flex costs a compilation for a mask that they do not need.
     left_out = {*(PLAIN_ONLY if masked else ["varlen", "flex"]), *([] if compiled else ["flex", "tiled"])}
     working: list[Backend] = []
     for name in [name for name in NAMES if name not in left_out] if wanted == "auto" else [wanted]:
         try:
-            # sdpa only dispatches to the kernels before it, so it is the last resort and no rival.
+            # sdpa only dispatches to the kernels listed before it, so it is a fallback and is not timed.
             if (backend := load(name, device)) is SDPA:
                 continue
             if dtype != torch.bfloat16:
                 raise UnavailableError("it computes in bf16, and this model in fp32")
-            if not (off := worst_error(backend, config, trials, device, ranks_at)) < TOLERANCE:
+            if not (off := worst_error(backend, config, trials, device, cp_size)) < TOLERANCE:
                 raise ArithmeticError(f"its results are off by {off:.1%}")
             working.append(backend)
         except Exception as error:  # a broken build may raise anything
@@ -245,5 +256,5 @@ def choose_backend(
             if not isinstance(error, UnavailableError):
                 log.warning("Attention backend %s does not work here: %s", name, error)
     if len(working) > 1:
-        return min(working, key=lambda backend: mean_seconds(backend, config, trials, device, ranks_at))
+        return min(working, key=lambda backend: mean_seconds(backend, config, trials, device, cp_size))
     return working[0] if working else SDPA

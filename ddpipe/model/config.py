@@ -1,4 +1,4 @@
-"""The shape of a model, and the paper's presets. Needs no torch, so that planning stays quick."""
+"""A model's architecture and sizes, and the paper's presets. Does not import torch, so that planning can use it."""
 
 import math
 from collections.abc import Callable
@@ -28,15 +28,15 @@ PRESETS = {
 
 
 class Base(BaseModel):
-    """The pretrained model that weights descend from. It travels with them, so that an export needs nothing else."""
+    """The pretrained model that weights descend from. Checkpoints store it, so that an export needs nothing else."""
 
     name: str
     files: dict[str, str] = Field(repr=False)
-    """Its settings and its tokenizer's side files, each deflated and in base64."""
+    """Its configuration and tokenizer files, each compressed with zlib and encoded in base64."""
 
 
 class ModelConfig(BaseModel):
-    """One transformer with options. The defaults are the paper's; `huggingface.FAMILIES` has the others'."""
+    """The built-in transformer's options. The defaults are the paper's; `huggingface.FAMILIES` has other models'."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -55,23 +55,23 @@ class ModelConfig(BaseModel):
     rope_base: float = 100_000.0
     rope_scaling: dict[str, Any] | None = None
     chat_template: str | None = Field(None, repr=False)
-    """A pretrained model's, in a checkpoint that has no `base`."""
+    """A pretrained model's chat template, in a checkpoint that has no `base`."""
     family: str | None = None
-    """Its `model_type` in transformers, unless the options above tell that."""
+    """The `model_type` in transformers, unless the options above imply it."""
     per_head_norm: bool = False
-    """The norms of queries and keys take each head alone, with one gain for all."""
+    """Whether QK-norm normalizes each head separately, with one weight shared by all heads."""
     residual: Literal["pre", "post", "parallel"] = "pre"
-    """Norms before attention and the MLP; or after each; or before both, which then read the same input."""
+    """Pre-norm, post-norm, or pre-norm with attention and the MLP in parallel on the same input."""
     bias: Literal["none", "qkv", "all"] = "none"
-    """`all` is every matrix but the head, and the norms."""
+    """Which layers have a bias. `all` means the norms and every linear layer except the output head."""
     gated: bool = True
-    """SwiGLU, or else a plain GELU."""
+    """Whether the MLP is SwiGLU. Otherwise it is a plain GELU MLP."""
     rotary_share: float = 1.0
-    """The part of each head that RoPE turns."""
+    """The fraction of each head's features that RoPE applies to."""
     no_rope: tuple[int, ...] = ()
-    """The layers that get no positions."""
+    """The layers that have no position encoding (NoPE)."""
     window: int | None = None
-    """Of sliding attention, which the transformer lacks. So no row may be longer."""
+    """The sliding attention window. The built-in transformer does not implement one, so no row may be longer."""
     base: Base | None = None
 
     @model_serializer(mode="wrap")
@@ -88,7 +88,7 @@ class ModelConfig(BaseModel):
 
     @property
     def pretrained(self) -> bool:
-        """Whether it comes from outside. The paper's presets have LayerNorms, and others have a family."""
+        """Whether the model was trained outside ddpipe. The paper's presets have LayerNorm, and others a family."""
         return bool(self.base) or (self.norm == "rms" and not self.family)
 
     @property
@@ -96,7 +96,7 @@ class ModelConfig(BaseModel):
         return int(self.head_size * self.rotary_share)
 
     def base_for(self, length: int) -> float:
-        """The RoPE base at which the slowest rotation covers `length` with the angles that it has now."""
+        """The RoPE base at which the lowest frequency spans the same angles over `length` as it does now."""
         return float(self.rope_base * (length / self.max_length) ** (self.rotary_size / max(1, self.rotary_size - 2)))
 
     def as_qwen3(self) -> "ModelConfig":
@@ -123,7 +123,7 @@ class ModelConfig(BaseModel):
         if not heads and width % self.head_size:
             raise UserError(f"model.width {width} must be a multiple of the preset's head size, {self.head_size}")
         heads = heads or width // self.head_size
-        if width % (2 * heads):  # rotary positions turn pairs
+        if width % (2 * heads):  # RoPE rotates pairs of features
             fitting = _divisors(width // 2) if width % 2 == 0 else "none, as the width is odd"
             raise UserError(f"model.heads {heads} must divide the width, {width}, into an even size. Use {fitting}.")
         if heads % (kv_heads := kv_heads or heads):
@@ -151,20 +151,8 @@ class ModelConfig(BaseModel):
         embeddings = (1 if self.tied else 2) * self.vocab_size * self.width
         return self.layers * self.block_parameters + embeddings + self.width * (1 + (self.bias == "all"))
 
-    def heads_of_one(self, ranks: int) -> tuple[int, int]:
-        """The heads of queries, and of keys, for each of the ranks that share a row. A group of queries that is cut
-        between ranks takes a copy of its key to each."""
-        heads = -(-self.heads // ranks)
-        return heads, heads // math.gcd(heads, self.heads // self.kv_heads)
-
-    def loss_chunk(self, cuda: bool) -> int:
-        """The tokens whose logits exist at once: enough to keep a GPU busy, or few enough for a CPU's cache. But each
-        chunk also makes a pass over the head's gradient, which outweighs its logits if it has few tokens."""
-        tokens = 2**29 // self.vocab_size if cuda else max(2**20 // self.vocab_size, min(2 * self.width, 1024))
-        return 1 << max(8, tokens.bit_length() - 1)
-
     def flops_per_token(self, context: float) -> float:
-        """Training FLOPs, for tokens that attend to `context` earlier ones on average.
+        """Training FLOPs per token, when a token attends to `context` earlier ones on average.
 
         Only the causal half of attention counts, since that is all that a flash kernel computes.
         """
@@ -172,13 +160,31 @@ class ModelConfig(BaseModel):
         return 6 * dense + 12 * self.layers * self.heads * self.head_size * (context + 1)
 
 
+def heads_per_rank(heads: int, kv_heads: int, ranks: int) -> tuple[int, int]:
+    """The query heads and key-value heads that each rank attends with under context parallelism.
+
+    If a group of query heads is split between ranks, each of them gets a copy of the group's key-value head.
+    """
+    local_heads = -(-heads // ranks)
+    return local_heads, local_heads // math.gcd(local_heads, heads // kv_heads)
+
+
+def loss_chunk_size(vocab_size: int, width: int, cuda: bool) -> int:
+    """The number of tokens whose logits exist at once: enough to keep a GPU busy, or few enough for a CPU's cache.
+
+    Each chunk also makes a pass over the output head's gradient, which would dominate if the chunk were too small.
+    """
+    tokens = 2**29 // vocab_size if cuda else max(2**20 // vocab_size, min(2 * width, 1024))
+    return 1 << max(8, tokens.bit_length() - 1)
+
+
 def _round_up(size: int) -> int:
     return -(-size // 256) * 256
 
 
 def divisors(number: int) -> list[int]:
-    small = [own for own in range(1, math.isqrt(number) + 1) if number % own == 0]
-    return sorted({*small, *(number // own for own in small)})
+    small = [factor for factor in range(1, math.isqrt(number) + 1) if number % factor == 0]
+    return sorted({*small, *(number // factor for factor in small)})
 
 
 def _divisors(number: int) -> str:

@@ -1,9 +1,9 @@
-"""Writing a model as a folder that stock transformers loads.
+"""Writes a model as a folder that stock transformers loads.
 
-transformers has no model with the paper's gain-only LayerNorms, but they need none. A LayerNorm ignores
-its input's mean, so that mean can be taken out of every weight that feeds one. What then reaches the norm
-has mean zero, where LayerNorm and RMSNorm are the same function. The head needs the embedding as it
-was, so such a model is written untied.
+transformers has no model with the paper's bias-free LayerNorms, so they are exported as RMSNorms. A LayerNorm ignores
+its input's mean, so that mean can be subtracted from every weight that feeds one. The norm's input then has mean zero,
+where LayerNorm and RMSNorm are the same function. The output head needs the embedding with its mean, so a model with
+tied embeddings is written untied.
 """
 
 import json
@@ -38,26 +38,27 @@ _MARK, _WRITTEN = "ddpipe_format", "ddpipe_files"
 def export(
     model: Transformer, spec: TokenizerSpec, tokenizer_json: bytes, folder: Path, dtype: str, card: str | None = None
 ) -> dict[str, Any]:
-    """Write the folder and give its config.json. No file shows until all are written.
+    """Writes the folder and returns its config.json. No file appears until all are written.
 
-    tokenizer.json is never changed, since converters such as llama.cpp's know a tokenizer by what it gives.
+    tokenizer.json is never changed, since converters such as llama.cpp's identify a tokenizer by its output.
     """
     base = model.config.base
     files = (files_of(base) if base else _side_files(model, spec, tokenizer_json)) | {"tokenizer.json": tokenizer_json}
     settings = json.loads(files.pop("config.json"))
     config = to_transformers(model.config, settings) if base else to_transformers(_as_written(model.config)) | settings
     if base and (described := files.get("tokenizer_config.json")):
-        files["tokenizer_config.json"] = _lengthened(described, model.config.max_length)
+        files["tokenizer_config.json"] = _with_max_length(described, model.config.max_length)
     files |= {CARD: card.encode()} if card else {}
-    # What the user wrote or changed is theirs. Earlier exports kept no record, and wrote no card.
+    # Files that the user added or edited are kept. An export that has no record of its files wrote no model card.
     earlier = _config_in(folder).get(_WRITTEN)
-    there = {name for name in (CARD, *SIDE_FILES[1:]) if (folder / name).is_file()}
-    theirs = (
-        there & {CARD} if earlier is None else {name for name in there if file_id(folder / name) != earlier.get(name)}
-    )
-    if kept := sorted(theirs & files.keys()):
-        log.warning(f"Kept your own {', '.join(kept)} in {folder}. Delete a file to have it written anew.")
-    files = {name: content for name, content in files.items() if name not in theirs}
+    existing = {name for name in (CARD, *SIDE_FILES[1:]) if (folder / name).is_file()}
+    if earlier is None:
+        edited = existing & {CARD}
+    else:
+        edited = {name for name in existing if file_id(folder / name) != earlier.get(name)}
+    if kept := sorted(edited & files.keys()):
+        log.warning(f"Kept your own {', '.join(kept)} in {folder}. Delete a file to have the export write it again.")
+    files = {name: content for name, content in files.items() if name not in edited}
     config |= {"dtype": dtype, "torch_dtype": dtype, _MARK: FORMAT}
     weights = {name: weight.to(getattr(torch, dtype), copy=True) for name, weight in _weights(model).items()}
 
@@ -75,12 +76,12 @@ def export(
         if scratch.parent == target:
             for path in sorted(scratch.iterdir()):
                 path.replace(target / path.name)
-            for name in there - theirs - files.keys() - {CARD}:  # another model's
+            for name in existing - edited - files.keys() - {CARD}:  # left by the export of another model
                 (target / name).unlink(missing_ok=True)
         else:
             scratch.rename(target)
     except (OSError, SafetensorError) as error:
-        raise UserError(f"cannot write {folder}: {error}. Mend that and export again.") from None
+        raise UserError(f"cannot write {folder}: {error}. Fix that and export again.") from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     return config
@@ -91,7 +92,7 @@ def check_replaceable(folder: Path) -> None:
         return
     if folder.is_dir():
         names, config = {path.name for path in folder.iterdir() if path.suffix != PARTIAL}, _config_in(folder)
-        # transformers keeps our keys when it saves a model that was trained on from an export.
+        # The keys alone prove nothing: transformers keeps them when it saves a model fine-tuned from an export.
         weights = config.get(_WRITTEN, {}).get("model.safetensors")
         ours = file_id(folder / "model.safetensors") == weights if weights else names <= {*SIDE_FILES, *_ALWAYS, CARD}
         if not names or (_MARK in config and ours):
@@ -134,13 +135,13 @@ def _weights(model: Transformer) -> dict[str, Tensor]:
 
 
 def regrouped(weight: Tensor, outer: int, inner: int) -> Tensor:
-    """Rows that lie in `outer` groups of `inner` runs, as `inner` groups of `outer` runs."""
+    """Reorders rows from `outer` groups of `inner` slices to `inner` groups of `outer` slices."""
     return torch.unflatten(weight, 0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2)
 
 
 def _side_files(model: Transformer, spec: TokenizerSpec, tokenizer_json: bytes) -> dict[str, bytes]:
-    """For a model that has no base to take them from."""
-    tokenizer, markers = Tokenizer(tokenizer_json), {"bos_token_id": spec.start, "eos_token_id": spec.eos}
+    """The configuration and tokenizer settings of a model that has no base model to copy them from."""
+    tokenizer, special_ids = Tokenizer(tokenizer_json), {"bos_token_id": spec.start, "eos_token_id": spec.eos}
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": tokenizer.token_of(spec.start),
@@ -155,14 +156,14 @@ def _side_files(model: Transformer, spec: TokenizerSpec, tokenizer_json: bytes) 
         settings["chat_template"] = model.config.chat_template
     documents = {
         # A padding id in the model's own configuration would freeze that token's embedding.
-        "config.json": markers | {"pad_token_id": None},
-        "generation_config.json": markers | {"pad_token_id": spec.eos},
+        "config.json": special_ids | {"pad_token_id": None},
+        "generation_config.json": special_ids | {"pad_token_id": spec.eos},
         "tokenizer_config.json": settings,
     }
     return {name: orjson.dumps(document, option=orjson.OPT_INDENT_2) for name, document in documents.items()}
 
 
-def _lengthened(tokenizer_config: bytes, length: int) -> bytes:
-    """Its one change: with the old `model_max_length`, `truncation=True` would cut texts at the old context."""
+def _with_max_length(tokenizer_config: bytes, length: int) -> bytes:
+    """Raises `model_max_length`, since otherwise `truncation=True` would cut texts at the old context length."""
     pattern = rb'("model_max_length"\s*:\s*)(\d+)(?=\s*[,}])'
     return re.sub(pattern, lambda found: b"%s%d" % (found[1], max(length, int(found[2]))), tokenizer_config)

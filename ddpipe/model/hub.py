@@ -1,4 +1,4 @@
-"""The files of a pretrained model, in a folder or on the Hugging Face hub. Needs no torch.
+"""Finds the files of a pretrained model, in a folder or on the Hugging Face hub. Does not import torch.
 
 A hub name may end in `@REVISION`.
 """
@@ -19,8 +19,11 @@ from ddpipe.model.huggingface import from_transformers
 log = logging.getLogger(__name__)
 
 
-def find_file(name: str, file: str, unsure: Callable[[str], None] = lambda file: None) -> Path | None:
-    """A file of the model, downloaded if need be. None if the model has no such file, as far as can be told."""
+def find_file(name: str, file: str, on_unknown: Callable[[str], None] = lambda file: None) -> Path | None:
+    """Returns the path of a model's file, downloading it if needed, or None if the model has no such file.
+
+    `on_unknown` is called if the hub is unreachable and the cache cannot tell whether the file exists.
+    """
     if Path(name).is_dir():
         return Path(name) / file if (Path(name) / file).is_file() else None
     if Path(name).exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", name):
@@ -33,15 +36,15 @@ def find_file(name: str, file: str, unsure: Callable[[str], None] = lambda file:
     except errors.RemoteEntryNotFoundError:
         return None
     except Exception as error:  # HTTP, offline and naming errors share no base class
-        # Offline, a model that was downloaded is what the cache holds of it.
+        # Offline, a model that was downloaded before is taken to consist of its cached files.
         offline = isinstance(error, errors.LocalEntryNotFoundError)
         if offline and try_to_load_from_cache(repository, "config.json", revision=revision or None):
-            if not try_to_load_from_cache(repository, file, revision=revision or None):  # it remembers absences too
-                unsure(file)
+            if not try_to_load_from_cache(repository, file, revision=revision or None):  # it caches absences too
+                on_unknown(file)
             return None
         cause = (str(error).strip() or repr(error)).splitlines()[0]
         raise UserError(
-            f"{name} is no folder, and its {file} cannot be had from the Hugging Face hub "
+            f"{name} is not a folder, and its {file} cannot be downloaded from the Hugging Face hub "
             f"({cause}). Check the name; a gated model needs `hf auth login`."
         ) from None
 
@@ -53,7 +56,7 @@ def need_file(name: str, file: str) -> Path:
 
 
 def read_json(path: Path | None) -> dict[str, Any]:
-    """Nothing, for a file that a model does without."""
+    """Reads a JSON object. An optional file that is absent (None) gives an empty one."""
     try:
         values = json.loads(path.read_bytes()) if path else {}
     except ValueError:
@@ -68,7 +71,7 @@ def hub_config(name: str) -> ModelConfig:
 
 
 def pinned(name: str) -> str:
-    """A hub name with the commit that it stands for now. A folder stays as it is."""
+    """Pins a hub name to its current commit, as `NAME@COMMIT`. A folder's path is returned unchanged."""
     return name if Path(name).exists() else f"{name.partition('@')[0]}@{need_file(name, 'config.json').parent.name}"
 
 
@@ -82,7 +85,7 @@ def base_of(name: str) -> Base:
     unknown: list[str] = []
     found = {file: path.read_bytes() for file in SIDE_FILES if (path := find_file(name, file, unknown.append))}
     if unknown:
-        log.warning(f"The hub did not say whether {name} has {', '.join(unknown)}. Exports go without them.")
+        log.warning(f"The hub did not say whether {name} has {', '.join(unknown)}. Exports will not include them.")
     packed = {file: base64.b64encode(zlib.compress(content)).decode() for file, content in found.items()}
     return Base(name=Path(name).name if Path(name).exists() else name, files=packed)
 
@@ -92,7 +95,10 @@ def files_of(base: Base) -> dict[str, bytes]:
 
 
 def check_weights(name: str) -> None:
-    """That it has weights which can be read, without downloading them. If the hub cannot say, training will."""
+    """Checks that the model has safetensors weights, without downloading them.
+
+    If the hub does not answer, missing weights are reported when training starts.
+    """
     if not Path(name).exists():
         from huggingface_hub import file_exists
 

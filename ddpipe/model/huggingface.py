@@ -1,7 +1,7 @@
-"""Our configuration and weights' names in the terms of transformers, and back. Needs no torch.
+"""Converts configurations and weight names between ddpipe and transformers. Does not import torch.
 
-A family of models is a row of `FAMILIES`: options of the one transformer, and the names of its weights. The paper's
-model is an OLMoE with a single expert.
+Each model family is an entry of `FAMILIES`: options of the built-in transformer, and the names of its weights. The
+paper's model corresponds to an OLMoE with a single expert.
 """
 
 import math
@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from ddpipe.errors import UserError
 from ddpipe.model.config import ModelConfig
 
-# Each of our modules, and theirs that are stacked in it.
+# Maps each of our modules to the transformers modules that are fused in it.
 _LLAMA = {
     "blocks": "model.layers",
     "embedding": "model.embed_tokens",
@@ -31,7 +31,7 @@ _LLAMA = {
 _OLMOE = _LLAMA | {"gate_up": "mlp.experts.0.gate_proj mlp.experts.0.up_proj", "down": "mlp.experts.0.down_proj"}
 _OLMO2 = _LLAMA | {"attention_norm": "post_attention_layernorm", "mlp_norm": "post_feedforward_layernorm"}
 BY_HEAD = "attention.query_key_value"
-"""Its rows are each head's query, key and value in turn."""
+"""A fused projection whose rows are interleaved by head: each head's query, key and value in turn."""
 _NEOX = _LLAMA | {"blocks": "gpt_neox.layers", "embedding": "gpt_neox.embed_in", "norm": "gpt_neox.final_layer_norm"}
 _NEOX |= {"head": "embed_out", "qkv": BY_HEAD, "out": "attention.dense"}
 _NEOX |= {"gate_up": "mlp.dense_h_to_4h", "down": "mlp.dense_4h_to_h"}
@@ -40,9 +40,9 @@ _NEOX |= {"gate_up": "mlp.dense_h_to_4h", "down": "mlp.dense_4h_to_h"}
 class Family(NamedTuple):
     architecture: str
     options: Mapping[str, Any] = {}
-    """Where it differs from Llama."""
+    """The `ModelConfig` options in which the family differs from Llama."""
     defaults: Mapping[str, Any] = {}
-    """What transformers takes for a key that its config.json lacks, where that differs from Llama's."""
+    """transformers' defaults for keys that a config.json omits, where they differ from Llama's."""
     names: Mapping[str, str] = _LLAMA
 
 
@@ -67,7 +67,7 @@ FAMILIES = {
         _NEOX,
     ),
 }
-# Options that our transformer has only one way: this, or the family's default.
+# Options for which the built-in transformer supports only one value: this one, or the family's default.
 _FIXED = {
     "hidden_act": "silu",
     "attention_bias": False,
@@ -92,12 +92,12 @@ _SCALINGS = {
 
 
 def from_transformers(values: dict[str, Any], name: str) -> ModelConfig:
-    """The model that a config.json describes. What we would compute differently is refused."""
+    """Converts a config.json. A model that the built-in transformer would compute differently is refused."""
     kind = str(values.get("model_type"))
     if kind not in FAMILIES or values.get("num_experts", 1 if kind != "olmoe" else 64) != 1:
         raise UserError(
             f"{name} has the architecture {(values.get('architectures') or [kind])[0]} ({kind}), which is not "
-            f"supported. ddpipe continues {', '.join(own for own in FAMILIES if own != 'olmoe')}, and its own "
+            f"supported. ddpipe continues {', '.join(family for family in FAMILIES if family != 'olmoe')}, and its own "
             "checkpoints and exports."
         )
     family = FAMILIES[kind]
@@ -151,9 +151,9 @@ def _slides(values: dict[str, Any]) -> bool:
 
 
 def checked_scaling(scaling: dict[str, Any], length: int, where: str, strict: bool = True) -> dict[str, Any] | None:
-    """RoPE scaling in one spelling, with the original length fixed, so that a new length cannot move it.
+    """Validates RoPE scaling and normalizes its keys. The original length is filled in, so a new length cannot move it.
 
-    An unknown key is a slip in a recipe, but transformers ignores it in a model's configuration.
+    An unknown key is an error in a recipe (`strict`), but transformers ignores one in a model's configuration.
     """
     given = {key: value for key, value in scaling.items() if value is not None}
     kind = given.pop("rope_type", given.pop("type", "default"))
@@ -173,8 +173,10 @@ def checked_scaling(scaling: dict[str, Any], length: int, where: str, strict: bo
 
 
 def to_transformers(config: ModelConfig, base: dict[str, Any] | None = None) -> dict[str, Any]:
-    """A config.json: the base model's with the new positions, or else one for a preset. RoPE is in the spelling that
-    both transformers 4 and 5 read."""
+    """Returns a config.json: the base model's with the new context length and RoPE settings, or one for a preset.
+
+    The RoPE settings use the keys that both transformers 4 and 5 read.
+    """
     kind = config.model_type
     positions = {_LENGTH: config.max_length, "rope_theta": config.rope_base, "rope_scaling": config.rope_scaling}
     if kind == "gpt_neox":
@@ -204,7 +206,7 @@ def to_transformers(config: ModelConfig, base: dict[str, Any] | None = None) -> 
 
 
 def their_parts(config: ModelConfig, ours: str, rows: int) -> dict[str, int]:
-    """The names of the weights that are stacked in one of ours, with their rows."""
+    """The transformers names of the weights that are fused in one of ours, with the number of rows of each."""
     names, (*block, module, kind) = FAMILIES[config.model_type].names, ours.split(".")
     parts, keys = names[module].split(), config.kv_heads * config.head_size
     sizes = [rows - 2 * keys, keys, keys] if len(parts) == 3 else [rows // len(parts)] * len(parts)

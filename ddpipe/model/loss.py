@@ -1,4 +1,4 @@
-"""Cross-entropy a chunk of tokens at a time, so that all the logits never exist at once."""
+"""Chunked cross-entropy: the logits exist for only a chunk of tokens at a time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 PADDING = -100
+"""The target that the loss ignores, as torch's `ignore_index`."""
 
-Chunk = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor, Tensor]]
+CrossEntropy = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor, Tensor]]
+"""From a chunk's logits, targets and z-loss weight: the summed cross-entropy, the z-loss, and the logits' gradient."""
 
 
 def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor, size: int) -> Tensor:
@@ -19,8 +21,8 @@ def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor, size: int) -> 
     return torch.cat(losses)
 
 
-def chunk_in_place(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The summed cross-entropy and z-loss, and their gradient, in the fewest passes of eager kernels."""
+def eager_cross_entropy(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[Tensor, Tensor, Tensor]:
+    """A `CrossEntropy` that works in place, to make the fewest passes over the logits with eager kernels."""
     real, targets = (targets != PADDING)[:, None], targets.clamp(min=0)[:, None]
     work = logits.float()
     right, top = work.gather(1, targets), work.amax(1, keepdim=True)
@@ -30,10 +32,10 @@ def chunk_in_place(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[Tens
     return (log_z - right * real).sum(), z_loss * log_z.square().sum(), work.to(logits.dtype)
 
 
-def chunk_to_compile(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The same with no scatter, which lets a compiler fuse it and keep no fp32 copy of the logits."""
+def fusable_cross_entropy(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[Tensor, Tensor, Tensor]:
+    """A `CrossEntropy` with no scatter, so that a compiler can fuse it and keep no fp32 copy of the logits."""
     real, targets = (targets != PADDING)[:, None], targets[:, None]
-    # Spelt out, this is the pattern that Inductor reduces in one pass over the logits. `logsumexp` takes two.
+    # Written out, this is the pattern that Inductor reduces in one pass over the logits. `logsumexp` takes two.
     work = logits.float()
     top = work.amax(1, keepdim=True)
     shares = (work - top).exp()
@@ -46,7 +48,7 @@ def chunk_to_compile(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[Te
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total` is fp32. Only cuBLAS can add a product of bf16 matrices to it without rounding that first."""
+    """Adds a product to the fp32 `total`. Only cuBLAS can add a product of bf16 matrices without rounding it first."""
     if left.dtype == torch.float32:
         total.addmm_(left, right)
     elif total.is_cuda:
@@ -55,19 +57,21 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total += left @ right
 
 
-class HeadLoss(torch.autograd.Function):
-    """The output projection and the loss in one. Each chunk's gradient is taken while its logits exist,
-    so nothing is computed twice. Gives the objective, and the cross-entropy alone, summed over tokens."""
+class LinearCrossEntropy(torch.autograd.Function):
+    """The output projection fused with the loss. Returns the objective and the cross-entropy alone, summed over tokens.
+
+    Each chunk's gradient is computed in the forward pass, while its logits exist, so nothing is computed twice.
+    """
 
     @staticmethod
     def forward(
-        context: Any, hidden: Tensor, weight: Tensor, targets: Tensor, z_loss: float, chunk: Chunk, size: int
+        context: Any, hidden: Tensor, weight: Tensor, targets: Tensor, z_loss: float, kernel: CrossEntropy, size: int
     ) -> tuple[Tensor, Tensor]:
         head = weight.to(hidden.dtype)
         d_hidden, d_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
         sums: list[Tensor] = []
         for part, wanted, d_part in zip(*(t.split(size) for t in (hidden, targets, d_hidden)), strict=True):
-            entropy, penalty, d_logits = chunk(part @ head.T, wanted, z_loss)
+            entropy, penalty, d_logits = kernel(part @ head.T, wanted, z_loss)
             torch.mm(d_logits, head, out=d_part)
             if context.needs_input_grad[1]:
                 _add_product(d_weight, d_logits.T, part)
@@ -82,8 +86,10 @@ class HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         d_hidden, d_weight = context.saved_tensors
-        # In bf16 the scale would be rounded first, and so differ from the head's.
+        # Multiplying in bf16 would round the scale first, so it would differ from the one that the head gets.
         return (d_hidden.float() * scale).to(d_hidden.dtype), d_weight * scale, None, None, None, None
 
 
-head_loss: Callable[[Tensor, Tensor, Tensor, float, Chunk, int], tuple[Tensor, Tensor]] = HeadLoss.apply
+linear_cross_entropy: Callable[[Tensor, Tensor, Tensor, float, CrossEntropy, int], tuple[Tensor, Tensor]] = (
+    LinearCrossEntropy.apply
+)

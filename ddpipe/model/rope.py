@@ -1,4 +1,4 @@
-"""Half-split rotary positions, in the fp32 arithmetic of transformers, so that logits agree with its."""
+"""Rotary position embedding (RoPE), with transformers' half-split layout and fp32 arithmetic, so that logits agree."""
 
 import math
 from typing import Any
@@ -11,7 +11,7 @@ from ddpipe.model.config import ModelConfig
 
 
 def frequencies(config: ModelConfig) -> tuple[Tensor, float]:
-    """Radians per position for each pair of a head's features, and the length of the rotated vector."""
+    """The radians per position for each pair of a head's features, and the attention factor that scales the result."""
     size, base = config.rotary_size, config.rope_base
     plain = 1.0 / base ** (torch.arange(0, size, 2, dtype=torch.float32, device="cpu") / size)
     scaling = config.rope_scaling or {}
@@ -21,9 +21,9 @@ def frequencies(config: ModelConfig) -> tuple[Tensor, float]:
         case "linear":
             return plain / scaling["factor"], 1.0
         case "llama3":
-            turns = scaling["original_max_position_embeddings"] / (2 * math.pi / plain)
+            rotations = scaling["original_max_position_embeddings"] / (2 * math.pi / plain)
             low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
-            kept = ((turns - low) / (high - low)).clamp(0, 1)
+            kept = ((rotations - low) / (high - low)).clamp(0, 1)
             return (1 - kept) * plain / scaling["factor"] + kept * plain, 1.0
         case "yarn":
             return _yarn(plain, config, scaling)
@@ -35,8 +35,8 @@ def _yarn(plain: Tensor, config: ModelConfig, scaling: dict[str, Any]) -> tuple[
     original = scaling.get("original_max_position_embeddings") or config.max_length
     factor = scaling.get("factor") or config.max_length / original
 
-    def pair_with(turns: float) -> float:
-        return len(plain) * math.log(original / (2 * math.pi * turns)) / math.log(config.rope_base)
+    def pair_with(rotations: float) -> float:
+        return len(plain) * math.log(original / (2 * math.pi * rotations)) / math.log(config.rope_base)
 
     def growth(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
@@ -45,28 +45,28 @@ def _yarn(plain: Tensor, config: ModelConfig, scaling: dict[str, Any]) -> tuple[
     if scaling.get("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, config.rotary_size - 1)
-    stretched = ((torch.arange(len(plain), device="cpu") - low) / (high - low or 1e-3)).clamp(0, 1)
+    ramp = ((torch.arange(len(plain), device="cpu") - low) / (high - low or 1e-3)).clamp(0, 1)
     weights = scaling.get("mscale"), scaling.get("mscale_all_dim")
-    length = growth(weights[0]) / growth(weights[1]) if weights[0] and weights[1] else growth(1)
-    return plain / factor * stretched + plain * (1 - stretched), scaling.get("attention_factor") or length
+    mscale = growth(weights[0]) / growth(weights[1]) if weights[0] and weights[1] else growth(1)
+    return plain / factor * ramp + plain * (1 - ramp), scaling.get("attention_factor") or mscale
 
 
 class Rope:
-    """Not a module with a buffer, which `model.to(torch.bfloat16)` would round."""
+    """Computes RoPE's angles. It is not a module with a buffer, since `model.to(torch.bfloat16)` would round that."""
 
     def __init__(self, config: ModelConfig) -> None:
-        self.frequencies, self.length = frequencies(config)
+        self.frequencies, self.attention_factor = frequencies(config)
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Cosines and sines in fp32, each [tokens, 1, rotary size / 2]."""
         self.frequencies = self.frequencies.to(positions.device)
         angles = positions.reshape(-1, 1, 1).float() * self.frequencies
-        return angles.cos() * self.length, angles.sin() * self.length
+        return angles.cos() * self.attention_factor, angles.sin() * self.attention_factor
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Features beyond those that have an angle stay as they are."""
+    """Applies RoPE. With partial RoPE, the features beyond the rotary size pass through unchanged."""
     half = cos.size(-1)
     rest = heads.size(-1) - 2 * half
-    first, second, *still = heads.split([half, half, rest] if rest else half, dim=-1)
-    return torch.cat((first * cos - second * sin, second * cos + first * sin, *still), dim=-1)
+    first, second, *unrotated = heads.split([half, half, rest] if rest else half, dim=-1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin, *unrotated), dim=-1)

@@ -1,8 +1,8 @@
 """Causal attention for a CPU in bf16: batched matmuls, with a softmax between them that is worth compiling.
 
-torch's fused CPU kernel reaches a fifth of the bf16 matmul rate on long rows, and far less on short ones. Here a tile
-of queries meets all the keys that it can see at once. As in FlashAttention, only each query's log-sum-exp is kept and
-the backward pass computes the probabilities again, so memory is linear in the length.
+torch's fused CPU kernel reaches a fifth of the bf16 matmul throughput on long rows, and far less on short ones. Here
+each tile of queries is multiplied with all the keys that it can see at once. As in FlashAttention, only each query's
+log-sum-exp is kept and the backward pass recomputes the probabilities, so memory is linear in the length.
 """
 
 import math
@@ -39,7 +39,7 @@ def _softmax(scores: Tensor, first: Tensor, last: Tensor, scale: Tensor) -> tupl
 def _softmax_backward(
     scores: Tensor, first: Tensor, last: Tensor, scale: Tensor, log_z: Tensor, d_probabilities: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The probabilities again, and the scores' gradient."""
+    """Recomputes the probabilities, and returns them with the scores' gradient."""
     probabilities = (scores.float() * scale - log_z).exp().where(_visible(scores, first, last), 0)
     mean = (probabilities * d_probabilities).sum(1, keepdim=True)
     d_scores = probabilities * (d_probabilities.float() - mean) * scale
@@ -64,7 +64,7 @@ def _tiles(starts: NDArray[np.integer], kv_heads: int, group: int) -> Iterator[_
     rows, length = starts.shape
     for start in range(0, length, TILE):
         end = min(length, start + TILE)
-        # Whole tiles of keys give few shapes, and oneDNN builds a kernel for each.
+        # Rounding to whole tiles of keys gives few distinct shapes, and oneDNN builds a kernel for each shape.
         earliest = int(starts[:, start].min()) // TILE * TILE
         bounds = np.empty((2, rows, kv_heads, end - start, group), np.int32)
         bounds[0], bounds[1] = starts[:, None, start:end, None], np.arange(start, end)[:, None]
@@ -73,7 +73,7 @@ def _tiles(starts: NDArray[np.integer], kv_heads: int, group: int) -> Iterator[_
 
 
 def _by_kv_head(tensor: Tensor, kv_heads: int) -> Tensor:
-    """From [rows, length, heads, head size] to a batch of matrices. The heads that share a key stand in line."""
+    """Reshapes [rows, length, heads, head size] to one matrix for each row and key head, with all its query heads."""
     by_head = torch.unflatten(tensor, 2, (kv_heads, -1)).transpose(1, 2)
     return by_head.reshape(len(tensor) * kv_heads, -1, tensor.size(3))
 
@@ -126,7 +126,7 @@ def _rows(kernels: _Kernels, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _segments(kernels: _Kernels, q: Tensor, k: Tensor, v: Tensor, within: Segments) -> Tensor:
-    """As the shortest equal rows that no segment crosses, which can go through a matmul together."""
+    """Splits the tokens into the shortest equal rows that no segment crosses, so that one matmul takes them all."""
     lengths = (length for length in divisors(len(q)) if length >= within.longest)
     length = next(length for length in lengths if np.count_nonzero(within.edges % length == 0) > len(q) // length)
     starts = np.repeat(within.edges[:-1] % length, within.sizes).reshape(-1, length)
@@ -135,7 +135,7 @@ def _segments(kernels: _Kernels, q: Tensor, k: Tensor, v: Tensor, within: Segmen
 
 
 def _for_any_shape(function: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., tuple[Tensor, Tensor]]:
-    """Unlike `dynamic=True`, marked axes are not compiled again when two of them happen to be of one size."""
+    """Compiles with dynamic axes. Unlike with `dynamic=True`, two axes of equal size cause no recompilation."""
     compiled = torch.compile(function, fullgraph=True)
     mark_dynamic: Any = torch._dynamo.maybe_mark_dynamic
 
@@ -149,6 +149,6 @@ def _for_any_shape(function: Callable[..., tuple[Tensor, Tensor]]) -> Callable[.
 
 
 def tiled(compiled: bool) -> Backend:
-    """Eager, it rounds alike, and is slower than torch's own kernel."""
+    """Without compilation it rounds in the same way, but is slower than torch's own kernel."""
     kernels = _Kernels(*(_for_any_shape(kernel) if compiled else kernel for kernel in (_softmax, _softmax_backward)))
     return Backend("tiled", partial(_rows, kernels), partial(_segments, kernels))

@@ -1,4 +1,4 @@
-"""The device that a process computes on: finding it, its fastest precision, and where its compiled kernels are kept."""
+"""Finds the device that a process computes on and its fastest precision, and sets where compiled kernels are cached."""
 
 import os
 import re
@@ -13,15 +13,15 @@ from ddpipe.recipe.ids import make_id
 
 
 def local_device(index: int = 0) -> torch.device:
-    """The GPU of the machine's rank `index`, or the CPU if there are no GPUs."""
-    _keep_compiled_kernels()
+    """Selects the GPU of local rank `index`, or the CPU if there are no GPUs."""
+    _set_kernel_cache()
     if not (count := gpu_count()):
-        torch.set_flush_denormal(True)  # a trained softmax is full of them, and they are slow
+        torch.set_flush_denormal(True)  # a trained softmax is full of denormals, and they are slow
         return torch.device("cpu")
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     if index >= count > 1:
-        raise UserError(f"this machine has {count} GPUs, too few for its ranks; start one rank a GPU")
+        raise UserError(f"this machine has {count} GPUs, too few for its ranks; start one rank for each GPU")
     device = torch.device("cuda", index % count)  # Slurm may show each task only its own GPU
     torch.cuda.set_device(device)
     return device
@@ -63,7 +63,7 @@ def gpu_memory() -> list[int]:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """Whether matmuls in bf16 run on instructions of their own. Emulated ones are slower than fp32."""
+    """Whether the device has native bf16 matmuls. Emulated ones are slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     capabilities = torch.cpu.get_capabilities()
@@ -71,11 +71,14 @@ def has_bf16(device: torch.device) -> bool:
     return instructions and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def _keep_compiled_kernels() -> None:
-    """By default Inductor keeps them among the temporary files, and FlashAttention 4 not at all. Machines may share
-    a home, and Inductor builds for the very CPU that it runs on, so each kind of CPU has a folder."""
+def _set_kernel_cache() -> None:
+    """By default Inductor caches kernels among the temporary files, and FlashAttention 4 does not cache them.
+
+    Machines may share a home folder, and Inductor builds for the exact CPU that it runs on, so there is a cache for
+    each kind of CPU.
+    """
     os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
-    with suppress(OSError, RuntimeError):  # with no home to write to, the libraries' own places will do
+    with suppress(OSError, RuntimeError):  # without a writable home folder, the libraries' defaults apply
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         folder = cache / "ddpipe" / "kernels" / make_id(dict(torch.cpu.get_capabilities()))[:12]
         folder.mkdir(parents=True, exist_ok=True)

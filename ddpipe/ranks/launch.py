@@ -1,8 +1,8 @@
-"""Starting ranks on this machine, hearing from them, and how they are stopped. Needs no torch.
+"""Starts ranks on this machine, relays their messages, and stops them. Does not import torch.
 
-torch's own launcher lacks three things. Its workers outlive it without a word, where these save and stop when
-their caller dies. It kills them all 30 seconds after one is signalled, which is too soon to save a large model.
-And it listens on every interface, where these meet through a file.
+This replaces torchrun on one machine, for three reasons. torchrun's workers silently outlive it, whereas these save and
+stop when their launcher dies. torchrun kills all workers 30 seconds after one is signalled, which is too soon to save a
+large model. And it listens on every network interface, whereas these ranks rendezvous through a file.
 """
 
 import logging
@@ -28,7 +28,10 @@ from ddpipe.errors import UserError
 log = logging.getLogger(__name__)
 
 RENDEZVOUS = "DDPIPE_RENDEZVOUS"
-MISTAKE, STOPPED = 2, 128 + signal.SIGTERM
+USER_ERROR, STOPPED = 2, 128 + signal.SIGTERM
+"""The exit statuses of a rank after a `UserError`, and after a signal to stop."""
+GRACE = 600
+"""The seconds that a rank has to save a checkpoint once its launcher is gone."""
 _SIGNALLED = STOPPED, -signal.SIGTERM, -signal.SIGINT
 
 
@@ -36,46 +39,55 @@ class RankError(RuntimeError):
     """A rank crashed or was killed."""
 
 
+class Stopped(RuntimeError):
+    """A signal ended the training. The same command resumes it."""
+
+
 class Job(NamedTuple):
-    """Every rank calls `function(*arguments, world, tell)`."""
+    """Work for a group of ranks. Every rank calls `function(*arguments, world, report)`."""
 
     function: str
     """As `module:name`, so that the caller need not import torch."""
     arguments: tuple[Any, ...]
     label: tuple[str, ...] = ()
-    """Words for the ranks' command lines, to know them by in `ps`."""
+    """Words added to the ranks' command lines, to identify them in `ps`."""
     alone: bool = False
-    """It needs only a process of its own, and takes just its arguments."""
+    """Whether it needs only a separate process. It is then called as `function(*arguments)`."""
 
-    def run_here(self, tell: Callable[..., None]) -> Any:
-        """As the rank that this process was started as, or else alone. Only rank 0 tells and informs."""
+    def run_here(self, report: Callable[..., None]) -> Any:
+        """Runs the job in this process: as the rank that it was started as, or else as the only rank.
+
+        Only rank 0 reports progress and logs anything below an error.
+        """
         function = pkgutil.resolve_name(self.function)
         if self.alone:
             return function(*self.arguments)
 
-        from ddpipe.ranks.world import join
+        from ddpipe.ranks.world import init_world
 
-        with join() as world:
+        with init_world(*given_rank() or (0, 1, 0), os.environ.get(RENDEZVOUS)) as world:
             if world.rank:
                 logging.getLogger("ddpipe").setLevel(logging.ERROR)
-            return function(*self.arguments, world, (lambda *_: None) if world.rank else tell)
+            return function(*self.arguments, world, (lambda *_: None) if world.rank else report)
 
 
-class Told(NamedTuple):
-    """What a rank sends, beside log records and how it ended."""
+class Report(NamedTuple):
+    """A rank's call of `report`, on its way to the launcher."""
 
     arguments: tuple[Any, ...]
 
 
-class Ended(NamedTuple):
+class Finished(NamedTuple):
+    """A rank's last message."""
+
     outcome: Any
     """The job's result, or an exception."""
     at: float
-    """By the machine's monotonic clock."""
+    """The time, by the machine's monotonic clock."""
 
 
 def given_rank() -> tuple[int, int, int] | None:
-    """The rank, the number of ranks and the local rank, if this process was started as one."""
+    """The rank, world size and local rank, if torchrun, Slurm or `on_ranks` started this process as a rank."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
         return int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0))
@@ -89,8 +101,10 @@ def _has_driver() -> bool:
 
 
 def gpu_memory() -> list[int]:
-    """The bytes of each GPU that torch can use. It is asked in another process, which keeps no hold on them,
-    and only where there is a driver, since that takes seconds."""
+    """The memory in bytes of each GPU that torch can use.
+
+    A separate process asks, so that this one holds no CUDA context. A machine with no driver has nothing to ask about.
+    """
     if not _has_driver():
         return []
     sizes: list[int] = on_ranks(Job("ddpipe.ranks.device:gpu_memory", (), alone=True), 1, lambda *_: None)
@@ -98,25 +112,27 @@ def gpu_memory() -> list[int]:
 
 
 def count_ranks(wanted: int | None, gpus: int) -> int:
-    """By default one for each GPU."""
+    """The number of ranks to start: `wanted`, or by default one for each GPU."""
     if wanted and 0 < gpus < wanted:
         raise UserError(f"--nproc {wanted} needs {wanted} GPUs, and this machine shows {gpus}")
     return wanted or gpus or 1
 
 
-def ranks_per_row(length: int, piece: int, ranks: int) -> int:
-    """The fewest ranks that leave each at most `piece` tokens of a row, as far as they can share it equally."""
-    return math.gcd(1 << (-(-length // piece) - 1).bit_length(), length, ranks)
+def ranks_per_row(length: int, max_local_length: int, ranks: int) -> int:
+    """The context-parallel size for rows of `length`: the smallest power of two that leaves each rank at most
+    `max_local_length` tokens of a row, as far as it divides both the row and the ranks."""
+    return math.gcd(1 << (-(-length // max_local_length) - 1).bit_length(), length, ranks)
 
 
-def on_ranks(job: Job, count: int, tell: Callable[..., None], apart: bool = False) -> Any:
-    """Rank 0's result. Raises UserError when a retry cannot help, `Stopped` after a signal, and otherwise
-    `RankError` with the rank's own cause.
+def on_ranks(job: Job, count: int, report: Callable[..., None], apart: bool = False) -> Any:
+    """Runs a job on `count` new processes, and returns rank 0's result.
 
-    The ranks stay in the caller's process group unless they are started `apart`, which lets them finish a long
-    save when the whole group is killed, as Prefect does 30 seconds after cancelling.
+    Raises `UserError` when a retry cannot help, `Stopped` after a signal, and otherwise `RankError` with the cause.
+
+    The ranks stay in the caller's POSIX process group, unless `apart` gives each a new session. That lets them finish a
+    long save when the whole group is killed, as Prefect does 30 seconds after cancelling.
     """
-    with _started(job, count, tell, apart) as ranks:
+    with _started(job, count, report, apart) as ranks:
         while True:
             statuses = [rank.process.poll() for rank in ranks]
             for rank in ranks:
@@ -126,30 +142,30 @@ def on_ranks(job: Job, count: int, tell: Callable[..., None], apart: bool = Fals
             time.sleep(0.1)
         if failed := [rank for rank, status in zip(ranks, statuses, strict=True) if status]:
             _end(ranks, 15)
-            # A rank whose peer has died exits with status 1, so any other status says more, and else the first to fail.
-            failed += [rank for rank in ranks if rank.process.returncode in (1, MISTAKE)]
+            # A rank whose peer has died exits with status 1. So blame a rank with another status, or else the first.
+            failed += [rank for rank in ranks if rank.process.returncode in (1, USER_ERROR)]
             raise min(failed, key=lambda rank: (rank.process.returncode == 1, rank.ended_at)).failure()
     return ranks[0].outcome
 
 
 class _Rank:
-    """A rank's process. Threads take in all that it sends, so that a busy caller never holds it up."""
+    """A rank's process. Threads receive all that it sends, so that a busy caller never blocks it."""
 
-    def __init__(self, job: Job, rank: int, env: dict[str, str], tell: Callable[..., None], apart: bool) -> None:
-        self.rank, self.tell, self.printed = rank, tell, ""
+    def __init__(self, job: Job, rank: int, env: dict[str, str], report: Callable[..., None], apart: bool) -> None:
+        self.rank, self.report, self.printed = rank, report, ""
         self.outcome: Any = None
-        self.ended_at = 0.0  # if it cannot even tell, no peer is to blame
-        self.connection, theirs = Pipe()
-        with theirs:
+        self.ended_at = 0.0  # a rank that dies without a last message counts as the first to fail
+        self.connection, child_end = Pipe()
+        with child_end:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "ddpipe.ranks", str(theirs.fileno()), *job.label],
+                [sys.executable, "-P", "-m", "ddpipe.ranks", str(child_end.fileno()), *job.label],
                 env=env | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,
                 errors="replace",
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_end.fileno()],
                 start_new_session=apart,
             )
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -173,16 +189,16 @@ class _Rank:
                 self._inbox.put(line)
 
     def relay(self) -> None:
-        """In the caller's thread, where a flow's logging knows its run."""
+        """Passes on the rank's messages. It runs in the caller's thread, where Prefect's logging knows the flow run."""
         for reader in self._readers if self.process.poll() is not None else ():
             reader.join(2)
         while not self._inbox.empty():
             match self._inbox.get():
                 case logging.LogRecord() as record:
                     logging.getLogger(record.name).log(record.levelno, "%s", record.getMessage())
-                case Told(arguments):
-                    self.tell(*arguments)
-                case Ended(outcome, at):
+                case Report(arguments):
+                    self.report(*arguments)
+                case Finished(outcome, at):
                     self.outcome, self.ended_at = outcome, at
                 case str(line):  # a library's own output, which may be all that explains a crash
                     self.printed = (self.printed + line)[-2000:]
@@ -201,7 +217,7 @@ class _Rank:
 
 
 @contextmanager
-def _started(job: Job, count: int, tell: Callable[..., None], apart: bool) -> Iterator[list[_Rank]]:
+def _started(job: Job, count: int, report: Callable[..., None], apart: bool) -> Iterator[list[_Rank]]:
     ranks: list[_Rank] = []
 
     def pass_on(*_: object) -> None:
@@ -213,7 +229,7 @@ def _started(job: Job, count: int, tell: Callable[..., None], apart: bool) -> It
     with tempfile.TemporaryDirectory(prefix="ddpipe-", ignore_cleanup_errors=True) as scratch:
         env = _environment(count) | {RENDEZVOUS: f"file://{scratch}/ranks"}
         try:
-            ranks.extend(_Rank(job, rank, env, tell, apart) for rank in range(count))
+            ranks.extend(_Rank(job, rank, env, report, apart) for rank in range(count))
             if forwarding:
                 signal.signal(signal.SIGTERM, pass_on)
             yield ranks
@@ -234,7 +250,7 @@ def _environment(count: int) -> dict[str, str]:
 
 
 def _end(ranks: list[_Rank], seconds: float) -> None:
-    """Ask the ranks to stop, and kill them after `seconds` or another Ctrl-C."""
+    """Asks the ranks to stop, and kills them after `seconds` or another Ctrl-C."""
     deadline = time.monotonic() + seconds
     for rank in ranks:
         rank.process.terminate()
@@ -247,24 +263,19 @@ def _end(ranks: list[_Rank], seconds: float) -> None:
         rank.relay()
 
 
-GRACE = 600
-"""Seconds that a rank has to save once its launcher is gone."""
-
-
-class Stopped(RuntimeError):
-    """A signal ended the training. The same command resumes it."""
-
-
 @contextmanager
 def stop_requests(on_request: Callable[[], None]) -> Iterator[Callable[[], bool]]:
-    """Within this, signals to stop only ask. Before it there is nothing to save, so they just kill."""
+    """Turns SIGTERM, SIGINT and SIGHUP into a flag, and yields a function that reads it.
+
+    Before this context is entered there is nothing to save, so those signals simply end the process.
+    """
     requests = []
 
     def handle(number: int, _: object) -> None:
         requests.append(number)
         on_request()
 
-    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup still holds
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # respect nohup
     earlier = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT, *hang_up)}
     try:
         yield lambda: bool(requests)

@@ -1,4 +1,4 @@
-"""Weights on disk, in safetensors only: a checkpoint's, or those of a model to continue."""
+"""Reads and writes weights, in safetensors only: a checkpoint's, or those of a pretrained model."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -23,18 +23,19 @@ from ddpipe.store.files import FORMAT, file_id, replacing
 
 
 def write_part(path: Path, tensors: dict[str, Tensor]) -> None:
+    """Writes one rank's shards atomically."""
     with replacing(path) as scratch:
         scratch.touch()
         mode = scratch.stat().st_mode  # safetensors would make the file private to its owner
         try:
             save_file(tensors, scratch, {"ddpipe_format": str(FORMAT)})
-        except Exception as error:  # it reports a full disk as an error of its own
+        except Exception as error:  # safetensors reports a full disk with an exception type of its own
             raise OSError(str(error)) from error
         scratch.chmod(mode)
 
 
 def read_parts(paths: Sequence[Path]) -> Iterator[tuple[str, Tensor]]:
-    """Whole tensors, one at a time, from the ranks' rows of them."""
+    """Yields unsharded tensors, one at a time, from the files of all ranks' shards."""
     with ExitStack() as stack:
         files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
         for name in files[0].keys():  # noqa: SIM118 (not a dict)
@@ -54,7 +55,7 @@ def load_weights(folder: Path) -> dict[str, Tensor]:
 
 
 def load_model(folder: Path) -> tuple[Transformer, TokenizerSpec, bytes]:
-    """A checkpoint's model, on the CPU in fp32, with its tokenizer's markers and original file."""
+    """Loads a checkpoint's model on the CPU in fp32, with its tokenizer's special tokens and original file."""
     manifest = read_manifest(folder)
     with torch.device("meta"):
         model = Transformer(manifest.config)
@@ -67,7 +68,7 @@ _WITHOUT_EFFECT = ("rotary_emb.inv_freq", "attention.bias", "attention.masked_bi
 
 
 def pretrained_weights(name: str) -> dict[str, Tensor]:
-    """A hub model's, a folder's or a checkpoint's weights under our names, in the precision stored."""
+    """The weights of a hub model, a folder or a checkpoint, under our names and in the precision stored."""
     if is_checkpoint(name):
         return load_weights(Path(name))
     config = hub.hub_config(name)
@@ -78,7 +79,7 @@ def pretrained_weights(name: str) -> dict[str, Tensor]:
         except SafetensorError as error:
             raise UserError(f"{path} is damaged ({error}); copy or download it again") from None
     [head_name], [table_name] = (their_parts(config, f"{ours}.weight", 0) for ours in ("head", "embedding"))
-    if "lm_head.weight" in stored:  # transformers also takes this name for GPT-NeoX's
+    if "lm_head.weight" in stored:  # transformers also accepts this name for GPT-NeoX's output head
         stored[head_name] = stored.pop("lm_head.weight")
     if config.tied and head_name in stored:
         head = stored.pop(head_name)
@@ -87,7 +88,7 @@ def pretrained_weights(name: str) -> dict[str, Tensor]:
 
     def take(part: str, shape: tuple[int, ...]) -> Tensor:
         if part not in stored or stored[part].shape != shape:
-            raise UserError(f"{name} has no weight {part} of the shape {shape}, as its config.json needs")
+            raise UserError(f"{name} has no weight {part} of the shape {shape}, which its config.json requires")
         weight = stored.pop(part)
         return regrouped(weight, config.heads, 3) if BY_HEAD in part else weight
 
@@ -98,14 +99,14 @@ def pretrained_weights(name: str) -> dict[str, Tensor]:
         for ours, shape in shapes.items()
     }
     if unused := [part for part in stored if not part.endswith(_WITHOUT_EFFECT)]:
-        raise UserError(f"{name} has the weight {unused[0]}, which its config.json has no place for")
+        raise UserError(f"{name} has the weight {unused[0]}, which its config.json does not account for")
     return weights
 
 
 def check_tokenizer(name: str, tokenizer_json: bytes) -> None:
-    """With other ids than it learnt, a model would train on without an error, as if from nothing."""
-    own = _vocabulary(hub.read_json(hub.need_file(name, "tokenizer.json")))
-    if not own.items() <= _vocabulary(json.loads(tokenizer_json)).items():
+    """Refuses token ids other than the model's. With those it would train without an error, as if from scratch."""
+    expected = _vocabulary(hub.read_json(hub.need_file(name, "tokenizer.json")))
+    if not expected.items() <= _vocabulary(json.loads(tokenizer_json)).items():
         raise UserError(
             f"the corpus was tokenized with another vocabulary than that of {name}. "
             "Remove data.tokenizer, so that the model's own is used."
@@ -122,7 +123,7 @@ def _vocabulary(tokenizer: dict[str, Any]) -> dict[str, int]:
 def export_checkpoint(
     checkpoint: Path, folder: Path, dtype: str = "float32", card: str | None = None, base: Base | None = None
 ) -> dict[str, Any]:
-    """`base` is for a continued model whose checkpoint does not hold its own."""
+    """Exports a checkpoint. `base` is for a continued model whose checkpoint does not record its base model."""
     check_replaceable(folder)
     model, spec, tokenizer_json = load_model(checkpoint)
     model.config = model.config.model_copy(update={"base": model.config.base or base})

@@ -1,4 +1,4 @@
-"""Step times on the machine at hand, for the planner's hours."""
+"""Measures step times on this machine, for the cost estimate of `ddpipe plan --calibrate`."""
 
 import statistics
 from collections.abc import Mapping
@@ -13,21 +13,20 @@ from ddpipe.data.progress import Progress
 from ddpipe.data.tokenizer import Tokenizer, find_tokenizer
 from ddpipe.eval.precision import probe_text
 from ddpipe.model.backends import clock
-from ddpipe.model.transformer import first_weights
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Recipe, Site
 from ddpipe.runs.weights import pretrained_weights
-from ddpipe.train.fitting import fit, trial_batch
 from ddpipe.train.loader import Batch
+from ddpipe.train.memory_probe import fit, probe_batch
 from ddpipe.train.precision import fastest_dtype, measured_dtype
 from ddpipe.train.setup import Work
-from ddpipe.train.stepper import Stepper
+from ddpipe.train.train_step import TrainStep
 
 ROUNDS = 3
 
 
 def mixture_edges(steps: Mapping[int, float], tokens: int, seed: int = 0) -> NDArray[np.int64]:
-    """Cuts through `tokens` tokens, which give each length its share of them, in a random order."""
+    """Document boundaries in `tokens` tokens that give each length its share of the mixture, in a random order."""
     sizes: list[int] = []
     owed = 0.0
     for length in sorted(steps, reverse=True):
@@ -38,64 +37,68 @@ def mixture_edges(steps: Mapping[int, float], tokens: int, seed: int = 0) -> NDA
     return np.cumsum([0, *np.random.default_rng(seed).permutation(sizes)], dtype=np.int64)
 
 
-def step_seconds(stepper: Stepper, batch: Batch) -> float:
-    """The time of a whole step, from a smaller batch: its passes scale, its update does not."""
-    device = stepper.world.device
+def step_seconds(train_step: TrainStep, batch: Batch) -> float:
+    """The time of a whole step, extrapolated from a smaller batch. Only the update's time does not grow with it."""
+    device = train_step.world.device
     start = clock(device)
-    loss = stepper.accumulate(batch)
+    loss = train_step.accumulate(batch)
     middle = clock(device)
-    stepper.update(loss, lr=0.0)
-    return (middle - start) * stepper.work.tokens / batch.step_targets + clock(device) - middle
+    train_step.update(loss, lr=0.0)
+    return (middle - start) * train_step.work.tokens / batch.step_targets + clock(device) - middle
 
 
 def _choose_dtype(recipe: Recipe, work: Work, site: Site, world: World) -> torch.dtype:
-    """As the trainer would. There may be no plan to take a batch from, so a pretrained model gets other text."""
+    """Chooses as the trainer would. There may be no plan to take a batch from, so the probe uses a fixed text."""
     dtype, name = fastest_dtype(recipe.train.precision, world), recipe.model.from_pretrained
     if dtype == torch.float32 or not name:
         return dtype
     [ids] = Tokenizer(find_tokenizer(recipe.data)[1]).encode([probe_text()])
     tokens = torch.tensor(ids[None, : work.longest + 1].astype(np.int64))
     rows = Batch(0, tokens[:, :-1], tokens[:, 1:], tokens.size(1) - 1, tokens.size(1) - 1)
-    return measured_dtype(recipe, work, site, world, rows, lambda probe: probe.fill(pretrained_weights(name).items()))
+    return measured_dtype(
+        recipe, work, site, world, rows, lambda probe: probe.load_weights(pretrained_weights(name).items())
+    )
 
 
 def calibrate(recipe: Recipe, work: Work, site: Site, world: World, progress: Progress) -> dict[str, Any]:
-    """Seconds for a step on these ranks: of plain rows by length, and of masked full-length rows. `work` has the
-    plan's steps and the masked rows' context."""
-    stepper = Stepper.for_recipe(recipe, work, site, world, _choose_dtype(recipe, work, site, world))
+    """Measures the seconds for a step on these ranks: on plain rows of each length, and on masked rows of the longest.
+
+    `work` has the plan's steps and the masked rows' average context.
+    """
+    train_step = TrainStep.for_recipe(recipe, work, site, world, _choose_dtype(recipe, work, site, world))
     lengths = sorted(work.steps)
-    stepper.fill(first_weights(stepper.model, recipe.seed, world.device))
+    train_step.load_weights(train_step.model.initial_weights(recipe.seed, world.device))
     progress("calibrate", 0, ROUNDS)
 
     def sample(length: int, masked: bool) -> Batch:
-        rows = stepper.setup.rows_at(length) * (4 if world.device.type == "cuda" else 1)
-        most = work.tokens // world.size // stepper.setup.held(length)
+        rows = train_step.setup.rows_at(length) * (4 if world.device.type == "cuda" else 1)
+        most = work.tokens // world.size // train_step.setup.local_length(length)
         rows = min(most, max(rows, 4) if masked else rows)  # enough to hold the mixture
-        return trial_batch(stepper, length, rows, mixture_edges(work.steps, rows * length) if masked else None)
+        return probe_batch(train_step, length, rows, mixture_edges(work.steps, rows * length) if masked else None)
 
-    fit(stepper, site.attention)
-    samples = [(stepper.model.backend, sample(length, masked=False)) for length in lengths]
+    fit(train_step, site.attention)
+    samples = [(train_step.backend, sample(length, masked=False)) for length in lengths]
     documents = sample(work.longest, masked=True)
-    fit(stepper, site.attention, [documents])
-    samples.append((stepper.model.backend, documents))
+    fit(train_step, site.attention, [documents])
+    samples.append((train_step.backend, documents))
 
-    # In turns, so that a spell of load on the machine does not fall on one of them.
+    # The samples alternate, so that a spell of load on the machine does not fall on just one of them.
     times: list[list[float]] = [[] for _ in samples]
     for done in range(ROUNDS):
-        for own, (backend, batch) in zip(times, samples, strict=True):
-            stepper.model.backend = backend
-            own.append(step_seconds(stepper, batch))
+        for seconds, (backend, batch) in zip(times, samples, strict=True):
+            train_step.backend = backend
+            seconds.append(step_seconds(train_step, batch))
         progress("calibrate", done + 1, ROUNDS)
     *plain, masked = map(statistics.median, times)
-    unmasked = replace(stepper.estimate, work=replace(work, masked_context=None))
+    unmasked = replace(train_step.estimate, work=replace(work, masked_context=None))
     return {
         "device": world.device_name,
         "ranks": world.size,
-        "precision": stepper.precision,
+        "precision": train_step.precision,
         "seconds": dict(zip(lengths, plain, strict=True)),
         "masked": masked,
         "estimated": {
             "seconds": {length: unmasked.seconds_at(length) for length in lengths},
-            "masked": stepper.estimate.seconds_at(work.longest),
+            "masked": train_step.estimate.seconds_at(work.longest),
         },
     }

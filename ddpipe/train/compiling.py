@@ -1,33 +1,31 @@
-"""Compiling the model, and making sure that the compiled kernels compute what the eager ones do."""
+"""Compiles the model, and checks that the compiled kernels compute what the eager ones do."""
 
+import functools
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ddpipe.errors import UserError
-from ddpipe.model.attention import ungrouped
-from ddpipe.model.loss import chunk_to_compile
-from ddpipe.model.transformer import Block, Norm, Transformer
+from ddpipe.model.attention import repeat_kv
+from ddpipe.model.execution import EAGER, Compiler, Execution
+from ddpipe.model.protocol import TrainableModel
+from ddpipe.ranks import fsdp
 from ddpipe.ranks.world import World
 from ddpipe.train.setup import Work
 
 log = logging.getLogger(__name__)
 
 TOLERANCE = {"float32": 1e-3, "bfloat16": 0.04, "fp8": 0.25}
-"""Of an error's norm against the eager result's. Fused kernels round less often, so the two never quite agree."""
+"""The largest relative error accepted, by norm. Fused kernels round less often, so they never quite match eager."""
 EAGER_TOKENS = 4096
-"""Eager kernels take more memory, so they get a micro-batch in pieces."""
+"""Eager kernels take more memory, so they get a micro-batch in chunks of this size."""
 MIX_ORDER = "triton.mix_order_reduction"
 """Inductor fuses the two reductions of a norm's backward pass, on a GPU and from 4,096 tokens. That has run out of
 shared memory, and has given wrong gradients with no error (pytorch/pytorch#193061, in 2.10 to 2.13)."""
-REPAYS = {torch.bfloat16: 6e10, torch.float32: 2e11}
-"""The `Work.workload` from which a CPU compiles. That takes about 5 seconds, or 30 with an empty cache. At these
+MIN_CPU_WORKLOAD = {torch.bfloat16: 6e10, torch.float32: 2e11}
+"""The `Work.workload` from which a CPU compiles. Compiling takes about 5 seconds, or 30 with an empty cache. At these
 workloads, compiled steps save about 20 seconds in bf16 and 50 in fp32."""
 
 
@@ -35,10 +33,10 @@ def by_default(work: Work, dtype: torch.dtype, world: World) -> bool:
     """Whether to compile. This looks at the whole run and not at the cache, so a resumed run gets the same kernels."""
     if world.device.type == "cuda":
         return True
-    if (work.compile_as or work.workload) / world.size < REPAYS[dtype]:
+    if (work.compile_as or work.workload) / world.size < MIN_CPU_WORKLOAD[dtype]:
         return False
-    if fault := next(filter(None, world.gather(_compiler_fault())), None):
-        log.warning(f"Training is not compiled, and so slower. That needs g++ and Python's headers: {fault}")
+    if fault := next(filter(None, world.all_gather(_compiler_fault())), None):
+        log.warning(f"Training is not compiled, so it is slower. Compiling needs g++ and Python's headers: {fault}")
     return not fault
 
 
@@ -50,29 +48,29 @@ def _compiler_fault() -> str | None:
     return None
 
 
-def compile_model(model: Any, options: dict[str, Any] | None = None) -> None:
-    """All blocks share two graphs, and attention runs between them, so no graph sees a length.
+def new_compiler(options: dict[str, Any] | None = None) -> Compiler:
+    """The compiler for an `Execution`. All blocks share their graphs, and attention runs eagerly between them.
 
-    With `fullgraph`, what cannot be compiled is an error and never a quiet return to eager kernels.
+    With `fullgraph`, code that cannot be compiled is an error, never a silent fallback to eager kernels.
     """
-    torch._dynamo.config.recompile_limit = 64  # a micro-batch that divides no step gives several sizes
-    compile_ = partial(torch.compile, fullgraph=True, dynamic=False, options=options)
-    for block in model.blocks:
-        block.before_attention = compile_(MethodType(Block.before_attention, block))
-        block.after_attention = compile_(MethodType(Block.after_attention, block))
-    model.norm.forward = compile_(MethodType(Norm.forward, model.norm))
-    model.loss_chunk = compile_(chunk_to_compile)
+    torch.compiler.config.recompile_limit = 64  # a micro-batch that does not divide the step gives several sizes
+    return functools.cache(functools.partial(torch.compile, fullgraph=True, dynamic=False, options=options))
 
 
-def verify(model: Transformer, world: World, sizes: set[int], precision: str) -> tuple[float, bool]:
-    """Hold a compiled block against an eager one, on micro-batches of these sizes. Gives the worst error, and
-    whether mix-order reductions had to be turned off. The graphs are those that will train."""
+def verify(
+    model: TrainableModel, compiler: Compiler, world: World, sizes: set[int], precision: str
+) -> tuple[Compiler, float]:
+    """Compares a compiled block with an eager one, on micro-batches of these sizes and the graphs that will train.
 
-    def attempt() -> tuple[float, str | None]:
+    Returns the compiler to train with and its worst error. If `compiler` fails, that is one without `MIX_ORDER`.
+    """
+
+    def attempt(compiler: Compiler) -> tuple[float, str | None]:
         error, fault = 0.0, None
-        with _whole_weights(model):  # only this talks to other ranks, so a failure within strands none
+        # Only the all-gather involves other ranks, so a failure inside the block leaves none of them waiting.
+        with fsdp.unsharded(model, model.blocks[0]):
             try:
-                error = float(torch.stack([_block_error(model, tokens) for tokens in sizes]).max())
+                error = float(torch.stack([_block_error(model, compiler, tokens) for tokens in sizes]).max())
                 if not error < TOLERANCE[precision]:
                     fault = f"its results are off from eager ones by {error:.1%}"
             except torch.OutOfMemoryError:
@@ -81,58 +79,44 @@ def verify(model: Transformer, world: World, sizes: set[int], precision: str) ->
                 if "allocate memory" in str(cause):
                     raise
                 fault = f"it fails with {type(cause).__name__}: {str(cause).strip()}"
-        return error, next(filter(None, world.gather(fault)), None)
+        return error, next(filter(None, world.all_gather(fault)), None)
 
-    error, fault = attempt()
+    error, fault = attempt(compiler)
     if not fault:
-        return error, False
-    compile_model(model, {MIX_ORDER: False})
-    error, lasting = attempt()
-    if lasting:
-        raise UserError(f"torch.compile does not work here; mend that or use --no-compile. On one block, {lasting}")
+        return compiler, error
+    fallback = new_compiler({MIX_ORDER: False})
+    error, remaining = attempt(fallback)
+    if remaining:
+        raise UserError(f"torch.compile does not work here; fix that or use --no-compile. On one block, {remaining}")
     log.warning("Inductor's %s is turned off. With it, on one block, %s", MIX_ORDER, fault.splitlines()[0])
-    return error, True
+    return fallback, error
 
 
-def _block_error(model: Any, tokens: int) -> Tensor:
-    """The worst relative error of the first block and the last norm: in the output, and in every gradient."""
-    block, like = model.blocks[0], model.norm.weight
-    generator = torch.Generator(like.device).manual_seed(0)
-    states, slopes = torch.randn(2, tokens, len(like), generator=generator, device=like.device, dtype=like.dtype)
-    cos, sin = model.rope(torch.arange(tokens, device=like.device))
-    weights = [weight for weight in (*block.parameters(), like) if weight.requires_grad]
+def _block_error(model: TrainableModel, compiler: Compiler, tokens: int) -> Tensor:
+    """The worst relative error of the first block and the final norm, over their output and every gradient."""
+    head = model.head_weight
+    generator = torch.Generator(head.device).manual_seed(0)
+    states, d_output = torch.randn(2, tokens, head.size(1), generator=generator, device=head.device, dtype=head.dtype)
+    positions = torch.arange(tokens, device=head.device)
+    weights = [weight for weight in (*model.blocks[0].parameters(), *model.norm.parameters()) if weight.requires_grad]
 
-    def both_passes(x: Tensor, cos: Tensor, sin: Tensor, slope: Tensor) -> list[Tensor]:
+    def both_passes(execution: Execution, x: Tensor, positions: Tensor, d_output: Tensor) -> list[Tensor]:
         x = x.clone().requires_grad_()
-        output = model.norm.forward(block.forward(x, cos, sin, _no_attention))
-        return [output.detach(), *torch.autograd.grad(output, [x, *weights], slope)]
+        output = model.first_block_and_norm(x, positions, _no_attention, execution)
+        return [output.detach(), *torch.autograd.grad(output, [x, *weights], d_output)]
 
-    output, d_states, *d_weights = both_passes(states, cos, sin, slopes)
+    output, d_states, *d_weights = both_passes(Execution(compiler=compiler), states, positions, d_output)
     outputs, d_inputs, sums = [], [], [torch.zeros_like(part, dtype=torch.float32) for part in d_weights]
-    with torch.compiler.set_stance("force_eager"):
-        for piece in zip(*(part.split(EAGER_TOKENS) for part in (states, cos, sin, slopes)), strict=True):
-            one, d_one, *parts = both_passes(*piece)
-            outputs.append(one)
-            d_inputs.append(d_one)
-            torch._foreach_add_(sums, parts)
+    for chunk in zip(*(part.split(EAGER_TOKENS) for part in (states, positions, d_output)), strict=True):
+        chunk_output, d_chunk, *parts = both_passes(EAGER, *chunk)
+        outputs.append(chunk_output)
+        d_inputs.append(d_chunk)
+        torch._foreach_add_(sums, parts)
     pairs = zip([output, d_states, *d_weights], [torch.cat(outputs), torch.cat(d_inputs), *sums], strict=True)
     return torch.stack([(ours - true).float().norm() / (true.float().norm() + 1e-12) for ours, true in pairs]).max()
 
 
 def _no_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Attention is not compiled. Without it tokens are independent, and no trained softmax magnifies rounding."""
-    q, k, v = ungrouped(q, k, v)
+    """Stands in for attention, which is not compiled. Tokens stay independent, and no softmax magnifies rounding."""
+    q, k, v = repeat_kv(q, k, v)
     return q + k + v
-
-
-@contextmanager
-def _whole_weights(model: Any) -> Iterator[None]:
-    """Gather the root's and the first block's weights, as FSDP2 does for a forward pass."""
-    sharded = [module for module in (model, model.blocks[0]) if hasattr(module, "unshard")]
-    for module in sharded:
-        module.unshard()
-    try:
-        yield
-    finally:
-        for module in sharded:
-            module.reshard()

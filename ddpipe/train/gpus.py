@@ -1,4 +1,4 @@
-"""What the estimates know about devices."""
+"""The memory, throughput and interconnect of the GPUs that the estimates know."""
 
 import re
 from typing import NamedTuple
@@ -11,27 +11,28 @@ class Gpu(NamedTuple):
     memory: float
     """The bytes that torch can use."""
     flops: float
-    """The data sheet's dense bf16 rate."""
+    """The data sheet's dense bf16 FLOP/s."""
     fp32_flops: float
     link: float
-    """Bytes a second to the others in its node: an assumed three quarters of NVLink's or PCIe's rate, one way."""
+    """Bytes a second to other GPUs in its node, one way: assumed to be three quarters of NVLink's or PCIe's."""
     dense: float = 0.70
     attention: float = 0.26
-    """The shares of `flops` that wide blocks and attention reach, fitted to published runs: these on A100s."""
+    """The fractions of `flops` that wide blocks and attention reach, fitted to published runs. These are an A100's."""
     bridge: float | None = None
     """As `link`, within a pair of cards that are sold with an NVLink bridge."""
     node: int = 8
+    """The GPUs in one node."""
     cuda: bool = True
     itemsize: int = 2
     """The bytes of an activation."""
 
     @property
     def room(self) -> float:
-        """The rest is for workspaces of kernels and collectives, and for fragments, of which malloc leaves many."""
+        """The memory for tensors. The rest is for workspaces and for fragmentation, which is worse under malloc."""
         return self.memory * (0.9 if self.cuda else 0.6)
 
     def link_among(self, gpus: int) -> float:
-        """The rate within a group of so many neighbours in one node."""
+        """The bandwidth within a group of this many adjacent GPUs in one node."""
         return self.bridge if self.bridge and gpus <= 2 else self.link
 
     def in_fp32(self) -> "Gpu":
@@ -59,13 +60,13 @@ GPUS = {
 UNKNOWN = GPUS["a100-pcie"]
 """Stands in for other GPUs. Assuming a link that they lack would shard weights where replicating them is faster."""
 CPU = Gpu("cpu", 0, 4e11, 1e11, 1e9, cuda=False)
-"""Its rates only rank one set-up against another."""
+"""Its throughputs serve only to rank one parallelism plan against another."""
 NETWORK = 37e9
 """Bytes a second from each GPU to other nodes: an assumed three quarters of 400 Gbit/s."""
 
 
 def recognise(device_name: str) -> Gpu | None:
-    """By the name that the driver or a user gives it, such as `NVIDIA A100-SXM4-40GB` or `rtx4090`."""
+    """Finds a GPU by the name that the driver or a user gives it, such as `NVIDIA A100-SXM4-40GB` or `rtx4090`."""
     words = set(re.split(r"[\W_]+", re.sub(r"(rtx)?\W*4090", " rtx 4090", device_name.lower())))
     known = [key for key in GPUS if set(key.split("-")) <= words]
     return GPUS[max(known, key=len)] if known else None

@@ -1,4 +1,4 @@
-"""Starts a run's ranks on this machine. Needs no torch."""
+"""Starts a run's ranks on this machine. Does not import torch."""
 
 import logging
 from pathlib import Path
@@ -26,7 +26,7 @@ class TrainResult(NamedTuple):
 
 
 def finished_result(run: Run, site: Site) -> TrainResult | None:
-    """The result of a run that has ended and still has its model, brought to this machine."""
+    """The result of a finished run that still has its model, which is fetched to this machine. Otherwise None."""
     checkpoints = Checkpoints(run, site)
     if not Run.load(checkpoints.store, run.name).finished:
         return None
@@ -37,25 +37,25 @@ def finished_result(run: Run, site: Site) -> TrainResult | None:
     return TrainResult(checkpoints.run_dir, steps, folder)
 
 
-def training(run: Run, site: Site) -> Job:
+def training_job(run: Run, site: Site) -> Job:
     return Job("ddpipe.train.loop:train", (run, site), label=("ddpipe.train", run.name))
 
 
 def launch(run: Run, site: Site, progress: Progress = silent, apart: bool = False) -> TrainResult:
-    """Train the run to its end. `on_ranks` says how that may fail."""
+    """Trains the run to its end. `on_ranks` describes the errors."""
     if result := finished_result(run, site):
         log.info("%s has already been trained.", run.name)
     else:
         plan = Plan.load(Store.of(site), run.plan)
         count = ranks_for(run.recipe, site, len(gpu_memory()))
         progress("train", metrics.last_step(run.folder(site) / metrics.METRICS) + 1, plan.steps)
-        result = on_ranks(training(run, site), count, progress, apart)
+        result = on_ranks(training_job(run, site), count, progress, apart)
     run.finished = True
     return result
 
 
 def time_steps(recipe: Recipe, work: Work, site: Site, progress: Progress = silent) -> Any:
-    """`calibrate`, on the ranks that would train here."""
+    """Runs `calibrate` on the ranks that would train here."""
     job = Job("ddpipe.train.calibrate:calibrate", (recipe, work, site), label=("ddpipe", "plan"))
     return on_ranks(job, ranks_for(recipe, site, len(gpu_memory())), progress)
 
@@ -65,5 +65,5 @@ def ranks_for(recipe: Recipe, site: Site, gpus: int) -> int:
     count = site.nproc or max(size for size in range(1, most + 1) if tokens % size == 0)
     check_ranks(tokens, recipe.layout.max_length, count, site)
     if gpus and not site.nproc:
-        log.info("Using %d of %d GPUs: as many as divide a step.", count, gpus)
+        log.info("Using %d of %d GPUs, the most that divide schedule.tokens_per_step.", count, gpus)
     return count

@@ -1,7 +1,7 @@
 """Chooses between bf16 and fp32 for a run. Master weights, gradients and optimizer state are fp32 either way.
 
 bf16 ruins some pretrained models: Pythia-70m's gradient in bf16 is unrelated to its true one. So a model that has been
-trained before takes one batch in both precisions, and the two results are compared.
+trained before runs one batch in both precisions, and the two results are compared.
 """
 
 import gc
@@ -16,12 +16,12 @@ from torch import Tensor
 from ddpipe.errors import UserError
 from ddpipe.model.loss import PADDING
 from ddpipe.model.tiled import tiled
-from ddpipe.ranks import parallel
+from ddpipe.ranks import fsdp
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Recipe, Site
 from ddpipe.train.loader import Batch
 from ddpipe.train.setup import Work
-from ddpipe.train.stepper import Stepper
+from ddpipe.train.train_step import TrainStep
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +29,13 @@ PROBE_TOKENS = 512
 
 
 class Deviation(NamedTuple):
-    """Of bf16 from fp32."""
+    """How far a batch's results in bf16 are from those in fp32."""
 
     loss: float
     """In nats."""
     gradient: float
-    """The error's norm over the true gradient's, as the median over the weights. In a sound model, one token on the
-    edge of becoming an attention sink can still dominate the error of a few layers."""
+    """The relative error by norm, as the median over the weights. Even in a sound model, one token on the edge of
+    becoming an attention sink can dominate the error of a few layers."""
 
     def within(self, limit: "Deviation") -> bool:
         return abs(self.loss) <= limit.loss and self.gradient <= limit.gradient
@@ -48,18 +48,18 @@ RUINOUS = Deviation(0.1, 0.5)
 
 
 def fastest_dtype(precision: str, world: World) -> torch.dtype:
-    """For a `train.precision`, if the model tolerates bf16. A CPU emulates fp8 in fp32."""
+    """The dtype for a `train.precision`, provided that the model tolerates bf16. A CPU emulates fp8 in fp32."""
     exact = precision == "fp32" or (precision == "fp8" and world.device.type == "cpu")
     return torch.float32 if exact else world.fastest_dtype()
 
 
 def measured_dtype(
-    recipe: Recipe, work: Work, site: Site, world: World, rows: Batch, fill: Callable[[Stepper], object]
+    recipe: Recipe, work: Work, site: Site, world: World, rows: Batch, load: Callable[[TrainStep], object]
 ) -> torch.dtype:
-    """bf16 if the weights that `fill` loads tolerate it on these rows of real text, which all ranks give."""
+    """bf16 if the weights that `load` loads tolerate it on `rows`: real text, and the same on every rank."""
     precision = recipe.train.precision
-    found = deviation(work, site, world, rows, fill, rotary_only=recipe.train.weights == "rotary")
-    facts = f"its loss moves by {found.loss:+.3f} nats and its gradient by {found.gradient:.0%}"
+    found = deviation(work, site, world, rows, load, rotary_only=recipe.train.weights == "rotary")
+    facts = f"its loss changes by {found.loss:+.3f} nats and its gradient by {found.gradient:.0%}"
     if found.within(AUTO if precision == "auto" else RUINOUS):
         log.info(f"The model tolerates bf16: on one batch, {facts}.")
         return torch.bfloat16
@@ -71,9 +71,9 @@ def measured_dtype(
 
 
 def deviation(
-    work: Work, site: Site, world: World, rows: Batch, fill: Callable[[Stepper], object], rotary_only: bool = False
+    work: Work, site: Site, world: World, rows: Batch, load: Callable[[TrainStep], object], rotary_only: bool = False
 ) -> Deviation:
-    """One model is on the device at a time, fully sharded, so this fits wherever training does."""
+    """Runs both precisions. Only one model is on the device at a time, fully sharded, so this fits if training does."""
     length = min(rows.inputs.size(1), PROBE_TOKENS)
     inputs, targets = (part[: PROBE_TOKENS // length, :length] for part in (rows.inputs, rows.targets))
     batch = Batch(rows.step, inputs, targets, int((targets != PADDING).sum()) * world.size, length)
@@ -82,23 +82,23 @@ def deviation(
     weights: dict[str, Tensor] = {}
 
     def loss_and_gradient(dtype: torch.dtype) -> tuple[float, list[Tensor]]:
-        stepper = Stepper(probe, site, world, dtype=dtype, z_loss=0, rotary_only=rotary_only)
+        train_step = TrainStep(probe, site, world, dtype=dtype, z_loss=0, rotary_only=rotary_only)
         if weights:
-            torch._foreach_copy_(list(stepper.weights().values()), list(weights.values()))
+            torch._foreach_copy_(list(train_step.weights().values()), list(weights.values()))
         else:
-            fill(stepper)
-            weights.update({name: weight.cpu() for name, weight in stepper.weights().items()})
+            load(train_step)
+            weights.update({name: weight.cpu() for name, weight in train_step.weights().items()})
         if dtype == torch.bfloat16 and world.device.type == "cpu":  # of the CPU's kernels, this one rounds most
-            stepper.model.backend = tiled(compiled=False)
-        loss = sum(world.gather(float(stepper.accumulate(batch))))
-        return loss, [parallel.local(weight.grad).cpu() for weight in stepper.changing.values()]
+            train_step.backend = tiled(compiled=False)
+        loss = sum(world.all_gather(float(train_step.accumulate(batch))))
+        return loss, [fsdp.local_shard(weight.grad).cpu() for weight in train_step.trainable.values()]
 
     results = []
     for dtype in (torch.float32, torch.bfloat16):
         results.append(loss_and_gradient(dtype))
-        gc.collect()  # a model's hooks refer to it
+        gc.collect()  # a model's hooks form reference cycles
         torch.cuda.empty_cache()
     (true_loss, true), (loss, found) = results
     squares = [(float((a - b).norm()) ** 2, float(b.norm()) ** 2) for a, b in zip(found, true, strict=True)]
-    errors, sizes = torch.tensor(world.gather(squares), dtype=torch.float64).sum(0).sqrt().T
+    errors, sizes = torch.tensor(world.all_gather(squares), dtype=torch.float64).sum(0).sqrt().T
     return Deviation(loss - true_loss, float((errors / sizes.clamp(min=1e-30)).median()))

@@ -1,7 +1,7 @@
-"""What the ranks have to train, and one way to divide it among them. Needs no torch.
+"""The workload to train, and the parallelism plan that divides it among the ranks. Does not import torch.
 
-Every rank holds the same number of tokens, and at most `piece` tokens of any row. With 4 ranks, 16 tokens a step and
-a piece of 4, only the last two lengths are shared, and only they exchange anything:
+Every rank holds the same number of tokens, and at most `max_local_length` tokens of any row. With 4 ranks, 16 tokens a
+step and a `max_local_length` of 4, only the last two lengths use context parallelism (each letter is a row):
 
     length  4    aaaa bbbb cccc dddd
     length  8    aaaa aaaa bbbb bbbb
@@ -22,17 +22,19 @@ from ddpipe.schedule.plan import Plan
 
 @dataclass(frozen=True)
 class Work:
+    """What the choice of a parallelism plan needs to know about a run."""
+
     model: ModelConfig
     tokens: int
-    """Of a step, over all ranks."""
+    """The tokens in a step, over all ranks."""
     steps: Mapping[int, float]
-    """By length."""
+    """The number of steps at each row length."""
     masked_context: float | None = None
-    """If rows are masked: the earlier tokens that a token attends to, on average."""
+    """If rows have a document mask: the earlier tokens that a token attends to, on average."""
     muon: bool = False
     fp8: bool = False
     compile_as: float | None = None
-    """The `workload` that decides whether a CPU compiles, if not this work's own."""
+    """Stands in for `workload` in deciding whether a CPU compiles."""
 
     @classmethod
     def of(cls, recipe: Recipe, model: ModelConfig, steps: Mapping[int, float], context: float | None = None) -> Self:
@@ -50,7 +52,7 @@ class Work:
 
     @property
     def workload(self) -> float:
-        """FLOPs over the model's width. The elementwise work, which compiling speeds up, is about in proportion."""
+        """FLOPs divided by the model's width: a proxy for the elementwise work that compiling speeds up."""
         flops = sum(steps * self.model.flops_per_token(self.context(length)) for length, steps in self.steps.items())
         return self.tokens * flops / self.model.width
 
@@ -64,71 +66,74 @@ class Work:
 
 @dataclass(frozen=True)
 class Setup:
+    """A parallelism plan: FSDP, context parallelism, gradient accumulation and activation checkpointing."""
+
     ranks: int
     shard_group: int
-    """The neighbouring ranks that hold one copy of the weights and the optimizer's state between them."""
-    gathered: bool
-    """Whether each keeps whole weights and gradients through a step, to exchange them once and not in every pass."""
-    piece: int
+    """The FSDP shard group size: the ranks that one copy of the model is sharded across. Below `ranks`, it is HSDP."""
+    keep_unsharded: bool
+    """Whether unsharded weights and gradients are kept through a step, to communicate once, not every micro-batch."""
+    max_local_length: int
+    """The most tokens of one row that a rank holds. Longer rows use context parallelism."""
     micro_batch: int
-    """The tokens in a pass, unless one piece has more."""
+    """A rank's tokens in one forward pass, unless its part of a single row has more."""
     compiled: bool
     recompute: Mapping[int, int] = field(default_factory=dict)
-    """By length: how many blocks compute their activations again in the backward pass, except those of attention.
-    What exceeds the number of blocks is how many repeat attention too."""
+    """The activation checkpointing level, by length. Up to the number of layers, it counts the blocks that recompute
+    all but attention. The excess counts those that recompute attention too."""
 
     def ranks_at(self, length: int) -> int:
-        """The ranks that share a row."""
-        return ranks_per_row(length, self.piece, self.ranks)
+        """The context-parallel size: the number of ranks that split a row of this length."""
+        return ranks_per_row(length, self.max_local_length, self.ranks)
 
-    def held(self, length: int) -> int:
+    def local_length(self, length: int) -> int:
         """One rank's tokens of a row."""
         return length // self.ranks_at(length)
 
     def rows_at(self, length: int) -> int:
-        """Rows in a pass."""
-        return self.rows_of(self.held(length))
+        """The rows in a micro-batch."""
+        return max(1, self.micro_batch // self.local_length(length))
 
-    def rows_of(self, held: int) -> int:
-        return max(1, self.micro_batch // held)
-
-    def passes(self, length: int, tokens: int) -> tuple[int, int]:
-        """How many passes a step of so many tokens takes, and a rank's tokens in the first."""
-        own = tokens // self.ranks
-        size = min(own, self.rows_at(length) * self.held(length))
-        return -(-own // size), size
+    def accumulation(self, length: int, tokens: int) -> tuple[int, int]:
+        """For a step of `tokens`: the number of gradient accumulation steps, and a rank's tokens in the first."""
+        local_tokens = tokens // self.ranks
+        size = min(local_tokens, self.rows_at(length) * self.local_length(length))
+        return -(-local_tokens // size), size
 
     def tile(self, length: int) -> int | None:
-        """A piece beyond the micro-batch goes through all but attention in runs of this size. Compiled graphs then
-        meet no new shape, and only one run's activations are recomputed at a time."""
-        needed = self.held(length) > self.micro_batch and (self.compiled or self.recompute.get(length))
+        """If a rank's part of a row exceeds the micro-batch, all but attention runs on tiles of this many tokens.
+
+        Compiled graphs then meet no new shape, and only one tile's activations are recomputed at a time.
+        """
+        needed = self.local_length(length) > self.micro_batch and (self.compiled or self.recompute.get(length))
         return 1 << (self.micro_batch.bit_length() - 1) if needed else None
 
-    def facts(self, work: Work) -> Iterator[str]:
-        """What it does beyond sharding over all ranks."""
-        if shared := [length for length in sorted(work.steps) if self.ranks_at(length) > 1]:
-            yield f"Ranks that share a row: {', '.join(f'{self.ranks_at(n)} at length {n}' for n in shared)}."
+    def describe(self, work: Work) -> Iterator[str]:
+        """Sentences on what the plan does beyond plain FSDP over all ranks."""
+        if split := [length for length in sorted(work.steps) if self.ranks_at(length) > 1]:
+            yield f"Context parallelism: {', '.join(f'{self.ranks_at(n)} ranks at length {n}' for n in split)}."
         if self.shard_group < self.ranks:
-            yield f"Weights are sharded in groups of {self.shard_group}."
+            yield f"HSDP: weights are sharded in groups of {self.shard_group} and replicated across them."
         if self.recompute:
             blocks = (f"{self.recomputed(n, work.model.layers)} at length {n}" for n in sorted(self.recompute))
-            yield f"Blocks that recompute: {', '.join(blocks)}."
+            yield f"Blocks with activation checkpointing: {', '.join(blocks)}."
 
     def recomputed(self, length: int, layers: int) -> str:
-        again = self.recompute.get(length, 0)
-        return f"{min(again, layers)}" + f" ({again - layers} with attention)" * (again > layers)
+        """The number of checkpointed blocks at this length, as text."""
+        level = self.recompute.get(length, 0)
+        return f"{min(level, layers)}" + f" ({level - layers} with attention)" * (level > layers)
 
 
 def check_ranks(tokens: int, longest: int, ranks: int, site: Site) -> None:
-    """For steps of so many tokens, under a `layout.max_length`."""
+    """Refuses a number of ranks, or a group size, that does not divide steps of `tokens` with rows up to `longest`."""
     if tokens % ranks:
         unit = math.lcm(ranks, longest)
         below, above = tokens // unit * unit, (tokens // unit + 1) * unit
         nearest = below if below and tokens - below <= above - tokens else above
         counts = [count for count in range(1, min(2 * ranks, 4096)) if tokens % count == 0][-6:]
         raise UserError(
-            f"{ranks} ranks cannot hold equal shares of a step of {tokens} tokens. The nearest "
-            f"schedule.tokens_per_step that they can is {nearest}. As it is, these counts would work: "
+            f"a step of {tokens} tokens cannot be divided equally among {ranks} ranks. The nearest "
+            f"schedule.tokens_per_step that can be is {nearest}. With the present one, these rank counts would work: "
             f"{', '.join(map(str, counts))}."
         )
     most = math.gcd(ranks, longest)

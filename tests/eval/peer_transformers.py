@@ -64,7 +64,7 @@ spaced.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizer
 markers = [("<s>", 0), ("</s>", 1)]
 spaced.post_processor = tokenizers.processors.TemplateProcessing("<s> $A </s>", special_tokens=markers)
 model = language_model(network, transformers.PreTrainedTokenizerFast(tokenizer_object=spaced), "spaced")
-found["spaced"] = [model.start, model.encode_continuations([" b"])[0].tolist()]
+found["spaced"] = [model.bos_ids, model.encode_continuations([" b"])[0].tolist()]
 
 bert = transformers.BertForMaskedLM(transformers.BertConfig(**SMALL, num_attention_heads=2))
 bert.save_pretrained(folder / "bert")

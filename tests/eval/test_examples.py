@@ -123,11 +123,11 @@ def test_every_prompt_follows_llm_foundrys_rules(name, shared):
     path, task = shared / "eval" / f"{name}.jsonl.zst", TASKS[name]
     records = [json.loads(line) for line in examples.content_of(path).splitlines()]
     for record, example in zip(records, examples.few_shot(path, task.cue, 0, None), strict=True):
-        own = {key: value.strip() if isinstance(value, str) else value for key, value in record.items()}
-        contexts = own.get("context_options") or [own.get("query", own.get("context"))]
+        fields = {key: value.strip() if isinstance(value, str) else value for key, value in record.items()}
+        contexts = fields.get("context_options") or [fields.get("query", fields.get("context"))]
         assert example.candidates == [
             (f"{context}{task.cue} ".rstrip(), answer if answer.startswith(" ") else f" {answer}")
             for context in contexts
-            for answer in own.get("choices") or [own["continuation"]]
+            for answer in fields.get("choices") or [fields["continuation"]]
         ]
         assert not task.cue or not example.candidates[0][0].removesuffix(task.cue)[-1].isspace()

@@ -17,7 +17,7 @@ DOCUMENTS = [HeldOut(source, np.array([*encode(text), END], dtype=np.uint16)) fo
 
 
 def scored(token_losses, documents, batch_tokens=1024):
-    settings = {"start": END, "decode": TOKENIZER.decode, "max_length": 512, "device": torch.device("cpu")}
+    settings = {"bos_id": END, "decode": TOKENIZER.decode, "max_length": 512, "device": torch.device("cpu")}
     return score_held_out(token_losses, documents, batch_tokens=batch_tokens, **settings)
 
 
@@ -25,7 +25,7 @@ def scored(token_losses, documents, batch_tokens=1024):
 def test_the_figures_are_those_of_each_document_alone(batch_tokens, checkpoint):
     network, logits_of, shapes = load_model(checkpoint)[0], plain_logits(checkpoint), set()
 
-    def token_losses(inputs, targets, team):
+    def token_losses(inputs, targets, group):
         shapes.add(inputs.numel())
         return network.token_losses(inputs, targets)
 
@@ -44,9 +44,9 @@ def test_the_figures_are_those_of_each_document_alone(batch_tokens, checkpoint):
     assert batch_tokens // 2 < max(shapes) <= batch_tokens
 
 
-def test_reading_long_documents_in_pieces_changes_nothing(model, monkeypatch):
-    monkeypatch.setattr(held_out, "PIECE", 100)
-    found, whole = (held_out.held_out_loss(own, DOCUMENTS) for own in (replace(model, network=None), model))
+def test_reading_long_documents_in_chunks_changes_nothing(model, monkeypatch):
+    monkeypatch.setattr(held_out, "CHUNK", 100)
+    found, whole = (held_out.held_out_loss(variant, DOCUMENTS) for variant in (replace(model, network=None), model))
     assert found["by_position"] == [pytest.approx(span) for span in whole["by_position"]]
 
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -15,6 +16,7 @@ from ddpipe.eval import loading, ruler
 from ddpipe.eval.evaluate import score_by_length, score_ruler, summary
 from ddpipe.jobs.pipeline import plan_recipe
 from ddpipe.model.attention import SDPA
+from ddpipe.model.execution import Execution
 from ddpipe.recipe.data import Source
 from ddpipe.runs.branches import warnings_on
 from tests.eval.helpers import END, TOKENIZER, encode, plain_logits
@@ -46,21 +48,21 @@ def test_context_gain_scores_the_same_last_tokens_behind_each_context(model, che
     for length, losses in slow.items():
         gains = slow[512] - losses
         expected = [losses.mean(), losses.std(ddof=1) / 2, gains.mean(), gains.std(ddof=1) / 2]
-        own = found["by_length"][str(length)]
-        assert [own[key] for key in ("loss", "stderr", "gain", "gain_stderr")] == pytest.approx(expected, abs=1e-5)
+        row = found["by_length"][str(length)]
+        assert [row[key] for key in ("loss", "stderr", "gain", "gain_stderr")] == pytest.approx(expected, abs=1e-5)
 
 
 def test_copy_scores_a_passage_that_began_so_many_tokens_earlier(model, checkpoint, text):
     found = score_by_length(replace(model, max_length=512), "copy", text, None, 1024)
     assert list(found["by_length"]) == ["128", "256", "447"]
-    for distance, own in found["by_length"].items():
+    for distance, row in found["by_length"].items():
         rests = [ids[len(ids) // 2 :] for ids in map(encode, TEXTS)]
         slow = [slow_loss(plain_logits(checkpoint), rest[: int(distance)], rest[:64]) for rest in rests]
-        assert own["losses"] == pytest.approx(slow, abs=1e-5)
+        assert row["losses"] == pytest.approx(slow, abs=1e-5)
 
 
 def test_context_gain_stops_where_the_documents_do(model, tmp_path, caplog):
-    short = Source(path=str(write(tmp_path / "t.jsonl", jsonl([own[:2500] for own in TEXTS]))))
+    short = Source(path=str(write(tmp_path / "t.jsonl", jsonl([text[:2500] for text in TEXTS]))))
     found = score_by_length(replace(model, max_length=4096), "context_gain", short, None, 1024)
     assert list(found["by_length"]) == ["512"] and "stops at 512" in caplog.text
     with pytest.raises(UserError, match="needs documents of over 512 tokens"):
@@ -114,18 +116,17 @@ def within_16(q, k, v):
 @pytest.mark.slow
 def test_each_fails_for_a_real_model_whose_attention_is_cut_short(tmp_path):
     """Each text ends on a passage that stood some 600 tokens earlier."""
-    text = Source(path=str(write(tmp_path / "t.jsonl", jsonl([own[:6000] + own[3800:4800] for own in TEXTS]))))
+    text = Source(path=str(write(tmp_path / "t.jsonl", jsonl([body[:6000] + body[3800:4800] for body in TEXTS]))))
     model = replace(loading.load("EleutherAI/pythia-14m", torch.device("cpu")), max_length=1024)
 
-    def measured():
+    def measured(model):
         gain, copy = (score_by_length(model, name, text, None, 1024) for name in ("context_gain", "copy"))
         parts = summary(score_ruler(replace(model, max_length=512), model.encode(TEXTS[:1])[0], 2, 1024))["parts"]
         needles = np.mean([part["log_probability"] for part in parts if part["task"].startswith("niah_single")])
         return gain["by_length"]["1024"]["gain"], copy["by_length"]["512"]["gain"], needles
 
-    whole = measured()
-    model.network.backend = SDPA._replace(rows=within_16)
-    short = measured()
+    windowed = partial(model.network.logits_at, execution=Execution(SDPA._replace(rows=within_16)))
+    whole, short = measured(model), measured(replace(model, logits_at=windowed))
     assert whole[0] > 0.5 > 1000 * abs(short[0])
     assert whole[1] > 1 > 3 * abs(short[1])
     assert whole[2] > short[2] + 10
@@ -151,6 +152,6 @@ def test_plan_warns_when_no_held_out_document_reaches_the_longest_length(corpus,
         recipe = recipe_for(
             corpus / "paragraphs.jsonl", layout__kind="concat", layout__max_length=length, data__holdout=0.1
         )
-        return any("longest held-out" in own for own in warnings_on(recipe, plan_recipe(recipe, site), site))
+        return any("longest held-out" in text for text in warnings_on(recipe, plan_recipe(recipe, site), site))
 
     assert warned(1024) and not warned(64)

@@ -53,7 +53,9 @@ def test_a_completion_is_right_only_if_every_token_is_the_likeliest(model, check
 
 def test_what_candidates_share_is_read_once(model):
     read = []
-    counting = replace(model, read=lambda tokens, *rest: read.append(tokens.numel()) or model.read(tokens, *rest))
+    counting = replace(
+        model, logits_at=lambda tokens, *rest: read.append(tokens.numel()) or model.logits_at(tokens, *rest)
+    )
     context = " ".join(SENTENCES[:8])
     score_examples(counting, [Example(0, [(context, f" {word}") for word in ("if", "or", "in", "is")])], 4096)
     assert sum(read) == len(encode(context)) + 4
@@ -73,7 +75,7 @@ def test_nothing_is_read_beyond_the_context(model):
     watching = replace(
         model,
         max_length=16,
-        read=lambda tokens, at, cache: widths.append(tokens.shape[1]) or model.read(tokens, at, cache),
+        logits_at=lambda tokens, at, cache: widths.append(tokens.shape[1]) or model.logits_at(tokens, at, cache),
     )
     long = " ".join(SENTENCES[:4])
     for example in (Example(0, [(long, f" {long}")]), Example(0, [(long, f" {long}"), (long, " if")])):
@@ -86,12 +88,12 @@ def test_nothing_is_read_beyond_the_context(model):
 
 def test_an_empty_context_follows_an_end_of_text_when_the_model_has_no_start(model, checkpoint):
     example = Example(0, [("", " if so"), ("", " or not")])
-    [result] = score_examples(replace(model, start=[]), [example], 4096)
+    [result] = score_examples(replace(model, bos_ids=[]), [example], 4096)
     assert result["losses"] == pytest.approx(slow_result(example, plain_logits(checkpoint), encode, [END])[1])
 
 
 def test_logits_that_are_not_finite_are_no_score(model):
-    broken = replace(model, read=lambda *inputs: model.read(*inputs) * torch.nan)
+    broken = replace(model, logits_at=lambda *inputs: model.logits_at(*inputs) * torch.nan)
     with pytest.raises(UserError, match="not finite"):
         score_examples(broken, [Example(0, [("a", " b"), ("a", " c")])], 4096)
 
@@ -118,7 +120,7 @@ def test_generation_takes_the_first_line_that_is_not_empty(model):
         return torch.eye(4096)[next(script)][None]
 
     example = Example(0, [("Answer:", "")], answers=["A List!"])
-    [result] = score_examples(replace(model, read=read), [example], 4096)
+    [result] = score_examples(replace(model, logits_at=read), [example], 4096)
     assert result["output"] == "the list" and result["correct"] and next(script)
 
 
@@ -155,7 +157,7 @@ def test_a_model_that_copies_from_its_last_100_tokens_passes_only_the_probes_wit
         return torch.nn.functional.one_hot(torch.tensor(predictions), 4096).float()
 
     text = model.encode([" ".join(SENTENCES[:40])])[0]
-    results = score_passkey(replace(model, read=read), text, 1, 4096)
+    results = score_passkey(replace(model, logits_at=read), text, 1, 4096)
     assert [result["depth"] for result in results if result["length"] == 512 and result["correct"]] == [1.0]
 
 

@@ -147,7 +147,7 @@ def test_compiled_tiles_take_any_rows_and_documents_after_one_compilation():
     cases = [512, 64, 2, 300, *(Segments(random_edges(seed), CPU) for seed in range(4))]
     for number, within in enumerate(cases):
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
-            assert backends.Problem(CONFIG, within, CPU).error(backend) < backends.TOLERANCE / 2
+            assert backends.AttentionInputs(CONFIG, within, CPU).error(backend) < backends.TOLERANCE / 2
 
 
 def test_thousands_of_small_windows_take_few_kernel_calls_and_little_padding():
@@ -161,7 +161,7 @@ def test_thousands_of_small_windows_take_few_kernel_calls_and_little_padding():
 @pytest.mark.parametrize("length", [1, 64])
 def test_the_check_passes_bf16_rounding(masked, length):
     within = Segments(np.union1d([1, 40], np.arange(0, 257, length)), CPU) if masked else length
-    assert backends.Problem(CONFIG, within, CPU).error(SDPA) < backends.TOLERANCE / 2
+    assert backends.AttentionInputs(CONFIG, within, CPU).error(SDPA) < backends.TOLERANCE / 2
 
 
 def random_edges(seed):
@@ -187,8 +187,8 @@ def test_the_block_mask_is_the_one_that_torch_finds_by_trying_every_pair(seed):
             zip(getattr(mask, f"{kind}_num_blocks")[0, 0], getattr(mask, f"{kind}_indices")[0, 0], strict=True)
             for mask in (ours, exact)
         )
-        own, true = ([blocks[:count].tolist() for count, blocks in lists] for lists in found)
-        assert own == true, kind
+        listed, true = ([blocks[:count].tolist() for count, blocks in lists] for lists in found)
+        assert listed == true, kind
 
 
 @pytest.mark.slow
@@ -217,7 +217,9 @@ def rivals(monkeypatch):
     masked = {"flash-attn-4": 1, "flex": 2, "varlen": 3, "flash-attn-3": 4, "flash-attn-2": 5}
     monkeypatch.setattr(backends, "load", load)
     monkeypatch.setattr(
-        backends.Problem, "seconds", lambda own, backend: (plain if own.within == 64 else masked)[backend.name]
+        backends.AttentionInputs,
+        "seconds",
+        lambda inputs, backend: (plain if inputs.within == 64 else masked)[backend.name],
     )
 
 

@@ -70,7 +70,7 @@ LLAMAS = ["tied", "linear", "yarn", "llama3"]
 def test_each_family_has_the_logits_of_transformers_on_import_and_after_training(name, found, folder):
     assert found[f"import {name}"] < 1e-4 and found[f"export {name}"] < 1e-4 and found[f"moved {name}"]
     assert len(set(found[f"count {name}"])) == 1
-    before, after = (json.loads((folder / own / "config.json").read_text()) for own in (name, f"{name}-export"))
+    before, after = (json.loads((folder / model / "config.json").read_text()) for model in (name, f"{name}-export"))
     assert all(after[key] == before[key] for key in ("model_type", "architectures", "bos_token_id", "eos_token_id"))
 
 
@@ -84,7 +84,7 @@ def test_an_export_keeps_its_bases_tokenizer_and_generation_settings(found, fold
 
 def test_a_continued_model_is_prompted_as_its_base_and_so_is_its_export(found, folder, llama):
     names = [llama, found["checkpoint tied"], folder / "tied-export", folder / "paper", folder / "paper-export"]
-    assert [loading.load(str(name), torch.device("cpu")).start for name in names] == [[], [], [], [END], [END]]
+    assert [loading.load(str(name), torch.device("cpu")).bos_ids for name in names] == [[], [], [], [END], [END]]
 
 
 def test_a_start_marker_that_only_the_tokenizers_settings_add_is_used_in_training_and_scoring(llama, corpus):
@@ -92,7 +92,7 @@ def test_a_start_marker_that_only_the_tokenizers_settings_add_is_used_in_trainin
     assert find_tokenizer(data)[0].start == END  # it names a bos_token, but does not add it
     settings = llama / "tokenizer_config.json"
     write(settings, json.dumps(json.loads(settings.read_text()) | {"add_bos_token": True}))
-    assert [find_tokenizer(data)[0].start] == loading.load(str(llama), torch.device("cpu")).start == encode("a")
+    assert [find_tokenizer(data)[0].start] == loading.load(str(llama), torch.device("cpu")).bos_ids == encode("a")
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_init_writes_an_extension_that_the_corpus_can_supply(llama, corpus, site
     plan = plan_recipe(recipe, site)
     assert (plan.max_length, recipe.layout.lead, recipe.eval.before) == (1024, "previous", True)
     assert 0.3 < sum(steps for length, steps in plan.bucket_steps.items() if length <= 256) / plan.steps < 0.5
-    assert not [own for own in warnings_on(recipe, plan, site) if "outgrow" in own or "longest held-out" in own]
+    assert not [text for text in warnings_on(recipe, plan, site) if "outgrow" in text or "longest held-out" in text]
     settings = llama / "tokenizer_config.json"
     write(settings, json.dumps(json.loads(settings.read_text()) | {"add_bos_token": True}))
     assert suggested(corpus).layout.lead == "start"
@@ -154,7 +154,7 @@ def test_rotary_changes_only_the_rows_that_rope_turns(optimizer, ranks, found, f
     changes = {"model__preset": None, "model__from_pretrained": base, "train__optimizer": optimizer}
     recipe = small_recipe(corpus, train__weights="rotary", **changes)
     trained = load_weights(launch(choose_run(recipe, site), site.model_copy(update={"nproc": ranks})).checkpoint)
-    changed = {name: (trained[name] != own).nonzero()[:, 0].unique() for name, own in pretrained_weights(base).items()}
+    changed = {name: (trained[name] != old).nonzero()[:, 0].unique() for name, old in pretrained_weights(base).items()}
     turned = [16 * head + feature for head in range(8) for feature in range(4)]
     assert {name: rows.tolist() for name, rows in changed.items() if len(rows)} == {
         f"blocks.{layer}.qkv.{kind}": turned for layer in (0, 1) for kind in ("weight", "bias")

@@ -3,9 +3,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from ddpipe.model import loss
-from ddpipe.model.attention import Cache, Segments
+from ddpipe.model import protocol
+from ddpipe.model.attention import KVCache, Segments
 from ddpipe.model.config import ModelConfig
+from ddpipe.model.execution import Execution
 from ddpipe.model.rope import Rope, rotate
 from ddpipe.model.transformer import Transformer
 
@@ -38,7 +39,7 @@ def test_presets_have_the_papers_parameter_counts(preset, published):
     assert sum(weight.numel() for weight in model.parameters()) == config.parameters == published
 
 
-def test_first_weights_are_truncated_normals_scaled_by_fan_in_and_depth():
+def test_initial_weights_are_truncated_normals_scaled_by_fan_in_and_depth():
     weights = Transformer(PAPER).state_dict()
     deviations = {
         "embedding": 64**-0.5,
@@ -63,7 +64,7 @@ def test_logits_are_those_of_the_papers_formulas_in_float64():
     def norm(x, name):
         return (x - x.mean(1, keepdim=True)) / (x.var(1, correction=0, keepdim=True) + 1e-5).sqrt() * w[name]
 
-    def turned(head):
+    def rotated(head):
         angles = torch.arange(24)[:, None] * 100_000 ** (-torch.arange(16).double() / 16)
         pairs = torch.complex(head[:, :16], head[:, 16:]) * torch.exp(1j * angles)
         return torch.cat([pairs.real, pairs.imag], 1)
@@ -73,7 +74,7 @@ def test_logits_are_those_of_the_papers_formulas_in_float64():
         q, k, v = (norm(x, at + "attention_norm") @ w[at + "qkv"].T).chunk(3, 1)
         parts = norm(q, at + "query_norm"), norm(k, at + "key_norm"), v
         heads = zip(*(part.chunk(2, 1) for part in parts), strict=True)
-        mixed = [(turned(q) @ turned(k).T / 32**0.5 + future).softmax(1) @ v for q, k, v in heads]
+        mixed = [(rotated(q) @ rotated(k).T / 32**0.5 + future).softmax(1) @ v for q, k, v in heads]
         x = x + torch.cat(mixed, 1) @ w[at + "out"].T
         gate, up = (norm(x, at + "mlp_norm") @ w[at + "gate_up"].T).chunk(2, 1)
         x = x + (gate * gate.sigmoid() * up) @ w[at + "down"].T
@@ -83,11 +84,11 @@ def test_logits_are_those_of_the_papers_formulas_in_float64():
 def test_the_last_positions_stay_distinct_in_bf16():
     model, positions = Transformer(PAPER).to(torch.bfloat16), torch.tensor([8190, 8191])
     with torch.autocast("cpu", torch.bfloat16):
-        turned = rotate(torch.ones(2, 1, 32, dtype=torch.bfloat16), *model.rope(positions))[:, 0]
+        rotated = rotate(torch.ones(2, 1, 32, dtype=torch.bfloat16), *model.rope(positions))[:, 0]
     angles = positions[:, None] * 100_000 ** (-torch.arange(16).double() / 16)
     exact = torch.cat([angles.cos() - angles.sin(), angles.cos() + angles.sin()], 1)
-    torch.testing.assert_close(turned.double(), exact, atol=1e-3, rtol=0)
-    assert (turned[0] - turned[1]).abs().max() > 0.5
+    torch.testing.assert_close(rotated.double(), exact, atol=1e-3, rtol=0)
+    assert (rotated[0] - rotated[1]).abs().max() > 0.5
 
 
 def test_linear_scaling_divides_positions():
@@ -96,13 +97,12 @@ def test_linear_scaling_divides_positions():
 
 
 @both
-@pytest.mark.parametrize("chunk", [loss.chunk_in_place, loss.chunk_to_compile])
-def test_the_chunked_loss_has_the_value_and_gradient_of_the_plain_one(config, chunk, monkeypatch):
-    monkeypatch.setattr(ModelConfig, "loss_chunk", lambda *_: 40)
+@pytest.mark.parametrize("compiler", [None, lambda function: function], ids=["eager", "fusable"])
+def test_the_chunked_loss_has_the_value_and_gradient_of_the_plain_one(config, compiler, monkeypatch):
+    monkeypatch.setattr(protocol, "loss_chunk_size", lambda *_: 40)
     model, inputs, targets = Transformer(config), tokens(3, 32), tokens(3, 32, seed=1)
-    model.loss_chunk = chunk
     targets[1, 20:] = -100
-    objective, entropy = model.loss(inputs, targets, z_loss=0.1)
+    objective, entropy = model.loss(inputs, targets, z_loss=0.1, execution=Execution(compiler=compiler))
     ours = torch.autograd.grad(objective / 84, list(model.parameters()))
 
     logits, real = model(inputs), targets != -100
@@ -135,13 +135,13 @@ def test_a_masked_row_gives_each_documents_own_logits(config):
 @torch.no_grad()
 def test_a_cache_continues_prompts_of_unequal_length(config):
     model, text, lengths = Transformer(config), tokens(3, 16), torch.tensor([9, 2, 5])
-    whole, cache = model.hidden(text), Cache(lengths, room=4)
-    model.hidden(text[:, :9].masked_fill(torch.arange(9) >= lengths[:, None], 0), cache=cache)
+    whole, cache = model.hidden_states(text), KVCache(lengths, room=4)
+    model.hidden_states(text[:, :9].masked_fill(torch.arange(9) >= lengths[:, None], 0), cache=cache)
     rows = torch.tensor([2, 0, 2, 1])
     cache.select(rows)
     for offsets in (torch.arange(3), torch.tensor([3])):
         places = rows[:, None], lengths[rows, None] + offsets
-        torch.testing.assert_close(model.hidden(text[places], cache=cache), whole[places])
+        torch.testing.assert_close(model.hidden_states(text[places], cache=cache), whole[places])
 
 
 @both

@@ -17,12 +17,13 @@ from torch._inductor.runtime import triton_helpers
 
 from ddpipe.model import backends
 from ddpipe.model.config import ModelConfig
+from ddpipe.model.execution import Execution
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Site
 from ddpipe.train import compiling
-from ddpipe.train.fitting import fit, made_up_batch
+from ddpipe.train.memory_probe import fit, synthetic_batch
 from ddpipe.train.setup import Work
-from ddpipe.train.stepper import Stepper
+from ddpipe.train.train_step import TrainStep
 from tests.node.h100 import CUDA, EDGES, PAPER, both, fake_mode, masked_batch, pretend
 
 SHARED_MEMORY = 232_448
@@ -72,7 +73,7 @@ def shared_memory(programs, monkeypatch):
         kernel = getattr(PyCodeCache.load(source), name)
         kernel._precompile_worker()
         built = [result.kernel for result in kernel.compile_results]
-        needs.append(min(getattr(own, "metadata", own).shared for own in built))
+        needs.append(min(getattr(binary, "metadata", binary).shared for binary in built))
 
     monkeypatch.setattr(AsyncCompile, "triton", build)
     for program in programs:
@@ -85,14 +86,14 @@ def test_a_preset_compiles_once_and_its_kernels_build(programs, monkeypatch):
     monkeypatch.setattr(compiling, "float", lambda error: 0.0, raising=False)
     documents = masked_batch(2, EDGES[:3])
     with fake_mode():
-        stepper = Stepper(Work(model, 65_536, {64: 1, 1024: 1, 8192: 1, 32_768: 1}), Site(), World(CUDA))
-        del stepper.model.blocks[2:]  # the others would only repeat these
-        fit(stepper, "sdpa")
-        assert stepper.setup.micro_batch == 16_384 and list(stepper.setup.recompute) == [32_768]
+        train_step = TrainStep(Work(model, 65_536, {64: 1, 1024: 1, 8192: 1, 32_768: 1}), Site(), World(CUDA))
+        del train_step.model.blocks[2:]  # the others would only repeat these
+        fit(train_step, "sdpa")
+        assert train_step.setup.micro_batch == 16_384 and list(train_step.setup.recompute) == [32_768]
         assert len(programs) == 7  # both passes of a block's halves and of the last norm, and the loss
-        stepper.model.backend = backends.load("flex", CUDA)
-        for batch in (documents, made_up_batch(16, 1024, 50_277)):
-            stepper.accumulate(batch)
+        train_step.backend = backends.load("flex", CUDA)
+        for batch in (documents, synthetic_batch(16, 1024, 50_277)):
+            train_step.accumulate(batch)
     assert len(programs) == 9
     names = " ".join(kernels(programs))
     assert "triton_tem_fused_flex_attention_0" in names and "triton_tem_fused_flex_attention_backward" in names
@@ -105,10 +106,11 @@ def test_a_preset_compiles_once_and_its_kernels_build(programs, monkeypatch):
 @pytest.mark.parametrize("options", [None, {compiling.MIX_ORDER: False}])
 def test_the_option_that_the_trainer_turns_off_is_the_one_that_fuses_a_norms_reductions(programs, options):
     with fake_mode():
-        model = Stepper(Work(PAPER, 8192, {8192: 1}), Site(), World(CUDA)).model
-        compiling.compile_model(model, options)
+        model = TrainStep(Work(PAPER, 8192, {8192: 1}), Site(), World(CUDA)).model
         x = torch.empty(32_768, 768, dtype=torch.bfloat16, device=CUDA, requires_grad=True)
-        model.norm(x).backward(torch.empty_like(x))
+        Execution(compiler=compiling.new_compiler(options)).run_tokenwise(model.norm.forward, x).backward(
+            torch.empty_like(x)
+        )
     assert ("RSPLIT_SIZE" in programs[-1]) == (options is None)
 
 
@@ -127,13 +129,13 @@ def test_a_compiled_block_keeps_what_the_micro_batch_was_sized_for(programs, con
         return tensor
 
     with fake_mode():
-        stepper = Stepper(Work(config, 16_384, {8192: 1}, fp8=fp8), Site(), World(CUDA))
-        model = stepper.model
+        train_step = TrainStep(Work(config, 16_384, {8192: 1}, fp8=fp8), Site(), World(CUDA))
+        model, execution = train_step.model, Execution(compiler=train_step.compiler)
         x = torch.empty(16_384, 768, dtype=torch.bfloat16, device=CUDA, requires_grad=True)
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            model.blocks[0](x, *model.rope(torch.arange(16_384, device=CUDA)), attention)
-    works = (replace(stepper.work, model=config.model_copy(update={"layers": layers})) for layers in (1, 2))
-    one, two = (replace(stepper.estimate, work=work)._activations(8192, 1)[0] for work in works)
+            model.blocks[0](x, *model.rope(torch.arange(16_384, device=CUDA)), attention, execution)
+    works = (replace(train_step.work, model=config.model_copy(update={"layers": layers})) for layers in (1, 2))
+    one, two = (replace(train_step.estimate, work=work)._activations(8192, 1)[0] for work in works)
     assert (0.6 if fp8 else 0.85) < sum(storage.nbytes() for storage in kept.values()) / 16_384 / (two - one) < 1.02
     # Where the norms keep the projection, `v` is a view of it.
     assert seen.v.stride(0) == (3 * 768 if config.qk_norm else 256)

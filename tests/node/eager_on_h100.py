@@ -15,14 +15,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from ddpipe.model import backends
-from ddpipe.model.attention import Cache
+from ddpipe.model.attention import KVCache
 from ddpipe.model.transformer import Transformer
-from ddpipe.ranks.world import Team, World
+from ddpipe.ranks.world import ProcessGroup, World
 from ddpipe.recipe import Site
-from ddpipe.train.fitting import made_up_batch
-from ddpipe.train.meter import context_of
+from ddpipe.train.memory_probe import synthetic_batch
+from ddpipe.train.metrics_logger import context_of
 from ddpipe.train.setup import Work
-from ddpipe.train.stepper import Stepper
+from ddpipe.train.train_step import TrainStep
 from tests.node.h100 import CUDA, EDGES, GROUPED, PAPER, PINNED, both, fake_mode, masked_batch, pretend, to_empty
 
 aten = torch.ops.aten
@@ -49,7 +49,7 @@ class Calls(TorchDispatchMode):
         if operator.overloadpacket in (aten._to_copy, aten.copy_):
             source = args[operator.overloadpacket is aten.copy_]
             if source.device.type != result.device.type:
-                unblocked = (kwargs or {}).get("non_blocking") and any(source is own for own in PINNED)
+                unblocked = (kwargs or {}).get("non_blocking") and any(source is pinned for pinned in PINNED)
                 self.waits += [] if unblocked else [(operator, source.shape)]
         return result
 
@@ -61,21 +61,21 @@ class Calls(TorchDispatchMode):
         return {shape for name, shape in self.calls if name == "_scaled_dot_product_cudnn_attention"}
 
 
-def stepper_for(config, backend, fp8=False, muon=False, **site):
+def train_step_for(config, backend, fp8=False, muon=False, **site):
     work = Work(config, 32_768, {8192: 1}, muon=muon, fp8=fp8)
-    stepper = Stepper(work, Site(compile=False, micro_batch=16_384, **site), World(CUDA))
-    stepper.model.backend = backends.load(backend, CUDA)
-    return stepper
+    train_step = TrainStep(work, Site(compile=False, micro_batch=16_384, **site), World(CUDA))
+    train_step.backend = backends.load(backend, CUDA)
+    return train_step
 
 
 def stepped(config, backend, *batches, **options):
     """The calls of these steps, after one that has moved the rotary table."""
     with fake_mode():
-        stepper = stepper_for(config, backend, **options)
-        stepper.step(batches[0], 1e-3)
+        train_step = train_step_for(config, backend, **options)
+        train_step.step(batches[0], 1e-3)
         with Calls() as calls:
             for batch in batches:
-                stepper.step(batch, 1e-3)
+                train_step.step(batch, 1e-3)
     return calls
 
 
@@ -91,7 +91,7 @@ def stepped(config, backend, *batches, **options):
     ],
 )
 def test_a_step_runs_on_the_kernel_named_and_never_makes_the_host_wait(config, backend, masked, kernel):
-    calls = stepped(config, backend, masked_batch(4, EDGES) if masked else made_up_batch(4, 8192, 50_277))
+    calls = stepped(config, backend, masked_batch(4, EDGES) if masked else synthetic_batch(4, 8192, 50_277))
     assert calls.attention() == {kernel: 4, f"{kernel}_backward": 4}  # two layers, two micro-batches
     assert calls.waits == []
 
@@ -99,10 +99,12 @@ def test_a_step_runs_on_the_kernel_named_and_never_makes_the_host_wait(config, b
 @pytest.mark.parametrize(
     ("backend", "masked", "kernel"), [("cudnn", False, "cudnn_attention"), ("varlen", True, "varlen_attn")]
 )
-def test_a_shared_row_meets_the_same_kernels_whole_and_makes_no_host_wait(backend, masked, kernel, monkeypatch):
-    monkeypatch.setattr(World, "team", lambda _, size: Team(size - 1, size))
-    monkeypatch.setattr(Team, "trade", lambda _, parts: parts.contiguous())
-    batch = replace(masked_batch(2, EDGES[:3]) if masked else made_up_batch(2, 8192, 50_277), shared_by=8)
+def test_a_context_parallel_row_meets_the_same_kernels_whole_and_makes_no_host_wait(
+    backend, masked, kernel, monkeypatch
+):
+    monkeypatch.setattr(World, "process_group", lambda _, size: ProcessGroup(size - 1, size))
+    monkeypatch.setattr(ProcessGroup, "all_to_all", lambda _, parts: parts.contiguous())
+    batch = replace(masked_batch(2, EDGES[:3]) if masked else synthetic_batch(2, 8192, 50_277), shared_by=8)
     calls = stepped(GROUPED, backend, batch)
     assert calls.attention() == {kernel: 2, f"{kernel}_backward": 2} and calls.waits == []
     assert masked or calls.cudnn_shapes() == {(2, 2, 8192, 64)}  # two of the twelve heads
@@ -118,7 +120,7 @@ def test_what_would_make_the_host_wait_is_noticed():
 
 
 def test_cudnn_meets_one_shape_for_each_length():
-    batches = [made_up_batch(32_768 // length, length, 50_277) for length in (64, 1024, 8192, 64, 1024)]
+    batches = [synthetic_batch(32_768 // length, length, 50_277) for length in (64, 1024, 8192, 64, 1024)]
     assert len(stepped(PAPER, "cudnn", *batches).cudnn_shapes()) == 3
 
 
@@ -136,10 +138,10 @@ def test_generating_needs_neither_cudnn_nor_the_unfused_kernel(config, dtype):
     with fake_mode(), torch.no_grad():
         with torch.device("meta"):
             model = to_empty(Transformer(config), CUDA, dtype)
-        cache = Cache(torch.full((3,), 40, device=CUDA), room=5)
+        cache = KVCache(torch.full((3,), 40, device=CUDA), room=5)
         with Calls() as calls:
             for length in (40, 3, 1, 1):
-                model.hidden(torch.zeros(3, length, dtype=torch.int64, device=CUDA), cache=cache)
+                model.hidden_states(torch.zeros(3, length, dtype=torch.int64, device=CUDA), cache=cache)
     prompt = "flash_attention" if dtype == torch.bfloat16 else "efficient_attention"
     assert calls.attention() == Counter({prompt: 2}) + Counter(efficient_attention=6)
 
@@ -156,14 +158,14 @@ def test_left_to_itself_torch_would_choose_what_those_tests_rule_out():
 @both
 @pytest.mark.parametrize("length", [64, 8192])
 def test_mfu_is_computed_from_the_flops_that_torch_counts(config, length):
-    batch = made_up_batch(32_768 // length, length, 50_277)
+    batch = synthetic_batch(32_768 // length, length, 50_277)
     with fake_mode():
-        stepper = stepper_for(config.model_copy(update={"kv_heads": 12}), "cudnn")  # its counter knows no groups
+        train_step = train_step_for(config.model_copy(update={"kv_heads": 12}), "cudnn")  # its counter knows no groups
         with FlopCounterMode(display=False) as whole:
-            stepper.step(batch, 1e-3)
-        stepper = stepper_for(config, "varlen")
+            train_step.step(batch, 1e-3)
+        train_step = train_step_for(config, "varlen")
         with FlopCounterMode(display=False) as grouped:
-            stepper.step(batch, 1e-3)
+            train_step.step(batch, 1e-3)
     # torch counts the whole square of scores, of which a causal kernel needs the lower triangle. By convention
     # a backward pass is worth two forward ones, whatever it computes again.
     square = whole.get_flop_counts()["Global"][aten._scaled_dot_product_cudnn_attention]
@@ -174,14 +176,14 @@ def test_mfu_is_computed_from_the_flops_that_torch_counts(config, length):
 
 
 def test_fp8_takes_the_blocks_matmuls_and_leaves_the_head():
-    calls = stepped(PAPER, "cudnn", made_up_batch(2, 8192, 50_277), fp8=True)
+    calls = stepped(PAPER, "cudnn", synthetic_batch(2, 8192, 50_277), fp8=True)
     counts = Counter(name for name, _ in calls.calls)
     assert (counts["_scaled_mm"], counts["mm"]) == (2 * 4 * 3, 2 * 3)  # layers x matrices x passes; chunks x passes
     assert calls.waits == []
 
 
 def test_muon_takes_a_kind_of_matrix_from_all_layers_at_once_and_never_waits():
-    calls = stepped(PAPER, "cudnn", made_up_batch(8, 2048, 99), muon=True)
+    calls = stepped(PAPER, "cudnn", synthetic_batch(8, 2048, 99), muon=True)
     # Seven matrices a block, five iterations, and two fused products in each.
     assert [shape[0] for name, shape in calls.calls if name == "baddbmm"] == [PAPER.layers] * 7 * 5 * 2
     assert not calls.waits

@@ -9,7 +9,7 @@ import torch
 from torch._subclasses import fake_tensor
 
 from ddpipe.model.config import ModelConfig
-from ddpipe.train.fitting import made_up_batch
+from ddpipe.train.memory_probe import synthetic_batch
 
 CUDA = torch.device("cuda", 0)
 PAPER = ModelConfig.preset("160m", 50_277, 8192).model_copy(update={"layers": 2})
@@ -49,7 +49,7 @@ def to_empty(model, device, dtype=None):
 
 def masked_batch(rows, edges):
     """The edges are the host's, and keep their values."""
-    batch = made_up_batch(rows, 8192, 50_277, edges)
+    batch = synthetic_batch(rows, 8192, 50_277, edges)
     return replace(batch, cu_seqlens=SimpleNamespace(numpy=batch.cu_seqlens.numpy().copy))
 
 

@@ -41,7 +41,7 @@ def start(recipe, site, flags, rank, ranks, port):
 
 
 def assert_goes_on_as_a_cpu_would(recipe, site, *flags, ranks=1, slack=1):
-    """A CPU takes the first step, so that both have the same first weights, and the GPU resumes from there."""
+    """A CPU takes the first step, so that both have the same initial weights, and the GPU resumes from there."""
     exact, folder = train(recipe, Site(workspace=site.workspace.with_name("exact"))), train_until(1, recipe, site)
     [first] = map(load_weights, folder.glob("checkpoints/*"))
     path, [port] = recipe_path(recipe, site), free_ports(1)
@@ -97,7 +97,7 @@ def test_the_rotary_weights_of_a_pretrained_model(corpus, site, tmp_path):
         pytest.param(QWEN | MASKED, ["--shard-group=1", "--ranks-per-row=2", "--micro-batch=2048"], id="replicated"),
     ],
 )
-def test_two_ranks_that_share_rows_over_nccl(settings, flags, corpus, site):
+def test_two_context_parallel_ranks_over_nccl(settings, flags, corpus, site):
     assert_goes_on_as_a_cpu_would(small_recipe(corpus, **SIZE | settings), site, *flags, ranks=2)
 
 

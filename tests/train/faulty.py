@@ -6,7 +6,7 @@ import time
 import torch
 
 from ddpipe.model.transformer import Transformer
-from ddpipe.train import loop, scorer
+from ddpipe.train import evaluator, loop
 
 
 def fail(*_):
@@ -15,13 +15,13 @@ def fail(*_):
 
 def train(where, run, site, world, progress):
     if world.rank == 1:
-        setattr(*{"reading": (scorer, "run_texts"), "model": (Transformer, "token_losses")}[where], fail)
+        setattr(*{"reading": (evaluator, "run_texts"), "model": (Transformer, "token_losses")}[where], fail)
     return loop.train(run, site, world, progress)
 
 
-def fail_on_the_second(world, tell):
+def fail_on_the_second(world, report):
     """The first rank then fails too, for want of its peer."""
-    tell(world.gather(os.getpid()))
+    report(world.all_gather(os.getpid()))
     if world.rank == 1:
         time.sleep(1)
         fail()

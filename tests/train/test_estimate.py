@@ -1,4 +1,4 @@
-"""The choice of a set-up, and its memory and time against the real trainer and published runs."""
+"""The choice of a parallelism plan, and its memory and time against the real trainer and published runs."""
 
 import itertools
 import json
@@ -24,7 +24,7 @@ from ddpipe.schedule.plan import Outlook
 from ddpipe.train.estimate import choose, no_room
 from ddpipe.train.gpus import GPUS, gpu_named
 from ddpipe.train.setup import Work, check_ranks
-from ddpipe.train.stepper import this_machine
+from ddpipe.train.train_step import this_machine
 from tests.conftest import ROOT
 from tests.helpers import ddpipe, ddpipe_json
 from tests.train.runs import small_recipe, train
@@ -37,34 +37,34 @@ def decomposed(preset, longest, tokens=2**19):
     return Work(ModelConfig.preset(preset, 50_277, longest), tokens, dict.fromkeys(lengths, 1))
 
 
-def test_every_rank_has_as_many_tokens_in_passes_of_one_size_whatever_the_length():
+def test_every_rank_has_as_many_tokens_in_micro_batches_of_one_size_whatever_the_length():
     for preset, longest, (ranks, tokens) in itertools.product(
         ["160m", "7b"], [2**11, 2**17], [(1, 2**19), (6, 3 * 2**17), (24, 3 * 2**19), (48, 3 * 2**18), (512, 2**22)]
     ):
         work = decomposed(preset, longest, tokens)
         setup = choose(work, H100, ranks, ANY).setup
         for length in work.steps:
-            teams, rest = divmod(ranks, setup.ranks_at(length))
-            assert rest == 0 == (tokens // length) % teams
-            passes, size = setup.passes(length, tokens)
+            groups, rest = divmod(ranks, setup.ranks_at(length))
+            assert rest == 0 == (tokens // length) % groups
+            passes, size = setup.accumulation(length, tokens)
             assert passes * size * ranks == tokens and (setup.tile(length) or size) == setup.micro_batch
 
 
-def test_only_steps_with_fewer_rows_than_ranks_share_them_where_memory_allows():
+def test_only_steps_with_fewer_rows_than_ranks_use_context_parallelism_where_memory_allows():
     setup = choose(decomposed("1b", 2**15), H100, 64, ANY).setup
     assert [setup.ranks_at(1 << bit) for bit in range(12, 16)] == [1, 1, 2, 4] and not setup.recompute
 
 
 @pytest.mark.parametrize(
-    ("site", "sharing"),
+    ("site", "cp_size"),
     [({}, 1), ({"ranks_per_row": 4}, 4), ({"micro_batch": 4096}, 2), ({"micro_batch": 3000, "ranks_per_row": 2}, 4)],
 )
-def test_ranks_per_row_is_raised_until_a_share_fits_the_micro_batch(site, sharing):
+def test_ranks_per_row_is_raised_until_a_share_fits_the_micro_batch(site, cp_size):
     setup = choose(decomposed("160m", 8192), H100, 8, Site(**site)).setup
-    assert (setup.ranks_at(8192), setup.ranks_at(256)) == (sharing, 1)
+    assert (setup.ranks_at(8192), setup.ranks_at(256)) == (cp_size, 1)
 
 
-def test_only_long_steps_recompute_and_no_more_than_they_must():
+def test_only_long_steps_checkpoint_activations_and_no_more_than_they_must():
     chosen = choose(decomposed("1b", 2**17), H100, 1, ANY)
     recompute = chosen.setup.recompute
     assert chosen.fits and list(recompute) == [2**15, 2**16, 2**17] and recompute[2**15] < 24 < recompute[2**17]
@@ -84,7 +84,7 @@ def test_what_is_said_to_fit_does_and_nothing_less():
     told = no_room(choose(work, H100, 1, ANY), ANY)
     assert told.endswith("Any of these would fit: 2 such GPUs; 1 x H200; a layout.max_length of 65536.")
     assert choose(work, H100, 2, ANY).fits and choose(work, GPUS["h200"], 1, ANY).fits
-    assert [choose(own, H100, 1, ANY).fits for own in short] == [True, False]
+    assert [choose(shorter, H100, 1, ANY).fits for shorter in short] == [True, False]
     replicated = Site(shard_group=1)
     assert "would fit without --shard-group." in no_room(
         choose(decomposed("7b", 8192), H100, 8, replicated), replicated
@@ -93,7 +93,7 @@ def test_what_is_said_to_fit_does_and_nothing_less():
 
 @pytest.mark.parametrize(("ranks", "nearest"), [(6, 516_096), (24, 516_096), (7, 516_096), (100, 614_400)])
 def test_a_refusal_names_the_nearest_step_that_the_ranks_can_share(ranks, nearest):
-    with pytest.raises(UserError, match=f"that they can is {nearest}\\."):
+    with pytest.raises(UserError, match=f"that can be is {nearest}\\."):
         check_ranks(2**19, 8192, ranks, ANY)
     check_ranks(nearest, 8192, ranks, ANY)
     assert min(range(8192, 2**21, 8192), key=lambda tokens: (tokens % ranks > 0, abs(tokens - 2**19))) == nearest
@@ -126,8 +126,8 @@ def test_links_are_those_of_the_cards_data_sheets():
 
 @pytest.mark.parametrize("name", ["NVIDIA L4", "NVIDIA A10G", "NVIDIA GeForce RTX 5090", "NVIDIA GH200 480GB"])
 def test_an_unknown_gpu_is_taken_to_be_on_pcie_and_the_log_says_so(name, caplog):
-    world = SimpleNamespace(device=torch.device("cuda"), device_name=name, memory=1, neighbours=[0])
-    world.gather = lambda value: [value]
+    world = SimpleNamespace(device=torch.device("cuda"), device_name=name, memory=1, node_ranks=[0])
+    world.all_gather = lambda value: [value]
     with caplog.at_level("INFO", "ddpipe"):
         assert this_machine(world, torch.bfloat16).link_among(2) == 24e9
     assert name in caplog.text and "PCIe" in caplog.text
@@ -198,7 +198,7 @@ def test_the_memory_is_that_measured_on_the_cpu(name):
 
 
 @pytest.mark.slow
-def test_a_job_that_fits_only_by_recomputing_trains_unasked(corpus, site):
+def test_a_job_that_fits_only_with_activation_checkpointing_trains_unasked(corpus, site):
     shape = {"model__layers": 96, "layout__max_length": 2048, "layout__min_length": 512, "data__holdout": 0}
     run = choose_run(small_recipe(corpus, schedule__tokens_per_step=2048, schedule__steps=3, **shape), site)
     done = subprocess.run(
@@ -215,7 +215,7 @@ def test_a_job_that_fits_only_by_recomputing_trains_unasked(corpus, site):
 
 def test_plan_prices_a_job_beyond_its_corpus_from_the_mixture_and_says_so(recipe_file, site):
     job = ["model.preset=7b", "layout.max_length=131072", "schedule.tokens_per_step=4194304", "schedule.steps=400"]
-    flags = [recipe_file, "--workspace", site.workspace, *(f"--set={own}" for own in job)]
+    flags = [recipe_file, "--workspace", site.workspace, *(f"--set={setting}" for setting in job)]
     flags += ["--set=schedule.mixture={1024: 3, 131072: 1}"]
     found = ddpipe_json("plan", *flags, "--gpus", 64, "--gpu", "H100")
     estimate, baselines = found["estimate"], found["estimate"]["baselines"]
@@ -224,7 +224,7 @@ def test_plan_prices_a_job_beyond_its_corpus_from_the_mixture_and_says_so(recipe
     assert estimate["fits"] and 16 * found["parameters"] / 64 < estimate["memory"] < 80e9
     assert estimate["hours"] * 3600 * estimate["tokens_per_s"] == pytest.approx(400 * 2**22)
     assert estimate["gpu_hours"] == pytest.approx(64 * estimate["hours"])
-    assert [own["shared_steps"] for own in (estimate, *baselines.values())] == [0.25, 1, 1]
+    assert [method["shared_steps"] for method in (estimate, *baselines.values())] == [0.25, 1, 1]
     assert baselines["concat-masked"]["hours"] < estimate["hours"] < baselines["concat"]["hours"] / 2
 
     small = ddpipe("plan", *flags, "--gpu", "rtx-4090")
@@ -256,7 +256,7 @@ def test_a_budget_beyond_the_corpus_is_priced_as_one_within_it(layout, corpus, s
     recipes = [small_recipe(corpus, schedule__steps=600, schedule__max_repeats=n, **layout) for n in (0, 20)]
     beyond, within = (plan_or_outlook(recipe, site) for recipe in recipes)
     assert isinstance(beyond, Outlook) and beyond.bucket_steps == within.bucket_steps
-    contexts = [Bill.of(recipes[0], own, site).summary()["cost"]["plan"]["context"] for own in (beyond, within)]
+    contexts = [Bill.of(recipes[0], plan, site).summary()["cost"]["plan"]["context"] for plan in (beyond, within)]
     assert contexts[0] == pytest.approx(contexts[1], rel=0.1)
 
 
@@ -267,4 +267,4 @@ def test_a_branch_is_priced_beyond_what_its_parent_left_and_warned_of_longer_row
     branch = override(recipe, {"train.branch": {"run": train(recipe, site).run_dir.name}})
     assert plan_or_outlook(override(branch, {"schedule.steps": whole}), site).filled == whole - 12
     longer = override(branch, {"layout.max_length": 512})
-    assert any("outgrow the 128 positions" in own for own in warnings_on(longer, plan_recipe(longer, site), site))
+    assert any("outgrow the 128 positions" in text for text in warnings_on(longer, plan_recipe(longer, site), site))

@@ -204,7 +204,7 @@ def test_a_failed_scoring_costs_nothing(recipe, unbroken, site, monkeypatch, cap
         token_losses(*torch.zeros(2, 1, 16, dtype=torch.int64))
         raise torch.OutOfMemoryError("no room")
 
-    monkeypatch.setattr("ddpipe.train.scorer.score_held_out", out_of_memory)
+    monkeypatch.setattr("ddpipe.train.evaluator.score_held_out", out_of_memory)
     result = train(recipe, site)
     assert "scoring failed after step 12" in caplog.text
     torch.testing.assert_close(load_weights(result.checkpoint), load_weights(unbroken.checkpoint))

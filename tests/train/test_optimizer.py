@@ -1,4 +1,4 @@
-"""Muon, and the learning rate's course."""
+"""Muon, and the learning rate schedule."""
 
 import numpy as np
 import pytest
@@ -23,10 +23,12 @@ def test_muon_follows_torchs_on_each_matrix_and_adamw_on_the_rest(dtype):
     model = Transformer(model_config(ModelSettings(preset="tiny", heads=4, kv_heads=2), 256, 64))
     ours, rows = dict(model.named_parameters()), {"qkv": [64, 32, 32], "gate_up": [256, 256]}
     theirs = {
-        name: [part.detach().clone().requires_grad_() for part in own.split(rows.get(name.split(".")[-2], len(own)))]
-        for name, own in ours.items()
+        name: [
+            part.detach().clone().requires_grad_() for part in fused.split(rows.get(name.split(".")[-2], len(fused)))
+        ]
+        for name, fused in ours.items()
     }
-    first = {name: own.detach().clone() for name, own in ours.items()}
+    first = {name: weight.detach().clone() for name, weight in ours.items()}
     blocks = [part for name, parts in theirs.items() for part in parts if "blocks" in name and part.ndim == 2]
     tables = [theirs[name][0] for name in ("embedding.weight", "head.weight")]
     gains = [part for parts in theirs.values() for part in parts if part.ndim == 1]
@@ -36,7 +38,7 @@ def test_muon_follows_torchs_on_each_matrix_and_adamw_on_the_rest(dtype):
             [{"params": tables}, {"params": gains, "weight_decay": 0}], 0.01, (0.8, 0.9), weight_decay=0.5
         ),
     ]
-    optimizer = Muon(ours, 0.5, (0.8, 0.9), model.matrices(), CPU.team(1), dtype)
+    optimizer = Muon(ours, 0.5, (0.8, 0.9), model.parameter_groups().matrices, CPU.process_group(1), dtype)
     for divisor in (1.0, 9.0, 1.0):
         for name, weight in ours.items():
             weight.grad = torch.randn_like(weight)
@@ -47,7 +49,7 @@ def test_muon_follows_torchs_on_each_matrix_and_adamw_on_the_rest(dtype):
             reference.step()
     for name, weight in ours.items():
         expected = torch.cat(theirs[name])
-        rounding = 0.03 if name in model.matrices() else 1e-4  # torch's iterates in bf16
+        rounding = 0.03 if name in model.parameter_groups().matrices else 1e-4  # torch's iterates in bf16
         assert (weight - expected).norm() < rounding * (expected - first[name]).norm(), name
 
 

@@ -9,13 +9,14 @@ import torch.distributed as dist
 from ddpipe.errors import UserError
 from ddpipe.jobs.pipeline import choose_run
 from ddpipe.model.config import ModelConfig
+from ddpipe.model.transformer import Transformer
+from ddpipe.ranks.fsdp import apply_fsdp, local_shard
 from ddpipe.ranks.launch import Job, on_ranks
-from ddpipe.ranks.parallel import build_model, local
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Site
 from ddpipe.train.launch import launch
 from ddpipe.train.setup import Work
-from ddpipe.train.stepper import Stepper
+from ddpipe.train.train_step import TrainStep
 from tests.conftest import ROOT
 from tests.train.runs import small_recipe
 
@@ -28,8 +29,11 @@ def test_a_rank_of_the_7b_model_holds_only_its_share():
     dist.init_process_group("fake", store=FakeStore(), rank=3, world_size=256)
     try:
         world = World(torch.device("cpu"), 3, 256)
-        model = build_model(LARGEST, world, torch.bfloat16, 256, gathered=False)
-        held = sum(local(weight).untyped_storage().nbytes() for weight in model.parameters())
+        with torch.device("meta"):
+            model = Transformer(LARGEST)
+        apply_fsdp(model, world, torch.bfloat16, 256, keep_unsharded=False)
+        model.to_empty(device=world.device)
+        held = sum(local_shard(weight).untyped_storage().nbytes() for weight in model.parameters())
     finally:
         dist.destroy_process_group()
     assert held == 4 * 6_889_672_704 / 256
@@ -37,7 +41,7 @@ def test_a_rank_of_the_7b_model_holds_only_its_share():
 
 def test_a_model_too_large_for_the_machine_is_refused_before_it_is_built():
     with pytest.raises(UserError, match="Use more GPUs or a smaller model"):
-        Stepper(
+        TrainStep(
             Work(LARGEST.model_copy(update={"layers": 32_000}), 8192, {8192: 1}), Site(), World(torch.device("cpu"))
         )
 
@@ -49,8 +53,8 @@ def ranks(monkeypatch):
 
 
 @pytest.mark.parametrize("count", [2, *(pytest.param(count, marks=pytest.mark.slow) for count in (3, 6)), 4])
-def test_any_way_to_share_rows_and_weights_gives_one_ranks_losses_and_gradients(ranks, count):
-    """Gives the ranks that shared a longest row, in each case."""
+def test_any_mix_of_context_parallelism_and_hsdp_gives_one_ranks_losses_and_gradients(ranks, count):
+    """The job returns the context-parallel size of the longest rows, in each case."""
     expected = {2: [2, 2, 2, 1, 2, 2], 3: [1] * 6, 4: [4, 4, 4, 1, 2, 4], 6: [2, 2, 2, 1, 2, 2]}
     assert ranks("against_one_rank", count) == expected[count]
 

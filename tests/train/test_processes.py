@@ -136,7 +136,7 @@ def test_one_row_a_step_over_four_ranks_has_one_ranks_losses_and_resumes_on_two(
         setup = json.loads((result.run_dir / "trainer.json").read_text())
         assert (setup["ranks_per_row"], setup["shard_group"]) == tuple(flags.values())
         assert len(list(result.checkpoint.glob("weights*"))) == flags["shard_group"]
-        for ours, exact in zip(*(lines(own.run_dir, "held_out.jsonl") for own in (result, alone)), strict=True):
+        for ours, exact in zip(*(lines(run.run_dir, "held_out.jsonl") for run in (result, alone)), strict=True):
             assert ours["by_position"] == [pytest.approx(span, rel=1e-4) for span in exact["by_position"]]
             assert ours["bits_per_byte"] == pytest.approx(exact["bits_per_byte"], rel=1e-4)
         shutil.rmtree(result.checkpoint)

@@ -1,8 +1,9 @@
-"""A line of metrics for each step. On a GPU it is read one step late, so the GPU never runs dry."""
+"""Logs a line of metrics for each step. On a GPU they are read one step late, so that the GPU never idles."""
 
 import math
 import time
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ddpipe.errors import UserError
-from ddpipe.model.config import ModelConfig
 from ddpipe.ranks.world import World
 from ddpipe.runs import metrics
 from ddpipe.train.gpus import recognise
@@ -30,17 +30,17 @@ def context_of(batch: Batch) -> float:
     return float((sizes * (sizes - 1)).sum() / (2 * sizes.sum()))
 
 
-class Meter:
-    """All ranks keep one, so that all stop at a loss that is not finite. Rank 0's writes."""
+class MetricsLogger:
+    """Every rank has one, so that all stop at a loss that is not finite. Only rank 0 writes the file."""
 
-    def __init__(self, path: Path, config: ModelConfig, world: World) -> None:
-        self.path, self.config, self.world = path, config, world
+    def __init__(self, path: Path, flops_per_token: Callable[[float], float], world: World) -> None:
+        self.path, self.flops_per_token, self.world = path, flops_per_token, world
         self.cuda, self.peak = world.device.type == "cuda", peak_flops(world.device_name)
         self._pending: deque[tuple[Batch, dict[str, float], Tensor, Any, Any]] = deque()
         self.restart()
 
     def restart(self) -> None:
-        """Leave the time since the last step out of the next."""
+        """Restarts the clock, so that the time since the last step does not count towards the next."""
         self._since, self._worked = self._now(), time.process_time()
 
     def _now(self) -> Any:
@@ -54,7 +54,7 @@ class Meter:
         copy = result.to("cpu", non_blocking=True)
         start, self._since = self._since, self._now()
         known = {"lr": lr, "data_wait": data_wait}
-        if not self.cuda:  # other work on the machine moves this far less than the wall clock
+        if not self.cuda:  # other work on the machine disturbs CPU time far less than wall-clock time
             worked, self._worked = self._worked, time.process_time()
             known["cpu_seconds"] = self._worked - worked
         self._pending.append((batch, known, copy, start, self._since))
@@ -78,7 +78,7 @@ class Meter:
                 metrics.append(self.path, line | known | self._costs(batch, seconds))
 
     def _costs(self, batch: Batch, seconds: float) -> dict[str, Any]:
-        flops = batch.inputs.numel() / batch.shared_by * self.config.flops_per_token(context_of(batch))
+        flops = batch.inputs.numel() / batch.shared_by * self.flops_per_token(context_of(batch))
         return {
             "seconds": seconds,
             "tokens_per_s": batch.step_targets / seconds,

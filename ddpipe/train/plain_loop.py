@@ -1,4 +1,4 @@
-"""The loop that anyone would write first: the yardstick for the trainer's speed, and in fp32 for its results."""
+"""A plain PyTorch training loop: the reference for the trainer's speed, and in fp32 for its results."""
 
 import torch
 from torch import Tensor
@@ -6,16 +6,17 @@ from torch.nn import functional as F
 
 from ddpipe.model.attention import SDPA, causal
 from ddpipe.model.config import ModelConfig
+from ddpipe.model.execution import Execution
 from ddpipe.model.transformer import Transformer
 
 
 class PlainLoop:
-    """The same model in eager PyTorch: whole logits, torch's default AdamW, and its own choice of attention."""
+    """The same model in eager PyTorch, with unchunked logits and torch's default AdamW and attention kernel."""
 
     def __init__(self, config: ModelConfig, device: torch.device, micro_batch: int, bf16: bool = False) -> None:
         with device:
             self.model = Transformer(config)
-        self.model.backend = SDPA._replace(rows=causal)
+        self.execution = Execution(SDPA._replace(rows=causal))
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4, betas=(0.9, 0.95), weight_decay=0.1)
         self.device, self.micro_batch, self.bf16 = device, micro_batch, bf16
 
@@ -23,7 +24,7 @@ class PlainLoop:
         rows, total = max(1, self.micro_batch // inputs.size(1)), torch.zeros((), device=self.device)
         for part, wanted in zip(inputs.split(rows), targets.split(rows), strict=True):
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
-                logits = self.model(part).flatten(0, 1).float()
+                logits = self.model(part, execution=self.execution).flatten(0, 1).float()
             share = len(part) / len(inputs)
             loss = F.cross_entropy(logits, wanted.flatten())
             (share * (loss + 1e-4 * logits.logsumexp(1).square().mean())).backward()

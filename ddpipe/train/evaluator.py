@@ -1,4 +1,4 @@
-"""What a trainer learns about its model: held-out loss as it goes, and a few samples at the end."""
+"""Evaluation during training: held-out loss at intervals, and a few text samples at the end."""
 
 import functools
 import itertools
@@ -9,29 +9,29 @@ from typing import Any
 import orjson
 
 from ddpipe.data.tokenizer import Tokenizer, load_tokenizer
-from ddpipe.eval.generation import continuation, until_end
+from ddpipe.eval.generation import continuation, decode_until_eos
 from ddpipe.eval.held_out import score_held_out, score_texts
 from ddpipe.eval.loading import language_model
 from ddpipe.eval.texts import Texts, run_texts
-from ddpipe.ranks import rows
+from ddpipe.ranks import context_parallel
 from ddpipe.recipe import Site
 from ddpipe.runs import metrics
 from ddpipe.runs.models import longest_trained
 from ddpipe.runs.run import Run
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import Store
-from ddpipe.train.stepper import Stepper
+from ddpipe.train.train_step import TrainStep
 
 log = logging.getLogger(__name__)
 
 SAMPLES, PROMPT_TOKENS, SAMPLE_TOKENS, TEMPERATURE = 3, 16, 48, 0.8
 
 
-class Scorer:
-    """A failure here never costs a checkpoint."""
+class Evaluator:
+    """A failure here never loses a checkpoint."""
 
-    def __init__(self, stepper: Stepper, run: Run, plan: Plan, site: Site) -> None:
-        self.stepper, self.run, self.plan, self.store = stepper, run, plan, Store.of(site)
+    def __init__(self, train_step: TrainStep, run: Run, plan: Plan, site: Site) -> None:
+        self.train_step, self.run, self.plan, self.store = train_step, run, plan, Store.of(site)
         self.folder = run.folder(site)
         self.every = run.recipe.eval.every or -(-plan.steps // 10)
 
@@ -40,26 +40,26 @@ class Scorer:
         return bool(has_texts) and (step % self.every == 0 or step == self.plan.steps)
 
     def catch_up(self, step: int) -> None:
-        """A checkpoint is saved before its step is scored, so a resumed run may still owe that score."""
+        """Scores `step` if the run stopped after saving its checkpoint and before scoring it."""
         path = self.folder / metrics.HELD_OUT
-        scored = self.stepper.world.first(lambda: [line["step"] for line in metrics.read(path)])
+        scored = self.train_step.world.on_rank_0(lambda: [line["step"] for line in metrics.read(path)])
         if step and self.due(step) and step not in scored:
             self.score(step)
 
     def score(self, step: int) -> None:
-        stepper, world = self.stepper, self.stepper.world
+        train_step, world = self.train_step, self.train_step.world
 
         def work(texts: Texts, tokenizer: Tokenizer, longest: int) -> dict[str, Any] | None:
             score = functools.partial(
                 score_held_out,
-                functools.partial(rows.token_losses, stepper.model),
-                start=self.plan.tokenizer.start,
+                functools.partial(context_parallel.token_losses, train_step.model),
+                bos_id=self.plan.tokenizer.start,
                 decode=tokenizer.decode,
                 max_length=longest,
-                batch_tokens=stepper.setup.micro_batch,
+                batch_tokens=train_step.setup.micro_batch,
                 device=world.device,
                 world=world,
-                ranks_at=stepper.setup.ranks_at,
+                cp_size_at=train_step.setup.ranks_at,
             )
             return score_texts(texts, score)
 
@@ -67,22 +67,23 @@ class Scorer:
             metrics.append(self.folder / metrics.HELD_OUT, {"step": step} | record)
             if "loss" in record:
                 log.info("Held-out loss after step %d: %.4f", step, record["loss"])
-            for name, own in record.get("validation", {}).items():
-                log.info("Loss on %s after step %d: %.4f", name, step, own["loss"])
+            for name, figures in record.get("validation", {}).items():
+                log.info("Loss on %s after step %d: %.4f", name, step, figures["loss"])
 
         self._attempt(f"Held-out scoring failed after step {step}", work, keep)
 
     def sample(self) -> None:
-        """Go on from the starts of held-out documents. Every rank writes as many tokens, as a sharded model needs."""
-        spec = self.plan.tokenizer
+        """Continues the beginnings of held-out documents. All ranks generate equally many tokens, as FSDP requires."""
+        spec, network, config = self.plan.tokenizer, self.train_step.model, self.train_step.work.model
 
         def work(texts: Texts, tokenizer: Tokenizer, _: int) -> list[dict[str, str]]:
-            model = language_model(self.stepper.model, tokenizer, [spec.start], [spec.eos])
-            starts = [own.tokens[:-1][:PROMPT_TOKENS] for own in texts.held_out[:: len(texts.held_out) // SAMPLES or 1]]
+            model = language_model(network, config, tokenizer, [spec.start], [spec.eos])
+            documents = texts.held_out[:: len(texts.held_out) // SAMPLES or 1]
+            starts = [document.tokens[:-1][:PROMPT_TOKENS] for document in documents]
             samples = []
             for seed, start in enumerate((starts + [*model.encode([""])] * SAMPLES)[:SAMPLES]):
-                written = list(itertools.islice(continuation(model, start, TEMPERATURE, seed), SAMPLE_TOKENS))
-                samples.append({"prompt": model.decode(start.tolist()), "text": until_end(model, start, written)})
+                tokens = list(itertools.islice(continuation(model, start, TEMPERATURE, seed), SAMPLE_TOKENS))
+                samples.append({"prompt": model.decode(start.tolist()), "text": decode_until_eos(model, start, tokens)})
             return samples
 
         def keep(samples: list[dict[str, str]]) -> None:
@@ -92,12 +93,12 @@ class Scorer:
         self._attempt("Writing samples failed", work, keep)
 
     def _attempt(self, failure: str, work: Callable[[Texts, Tokenizer, int], Any], keep: Callable[[Any], None]) -> None:
-        world, in_model = self.stepper.world, False
+        world, in_model = self.train_step.world, False
         try:
-            # Reading may fail on one rank alone, which must not leave the others inside the model.
-            world.each(lambda: len(self._inputs))
+            # Reading may fail on just one rank, which must not leave the others waiting in the model's collectives.
+            world.on_all(lambda: len(self._inputs))
             in_model = True
-            with self.stepper.scoring():
+            with self.train_step.evaluating():
                 result = work(*self._inputs)
             in_model = False
             if result and world.rank == 0:
@@ -105,7 +106,7 @@ class Scorer:
         except Exception as error:
             if in_model and world.size > 1:  # the other ranks wait for this one inside a collective
                 raise
-            log.warning("%s, and the run goes on: %s", failure, error)
+            log.warning("%s, and training continues: %s", failure, error)
 
     @functools.cached_property
     def _inputs(self) -> tuple[Texts, Tokenizer, int]:

@@ -1,0 +1,118 @@
+"""What the trainer needs of a model.
+
+A model supplies its blocks, hidden states, output head, parameter groups and FLOPs. The losses and logits are derived
+from those here. FSDP and mixed precision are applied from outside, and all else arrives as an `Execution` argument.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ddpipe.model import loss
+from ddpipe.model.attention import KVCache, Segments
+from ddpipe.model.config import loss_chunk_size
+from ddpipe.model.execution import EAGER, Execution
+
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Takes queries, keys and values, each [tokens, heads, head size]."""
+
+
+class ParameterGroups(NamedTuple):
+    """The parameters that training treats specially, by name."""
+
+    matrices: Mapping[str, list[int]]
+    """The blocks' 2-D weights, which Muon updates, each with the row counts of the matrices that are fused in it."""
+    rotary_rows: Mapping[str, Tensor]
+    """The query and key projections, each with a mask of the rows that RoPE applies to."""
+
+
+class TrainableModel(nn.Module, ABC):
+    """A causal language model. `inputs`, `targets` and `positions` are [rows, length]."""
+
+    blocks: nn.ModuleList
+    """The units of FSDP sharding, fp8 conversion and activation checkpointing."""
+    norm: nn.Module
+    """The final norm."""
+
+    @property
+    @abstractmethod
+    def head_weight(self) -> Tensor:
+        """The output head, [vocabulary, width]."""
+
+    @abstractmethod
+    def hidden_states(
+        self,
+        inputs: Tensor,
+        segments: Segments | None = None,
+        positions: Tensor | None = None,
+        cache: KVCache | None = None,
+        execution: Execution = EAGER,
+    ) -> Tensor:
+        """The output of the final norm, [rows, length, width]. `segments` are a document mask, and need `positions`.
+
+        Attention must go through `execution.backend`, which is how context parallelism reaches it. Each block goes
+        through `execution.run_block`, and whatever may be compiled through `execution.run_tokenwise`.
+        """
+
+    @abstractmethod
+    def first_block_and_norm(self, x: Tensor, positions: Tensor, attention: Attention, execution: Execution) -> Tensor:
+        """Runs just these two on [tokens, width], bypassing module hooks, to check compiled kernels against eager."""
+
+    @abstractmethod
+    def parameter_groups(self) -> ParameterGroups: ...
+
+    @abstractmethod
+    def flops_per_token(self, context: float) -> float:
+        """Training FLOPs per token, when a token attends to `context` earlier ones on average."""
+
+    @abstractmethod
+    def initial_weights(self, seed: int, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+        """Yields each parameter's initial value, unsharded and one at a time, so that sharding changes none."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self.head_weight)
+
+    def forward(
+        self,
+        inputs: Tensor,
+        segments: Segments | None = None,
+        positions: Tensor | None = None,
+        execution: Execution = EAGER,
+    ) -> Tensor:
+        """All the logits, [rows, length, vocabulary]."""
+        return self.logits(self.hidden_states(inputs, segments, positions, execution=execution))
+
+    def logits_at(self, inputs: Tensor, at: Tensor, cache: KVCache | None, execution: Execution = EAGER) -> Tensor:
+        """The logits at the positions where the mask `at` is true."""
+        return self.logits(self.hidden_states(inputs, cache=cache, execution=execution)[at])
+
+    def token_losses(
+        self, inputs: Tensor, targets: Tensor, positions: Tensor | None = None, execution: Execution = EAGER
+    ) -> Tensor:
+        """Each target's cross-entropy in fp32, and 0 for padding."""
+        hidden = self.hidden_states(inputs, positions=positions, execution=execution).flatten(0, 1)
+        size = min(self._loss_chunk_size(), 2048)
+        return loss.token_losses(hidden, self.head_weight, targets.flatten(), size).view(targets.shape)
+
+    def loss(
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        z_loss: float = 0.0,
+        segments: Segments | None = None,
+        positions: Tensor | None = None,
+        execution: Execution = EAGER,
+    ) -> tuple[Tensor, Tensor]:
+        """The objective to differentiate and the cross-entropy alone, each summed over the targets."""
+        hidden = self.hidden_states(inputs, segments, positions, execution=execution).flatten(0, 1)
+        size = min(self._loss_chunk_size(), execution.tile or len(hidden))
+        kernel = execution.cross_entropy
+        return loss.linear_cross_entropy(hidden, self.head_weight, targets.flatten(), z_loss, kernel, size)
+
+    def _loss_chunk_size(self) -> int:
+        vocab_size, width = self.head_weight.shape
+        return loss_chunk_size(vocab_size, width, self.head_weight.is_cuda)

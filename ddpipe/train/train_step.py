@@ -1,0 +1,223 @@
+"""One training step: gradient accumulation, clipping and the update. Nothing in it makes the host wait for a GPU."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ddpipe.errors import UserError
+from ddpipe.model.activation_checkpoint import ActivationCheckpointing
+from ddpipe.model.attention import SDPA, Segments, to_device
+from ddpipe.model.config import ModelConfig
+from ddpipe.model.execution import Execution
+from ddpipe.model.protocol import TrainableModel
+from ddpipe.model.transformer import Transformer
+from ddpipe.ranks import context_parallel, fsdp
+from ddpipe.ranks.mixed_precision import LowPrecisionCopies, apply_fp8
+from ddpipe.ranks.world import World
+from ddpipe.recipe import Recipe, Site
+from ddpipe.runs.models import weight_decay
+from ddpipe.train import compiling
+from ddpipe.train.estimate import MEMORY_ERROR, Estimate, choose, no_room
+from ddpipe.train.gpus import CPU, UNKNOWN, Gpu, recognise
+from ddpipe.train.loader import Batch
+from ddpipe.train.optimizer import AdamW, Muon
+from ddpipe.train.setup import Work, check_ranks
+
+log = logging.getLogger(__name__)
+
+
+def this_machine(world: World, dtype: torch.dtype) -> Gpu:
+    """Describes the ranks' devices for the estimates. All ranks get the same answer: the device with least memory."""
+    kind = recognise(world.device_name) if world.device.type == "cuda" else CPU
+    if not kind:
+        log.info(f"{world.device_name} is not a known GPU, so the estimates treat it as an A100 on PCIe.")
+    here = (kind or UNKNOWN)._replace(name=world.device_name, memory=world.memory, node=len(world.node_ranks))
+    smallest = min(world.all_gather(here), key=lambda gpu: gpu.memory)
+    return smallest.in_fp32() if dtype == torch.float32 else smallest
+
+
+def _plan_parallelism(work: Work, site: Site, world: World, dtype: torch.dtype) -> Estimate:
+    # GPUs of different kinds draw different initial weights, and round differently.
+    if len(set(world.all_gather(world.device_name))) > 1:
+        if site.shard_group not in (None, world.size):
+            raise UserError("the GPUs are of several kinds, so replicas would drift apart. Leave out --shard-group.")
+        site = site.model_copy(update={"shard_group": world.size})
+    if site.compile is None:
+        site = site.model_copy(update={"compile": compiling.by_default(work, dtype, world)})
+    estimate = choose(work, this_machine(world, dtype), world.size, site)
+    if (
+        estimate.memory > (1 + MEMORY_ERROR) * estimate.gpu.memory
+    ):  # within the estimate's error, the memory probe decides
+        raise UserError(no_room(estimate, site))
+    return estimate
+
+
+class TrainStep:
+    """A rank's model and optimizer, under the best parallelism plan. The caller loads the weights.
+
+    The model is used only through `TrainableModel`, so `model_class` may be any implementation of that.
+    """
+
+    def __init__(
+        self,
+        work: Work,
+        site: Site,
+        world: World,
+        *,
+        model_class: Callable[[ModelConfig], TrainableModel] = Transformer,
+        weight_decay: float = 0.1,
+        clip: float | None = 1.0,
+        z_loss: float = 1e-4,
+        dtype: torch.dtype | None = None,
+        betas: tuple[float, float] = (0.9, 0.95),
+        rotary_only: bool = False,
+    ) -> None:
+        self.work, self.world, self.clip, self.z_loss = work, world, clip, z_loss
+        self.dtype = dtype or world.fastest_dtype()
+        self.estimate = _plan_parallelism(work, site, world, self.dtype)
+        self.setup = setup = self.estimate.setup
+        self.shard_group = world.process_group(setup.shard_group)
+
+        # The model gets memory only once it is sharded, so no rank ever holds all of it.
+        with torch.device("meta"):
+            model = model_class(work.model)
+        if work.fp8:
+            apply_fp8(model, world)
+        if world.size > 1:
+            fsdp.apply_fsdp(model, world, self.dtype, setup.shard_group, setup.keep_unsharded)
+        self.model = model.to_empty(device=world.device)
+        # The fp32 master weights. They are taken now, since the modules will hold low-precision copies.
+        self.parameters = dict(self.model.named_parameters())
+        needs_copies = world.size == 1 and self.dtype != torch.float32
+        self._cast_weights = LowPrecisionCopies(self.model, self.dtype).refresh if needs_copies else lambda: None
+
+        self.backend = SDPA
+        self.compiler = compiling.new_compiler() if setup.compiled else None
+        self.compiled_error: float | None = None
+        self.mix_order_off = False
+
+        groups = self.model.parameter_groups()
+        masks = groups.rotary_rows if rotary_only else {}
+        self._frozen_rows = {
+            name: ~mask[self.shard_group.shard_rows(len(mask))].to(world.device) for name, mask in masks.items()
+        }
+        self.trainable = {name: self.parameters[name] for name in masks or self.parameters}
+        for name, weight in self.model.named_parameters():
+            weight.requires_grad_(name in self.trainable)
+        matrices = {name: rows for name, rows in groups.matrices.items() if name in self.trainable}
+        common = self.trainable, weight_decay, betas
+        self.optimizer = Muon(*common, matrices, self.shard_group, self.dtype) if work.muon else AdamW(*common)
+
+    @classmethod
+    def for_recipe(cls, recipe: Recipe, work: Work, site: Site, world: World, dtype: torch.dtype) -> Self:
+        check_ranks(work.tokens, recipe.layout.max_length, world.size, site)
+        return cls(
+            work,
+            site,
+            world,
+            weight_decay=weight_decay(recipe),
+            clip=recipe.train.clip,
+            z_loss=recipe.train.z_loss,
+            dtype=dtype,
+            betas=recipe.train.betas,
+            rotary_only=recipe.train.weights == "rotary",
+        )
+
+    @property
+    def precision(self) -> str:
+        return "fp8" if self.work.fp8 else str(self.dtype).removeprefix("torch.")
+
+    def verify(self, sizes: set[int]) -> None:
+        """Checks the compiled kernels against eager ones, on micro-batches of these sizes."""
+        if self.compiler:
+            self._cast_weights()
+            compiler, self.compiled_error = compiling.verify(
+                self.model, self.compiler, self.world, sizes, self.precision
+            )
+            self.mix_order_off |= compiler is not self.compiler
+            self.compiler = compiler
+
+    def weights(self) -> dict[str, Tensor]:
+        """This rank's shards of the master weights."""
+        return {name: fsdp.local_shard(weight) for name, weight in self.parameters.items()}
+
+    def load_weights(self, unsharded: Iterable[tuple[str, Tensor]]) -> None:
+        fsdp.copy_to_shards(self.weights(), unsharded, self.shard_group)
+
+    def step(self, batch: Batch, lr: float) -> Tensor:
+        """Trains on this rank's rows of a step. Returns the whole step's loss and gradient norm."""
+        return self.update(self.accumulate(batch), lr)
+
+    def accumulate(self, batch: Batch) -> Tensor:
+        """Accumulates the batch's gradient over micro-batches, and returns this rank's share of the loss."""
+        setup, device, (rows, length) = self.setup, self.world.device, batch.inputs.shape
+        inputs, targets = to_device(batch.inputs, device), to_device(batch.targets, device)
+        positions = torch.arange(length, device=device).expand(rows, -1)
+        positions = positions if batch.position_ids is None else to_device(batch.position_ids, device)
+        self._cast_weights()
+        cp_group = self.world.process_group(batch.shared_by)
+        columns = context_parallel.local_columns(cp_group, length)
+        execution = Execution(
+            context_parallel.wrap_backend(self.backend, cp_group, length),
+            self.compiler,
+            setup.tile(length),
+            ActivationCheckpointing.at_level(setup.recompute.get(length, 0), len(self.model.blocks)),
+        )
+        micro_batch_rows, losses = max(1, setup.micro_batch // (length // cp_group.size)), []
+        for start in range(0, rows, micro_batch_rows):
+            end = min(rows, start + micro_batch_rows)
+            fsdp.set_last_micro_batch(self.model, end == rows, setup.keep_unsharded)
+            objective, entropy = self.model.loss(
+                inputs[start:end, columns],
+                targets[start:end, columns],
+                self.z_loss,
+                _segments(batch, start * length, end * length, device),
+                positions[start:end, columns],
+                execution,
+            )
+            # FSDP2 averages gradients over the ranks, and the step needs their sum.
+            (objective * (self.world.size / batch.step_targets)).backward()
+            losses.append(entropy)
+        return torch.stack(losses).sum() / batch.step_targets
+
+    def update(self, loss: Tensor, lr: float) -> Tensor:
+        """Clips the accumulated gradient and updates the weights. Returns the loss and gradient norm of all ranks."""
+        for name, rows in self._frozen_rows.items():
+            fsdp.local_shard(self.parameters[name].grad).transpose(0, -1).masked_fill_(rows, 0)
+        gradients = [fsdp.local_shard(weight.grad) for weight in self.trainable.values()]
+        replicas = self.world.size // self.shard_group.size
+        sums = torch.stack([loss, torch.nn.utils.get_total_norm(gradients).square() / replicas])
+        if self.world.size > 1:
+            dist.all_reduce(sums)
+        norm = sums[1].sqrt()
+        self.optimizer.update(lr, (norm / self.clip).clamp(min=1) if self.clip else None)
+        self.zero_grad()
+        return torch.stack([sums[0], norm])
+
+    def zero_grad(self) -> None:
+        for weight in self.parameters.values():
+            weight.grad = None
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Puts the model in eval mode, with the weights of the last update and no gradients."""
+        self._cast_weights()
+        self.model.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.model.train()
+            fsdp.reshard(self.model)
+
+
+def _segments(batch: Batch, start: int, end: int, device: torch.device) -> Segments | None:
+    if batch.cu_seqlens is None:
+        return None
+    edges = batch.cu_seqlens.numpy()
+    return Segments(edges[(start <= edges) & (edges <= end)] - start, device)
