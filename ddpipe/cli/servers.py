@@ -40,9 +40,7 @@ def up(
         wait_for_workers()
         api, mlflow = (without_login(running.urls[server]) for server in ("prefect", "mlflow"))
         result = {"prefect_api_url": api, "prefect_url": ui_url(), "mlflow_url": mlflow}
-        # Without this query, MLflow's UI opens on its view for chat applications.
-        mlflow_ui = f"{mlflow}/#/experiments?workflowType=machine_learning" if mlflow.startswith("http") else mlflow
-        emit(as_json, result, f"Prefect  {ui_url()}\nMLflow   {mlflow_ui}\nCtrl-C stops both servers and both workers.")
+        emit(as_json, result, f"Prefect  {ui_url()}\nMLflow   {mlflow}\nCtrl-C stops both servers and both workers.")
         while True:
             signal.pause()
 

@@ -69,7 +69,8 @@ def test_a_run_is_started_from_the_form_and_browsed_in_both_uis(up, page, tmp_pa
     see("train: 12 of 12", screenshot="train")
     to_mlflow = page.get_by_role("link", name="Open this run in MLflow", exact=True).first.get_attribute("href")
 
-    page.goto(f"{up.mlflow_url}/#/experiments?workflowType=machine_learning")  # the address that `up` prints
+    page.goto(up.mlflow_url)
+    page.get_by_text("Model training", exact=True).first.click()  # once, as the manual says
     see("browsed", screenshot="experiments")
     page.get_by_role("link", name="browsed", exact=True).click()
     see(train["name"], screenshot="experiment")
