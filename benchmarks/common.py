@@ -28,7 +28,9 @@ def measure(*command: object, env: dict[str, str] | None = None, cwd: Path | Non
         child = psutil.Popen(list(map(str, command)), stdout=output, stderr=errors, env=env, cwd=cwd)
         while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
             with suppress(psutil.Error):
-                seen |= {own.pid: sum(own.cpu_times()[:2]) for own in [child, *child.children(recursive=True)]}
+                seen |= {
+                    process.pid: sum(process.cpu_times()[:2]) for process in [child, *child.children(recursive=True)]
+                }
             time.sleep(0.05)
         wall, (_, status, usage) = time.perf_counter() - started, ended
         output.seek(0), errors.seek(0)

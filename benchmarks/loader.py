@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
+from unittest.mock import patch
 
 import numpy as np
 from common import describe_machine, measure
@@ -23,12 +24,12 @@ from common import describe_machine, measure
 from ddpipe.data.progress import silent
 from ddpipe.data.shard import Shard, ShardWriter, read_documents, read_whole
 from ddpipe.data.snapshot import Snapshot
-from ddpipe.data.tokenize import list_corpus, tokenize
 from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.jobs.cluster import Cluster
+from ddpipe.jobs.pipeline import Pipeline, plainly
 from ddpipe.layout import access
 from ddpipe.layout.index import Index
-from ddpipe.layout.layout import Group, Layout, Tally, build_layout
+from ddpipe.layout.layout import Group, Layout, Tally
 from ddpipe.recipe import Site, override, parse_recipe
 from ddpipe.schedule.plan import Plan
 from ddpipe.schedule.planner import make_plan
@@ -109,10 +110,8 @@ def beside_olmo(corpus: Path, tokenizer: Path, shards: int, shard_tokens: int, o
 
     data = {"tokenizer": str(tokenizer), "holdout": 0, "sources": [{"path": str(corpus)}]}
     recipe, site = parse_recipe({"data": data, "layout": {"min_length": 64}}), Site(workspace=scratch / "w")
-    store, alone = Store.of(site), Cluster(site, spawn=False)
-    snapshot = multiplied(
-        tokenize(recipe, site, list_corpus(recipe, site), alone, silent).snapshot, store, shards, shard_tokens
-    )
+    store, stages = Store.of(site), Pipeline(site, Cluster(site, spawn=False), silent, plainly)
+    snapshot = multiplied(stages.tokenize(recipe).snapshot, store, shards, shard_tokens)
     (scratch / "olmo").mkdir()
     for number, shard in enumerate(snapshot.shards):
         ids_of(store, shard, snapshot.tokenizer).tofile(scratch / "olmo" / f"{number}.npy")
@@ -122,7 +121,7 @@ def beside_olmo(corpus: Path, tokenizer: Path, shards: int, shard_tokens: int, o
     olmo = json.loads(usage.output.splitlines()[-1])
     warm(site.workspace / "shards")
     warm(site.workspace / "sums")
-    layout, seconds = timed(lambda: build_layout(recipe, site, snapshot, alone, silent))
+    layout, seconds = timed(lambda: stages.layout(recipe, snapshot))
     counts = {str(length): bucket["sequences"] for length, bucket in layout.buckets().items()}
     if counts != olmo["counts"]:
         sys.exit(f"The counts differ: {counts} against {olmo['counts']}")
@@ -131,13 +130,15 @@ def beside_olmo(corpus: Path, tokenizer: Path, shards: int, shard_tokens: int, o
     for length, theirs in olmo["load"].items():
         changes = {"schedule.mixture": {length: 1}, "schedule.steps": {"64": 50, "8192": 300}[length]}
         warm(site.workspace / "shards")
-        with Loader(make_plan(override(recipe, changes), site, layout), site) as loader:
+        with Loader(make_plan(store, override(recipe, changes).plan_settings, layout), site) as loader:
             tokens, seconds = timed(lambda: sum(batch.targets.numel() for batch in loader.iterate()))
         ours = tokens / seconds
         print(f"Loading at {length}, tokens/CPU s: ddpipe {ours:,.0f}, OLMo-core {theirs:,.0f}: {ours / theirs:.1f}x")
-        plan = make_plan(override(recipe, changes), site, layout)
+        plan = make_plan(store, override(recipe, changes).plan_settings, layout)
         print(f"  Adding up the checks takes {share_of_checks(plan, site):.1%} of that")
-    plan = make_plan(override(recipe, {"schedule.mixture": {256: 1}, "schedule.steps": 50}), site, layout)
+    plan = make_plan(
+        store, override(recipe, {"schedule.mixture": {256: 1}, "schedule.steps": 50}).plan_settings, layout
+    )
     seconds = {}
     for access.MAPPINGS in (shards, shards // 3) * 5:
         with Loader(plan, site) as loader:
@@ -146,16 +147,19 @@ def beside_olmo(corpus: Path, tokenizer: Path, shards: int, shard_tokens: int, o
 
 
 def share_of_checks(plan: Plan, site: Site) -> float:
-    """Each step with and without them, in turn."""
+    """The share of loading that goes to adding up checksums."""
     from ddpipe.train.loader import Loader
 
-    seconds = np.zeros((2, plan.steps))
-    for turn in range(2):
-        with Loader(plan, site) as loader:
-            for step in range(plan.steps):
-                loader.access.checked = bool((step + turn) % 2)
-                seconds[(step + turn) % 2, step] = timed(functools.partial(loader.batch, step))[1]
-    return float(1 - np.median(seconds[0] / seconds[1]))
+    spent, add_up = [], access.add_up
+
+    def timed_add_up(*arguments: np.ndarray) -> np.ndarray:
+        result, seconds = timed(lambda: add_up(*arguments))
+        spent.append(seconds)
+        return result
+
+    with Loader(plan, site) as loader, patch.object(access, "add_up", timed_add_up):
+        total = timed(lambda: [loader.batch(step).step for step in range(plan.steps)])[1]
+    return sum(spent) / total
 
 
 class SyntheticIndexes:
@@ -180,9 +184,9 @@ def at_scale(scratch: Path) -> None:
         Group(
             source_set=n // 2000,
             shards=[n],
-            index=Index(id=shard.id, size=0, sequences=own, held_out=[0], placed=[shard.tokens]),
+            index=Index(id=shard.id, size=0, sequences=sequences, placed=[shard.tokens]),
         )
-        for n, (shard, own) in enumerate(zip(shards, counts.tolist(), strict=True))
+        for n, (shard, sequences) in enumerate(zip(shards, counts.tolist(), strict=True))
     ]
     tallies = {
         name: Tally(read=size, placed=size)
@@ -203,7 +207,7 @@ def at_scale(scratch: Path) -> None:
 
     started = time.perf_counter()
     layout = Layout.load(store, "huge")
-    plan = make_plan(recipe, site, layout)
+    plan = make_plan(store, recipe.plan_settings, layout)
     seconds, megabytes = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
     print(f"Planning {plan.ledger.trained:.4g} tokens in {plan.steps:,} steps: {seconds:.1f} s, {megabytes:.0f} MB")
 

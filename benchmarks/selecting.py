@@ -24,8 +24,7 @@ import orjson
 import pyarrow as pa
 from common import describe_machine, measure
 
-from ddpipe.data.marks import read_marks
-from ddpipe.eval.tasks import sought_tasks
+from ddpipe.eval.tasks import decontamination_tasks
 from ddpipe.jobs.pipeline import plan_recipe, prepare
 from ddpipe.recipe import Site, override, parse_recipe
 from ddpipe.schedule.rows import trace_step
@@ -48,7 +47,7 @@ def write_copies(files: list[Path], scratch: Path) -> None:
     for number, path in enumerate(files):
         texts = list(texts_of(path))
         for copy in range(10):
-            fields = ({"text": own, "language": "en", "thread": f"{copy}-{rng.randrange(2300)}"} for own in texts)
+            fields = ({"text": text, "language": "en", "thread": f"{copy}-{rng.randrange(2300)}"} for text in texts)
             save(scratch / "all" / str(copy) / f"{number}.jsonl.zst", fields)
 
 
@@ -71,7 +70,7 @@ def speed(files: list[Path], recipe: dict[str, Any], scratch: Path) -> None:
                 json.dumps(recipe | {"data": recipe["data"] | {"sources": [source]}})
             )
             with tempfile.TemporaryDirectory() as workspace:
-                flags = "--workspace", workspace, "--workers", 2, *(f"--set={own}" for own in sets)
+                flags = "--workspace", workspace, "--workers", 2, *(f"--set={setting}" for setting in sets)
                 usages.append(measure(sys.executable, "-m", "ddpipe", "prepare", file, *flags))
         (whole, tenth), plain = usages, plain or usages[0].cpu
         figures = (
@@ -97,18 +96,22 @@ def matches(files: list[Path], values: dict[str, Any], scratch: Path) -> None:
     print(found.contamination.tasks)
     for match in found.contamination.matches:
         print(" ", match)
-    solved = {own.task.name: own.solved() for own in sought_tasks(recipe, site)}
+    solved = {ready.task.name: ready.solved() for ready in decontamination_tasks(recipe, site)}
     print(
         "Not looked for:", {task: f"{n - sought} of {n}" for task, (sought, n) in found.contamination.examples.items()}
     )
-    cases = [(task, form, own) for task, pairs in solved.items() for own in rng.sample(pairs, 100) for form in FORMS]
+    cases = [(task, form, pair) for task, pairs in solved.items() for pair in rng.sample(pairs, 100) for form in FORMS]
     around = [rng.choice(texts)[: rng.randrange(2000)] for _ in cases]
-    planted = (f"{text}\n{FORMS[form](*own)}\n{text}" for text, (_, form, own) in zip(around, cases, strict=True))
+    planted = (f"{text}\n{FORMS[form](*pair)}\n{text}" for text, (_, form, pair) in zip(around, cases, strict=True))
     save(path := scratch / "planted.jsonl", ({"text": text} for text in planted))
-    marks = prepare(override(recipe, {"data.sources": [{"path": str(path)}]}), site).contamination
-    missed = list(itertools.compress(cases, ~read_marks(Store.of(site), marks.files(0), len(cases))))
+    found = prepare(override(recipe, {"data.sources": [{"path": str(path)}]}), site).contamination
+    missed = list(
+        itertools.compress(cases, ~found.in_shard(0).read(Store.of(site), np.zeros(len(cases), np.uint64))[0])
+    )
     print(
-        f"Missed {len(missed)} of {len(cases):,}:", Counter(own[0] for own in missed), Counter(own[1] for own in missed)
+        f"Missed {len(missed)} of {len(cases):,}:",
+        Counter(case[0] for case in missed),
+        Counter(case[1] for case in missed),
     )
 
 
@@ -125,12 +128,12 @@ def neighbours(files: list[Path], values: dict[str, Any], scratch: Path) -> None
         plan = plan_recipe(override(parse_recipe(values), {"layout.kind": kind, "schedule.steps": 4}), site)
         spans = [span for step in range(plan.steps) for span in trace_step(plan, site, step)]
         pairs = [
-            [words[own.file, own.record] - common for own in two]
+            [words[span.file, span.record] - common for span in two]
             for two in itertools.pairwise(spans)
             if two[0].row == two[1].row
         ]
         shared = np.array([len(a & b) / max(1, len(a | b)) for a, b in pairs])
-        error, dropped = shared.std() / len(shared) ** 0.5, plan.ledger.duplicate / plan.ledger.read
+        error, dropped = shared.std() / len(shared) ** 0.5, plan.ledger.excluded["duplicate"] / plan.ledger.read
         print(f"{kind}: {len(shared)} pairs share {shared.mean():.2%} ± {error:.2%}; {dropped:.2%} of tokens dropped")
 
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,14 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ddpipe.data.tokenizer import TokenizerSpec, load_tokenizer, tokenizer_json
 from ddpipe.errors import UserError
 from ddpipe.eval.held_out import in_batches, padded_rows
-from ddpipe.jobs.pipeline import Pipeline, pipeline
+from ddpipe.jobs.pipeline import pipeline
 from ddpipe.layout.holdout import held_out_documents
-from ddpipe.layout.layout import Layout
 from ddpipe.recipe import Recipe, Site
 from ddpipe.recipe.files import recipe_of
-from ddpipe.schedule.plan import Plan, pin, pinned_plan
+from ddpipe.runs.branches import with_parents_defaults
+from ddpipe.runs.migration import migrate
+from ddpipe.runs.pins import Pin, data_key, last_served, pin
+from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import FORMAT, Store, check_format
 from ddpipe.train.loader import Batch, Loader
 
@@ -51,11 +52,11 @@ class Tokenizer:
         self._loaded = load_tokenizer(store, spec)
 
     def encode(self, text: str) -> list[int]:
-        """With no markers."""
+        """Adds no BOS or EOS token."""
         return list(self._loaded.encode([text])[0].tolist())
 
     def decode(self, ids: Any) -> str:
-        """Of a list, an array or a tensor. Padding is left out."""
+        """Takes a list, an array or a tensor. Padding is left out."""
         return self._loaded.decode([id for id in torch.as_tensor(ids).tolist() if id >= 0])
 
 
@@ -81,11 +82,21 @@ class Dataset(IterableDataset[Batch]):
         self.recipe = recipe_of(recipe)
         self.site = Site.load(workspace=workspace)
         self._in_workers = torch.zeros((), dtype=torch.bool).share_memory_()
+        migrate(self.site)
         if state:
             self.load_state_dict(state)
-        else:
-            self.plan = _plan(self.recipe, self.site, resuming=start_step > 0)
+        elif start_step > 0 and (served := last_served(Store.of(self.site), self.recipe)):
+            self._open(served)
             self._seek(start_step)
+        else:
+            if start_step > 0:
+                log.warning("This workspace has not served these settings before, so start_step counts in a new plan.")
+            self.recipe = with_parents_defaults(self.recipe, self.site)
+            self.plan = _prepare(self.recipe, self.site)
+            self._seek(start_step)
+
+    def _open(self, served: Pin) -> None:
+        self.recipe, self.plan = served.defaults_for(self.recipe), Plan.load(Store.of(self.site), served.plan)
 
     def _seek(self, step: int) -> None:
         self.plan.check_rank(self.rank, self.world_size)
@@ -114,7 +125,12 @@ class Dataset(IterableDataset[Batch]):
         for number, (length, group) in enumerate(groups):
             inputs, targets = padded_rows(group, len(group), length, plan.tokenizer.start)
             yield Batch(
-                number, inputs, targets, int((targets >= 0).sum()), length, sources=tuple(own.source for own in group)
+                number,
+                inputs,
+                targets,
+                int((targets >= 0).sum()),
+                length,
+                sources=tuple(document.source for document in group),
             )
 
     def __len__(self) -> int:
@@ -136,47 +152,29 @@ class Dataset(IterableDataset[Batch]):
                 yield batch
 
     def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
-        """Where to go on from. Under DataLoader workers, pass the last batch that was trained on:
-        workers run ahead on copies of the dataset, so this one cannot know."""
+        """Returns the position to resume from. With DataLoader workers, pass the last batch that was trained on: the
+        workers run ahead on copies of the dataset, so this copy does not know it."""
         if after is None and self._in_workers and not get_worker_info():
             raise UserError("DataLoader workers served this dataset, so call state_dict(after=last_batch)")
         step = self._next if after is None else after.step + 1
-        return {"format": FORMAT, "recipe": self.recipe.data_key, "plan": self.plan.id, "step": step}
+        return {"format": FORMAT, "recipe": data_key(self.recipe), "plan": self.plan.id, "step": step}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on with the saved plan, on any valid number of ranks and workers. Call it before iterating."""
+        """Resumes the saved plan, on any valid number of ranks and workers. Call it before iterating."""
         check_format(state["format"], "the dataset's state")
-        if state["recipe"] != self.recipe.data_key:
+        served = Pin.of_state(Store.of(self.site), state["plan"], state["recipe"])
+        if not served.is_meant_by(self.recipe):
             raise UserError(
                 "the state was saved with other data, layout, schedule or seed settings, so it is of another run"
             )
-        self.plan = _stored_plan(self.recipe, self.site, state["plan"])
+        self._open(served)
         self._seek(min(state["step"], self.plan.steps))
         self._resumed_in_worker = get_worker_info() is not None  # as torchdata's StatefulDataLoader does it
 
 
-def _plan(recipe: Recipe, site: Site, resuming: bool) -> Plan:
-    store = Store.of(site)
-    if resuming and (pinned := pinned_plan(store, recipe)):
-        return _stored_plan(recipe, site, pinned)
-    if resuming:
-        log.warning("This workspace has not served these settings before, so start_step counts in a new plan.")
-    with _one_at_a_time(site) as stages:
-        plan = stages.plan(recipe, stages.tokenize(recipe).snapshot)
-        pin(store, recipe, plan, None)
-    return plan
-
-
-def _stored_plan(recipe: Recipe, site: Site, id: str) -> Plan:
-    plan = Plan.load(Store.of(site), id)
-    if not Layout.load(Store.of(site), plan.layout).checked:
-        with _one_at_a_time(site) as stages:
-            stages.add_checks(recipe, plan)
-    return plan
-
-
-@contextmanager
-def _one_at_a_time(site: Site) -> Iterator[Pipeline]:
+def _prepare(recipe: Recipe, site: Site) -> Plan:
     """One rank prepares while the others wait. It starts no process, which would run the caller's script again."""
     with pipeline(site, spawn=False) as stages, FileLock(site.workspace / ".batches.lock"):
-        yield stages
+        plan = stages.plan(recipe, stages.tokenize(recipe).snapshot)
+        pin(stages.store, recipe, plan, None)
+    return plan

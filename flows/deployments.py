@@ -26,6 +26,7 @@ from ddpipe.flows.prepare import prepare
 from ddpipe.flows.site import SiteFlags
 from ddpipe.flows.train import train
 from ddpipe.recipe import Recipe
+from ddpipe.recipe.defaults import given_values
 from ddpipe.recipe.values import Name, explain
 from ddpipe.services.flow_runs import TAG
 from ddpipe.services.pools import Kind, create_pools, generic_deployment, pool_name
@@ -43,7 +44,7 @@ def register() -> None:
 
 def main_job_parameters(recipe: Recipe, site: SiteFlags, fresh: bool = False) -> dict[str, Any]:
     return {
-        "recipe": recipe.model_dump(mode="json"),
+        "recipe": given_values(recipe),
         "site": site.model_dump(mode="json", exclude_none=True),
         "fresh": fresh,
     }

@@ -13,6 +13,7 @@ from ddpipe.flows.site import SiteFlags
 from ddpipe.flows.supervision import run_as_task, run_name, supervised
 from ddpipe.jobs.evaluation import score_run
 from ddpipe.recipe import Site
+from ddpipe.runs.migration import migrate
 from ddpipe.runs.run import Run
 from ddpipe.store.files import Store
 from ddpipe.train.launch import TrainResult
@@ -39,7 +40,7 @@ def evaluate(
         publish: Log and export in this flow. If false, the scores stay in the store for the caller to publish.
     """
     worker_site = site.resolve()
-    record = load_run(Store.of(worker_site), run)
+    record = load_run(worker_site, run)
     if (tasks := list(dict.fromkeys(record.recipe.eval.tasks + more_tasks))) or record.recipe.eval.before:
         run_as_task("score", lambda: _score(record, worker_site, final_model(record, worker_site), tasks))
     if publish:
@@ -49,8 +50,9 @@ def evaluate(
     )
 
 
-def load_run(store: Store, name: str) -> Run:
-    return Run.named(store, name, "Workers on several machines need a --store that all of them reach.")
+def load_run(site: Site, name: str) -> Run:
+    migrate(site)
+    return Run.named(Store.of(site), name, "Workers on several machines need a --store that all of them reach.")
 
 
 def _score(run: Run, site: Site, result: TrainResult, tasks: list[str]) -> None:

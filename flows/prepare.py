@@ -18,6 +18,7 @@ from ddpipe.flows.supervision import current_flow_run, retry_prefect, run_as_tas
 from ddpipe.flows.tracking import check_mlflow
 from ddpipe.jobs.pipeline import pipeline, plainly
 from ddpipe.recipe import Recipe
+from ddpipe.recipe.defaults import identity
 from ddpipe.runs.run import is_done
 from ddpipe.services import flow_runs
 from ddpipe.store.files import Store
@@ -78,9 +79,11 @@ def _earlier_run(recipe: Recipe, store: Store) -> FlowRun | None:
         if other.id == flow_run.id:
             break
         with suppress(ValidationError):  # another team or version of ddpipe may have started that run
-            key = Recipe.model_validate(other.parameters["recipe"]).key
+            settings = identity(Recipe.model_validate(other.parameters["recipe"]))
             address = Store.of(SiteFlags.model_validate(other.parameters.get("site")).resolve()).address
             paused = other.state and other.state.is_paused()
-            if (key, address) == (recipe.key, store.address) and (paused or not flow_runs.is_known_dead(other)):
+            if (settings, address) == (identity(recipe), store.address) and (
+                paused or not flow_runs.is_known_dead(other)
+            ):
                 return other
     return None

@@ -11,6 +11,7 @@ from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_de
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.errors import UserError
 from ddpipe.recipe import Site
+from ddpipe.recipe.defaults import decides_weights
 from ddpipe.runs.models import settings_used
 from ddpipe.runs.run import Run
 from ddpipe.schedule.plan import Plan
@@ -39,13 +40,13 @@ def open_mlflow_run(run: Run, site: Site, url: str, parent: str | None, flow_run
     settings = {name: used[name] for name in ("seed", "data", "layout", "schedule", "model")}
     settings["data"]["sources"] = ", ".join(source.name for source in recipe.data.sources)
     settings["data"]["weights"] = recipe.data.weights
-    settings["train"] = {key: used["train"][key] for key in recipe.train.identity()}
+    settings["train"] = {key: used["train"][key] for key in used["train"] if decides_weights(f"train.{key}")}
     settings["plan"] = {
         "steps": plan.steps,
         "tokens": plan.steps * plan.tokens_per_step,
         "average_context_length": round(plan.average_context_length, 1),
     }
-    settings["ledger"] = plan.ledger.model_dump()
+    settings["ledger"] = plan.ledger.columns()
     tags = {"recipe": recipe.name, "dataset": run.snapshot, "plan": run.plan, "layout": recipe.layout.kind}
     if run.continues:
         tags |= {

@@ -48,7 +48,7 @@ def train(
     client, flow_run = current_flow_run()
     worker_site, url = site.resolve(), site.tracking_url()
     store = Store.of(worker_site)
-    record = load_run(store, run)
+    record = load_run(worker_site, run)
     if record.recipe.eval.tasks:
         run_as_task("check tasks", lambda: check_tasks(record.recipe.eval, worker_site))
     if not record.finished and not Checkpoints(record, worker_site).steps():  # MLflow never blocks a resume

@@ -36,8 +36,8 @@ def _rows(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, str, 
 def page() -> str:
     lines, section = [PAGE.read_text().split(MARK)[0] + MARK], None
     for key, default, text in _rows(Recipe):
-        if (own := key.split(".")[0] if "." in key else "Top level") != section:
-            lines += ["", f"## {(section := own)}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+        if (heading := key.split(".")[0] if "." in key else "Top level") != section:
+            lines += ["", f"## {(section := heading)}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         lines.append(f"| `{key}` | {default} | {text} |")
     lines += ["", "## Site settings", "", Site.__doc__ or "", "", "| Flag | Default | Meaning |", "|---|---|---|"]
     lines += [f"| `--{key.replace('_', '-')}` | {default} | {text} |" for key, default, text in _rows(Site)]

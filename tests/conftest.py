@@ -11,13 +11,10 @@ import pytest
 import yaml
 from pyarrow import fs
 
-from ddpipe.haste import collect_less
 from ddpipe.recipe import Site
 from tests.helpers import jsonl, wait_for, write
 
 ROOT = Path(__file__).parent.parent
-
-collect_less()
 
 # Tests never touch the developer's own workspace, servers or cloud account.
 for name in list(os.environ):

@@ -83,7 +83,7 @@ def test_a_dict_is_a_recipe_and_each_row_names_its_source(tmp_path, site, monkey
 
 
 def test_the_held_out_batches_give_the_trainers_own_loss(recipe_file, site):
-    result = train(load_recipe(recipe_file), site)
+    result = train(load_recipe(recipe_file, ["train.precision=fp32"]), site)
     model, batches = load_model(result.checkpoint)[0], list(ddpipe.Dataset(recipe_file, site.workspace).held_out())
     nats = sum(
         cross_entropy(model(b.inputs).flatten(0, 1), b.targets.flatten(), reduction="sum").item() for b in batches

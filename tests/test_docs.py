@@ -12,7 +12,7 @@ import pytest
 import typer
 
 from ddpipe.cli import load_commands
-from ddpipe.jobs.upkeep import list_runs
+from ddpipe.jobs.runs import list_runs
 from ddpipe.recipe import load_recipe
 from tests.conftest import ROOT
 from tests.flows.stack import Background

@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from ddpipe.jobs.pipeline import choose_run, plan_recipe, prepare
 from ddpipe.recipe import override
 from ddpipe.report import dataset_report, experiment_report
-from ddpipe.report.bill import Bill
+from ddpipe.report.cost import CostEstimate
 from ddpipe.report.page import duration
 from ddpipe.report.plan import plan_summary
 from tests.helpers import ddpipe_json, jsonl, recipe_for, write
@@ -54,7 +54,7 @@ def test_the_planners_estimate_of_a_masked_baseline_is_close_to_the_real_layouts
 def test_hours_follow_from_the_step_times_as_worked_out_by_hand(corpus, site):
     recipe = recipe_for(corpus, layout__min_length=128, schedule__mixture={128: 3, 256: 1}, schedule__steps=8)
     measured = {"device": "cpu", "ranks": 1, "seconds": {128: 600, 256: 1800}, "masked": 900}
-    cost = replace(Bill.of(recipe, plan_recipe(recipe, site), site), measured=measured).summary()["cost"]
+    cost = replace(CostEstimate.of(recipe, plan_recipe(recipe, site), site), measured=measured).summary()["cost"]
     # Six steps of ten minutes and two of thirty; eight of thirty; eight of fifteen.
     assert [cost[name]["hours"] for name in ("plan", "concat", "concat-masked")] == pytest.approx([2, 4, 2])
 

@@ -9,8 +9,8 @@ import time
 import pytest
 from pyarrow import fs
 
+from ddpipe.data.checksums import BLOCK
 from ddpipe.data.progress import silent
-from ddpipe.data.sums import BLOCK
 from ddpipe.errors import UserError
 from ddpipe.jobs.pipeline import plan_recipe, prepare
 from ddpipe.jobs.upkeep import verify
@@ -127,7 +127,7 @@ def test_a_preparation_waits_for_gc(s3, tmp_path, monkeypatch):
 
     with collecting(site):
         (thread := threading.Thread(target=prepare)).start()
-        assert not began.wait(2 * locks.PATIENCE * locks.RENEWAL)
+        assert not began.wait(2 * locks.MISSED_RENEWALS * locks.RENEWAL)
     assert began.wait(60)
     thread.join()
 

@@ -9,7 +9,7 @@ from ddpipe.cli.app import DASK, TRAINER, Json, command
 from ddpipe.cli.output import emit, fail, progress, shown
 
 if TYPE_CHECKING:
-    from ddpipe.data.marks import Marks
+    from ddpipe.data.exclusions import Exclusions
     from ddpipe.recipe import Recipe, Site
 
 log = logging.getLogger(__name__)
@@ -67,25 +67,28 @@ def prepare(recipe: "Recipe", site: "Site", as_json: Json = False) -> None:
     )
 
 
-def _counted(marks: "Marks", tokens: int) -> dict[str, Any]:
-    return {"documents": marks.documents, "tokens": marks.tokens, "share": marks.tokens / tokens}
+def _counted(found: "Exclusions", tokens: int) -> dict[str, Any]:
+    return {"documents": found.documents, "tokens": found.tokens, "share": found.tokens / tokens}
 
 
 @command(*DASK, *TRAINER)
 def plan(
     recipe: "Recipe",
     site: "Site",
-    gpus: Annotated[int | None, typer.Option(metavar="N", min=1, max=2**16, help="Estimate for so many GPUs.")] = None,
-    gpu: Annotated[str | None, typer.Option(metavar="NAME", help="Their kind, such as a100. Default: h100.")] = None,
-    calibrate: Annotated[bool, typer.Option("--calibrate", help="Time steps here, to give hours.")] = False,
+    gpus: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=2**16, help="Estimate the cost on N GPUs.")
+    ] = None,
+    gpu: Annotated[str | None, typer.Option(metavar="NAME", help="The GPU model, such as a100. Default: h100.")] = None,
+    calibrate: Annotated[bool, typer.Option("--calibrate", help="Time some steps on this machine.")] = False,
     as_json: Json = False,
 ) -> None:
     """Show what would be trained, and at what cost."""
     from dataclasses import replace
 
     from ddpipe.jobs.pipeline import plan_or_outlook, plan_recipe
-    from ddpipe.report.bill import Bill, Rental
+    from ddpipe.report.cost import CostEstimate, Rental
     from ddpipe.report.plan import plan_report, plan_summary
+    from ddpipe.runs.branches import with_parents_defaults
     from ddpipe.runs.models import check_model
     from ddpipe.train.gpus import gpu_named
     from ddpipe.train.launch import time_steps
@@ -100,17 +103,19 @@ def plan(
     )
     if site.nproc or (calibrate and not rental):
         check_ranks(*step, here.nproc or 1, here)
-    if not recipe.train.branch:
+    if recipe.train.branch:
+        recipe = with_parents_defaults(recipe, site)
+    else:
         check_model(recipe)
     with progress() as update:
         planned = (plan_or_outlook if rental else plan_recipe)(recipe, site, update)
-        bill = Bill.of(recipe, planned, site, rental)
+        cost = CostEstimate.of(recipe, planned, site, rental)
         if calibrate:
-            work = replace(bill.works["concat-masked"], steps=planned.bucket_steps)
-            bill = replace(bill, measured=time_steps(recipe, work, here, update))
-    report = plan_report(recipe, planned, site, bill)
+            work = replace(cost.works["concat-masked"], steps=planned.bucket_steps)
+            cost = replace(cost, measured=time_steps(recipe, work, here, update))
+    report = plan_report(recipe, planned, site, cost)
     path = report.save(site.workspace / "reports" / f"{recipe.name}-plan.html")
-    emit(as_json, plan_summary(recipe, planned, site, bill) | {"report": path}, *shown(report), f"Report: {path}")
+    emit(as_json, plan_summary(recipe, planned, site, cost) | {"report": path}, *shown(report), f"Report: {path}")
     for warning in report.warnings:
         log.warning(warning)
 
@@ -147,7 +152,7 @@ def _named(records: list[tuple[str, int]]) -> str:
 
 @command()
 def verify(site: "Site", as_json: Json = False) -> None:
-    """Check stored files against their hashes, and set damaged ones aside."""
+    """Check stored files against their hashes, and quarantine damaged ones."""
     from ddpipe.jobs.upkeep import verify as check
 
     with progress() as update:
@@ -162,8 +167,8 @@ def verify(site: "Site", as_json: Json = False) -> None:
     )
     if lines:
         fail(
-            "the store is not whole. Prepare again to rebuild its data, of which the damaged files now lie under "
-            "damaged/. A damaged checkpoint stays where it is, and training passes over it."
+            "the store has damaged or missing files. Prepare again to rebuild them; the damaged ones are now under "
+            "damaged/. A damaged checkpoint stays where it is, and training skips it."
             + " The runs named stop before a step that reads the damage. One that was trained before steps were "
             "checked may have learned it: delete its folder to train it again." * bool(found.runs),
             1,

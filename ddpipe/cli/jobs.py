@@ -146,6 +146,7 @@ def compare(
     """Train decomposition and its baselines on equal tokens or time, and compare them."""
     from ddpipe.jobs.comparison import arm_recipes, design
     from ddpipe.jobs.pipeline import pipeline
+    from ddpipe.recipe.defaults import given_values
     from ddpipe.report.comparison import arm_summaries, comparison_report, load_arms
     from ddpipe.runs.run import Comparison
     from ddpipe.store.files import Store
@@ -164,7 +165,7 @@ def compare(
         from ddpipe.services.pools import generic_deployment
 
         flags = SiteFlags.of(site, running.mlflow_for_flows).model_dump(mode="json", exclude_none=True)
-        parameters = {"recipe": recipe.model_dump(mode="json"), "site": flags, "arms": names, "seeds": seeds}
+        parameters = {"recipe": given_values(recipe), "site": flags, "arms": names, "seeds": seeds}
         flow_run = run_and_follow(
             generic_deployment("compare", site.cpu_pool), parameters, f"compare {recipe.name}", running.queue, update
         )

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 @command()
 def runs(site: "Site", as_json: Json = False) -> None:
     """List the workspace's runs."""
-    from ddpipe.jobs.upkeep import list_runs
+    from ddpipe.jobs.runs import list_runs
 
     found = list_runs(site)
     rows = [
@@ -45,7 +45,7 @@ def remove(
     as_json: Json = False,
 ) -> None:
     """Delete a run, with its checkpoints and metrics."""
-    from ddpipe.jobs.upkeep import remove_run
+    from ddpipe.jobs.runs import remove_run
 
     def confirm(name: str, size: int) -> None:
         with suppress(typer.Abort):
@@ -92,7 +92,7 @@ def dashboard(
         {"report": path, "runs": pages, "warnings": report.warnings},
         *shown(report, "Runs"),
         f"Report: {path}",
-        "Each run's own is report.html in its folder.",
+        "Each run has a report.html in its folder.",
     )
     for warning in report.warnings:
         logging.getLogger(__name__).warning(warning)

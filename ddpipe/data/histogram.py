@@ -1,22 +1,23 @@
-"""How long the documents are."""
+"""Histograms of document lengths."""
 
 import functools
+from typing import ClassVar
 
 import numpy as np
-from pydantic import BaseModel
 
-from ddpipe.data.progress import Mapper, Progress
+from ddpipe.data.executor import Executor
 from ddpipe.data.shard import Shard, read_documents
-from ddpipe.data.snapshot import Snapshot
-from ddpipe.recipe import Site
+from ddpipe.data.snapshot import OfSnapshot, Snapshot
 from ddpipe.store.arrow import Array
 from ddpipe.store.files import Store
 
 BINS = 32
 
 
-class Histogram(BaseModel):
+class Histogram(OfSnapshot):
     """By source. Bin `i` holds the documents of at least 2^i and fewer than 2^(i+1) tokens."""
+
+    folder_name: ClassVar[str] = "histograms"
 
     documents: dict[str, list[int]]
     tokens: dict[str, list[int]]
@@ -27,25 +28,21 @@ def _count(shard: Shard, store: Store) -> Array:
 
 
 def count_lengths(lengths: Array) -> Array:
-    """A row of documents and a row of tokens."""
+    """Returns two rows: the documents and the tokens in each bin."""
     bins = np.frexp(lengths)[1] - 1
     return np.array([np.bincount(bins, None, BINS), np.bincount(bins, lengths, BINS)], np.int64)
 
 
-def histograms(site: Site, snapshot: Snapshot, cluster: Mapper, progress: Progress) -> Histogram:
-    store, key = Store.of(site), f"histograms/{snapshot.id}.json"
-    shards, sources = snapshot.shards, snapshot.shard_sources
-    if stored := store.find(key, Histogram):
-        progress("histograms", len(shards), len(shards))
-        return stored
-    totals = {name: np.zeros((2, BINS), np.int64) for name in snapshot.sources}
-    counted = cluster.map(functools.partial(_count, store=store), shards, len(shards) / 500)
-    for done, (number, counts) in enumerate(counted, 1):
-        totals[sources[number]] += counts
-        progress("histograms", done, len(shards))
-    histogram = Histogram(
-        documents={name: counts[0].tolist() for name, counts in totals.items()},
-        tokens={name: counts[1].tolist() for name, counts in totals.items()},
-    )
-    store.save(key, histogram)
-    return histogram
+def histograms(executor: Executor, snapshot: Snapshot) -> Histogram:
+    def build() -> Histogram:
+        work, shards = functools.partial(_count, store=executor.store), snapshot.shards
+        totals = {name: np.zeros((2, BINS), np.int64) for name in snapshot.sources}
+        by_shard = executor.map(work, shards, len(shards) / 500, "histograms")
+        for source, counts in zip(snapshot.shard_sources, by_shard, strict=True):
+            totals[source] += counts
+        return Histogram(
+            documents={name: counts[0].tolist() for name, counts in totals.items()},
+            tokens={name: counts[1].tolist() for name, counts in totals.items()},
+        )
+
+    return executor.cached(Histogram, snapshot.id, build)

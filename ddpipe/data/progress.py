@@ -1,4 +1,4 @@
-"""What a stage needs from its caller: somewhere to run its work, and someone to tell."""
+"""The interfaces through which a stage reports its progress and runs its work on a cluster."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, TypeVar
@@ -7,15 +7,15 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 Progress = Callable[[str, int, int], None]
-"""Told a stage's name, how much of it is done, and its total."""
+"""Called with a stage's name, the amount done and the total."""
 
 
 def silent(stage: str, done: int, total: int) -> None:
-    """Progress that nobody watches."""
+    """Reports no progress."""
 
 
 class Mapper(Protocol):
     def map(
         self, work: Callable[[Item], Result], items: Sequence[Item], seconds: float
     ) -> Iterator[tuple[int, Result]]:
-        """Each item's number and result, as they finish. `seconds` estimates the work on one core."""
+        """Yields each item's number and result as it finishes. `seconds` estimates all the work on one core."""

@@ -6,34 +6,40 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import xxhash
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
-from ddpipe.data.sums import load_sums, save_sums
+from ddpipe.data.checksums import load_checksums, save_checksums
 from ddpipe.data.tokenizer import Ids, TokenizerSpec
 from ddpipe.recipe.ids import content_id
 from ddpipe.store.arrow import Array, column, deserialize, list_column, serialize, text_column, view
+from ddpipe.store.artifacts import Blobs, Dependency
 from ddpipe.store.files import DamagedError, Store
 
+SHARDS = Blobs("shards", ".arrow")
 SHARD_BYTES = 2**26
 SHARD_DOCUMENTS = 2**20
 _COLUMNS = ["tokens", "length", "hash", "text_bytes", "file", "place", "records"]
 """`place` is a document's record number: its line or row in its file. Only joined documents have `records`."""
 
 
-class Shard(BaseModel, validate_by_name=True, serialize_by_alias=True):
+class Shard(BaseModel):
     id: str
     size: int
     documents: int
     tokens: int
     tokens_at: int
-    """The byte at which the ids start, so that a row can be read without parsing the file."""
-    records_before: int = Field(0, alias="place_base")
-    """The lines or rows before this shard's work unit, in a file that was shared among several."""
+    """The byte offset of the token ids, so that a row can be read without parsing the file."""
+    records_before: int = 0
+    """The lines or rows before this shard's work unit, in a file that was split into several units."""
     joined: bool = False
 
     @property
     def key(self) -> str:
-        return f"shards/{self.id}.arrow"
+        return SHARDS.key_for(self.id)
+
+    @property
+    def dependency(self) -> Dependency:
+        return Dependency(self.key, self.size)
 
 
 class ShardWriter:
@@ -52,7 +58,7 @@ class ShardWriter:
         self._records: list[str] = []
 
     def add(self, ids: Ids, text_bytes: int, file: str, record_number: int, records: str = "") -> None:
-        """Add a document. Its end-of-text id is added here."""
+        """Adds a document, and appends the EOS token to it."""
         start, end = self._count, self._count + len(ids) + 1
         if end > len(self._tokens):
             self._tokens = np.concatenate([self._tokens[:start], np.empty(end, self._tokens.dtype)])
@@ -89,14 +95,14 @@ class ShardWriter:
             tokens_at=tokens_at,
             joined=bool(self._records),
         )
-        save_sums(self.store, shard.id, data)
+        save_checksums(self.store, shard.id, data)
         self.store.write(shard.key, data)
         self.shards.append(shard)
         self._clear()
 
 
 class Documents(NamedTuple):
-    """Where a shard's documents lie among its tokens."""
+    """The positions of a shard's documents among its tokens."""
 
     starts: Array
     lengths: Array
@@ -118,16 +124,13 @@ def read_documents(store: Store, shard: Shard) -> Documents:
 
 
 def read_whole(store: Store, shard: Shard) -> bytes:
-    data = store.read(shard.key)
-    if content_id(data) != shard.id:
-        raise DamagedError(store.path(shard.key))
-    return data
+    return SHARDS.read(store, shard.id)
 
 
-def read_sums(store: Store, shard: Shard) -> Array:
-    """A shard that was stored without them is read whole, once."""
-    sums = load_sums(store, shard.id)
-    return save_sums(store, shard.id, read_whole(store, shard)) if sums is None else sums
+def read_checksums(store: Store, shard: Shard) -> Array:
+    """If they are missing or damaged, they are made again from the shard."""
+    sums = load_checksums(store, shard.id)
+    return save_checksums(store, shard.id, read_whole(store, shard)) if sums is None else sums
 
 
 def read_document(store: Store, shard: Shard, spec: TokenizerSpec, start: int, length: int, hash: int) -> Ids:

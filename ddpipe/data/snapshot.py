@@ -1,23 +1,26 @@
-"""Snapshots: the shards that make up a corpus at one moment, and what is new in one since another."""
+"""Snapshots, which list the shards that make up a corpus at one moment, and the difference between two of them."""
 
 import functools
-from typing import Self
+from collections.abc import Iterable
+from typing import ClassVar, Self
 
 import numpy as np
-from pydantic import BaseModel
 
+from ddpipe.data.checksums import CHECKSUMS
 from ddpipe.data.duplicates import find_duplicates
-from ddpipe.data.marks import read_marks
-from ddpipe.data.progress import Mapper, Progress
+from ddpipe.data.exclusions import ShardExclusion
+from ddpipe.data.executor import Executor
 from ddpipe.data.shard import Shard, ShardWriter, read_documents, read_whole
 from ddpipe.data.tokenizer import TokenizerSpec
-from ddpipe.recipe import Site
 from ddpipe.recipe.ids import make_id
 from ddpipe.store.arrow import deserialize, view
+from ddpipe.store.artifacts import Artifact, Dependency
 from ddpipe.store.files import Store
 
 
-class Snapshot(BaseModel):
+class Snapshot(Artifact):
+    folder_name: ClassVar[str] = "snapshots"
+
     id: str
     tokenizer: TokenizerSpec
     sources: dict[str, list[Shard]]
@@ -30,24 +33,26 @@ class Snapshot(BaseModel):
     @classmethod
     def of(cls, tokenizer: TokenizerSpec, sources: dict[str, list[Shard]]) -> Self:
         sources = dict(sorted(sources.items()))
-        shards = {name: [(shard.id, shard.records_before) for shard in held] for name, held in sources.items()}
+        shards = {
+            name: [(shard.id, shard.records_before) for shard in source_shards]
+            for name, source_shards in sources.items()
+        }
         return cls(id=make_id(tokenizer.model_dump(), shards), tokenizer=tokenizer, sources=sources)
 
-    @classmethod
-    def load(cls, store: Store, id: str) -> Self:
-        return store.load(f"snapshots/{id}.json", cls)
+    def needs(self) -> Iterable[Dependency]:
+        return [Dependency(self.tokenizer.key), *(shard.dependency for shard in self.shards)]
 
-    def save(self, store: Store) -> None:
-        store.save(f"snapshots/{self.id}.json", self)
+    def retains(self) -> Iterable[str]:
+        return (CHECKSUMS.key_for(shard.id) for shard in self.shards)
 
     @property
     def shards(self) -> list[Shard]:
         """Layouts refer to shards by their number in this list."""
-        return [shard for held in self.sources.values() for shard in held]
+        return [shard for source_shards in self.sources.values() for shard in source_shards]
 
     @property
     def shard_sources(self) -> list[str]:
-        return [name for name, held in self.sources.items() for _ in held]
+        return [name for name, source_shards in self.sources.items() for _ in source_shards]
 
     @property
     def documents(self) -> int:
@@ -58,32 +63,42 @@ class Snapshot(BaseModel):
         return sum(shard.tokens for shard in self.shards)
 
 
-class Head(BaseModel):
+class Head(Artifact):
     """A corpus's latest snapshot, which `gc` keeps even if no run uses it."""
+
+    folder_name: ClassVar[str] = "heads"
+    is_root: ClassVar[bool] = True
 
     snapshot: str
 
+    def needs(self) -> Iterable[Dependency]:
+        return [Dependency(Snapshot.key_for(self.snapshot))]
 
-def new_documents(
-    site: Site, snapshot: Snapshot, since: str, cluster: Mapper, progress: Progress, deduplicate: bool = False
-) -> Snapshot:
-    """A new shard may hold old documents: those of a file that grew, moved or was grouped anew.
 
-    Their old shards are then gone from the snapshot, so only those are compared, unless copies are unwanted too.
+class OfSnapshot(Artifact):
+    """An artifact that describes a snapshot, is stored under its id, and is kept for as long as it is."""
+
+    def kept_with(self, id: str) -> Iterable[str]:
+        return [Snapshot.key_for(id)]
+
+
+def new_documents(executor: Executor, snapshot: Snapshot, since: str, deduplicate: bool = False) -> Snapshot:
+    """Returns a snapshot of the documents that were not in the snapshot `since`.
+
+    A new shard may hold old documents, from a file that grew, moved or was regrouped. Their old shards are then gone
+    from the snapshot, so only the vanished shards are compared. With `deduplicate`, all old shards are.
     """
-    store = Store.of(site)
+    store = executor.store
     before = {shard.id: shard for shard in Snapshot.load(store, since).shards}
     now = {shard.id for shard in snapshot.shards}
     old = [shard for id, shard in before.items() if deduplicate or id not in now]
     added = [pair for pair in zip(snapshot.shard_sources, snapshot.shards, strict=True) if pair[1].id not in before]
     kept = {number: [shard] for number, (_, shard) in enumerate(added)}
     if old and added:
-        seen = find_duplicates(store, [shard for _, shard in added], cluster, progress, old)
+        seen = find_duplicates(executor, [shard for _, shard in added], old)
         numbers, work = list(seen.shards), functools.partial(_without, store=store, spec=snapshot.tokenizer)
-        jobs = [(added[number][1], seen.files(number)) for number in numbers]
-        for done, (at, shards) in enumerate(cluster.map(work, jobs, len(jobs) / 20), 1):
-            kept[numbers[at]] = shards
-            progress("new documents", done, len(jobs))
+        jobs = [(added[number][1], seen.in_shard(number)) for number in numbers]
+        kept |= zip(numbers, executor.map(work, jobs, len(jobs) / 20, "new documents"), strict=True)
     sources: dict[str, list[Shard]] = {}
     for number, (source, _) in enumerate(added):
         if kept[number]:
@@ -94,9 +109,10 @@ def new_documents(
     return fresh
 
 
-def _without(marked: tuple[Shard, list[str]], store: Store, spec: TokenizerSpec) -> list[Shard]:
-    shard, seen = marked
-    (starts, lengths, _), new = read_documents(store, shard), np.flatnonzero(~read_marks(store, seen, shard.documents))
+def _without(job: tuple[Shard, ShardExclusion], store: Store, spec: TokenizerSpec) -> list[Shard]:
+    shard, seen = job
+    starts, lengths, hashes = read_documents(store, shard)
+    new = np.flatnonzero(~seen.read(store, hashes)[0])
     writer = ShardWriter(store, spec)
     batch = deserialize(read_whole(store, shard), store.path(shard.key))  # or damage would get a new, valid id
     tokens, files = view(batch["tokens"].values), batch["file"].to_pylist()

@@ -1,7 +1,7 @@
-"""Sorting more rows than any process may hold: a merge sort through the store, whose merges run side by side.
+"""An external merge sort through the store, for more rows than fit in memory. Its merges run in parallel.
 
-A row is a key and a value, both bytes. A run is a list of blocks in order of key. The driver holds only each block's
-first key, and from those cuts several runs into slices of like size, each of which one worker sorts.
+A row is a key and a value, both bytes. A run is a list of blocks in key order. The driver holds only each block's first
+key, and uses those to cut the runs into slices of similar size. One worker sorts each slice.
 """
 
 import itertools
@@ -18,13 +18,14 @@ import pyarrow as pa
 from ddpipe.data.progress import Mapper
 from ddpipe.recipe.ids import content_id
 from ddpipe.store.arrow import Array, bytes_column, deserialize, offsets_of, serialize
+from ddpipe.store.artifacts import Blobs
 from ddpipe.store.files import DamagedError, Store
 
 BLOCK_BYTES, SLICE_BYTES = 2**18, 2**24
 FAN_IN = 64
 WHOLE_BYTES = 2**26
 """Rows whose keys share a prefix stay in one slice, unless they hold more than this."""
-SCRATCH = "scratch"
+SCRATCH = Blobs("scratch", ".lz4", content_addressed=False).folder
 _CODEC = pa.Codec("lz4")
 
 
@@ -32,9 +33,9 @@ class Block(NamedTuple):
     first: str
     """Its first key, in hex."""
     size: int
-    """Unpacked."""
+    """Uncompressed."""
     key: str
-    """Its file's, in the store."""
+    """The key of its file in the store."""
     start: int
     end: int
     id: str
@@ -44,14 +45,14 @@ Run = list[Block]
 
 
 class Rows(NamedTuple):
-    """Arrow arrays."""
+    """Keys and values, as Arrow arrays."""
 
     keys: Any
     values: Any
 
     @classmethod
     def of_keys(cls, keys: Array) -> "Rows":
-        """From an array of records of one width."""
+        """Makes rows with empty values from an array of fixed-width records."""
         offsets = np.arange(len(keys) + 1)
         return cls(bytes_column(keys.tobytes(), offsets * keys.itemsize), bytes_column(b"", 0 * offsets))
 
@@ -59,28 +60,29 @@ class Rows(NamedTuple):
         return np.frombuffer(self.keys.buffers()[2], dtype, len(self.keys), int(offsets_of(self.keys)[0]))
 
     def sorted(self, low: bytes = b"", high: bytes | None = None) -> "Rows":
-        """Those from `low` and below `high`."""
+        """Returns the rows with `low <= key < high`, in order."""
         from pyarrow import compute
 
         order = compute.array_sort_indices(self.keys)
         keys = self.keys.take(order)
         bounds = (
-            len(keys) if key is None else bisect_left(keys, key, key=lambda own: own.as_py()) for key in (low, high)
+            len(keys) if key is None else bisect_left(keys, key, key=lambda scalar: scalar.as_py())
+            for key in (low, high)
         )
         wanted = slice(*bounds)
         return Rows(keys[wanted], self.values.take(order[wanted]))
 
 
 def write_run(store: Store, rows: Rows, folder: str = SCRATCH) -> Run:
-    """The rows are in order. A block has at most `BLOCK_BYTES`, or one row. A scratch file is no other process's."""
+    """Stores sorted rows in blocks of at most `BLOCK_BYTES`, or of one row. Scratch files get unique names."""
     ends, start = offsets_of(rows.keys) + offsets_of(rows.values) + 16 * np.arange(len(rows.keys) + 1), 0
     packed, blocks = bytearray(), []
     while start < len(rows.keys):
         end = max(start + 1, int(np.searchsorted(ends, ends[start] + BLOCK_BYTES, "right")) - 1)
         data = serialize({"key": rows.keys[start:end], "value": rows.values[start:end]})
         at, first = len(packed), rows.keys[start].as_py().hex()
-        packed += (own := _CODEC.compress(data))
-        blocks.append(Block(first, data.size, "", at, len(packed), content_id(own)))
+        packed += (compressed := _CODEC.compress(data))
+        blocks.append(Block(first, data.size, "", at, len(packed), content_id(compressed)))
         start = end
     key = f"{folder}/{uuid.uuid4().hex if folder == SCRATCH else content_id(packed)}.lz4"
     if blocks:
@@ -94,8 +96,8 @@ class Slice(NamedTuple):
     high: bytes | None
 
     def read(self, store: Store) -> Rows:
-        files = [list(own) for _, own in itertools.groupby(self.blocks, lambda block: block.key)]
-        batches = [batch for own in store.each(partial(_read, store), files) for batch in own]
+        files = [list(blocks) for _, blocks in itertools.groupby(self.blocks, lambda block: block.key)]
+        batches = [batch for blocks in store.each(partial(_read, store), files) for batch in blocks]
         columns = [pa.concat_arrays([batch[name] for batch in batches]) for name in ("key", "value")]
         del batches
         return Rows(*columns).sorted(self.low, self.high)
@@ -106,15 +108,18 @@ def _read(store: Store, blocks: list[Block]) -> list[Any]:
     with store.open(blocks[0].key) as file:
         data = memoryview(file.read_at(blocks[-1].end - first, first))
     parts = [(block, data[block.start - first : block.end - first]) for block in blocks]
-    if any(content_id(own) != block.id for block, own in parts):
+    if any(content_id(packed) != block.id for block, packed in parts):
         raise DamagedError(where)
-    return [deserialize(_CODEC.decompress(own, block.size), where) for block, own in parts]
+    return [deserialize(_CODEC.decompress(packed, block.size), where) for block, packed in parts]
 
 
 @contextmanager
 def slices(runs: Sequence[Run], prefix: int, store: Store, cluster: Mapper) -> Iterator[list[Slice]]:
-    """All rows in order. A slice's `low` is longer than `prefix` only if the one before has that prefix too.
-    Scratch files are deleted once they have been read, and `gc` finds those of a killed process."""
+    """Yields slices that cover all rows in order. Rows whose first `prefix` key bytes agree share a slice where they
+    fit. Otherwise the next slice's `low` is longer than `prefix`.
+
+    Scratch files are deleted once they have been read, and `gc` removes those of a killed process.
+    """
 
     def delete(runs: Sequence[Run]) -> None:
         store.each(store.delete, [key for key in files_of(runs) if key.startswith(SCRATCH)])
@@ -123,9 +128,9 @@ def slices(runs: Sequence[Run], prefix: int, store: Store, cluster: Mapper) -> I
     try:
         while len(runs) > FAN_IN:
             count = -(-len(runs) // FAN_IN)
-            jobs = [(number, own) for number in range(count) for own in _cut(runs[number::count], None)]
+            jobs = [(number, piece) for number in range(count) for piece in _cut(runs[number::count], None)]
             seconds = sum(block.size for run in runs for block in run) / 2e8
-            merged = dict(cluster.map(partial(_merge, store=store), [own for _, own in jobs], seconds))
+            merged = dict(cluster.map(partial(_merge, store=store), [piece for _, piece in jobs], seconds))
             delete(runs)
             runs = [[] for _ in range(count)]
             for at, (number, _) in enumerate(jobs):
@@ -139,8 +144,8 @@ def files_of(runs: Sequence[Run]) -> set[str]:
     return {block.key for run in runs for block in run}
 
 
-def _merge(own: Slice, store: Store) -> Run:
-    return write_run(store, own.read(store))
+def _merge(piece: Slice, store: Store) -> Run:
+    return write_run(store, piece.read(store))
 
 
 def _cut(runs: Sequence[Run], prefix: int | None) -> Iterator[Slice]:
@@ -161,8 +166,8 @@ def _cut(runs: Sequence[Run], prefix: int | None) -> Iterator[Slice]:
     for low, high in itertools.zip_longest(bounds, bounds[1:]):
         blocks = [
             block
-            for run, own in zip(runs, firsts, strict=True)
-            for block in run[max(0, bisect_left(own, low) - 1) : bisect_left(own, high or "g")]
+            for run, keys in zip(runs, firsts, strict=True)
+            for block in run[max(0, bisect_left(keys, low) - 1) : bisect_left(keys, high or "g")]
         ]
         if blocks:
             yield Slice(blocks, bytes.fromhex(low), None if high is None else bytes.fromhex(high))

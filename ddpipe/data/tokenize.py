@@ -1,4 +1,5 @@
-"""From a recipe's sources to a snapshot, doing only the work that no receipt covers, and saying what was left out."""
+"""Tokenizes a recipe's sources into a snapshot. It skips work units that have a manifest, and reports what it left
+out."""
 
 import csv
 import functools
@@ -7,25 +8,23 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, Self
-
-from pydantic import BaseModel
+from typing import ClassVar, NamedTuple
 
 from ddpipe.data import grouping
-from ddpipe.data.doubts import about_fields, about_left_out, about_names, about_texts
+from ddpipe.data.executor import Executor
+from ddpipe.data.input_warnings import about_fields, about_left_out, about_names, about_texts
 from ddpipe.data.listing import list_source, real_addresses
-from ddpipe.data.progress import Mapper, Progress
 from ddpipe.data.readers.fields import Fields
 from ddpipe.data.readers.records import Rejected
 from ddpipe.data.shard import Shard
-from ddpipe.data.snapshot import Head, Snapshot
+from ddpipe.data.snapshot import Head, OfSnapshot, Snapshot
 from ddpipe.data.tokenizer import TokenizerSpec, resolve_tokenizer
-from ddpipe.data.units import LISTED, Receipt, Unit, build_unit, make_units, receipt_key
+from ddpipe.data.units import LISTED, Memo, Unit, UnitManifest, make_units, unit_builder
 from ddpipe.errors import UserError, printable
-from ddpipe.recipe import Recipe, Site
-from ddpipe.recipe.data import Source
+from ddpipe.recipe import Site
+from ddpipe.recipe.data import Data, Source
 from ddpipe.recipe.ids import make_id
 from ddpipe.store import hub
 from ddpipe.store.files import Store, replacing
@@ -45,21 +44,16 @@ class Reject(NamedTuple):
         return len(self.record_numbers) + self.unlisted
 
 
-class Rejects(BaseModel):
+class Rejects(OfSnapshot):
+    folder_name: ClassVar[str] = "rejects"
+
     records: list[Reject] = []
     files: list[str] = []
     """Files that are not data."""
     warnings: list[str] = []
-    """On files that are read, but perhaps not as meant."""
+    """Warnings about files that are read, but perhaps not as the user meant."""
     filtered: int = 0
     """Records that a source's `where` left out."""
-
-    @classmethod
-    def load(cls, store: Store, snapshot: str) -> Self:
-        return store.find(f"rejects/{snapshot}.json", cls) or cls()
-
-    def save(self, store: Store, snapshot: str) -> None:
-        store.save(f"rejects/{snapshot}.json", self)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -69,7 +63,7 @@ class Rejects(BaseModel):
         return dict((counts + Counter({Rejected.filtered.name: self.filtered})).most_common())
 
     def examples(self, most: int, bad_only: bool = False) -> list[str]:
-        """Unreadable records first."""
+        """Returns some rejected records as `file:line reason`, with unreadable ones before empty ones."""
         records = sorted(self.records, key=lambda reject: reject.reason == Rejected.empty.name)
         return [
             f"{reject.source}/{reject.file}:{record_number} {reject.reason}"
@@ -103,7 +97,7 @@ class Rejects(BaseModel):
                 f"{sum(counts.values()):,} of {total:,} records are unreadable ({reasons}), more than "
                 f"data.max_bad_fraction ({max_bad_fraction}) allows. Nothing was committed.\n  "
                 + "\n  ".join(self.examples(10, bad_only=True))
-                + f"\n{self.listed_in(listing)}. Mend them"
+                + f"\n{self.listed_in(listing)}. Fix them"
                 + (" (save text as UTF-8)" if Rejected.invalid_utf8.name in counts else "")
                 + ", or raise data.max_bad_fraction."
             )
@@ -122,8 +116,10 @@ class Tokenized:
     """Lists the rejected records, if there are any."""
 
 
-class Fingerprints(BaseModel):
-    """Units' fingerprints by their stamps, so that an untouched file is not read again."""
+class Fingerprints(Memo):
+    """Caches each unit's content hash under its stamp, so that an unchanged file is not read again."""
+
+    folder_name: ClassVar[str] = "fingerprints"
 
     known: dict[str, str] = {}
 
@@ -143,10 +139,10 @@ class Corpus(NamedTuple):
         return set(real_addresses(part.file.address for unit in self.units for part in unit.parts))
 
 
-def list_corpus(recipe: Recipe, site: Site) -> Corpus:
+def list_corpus(data: Data, site: Site) -> Corpus:
     corpus, addresses, store, counts = Corpus([], [], []), [], Store.of(site), Counter[tuple[str, str]]()
     hub.commit_of.cache_clear()
-    for source in sorted(recipe.data.sources, key=lambda source: source.name):
+    for source in sorted(data.sources, key=lambda source: source.name):
         parts, left_out = list_source(source, store.own_folders(site))
         addresses.append([part.file.address for part in parts])
         corpus.units.extend(make_units(source, parts, store))
@@ -162,54 +158,56 @@ def list_corpus(recipe: Recipe, site: Site) -> Corpus:
     return corpus
 
 
-def tokenize(recipe: Recipe, site: Site, corpus: Corpus, cluster: Mapper, progress: Progress) -> Tokenized:
-    store, data, units = Store.of(site), recipe.data, corpus.units
+def tokenize(executor: Executor, data: Data, corpus: Corpus, listing: Path) -> Tokenized:
+    """Rejected records are listed in the file `listing`."""
+    store, units = executor.store, corpus.units
     spec = resolve_tokenizer(data, store)
-    read_units = functools.partial(_receipts, units, store, spec, data.max_bad_fraction, cluster, progress)
-    receipts, built = read_units()
-    pairs = list(zip(units, receipts, strict=True))
-    by_source: dict[str, list[Receipt]] = {source.name: [] for source in data.sources}
-    for unit, receipt in pairs:
-        by_source[unit.source.name].append(receipt)
+    read_units = functools.partial(_read_units, executor, spec, data.max_bad_fraction)
+    manifests, built = read_units(units)
+    pairs = list(zip(units, manifests, strict=True))
+    by_source: dict[str, list[UnitManifest]] = {source.name: [] for source in data.sources}
+    for unit, manifest in pairs:
+        by_source[unit.source.name].append(manifest)
     for source in data.sources:
         if problem := _unseen_field(source, by_source[source.name]):
             raise UserError(f"no record of {problem}")
-    doubts = {f"{u.source.name}/{file}": doubt for u, own in pairs for file, doubt in (own.doubts or {}).items()}
-    rejects = Rejects(files=corpus.left_out, warnings=corpus.warnings, filtered=sum(own.filtered for own in receipts))
-    for warning in (*about_texts(doubts), *about_fields(_lacking(pairs))):
+    input_warnings = {
+        f"{unit.source.name}/{file}": warning for unit, manifest in pairs for file, warning in manifest.warnings.items()
+    }
+    rejects = Rejects(
+        files=corpus.left_out, warnings=corpus.warnings, filtered=sum(manifest.filtered for manifest in manifests)
+    )
+    for warning in (*about_texts(input_warnings), *about_fields(_missing_fields(pairs))):
         log.warning(warning)
         rejects.warnings.append(warning)
 
     shards: dict[str, list[Shard]] = {source.name: [] for source in data.sources}
     records_before: Counter[tuple[str, str]] = Counter()
     bases: dict[str, dict[tuple[str, int], int]] = {source.name: {} for source in data.sources}
-    for unit, receipt in pairs:
+    for unit, manifest in pairs:
         name = unit.source.name
         if (base := records_before[name, unit.parts[0].file.name]) and unit.parts[0].bytes:
             bases[name][unit.parts[0].file.name, unit.parts[0].bytes[0]] = base
-        records_before[name, unit.parts[0].file.name] += receipt.last_record
-        shards[name] += [shard.model_copy(update={"records_before": base}) for shard in receipt.shards]
-        for file, reasons in receipt.rejected.items():
-            more = receipt.unlisted.get(file, {})
+        records_before[name, unit.parts[0].file.name] += manifest.last_record
+        shards[name] += [shard.model_copy(update={"records_before": base}) for shard in manifest.shards]
+        for file, reasons in manifest.rejected.items():
+            more = manifest.unlisted.get(file, {})
             rejects.records += [
                 Reject(name, file, why, [base + at for at in sorted(ats)], more.get(why, 0))
                 for why, ats in reasons.items()
             ]
 
-    listing = site.workspace / "reports" / f"{recipe.name}-rejected.csv"
     listing.unlink(missing_ok=True)
     if rejects.records:
         rejects.write_csv(listing)
-    good = sum(own.texts + sum(shard.documents for shard in own.shards) for own in receipts)
+    good = sum(manifest.texts + sum(shard.documents for shard in manifest.shards) for manifest in manifests)
     rejects.check(good, data.max_bad_fraction, str(listing))
 
     records = {}
     for source in data.sources:
-        if runs := [run for receipt in by_source[source.name] for run in receipt.runs]:
-            # `gc` removes the sorted texts, which only a change to the source needs again.
-            joined = grouping.join_source(
-                runs, bases[source.name], store, spec, cluster, progress, functools.partial(read_units, [source.name])
-            )
+        if runs := [run for manifest in by_source[source.name] for run in manifest.runs]:
+            write_runs = functools.partial(read_units, [unit for unit in units if unit.source == source], True)
+            joined = grouping.join_source(executor, runs, bases[source.name], spec, write_runs)
             shards[source.name], records[source.name] = joined.shards, joined.records
         if not shards[source.name]:
             what = "no text that passes its `where`. Check those values" if source.where else "no text. Check its path"
@@ -219,87 +217,72 @@ def tokenize(recipe: Recipe, site: Site, corpus: Corpus, cluster: Mapper, progre
     rejects.save(store, snapshot.id)
     snapshot.save(store)
     named = (
-        own.model_dump_json(exclude={"weight", *["where"] * (not own.where)}, exclude_none=True) for own in data.sources
+        source.model_dump_json(exclude={"weight", *["where"] * (not source.where)}, exclude_none=True)
+        for source in data.sources
     )
     head = make_id(sorted(named), data.tokenizer)
-    store.save(f"heads/{head}.json", Head(snapshot=snapshot.id))
-    _tell(rejects, listing)
+    Head(snapshot=snapshot.id).save(store, head)
+    _log_summary(rejects, listing)
     return Tokenized(snapshot, rejects, built, len(units) - built, listing if rejects.records else None)
 
 
-def _unseen_field(source: Source, receipts: list[Receipt]) -> str | None:
-    if not (unseen := [name for name in source.fields if all(name in own.unseen for own in receipts)]):
+def _unseen_field(source: Source, manifests: list[UnitManifest]) -> str | None:
+    if not (unseen := [name for name in source.fields if all(name in manifest.unseen for manifest in manifests)]):
         return None
-    found = list(dict.fromkeys(name for own in receipts for name in own.fields))
+    found = list(dict.fromkeys(name for manifest in manifests for name in manifest.fields))
     listed = ", ".join(repr(name[:60]) for name in found[:40]) or "none"
     return f"source {source.name!r} has the field {unseen[0]!r}. The fields found are: {listed}."
 
 
-def _lacking(pairs: list[tuple[Unit, Receipt]]) -> dict[str, set[str]]:
-    """By file, the fields that none of its parts has, unless its source asks for records without them."""
+def _missing_fields(pairs: list[tuple[Unit, UnitManifest]]) -> dict[str, set[str]]:
+    """Returns, by file, the required fields that none of its records has."""
     found: dict[str, set[str]] = {}
-    for unit, receipt in (pair for pair in pairs if pair[0].source.fields):
+    for unit, manifest in (pair for pair in pairs if pair[0].source.fields):
         needed = Fields(unit.source).needed
         for name in (part.file.name for part in unit.parts):
             found.setdefault(f"{unit.source.name}/{name}", set(needed)).intersection_update(
-                receipt.lacking.get(name, ())
+                manifest.lacking.get(name, ())
             )
     return found
 
 
-def _receipts(
-    units: list[Unit],
-    store: Store,
-    spec: TokenizerSpec,
-    max_bad_fraction: float,
-    cluster: Mapper,
-    progress: Progress,
-    with_texts: Sequence[str] = (),
-) -> tuple[list[Receipt], int]:
-    """Only the sources `with_texts` need their sorted texts to be there."""
-    memos = {unit.source.name: f"fingerprints/{make_id(unit.source.path, unit.source.name)}.json" for unit in units}
-    earlier = {name: store.find(key, Fingerprints) or Fingerprints() for name, key in memos.items()}
-    current = {name: Fingerprints() for name in memos}
-    stamps = [unit.stamp for unit in units]
-    stored = store.sizes("shards") | (store.sizes(grouping.FOLDER) if with_texts else {})
-    receipts: dict[int, Receipt] = {}
+def _read_units(
+    executor: Executor, spec: TokenizerSpec, max_bad_fraction: float, units: Sequence[Unit], with_texts: bool = False
+) -> tuple[list[UnitManifest], int]:
+    """Returns each unit's manifest, and how many units had to be tokenized."""
+    store, stamps = executor.store, [unit.stamp for unit in units]
+    cache_ids = {unit.source.name: make_id(unit.source.path, unit.source.name) for unit in units}
+    earlier = {name: Fingerprints.find(store, id) or Fingerprints() for name, id in cache_ids.items()}
+    current = {name: Fingerprints() for name in cache_ids}
 
-    def recall(number: int) -> None:
-        name = units[number].source.name
-        if fingerprint := earlier[name].known.get(stamps[number]):
-            current[name].known[stamps[number]] = fingerprint
-            receipt = store.find(receipt_key(fingerprint, spec), Receipt)
-            if receipt and receipt.doubts is not None and receipt.is_whole(stored.get, name in with_texts):
-                receipts[number] = receipt
+    def remember(unit: Unit, stamp: str) -> Unit:
+        if unit.fingerprint:
+            current[unit.source.name].known[stamp] = unit.fingerprint
+        return unit
 
-    store.each(recall, range(len(units)))
-    # The largest go first, so that no worker is left with one at the end.
-    todo = sorted(set(range(len(units))) - set(receipts), key=lambda number: -units[number].size)
-    work = functools.partial(build_unit, store=store, spec=spec, max_bad_fraction=max_bad_fraction)
-    seconds = sum(units[number].size for number in todo) / _BYTES_PER_SECOND
-    built, heard = 0, {units[number].source.name for number in receipts}
-    progress("tokenize", len(receipts), len(units))
+    units = [
+        remember(replace(unit, fingerprint=earlier[unit.source.name].known.get(stamp)), stamp)
+        for unit, stamp in zip(units, stamps, strict=True)
+    ]
+    builder = unit_builder(store, spec, max_bad_fraction, with_texts)
+    results = executor.as_completed("tokenize", builder, units, lambda unit: unit.size / _BYTES_PER_SECOND)
+    manifests, built, started = dict[int, UnitManifest](), 0, set[str]()
     try:
-        for at, (fingerprint, key, receipt, fresh) in cluster.map(work, [units[number] for number in todo], seconds):
-            number = todo[at]
-            current[units[number].source.name].known[stamps[number]] = fingerprint
-            receipts[number] = receipt
-            if key != (own := receipt_key(fingerprint, spec)):  # the worker has another version of tokenizers
-                store.save(own, receipt)
-            built += fresh
-            source = units[number].source
-            if source.name not in heard and len(todo) > 8 and (problem := _unseen_field(source, [receipt])):
+        for number, unit, manifest, was_built in results:
+            manifests[number] = manifest
+            source, built = remember(unit, stamps[number]).source, built + was_built
+            early = was_built and source.name not in started and len(units) - len(manifests) >= 8
+            if early and (problem := _unseen_field(source, [manifest])):
                 log.warning(f"So far, no record of {problem} Reading on, in case a later file has it.")
-            heard.add(source.name)
-            progress("tokenize", len(receipts), len(units))
+            started.add(source.name)
     finally:
-        for name, key in memos.items():
+        for name, id in cache_ids.items():
             if current[name] != earlier[name]:
-                store.save(key, current[name])
-    return [receipts[number] for number in range(len(units))], built
+                current[name].save(store, id)
+    return [manifests[number] for number in range(len(units))], built
 
 
-def _tell(rejects: Rejects, listing: Path) -> None:
+def _log_summary(rejects: Rejects, listing: Path) -> None:
     if rejects.files:
         more = f" and {len(rejects.files) - 5:,} more" if len(rejects.files) > 5 else ""
         log.info(f"Left out, as they are not data: {printable(', '.join(rejects.files[:5]), lines=False)}{more}")

@@ -1,6 +1,6 @@
-"""Finding the tokenizer that a recipe names, and one adapter over tokenizers 1.0 and 0.23.
+"""Finds the tokenizer that a recipe names, and wraps tokenizers 1.0 and 0.23 in one interface.
 
-Text stays text: it never becomes a special token.
+Text is never encoded as a special token, even if it spells one.
 """
 
 import functools
@@ -20,7 +20,8 @@ from pydantic import BaseModel, ConfigDict
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import Data
 from ddpipe.recipe.ids import content_id
-from ddpipe.store.files import DamagedError, Store
+from ddpipe.store.artifacts import Blobs
+from ddpipe.store.files import Store
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +39,11 @@ _CONTEXT = 512
 _WORD_END = re.compile(r"(?<=\w)(?: (?=\w)|\n)")
 
 
+TOKENIZERS = Blobs("tokenizers", ".json")
+
+
 class TokenizerSpec(BaseModel):
-    """A stored tokenizer and its markers."""
+    """A stored tokenizer, with its EOS and BOS tokens."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -50,11 +54,11 @@ class TokenizerSpec(BaseModel):
 
     @property
     def key(self) -> str:
-        return f"tokenizers/{self.id}.json"
+        return TOKENIZERS.key_for(self.id)
 
     @property
     def start(self) -> int:
-        """The input that stands before a document's first token."""
+        """The input token before a document's first token: BOS if there is one, and otherwise EOS."""
         return self.eos if self.bos is None else self.bos
 
     @property
@@ -63,15 +67,15 @@ class TokenizerSpec(BaseModel):
 
 
 class Tokenizer:
-    def __init__(self, json: bytes, markers: Iterable[int] = ()) -> None:
-        """`markers` are ids that text must not spell, even if the file does not call them special."""
+    def __init__(self, json: bytes, special_ids: Iterable[int] = ()) -> None:
+        """Text is never encoded as one of `special_ids`, even if the file does not mark them as special."""
         config = orjson.loads(json.removeprefix(b"\xef\xbb\xbf"))
         config |= {"truncation": None, "padding": None}
         if config["model"].get("dropout"):
             config["model"]["dropout"] = None
-        markers = set(markers)
+        special_ids = set(special_ids)
         for token in config.get("added_tokens", ()):
-            token["special"] = token["special"] or token["id"] in markers
+            token["special"] = token["special"] or token["id"] in special_ids
         loaded: Any = tokenizers.Tokenizer.from_str(orjson.dumps(config).decode())
         if FAST:
             loaded = loaded.compile()
@@ -101,12 +105,12 @@ class Tokenizer:
         return str(self._library.decode(np.asarray(ids).tolist(), skip_special_tokens=False))
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
-        """Each text's ids, with no markers."""
+        """Returns each text's ids, without BOS or EOS."""
         short = iter(self._encode([text for text in texts if len(text) <= PART]))
         return [next(short) if len(text) <= PART else self._encode_long(text) for text in texts]
 
     def encode_documents(self, texts: Sequence[str], eos: int) -> list[Ids]:
-        """None of whose ids is `eos`."""
+        """Like `encode`, but no id in the result is `eos`."""
         spelling = self.token_of(eos) or ""
         initial = spelling[:1]  # most texts lack it, and one character is found many times faster than several
         return [
@@ -114,9 +118,9 @@ class Tokenizer:
             for text, ids in zip(texts, self.encode(texts), strict=True)
         ]
 
-    def encode_without(self, marker: int, text: str) -> Ids:
-        """Encode a text that spells a marker which is also an ordinary piece, as in Unigram models."""
-        spelling = self.token_of(marker) or ""
+    def encode_without(self, token_id: int, text: str) -> Ids:
+        """Encodes a text that spells a special token which is also an ordinary piece, as in Unigram models."""
+        spelling = self.token_of(token_id) or ""
         inside = f"(?<={re.escape(spelling[:1])})(?={re.escape(spelling[1:])})"
         return np.concatenate(self.encode(re.split(inside, text) if len(spelling) > 1 else [text]))
 
@@ -128,8 +132,8 @@ class Tokenizer:
         return [np.array(encoding.ids, np.int64) for encoding in found]
 
     def _encode_long(self, text: str) -> Ids:
-        """Cut at the ends of words. Each part is encoded behind some of the text before it, whose ids
-        are dropped, so that a tokenizer which marks the start of a text does not mark each part."""
+        """Encodes in parts that are cut at the ends of words. Each part is encoded after some of the preceding text,
+        whose ids are then dropped, so that a tokenizer which marks the start of a text does not mark each part."""
         parts, start = [], 0
         while start < len(text):
             word_end = _WORD_END.search(text, start + PART, start + LONGEST_PART)
@@ -146,10 +150,7 @@ class Tokenizer:
 
 def tokenizer_json(store: Store, spec: TokenizerSpec) -> bytes:
     """The tokenizer's original file. One that 1.0 saves again would not load in 0.23."""
-    json = store.read(spec.key)
-    if content_id(json) != spec.id:
-        raise DamagedError(store.path(spec.key))
-    return json
+    return TOKENIZERS.read(store, spec.id)
 
 
 @functools.lru_cache(maxsize=2)
@@ -158,13 +159,13 @@ def load_tokenizer(store: Store, spec: TokenizerSpec) -> Tokenizer:
 
 
 def use_one_thread() -> None:
-    """For a worker, of which there is one for each core."""
+    """Limits the library to one thread, since there is a worker for each core."""
     if FAST and tokenizers.get_max_threads() != 1:
         tokenizers.set_max_threads(1)
 
 
 BUILTIN = Path(__file__).with_name("builtin-4k.json")
-WELL_KNOWN_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<｜end▁of▁sentence｜>")
+WELL_KNOWN_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<｜end▁of▁sentence｜>")
 
 
 def find_tokenizer(data: Data) -> tuple[TokenizerSpec, bytes]:
@@ -172,7 +173,7 @@ def find_tokenizer(data: Data) -> tuple[TokenizerSpec, bytes]:
     if not isinstance(eos := _first(data.eos, declared["eos"]), int | str | None):
         raise UserError(
             f"{data.tokenizer}'s tokenizer_config.json gives eos_token as {eos!r:.100}, which is not one token. "
-            "Set data.eos to the one that ends a text."
+            "Set data.eos to the EOS token, which ends a text."
         )
     return _describe(data.tokenizer, json, eos, _first(data.bos, declared["bos"])), json
 
@@ -203,14 +204,14 @@ def _describe(name: str, json: bytes, eos: int | str | None, bos: int | str | No
     except Exception as error:  # the library raises no narrower kind
         raise UserError(f"data.tokenizer: {name} is not a readable tokenizer.json: {error}") from None
 
-    def marker(setting: str, token: int | str) -> int:
+    def id_for(setting: str, token: int | str) -> int:
         found = tokenizer.id_of(token) if isinstance(token, str) else token
         if found is None or not 0 <= found < tokenizer.vocab_size:
             raise UserError(f"data.{setting}: {name} has no token {token!r:.80}. Give one of its tokens or ids.")
         return found
 
     if eos is None:
-        known = [token for token in WELL_KNOWN_ENDS if tokenizer.id_of(token) is not None]
+        known = [token for token in WELL_KNOWN_EOS if tokenizer.id_of(token) is not None]
         if len(known) != 1:
             raise UserError(
                 f"{name} does not say which token ends a text{f' ({known} may)' if known else ''}. "
@@ -221,14 +222,14 @@ def _describe(name: str, json: bytes, eos: int | str | None, bos: int | str | No
         bos = tokenizer.prefix[0]
     return TokenizerSpec(
         id=content_id(json),
-        eos=marker("eos", eos),
-        bos=None if bos is None else marker("bos", bos),
+        eos=id_for("eos", eos),
+        bos=None if bos is None else id_for("bos", bos),
         vocab_size=tokenizer.vocab_size,
     )
 
 
 def _fetch(name: str) -> tuple[bytes, dict[str, Any]]:
-    """The tokenizer's file, and the markers that the files beside it declare."""
+    """Returns the tokenizer's file, and the EOS and BOS tokens that the files beside it declare."""
     file = BUILTIN if name == "builtin-4k" else Path(name)
     if file.is_dir():
         file /= "tokenizer.json"
@@ -240,13 +241,13 @@ def _fetch(name: str) -> tuple[bytes, dict[str, Any]]:
     if file.name == "tokenizer.json":
         declared = declared_markers(_config(file.with_name("tokenizer_config.json")))
         match _config(file.with_name("model.json")):
-            case {"record": {"tokenizer": dict(markers)}}:  # a ddpipe checkpoint's
-                declared |= markers
+            case {"record": {"tokenizer": dict(stored)}}:  # a ddpipe checkpoint's
+                declared |= stored
     return file.read_bytes(), declared
 
 
 def declared_markers(settings: dict[str, Any]) -> dict[str, Any]:
-    """A tokenizer_config.json's. Many name a `bos_token` that starts no text, so that counts only if it is added."""
+    """Reads EOS and BOS from a tokenizer_config.json. Many name a `bos_token` that they never add, which is ignored."""
 
     def spelling(token: Any) -> Any:
         token = token[0] if isinstance(token, list) and len(token) == 1 else token

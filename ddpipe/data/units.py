@@ -1,16 +1,19 @@
-"""Work units: cutting a source into them, in a way that depends on nothing but its files; tokenizing one; and the
-receipt that lets a rerun skip it.
+"""Work units: how a source is split into them, how one is tokenized, and the manifest that lets a rerun skip it.
+
+The split depends only on the source's files, never on the number of workers.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar
 
 import xxhash
-from pydantic import BaseModel, Field
 
-from ddpipe.data.doubts import has_64_bit_ids, inspect
+from ddpipe.data.executor import Builder
 from ddpipe.data.grouping import RunWriter
+from ddpipe.data.input_warnings import inspect
 from ddpipe.data.listing import stat_file
 from ddpipe.data.readers import format_of, naming, read
 from ddpipe.data.readers.fields import Fields
@@ -24,7 +27,8 @@ from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source
 from ddpipe.recipe.ids import make_id, make_key
 from ddpipe.store import hub
-from ddpipe.store.files import FORMAT, Store
+from ddpipe.store.artifacts import Artifact, Dependency, Inventory, all_present
+from ddpipe.store.files import Store
 
 UNIT_BYTES = 2**26
 TINY_BYTES = 2**20
@@ -38,6 +42,8 @@ class Unit:
 
     source: Source
     parts: tuple[Part, ...]
+    fingerprint: str | None = None
+    """What `hash_content` gives, once that is known."""
 
     @property
     def size(self) -> int:
@@ -45,11 +51,11 @@ class Unit:
 
     @property
     def stamp(self) -> str:
-        """Stays the same while the files are untouched, and costs no reading."""
+        """A hash of the files' names, sizes and times. It changes when they do, and costs no reading."""
         return make_id(*self.source.reading, repr(self.parts))
 
-    def fingerprint(self) -> str:
-        """A hash of the content and of how it is read, wherever the files lie and whenever they were written."""
+    def hash_content(self) -> str:
+        """A hash of the content and of how it is read. The files' location and times do not count."""
         parts = [
             [part.file.name, part.bytes, part.row_groups, part.follows, _hash(part.file, part)]
             + [_hash(file, Part(file)) for file in part.sidecars]
@@ -74,16 +80,26 @@ def make_units(source: Source, parts: list[Part], store: Store) -> Iterator[Unit
         yield Unit(source, tuple(group))
 
 
-class Splits(BaseModel):
-    """The bytes and row groups of large files' parts, so that an untouched file is not even opened."""
+class Memo(Artifact):
+    """A cache of facts about a source's files, which spares a rerun from reading them. It is rewritten as they
+    change."""
+
+    def kept_with(self, id: str) -> Iterable[str]:
+        return ()
+
+
+class Splits(Memo):
+    """The byte ranges and row groups that large files were split into, so that an unchanged file is not opened."""
+
+    folder_name: ClassVar[str] = "splits"
 
     known: dict[str, list[tuple[tuple[int, int] | None, tuple[int, int] | None]]] = {}
 
 
 def _pieces(source: Source, large: list[Part], store: Store) -> dict[Part, list[Part]]:
-    key = f"fingerprints/{make_id('splits', source.path, source.name)}.json"
-    earlier = (large and store.find(key, Splits)) or Splits()
-    stamps = [make_id(*source.reading, own.file.name, own.file.size, own.file.stamp, UNIT_BYTES) for own in large]
+    id = make_id("splits", source.path, source.name)
+    earlier = (large and Splits.find(store, id)) or Splits()
+    stamps = [make_id(*source.reading, part.file.name, part.file.size, part.file.stamp, UNIT_BYTES) for part in large]
 
     def split(part: Part, stamp: str) -> list[Part]:
         known = earlier.known.get(stamp, ())
@@ -91,9 +107,9 @@ def _pieces(source: Source, large: list[Part], store: Store) -> dict[Part, list[
 
     with ThreadPoolExecutor(16 if "://" in source.path else 1) as pool:
         pieces = dict(zip(stamps, pool.map(split, large, stamps), strict=True))
-    now = Splits(known={stamp: [(part.bytes, part.row_groups) for part in own] for stamp, own in pieces.items()})
+    now = Splits(known={stamp: [(part.bytes, part.row_groups) for part in parts] for stamp, parts in pieces.items()})
     if now != earlier:
-        store.save(key, now)
+        now.save(store, id)
     return dict(zip(large, pieces.values(), strict=True))
 
 
@@ -140,31 +156,37 @@ LISTED = 10_000
 _LARGEST_CORPUS = 10**9  # records
 
 
-class Receipt(BaseModel, validate_by_name=True, serialize_by_alias=True):
+class UnitManifest(Artifact):
+    """The result of one work unit."""
+
+    folder_name: ClassVar[str] = "receipts"
+
     shards: list[Shard] = []
     rejected: dict[str, dict[str, list[int]]] = {}
     """Record numbers, by file and reason."""
     unlisted: dict[str, dict[str, int]] = {}
-    """How many more there are."""
-    last_record: int = Field(0, alias="places")
+    """How many more rejected records there are, by file and reason."""
+    last_record: int = 0
     """The last line or row read."""
-    doubts: dict[str, str] | None = None
-    """What `inspect` said of each file. None in a receipt from before there was such a look."""
+    warnings: dict[str, str] = {}
+    """Input warnings by file, where its text may not be what the user meant."""
     unseen: list[str] = []
     """The fields that the source names, and that no record had."""
     fields: list[str] = []
-    """Then, some that they had."""
+    """If any are unseen: some of the fields that the records did have."""
     lacking: dict[str, list[str]] = {}
     """The same as `unseen`, for each file that has records."""
     runs: list[Run] = []
     """With `group_by`: its texts, in place of shards."""
     texts: int = 0
     filtered: int = 0
-    """By `where`. They are not listed."""
+    """The number of records that `where` left out. They are not listed."""
 
-    def is_whole(self, size_of: Callable[[str], int | None], with_texts: bool = True) -> bool:
-        stored = all(size_of(shard.key) == shard.size for shard in self.shards)
-        return stored and (not with_texts or all(map(size_of, files_of(self.runs))))
+    def needs(self) -> Iterable[Dependency]:
+        return (shard.dependency for shard in self.shards)
+
+    def kept_with(self, id: str) -> Iterable[str]:
+        return (shard.key for shard in self.shards)
 
     def reject(self, file: str, reason: str, record_numbers: list[int]) -> None:
         listed = self.rejected.setdefault(file, {}).setdefault(reason, [])
@@ -181,53 +203,48 @@ class Receipt(BaseModel, validate_by_name=True, serialize_by_alias=True):
             self.lacking[file] = sorted(read.unseen)
 
 
-def receipt_key(fingerprint: str, spec: TokenizerSpec) -> str:
-    return f"receipts/{make_id(fingerprint, spec.model_dump(), LIBRARY_VERSION, FORMAT)}.json"
+def unit_builder(
+    store: Store, spec: TokenizerSpec, max_bad_fraction: float, with_texts: bool
+) -> Builder[Unit, UnitManifest]:
+    """With `with_texts`, a unit of a grouped source is read again if `gc` has removed its sorted texts."""
+    id_of = partial(_manifest_id, spec, LIBRARY_VERSION)  # this process's version, even if the workers have another
+    build = partial(_build, store=store, spec=spec, max_bad_fraction=max_bad_fraction)
+    return Builder(UnitManifest, id_of, build, _fingerprinted, _has_texts if with_texts else None)
 
 
-def build_unit(
-    unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: float
-) -> tuple[str, str, Receipt, bool]:
-    """The unit's fingerprint, its receipt with its key, and whether it had to be tokenized."""
-    files = [file for part in unit.parts for file in (part.file, *part.sidecars)]
-    hub.listed.update({file.address: (file.size, file.stamp) for file in files if file.pinned})
-    fingerprint = unit.fingerprint()
-    key = receipt_key(fingerprint, spec)
-    receipt = store.find(key, Receipt)
-    if receipt and not receipt.is_whole(store.size):
-        receipt = None
-    if receipt and receipt.doubts is None:
-        receipt = _brought_up_to_date(receipt, unit, spec)
-    built, looked = not receipt, not receipt or receipt.doubts is None
-    if looked:
-        doubts = {part.file.name: doubt for part in unit.parts if (doubt := inspect(part, unit.source, spec))}
-        receipt = receipt or _tokenize(unit, store, spec, max_bad_fraction)
-        receipt.doubts = doubts
-    assert receipt
-    for file in (file for file in files if not file.pinned):
+def _manifest_id(spec: TokenizerSpec, library_version: str, unit: Unit) -> str | None:
+    """The 1 is the version of how files are read. Raising it tokenizes every corpus again."""
+    return unit.fingerprint and make_id(unit.fingerprint, spec.model_dump(), library_version, 1)
+
+
+def _has_texts(manifest: UnitManifest, files: Store | Inventory) -> bool:
+    return all_present(map(Dependency, files_of(manifest.runs)), files)
+
+
+def _files(unit: Unit) -> list[File]:
+    return [file for part in unit.parts for file in (part.file, *part.sidecars)]
+
+
+def _fingerprinted(unit: Unit) -> Unit:
+    hub.listed.update({file.address: (file.size, file.stamp) for file in _files(unit) if file.pinned})
+    return replace(unit, fingerprint=unit.hash_content())
+
+
+def _build(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: float) -> UnitManifest:
+    warnings = {part.file.name: warning for part in unit.parts if (warning := inspect(part, unit.source, spec))}
+    manifest = _tokenize(unit, store, spec, max_bad_fraction)
+    manifest.warnings = warnings
+    for file in (file for file in _files(unit) if not file.pinned):
         # Times differ between machines that mount one disk, so the content has the last word.
         with naming(file):
             now = stat_file(file.address, file.name)
-        if now != file and (now.size != file.size or unit.fingerprint() != fingerprint):
+        if now != file and (now.size != file.size or unit.hash_content() != unit.fingerprint):
             raise UserError(f"{file.address} changed while it was read. Run again once it is written.")
-    if looked:
-        store.save(key, receipt)
-    return fingerprint, key, receipt, built
+    return manifest
 
 
-def _brought_up_to_date(old: Receipt, unit: Unit, spec: TokenizerSpec) -> Receipt | None:
-    """An old receipt may list any number of records, and is wrong about 64-bit ids, which were read as 32-bit."""
-    if any(has_64_bit_ids(part, unit.source, spec) for part in unit.parts):
-        return None
-    receipt = Receipt(shards=old.shards, last_record=old.last_record)
-    for file, reasons in old.rejected.items():
-        for reason, record_numbers in reasons.items():
-            receipt.reject(file, reason, record_numbers)
-    return receipt
-
-
-def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: float) -> Receipt:
-    receipt, writer = Receipt(unseen=unit.source.fields), ShardWriter(store, spec)
+def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: float) -> UnitManifest:
+    manifest, writer = UnitManifest(unseen=unit.source.fields), ShardWriter(store, spec)
     batch: list[tuple[Part, int, str]] = []
     empty, grouped = Rejected.empty.name, RunWriter(store)
 
@@ -237,7 +254,7 @@ def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: f
             if len(ids):
                 writer.add(ids, len(text) if text.isascii() else len(text.encode()), part.file.name, record_number)
             else:
-                receipt.reject(part.file.name, empty, [record_number])
+                manifest.reject(part.file.name, empty, [record_number])
         batch.clear()
 
     characters, bad, record_number = 0, 0, 0
@@ -249,23 +266,23 @@ def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: f
             if record is Rejected.filtered:
                 filtered += 1
             elif isinstance(record, Rejected):
-                receipt.reject(part.file.name, record.name, [record_number])
+                manifest.reject(part.file.name, record.name, [record_number])
                 if (bad := bad + 1) > most_bad:
                     raise UserError(
                         f"{part.file.address} has over {most_bad:,.0f} unreadable records, more than "
                         f"data.max_bad_fraction allows in any corpus (the last: {record_number:,}, {record.name}). "
-                        "Mend it, or raise data.max_bad_fraction."
+                        "Fix it, or raise data.max_bad_fraction."
                     )
             elif record is None:
                 continue
             elif not len(record) or (isinstance(record, str) and record.isspace()):
                 blank.append(record_number)
                 if len(blank) == LISTED:
-                    receipt.reject(part.file.name, empty, blank)
+                    manifest.reject(part.file.name, empty, blank)
                     blank = []
             elif isinstance(record, str) and fields and unit.source.group_by:
                 grouped.add(record, fields, part, record_number)
-                receipt.texts += 1
+                manifest.texts += 1
             elif isinstance(record, str):
                 batch.append((part, record_number, record))
                 characters += len(record) + 64
@@ -275,13 +292,13 @@ def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: f
             else:
                 writer.add(record, 0, part.file.name, record_number)
         if blank:
-            receipt.reject(part.file.name, empty, blank)
-        receipt.filtered += filtered
+            manifest.reject(part.file.name, empty, blank)
+        manifest.filtered += filtered
         if fields:
-            receipt.note_fields(part.file.name, fields)
+            manifest.note_fields(part.file.name, fields)
     if batch:
         encode()
     writer.flush()
     grouped.flush()
-    receipt.shards, receipt.runs, receipt.last_record = writer.shards, grouped.runs, record_number
-    return receipt
+    manifest.shards, manifest.runs, manifest.last_record = writer.shards, grouped.runs, record_number
+    return manifest

@@ -1,6 +1,5 @@
-"""From the names that a user gives to tasks whose files are at hand: in the user's folder, in the workspace's
-cache, or downloaded.
-"""
+"""Resolves task names to tasks whose files are available: in the user's folder, in the workspace's cache, or
+downloaded."""
 
 import difflib
 import hashlib
@@ -62,12 +61,12 @@ class ReadyTask:
         bare = replace(self, task=replace(self.task, cue=""), shots=0, limit=None)
         if self.task.kind == "mdqa":  # its files differ only in their passages
             bare = replace(bare, task=replace(self.task, files=self.task.files[:1]), paths=self.paths[:1])
-            return [(own.candidates[0][0].rpartition("\n\n")[2], own.answers[0]) for own in bare.examples()]
-        return [own.candidates[own.gold] for own in bare.examples()]
+            return [(example.candidates[0][0].rpartition("\n\n")[2], example.answers[0]) for example in bare.examples()]
+        return [example.candidates[example.gold] for example in bare.examples()]
 
 
-def sought_tasks(recipe: Recipe, site: Site) -> list[ReadyTask]:
-    """Those of `data.decontaminate` that have examples to look for."""
+def decontamination_tasks(recipe: Recipe, site: Site) -> list[ReadyTask]:
+    """The tasks of `data.decontaminate` that have fixed examples to search for."""
     tasks = [task for task in named_tasks(recipe.data.decontaminate) if task.files]
     if recipe.data.decontaminate and not tasks:
         raise UserError(f"data.decontaminate: {recipe.data.decontaminate[0]} has no fixed examples to look for.")
@@ -208,4 +207,4 @@ class Evaluation:
     batch_tokens: int | None = None
     rope_scaling: dict[str, Any] | None = None
     markers: TokenizerSpec | None = None
-    """Those of a run that continued this model, so that the two are scored alike."""
+    """The EOS and BOS of a run that continued this model, so that the two are scored alike."""

@@ -1,4 +1,5 @@
-"""The documents that a model is scored on, in that model's tokens: a run's held-out ones, or those of any files."""
+"""Provides the documents that a model is scored on, in its tokens: a run's held-out documents, or those of any
+files."""
 
 import heapq
 import logging
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 
 Text = StoredRun | Source
 SAMPLE_DOCUMENTS, SAMPLE_TOKENS = 4096, 2**20
-"""The most that is scored of files."""
+"""The most documents and tokens that are scored from files."""
 
 
 class Texts(NamedTuple):
@@ -49,14 +50,16 @@ def sample(model: LanguageModel, text: Text) -> Texts:
         return Texts(*(_in_tokens_of(model, text, documents) for documents in run_texts(*text)))
     chosen = heapq.nsmallest(SAMPLE_DOCUMENTS, _read(text), key=_hash)
     # By characters, about four to a token, of which a long document counts only so many.
-    count = np.searchsorted(np.cumsum([min(len(own), 2**15) for own in chosen]), 4 * SAMPLE_TOKENS) + 1
+    count = np.searchsorted(np.cumsum([min(len(document), 2**15) for document in chosen]), 4 * SAMPLE_TOKENS) + 1
     return Texts([_document(model, text.name, ids) for ids in model.encode(chosen[:count])], [])
 
 
 def longest(model: LanguageModel, text: Text, count: int) -> list[Ids]:
-    """Documents that fill the model's context, or else the longest that there are. They have no end marker."""
+    """Returns documents that fill the model's context, or else the longest that there are, without their EOS."""
     if isinstance(text, Source):
-        return list(model.encode(heapq.nlargest(count, _read(text), key=lambda own: (len(own), _hash(own)))))
+        return list(
+            model.encode(heapq.nlargest(count, _read(text), key=lambda document: (len(document), _hash(document))))
+        )
     found = long_documents(text.store, text.run.corpus, text.run.recipe.data.holdout, model.max_length + 1, count)
     return [document.tokens[:-1] for document in _in_tokens_of(model, text, found)]
 
@@ -67,7 +70,7 @@ def _in_tokens_of(model: LanguageModel, text: StoredRun, found: list[HeldOut]) -
         return found
     decode = load_tokenizer(text.store, spec).decode
     encoded = model.encode([decode(document.tokens[:-1].tolist()) for document in found])
-    return [_document(model, own.source, ids) for own, ids in zip(found, encoded, strict=True)]
+    return [_document(model, document.source, ids) for document, ids in zip(found, encoded, strict=True)]
 
 
 def _document(model: LanguageModel, source: str, ids: Ids) -> HeldOut:

@@ -1,1 +1,1 @@
-"""What the commands and the flows both do."""
+"""The work that commands and flows share. Both are thin wrappers around these modules."""

@@ -1,4 +1,4 @@
-"""Running work units as plain Dask futures. Dask starts only when there is work worth its start."""
+"""Runs work units as plain Dask futures. Dask is started only when the work repays its start-up time."""
 
 import itertools
 import logging
@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 from uuid import uuid4
 
 from ddpipe.data.progress import Item, Result
@@ -17,7 +17,7 @@ from ddpipe.recipe import Site
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 40
+TIMEOUT = 40
 """Seconds to wait for a cluster that does not answer or has lost its workers."""
 _START_UP = 4  # seconds: less work than this is done sooner in this process
 _TRIVIAL = 1
@@ -42,7 +42,7 @@ class Cluster:
         """With `always`, even small jobs go to Dask. Without `spawn`, no process is started."""
         self.site, self.always, self.spawn = site, always, spawn
         self._client: Any = None
-        self._stack, self._said = ExitStack(), set[str]()
+        self._stack, self._warned = ExitStack(), set[str]()
 
     def __enter__(self) -> Self:
         return self
@@ -83,13 +83,12 @@ class Cluster:
                 scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
                 worker_dashboard_address="127.0.0.1:0",
                 memory_limit=0,
-                preload=["ddpipe.haste"],
                 silence_logs=logging.CRITICAL,
                 env={"TOKENIZERS_PARALLELISM": "false"},
             )
             self._stack.callback(address.close)
         try:
-            client = Client(address, timeout=PATIENCE / 2)
+            client = Client(address, timeout=TIMEOUT / 2)
         except (OSError, ValueError) as error:
             raise UserError(f"cannot reach the Dask scheduler at {address}: {error}") from None
         self._stack.callback(_close, client)
@@ -102,28 +101,36 @@ class Cluster:
 
         client = self._client = self._client or self._connect(len(items))
         waiting, running = iter(range(0, len(items), size)), dict[Any, int]()
-        threads, staffed, checked, has_worked = 0, time.monotonic(), 0.0, False  # it may shrink to none between stages
+        threads, last_had_workers, checked, has_worked = (
+            0,
+            time.monotonic(),
+            0.0,
+            False,
+        )  # it may shrink to none between stages
         while True:
             if time.monotonic() - checked > 2:
                 threads, checked = self._threads(), time.monotonic()
-                staffed = checked if threads else staffed
+                last_had_workers = checked if threads else last_had_workers
                 has_worked |= threads > 0
-                patience = PATIENCE if has_worked or not self.site.dask_address else self.site.dask_wait
-                if checked - staffed > patience:
-                    raise self._gone(f"has had no workers for {patience} seconds" + " (--dask-wait)" * (not has_worked))
-                if checked - staffed > 10:
-                    self._warn(f"Waiting up to {patience} seconds for a Dask worker.")
+                timeout = TIMEOUT if has_worked or not self.site.dask_address else self.site.dask_wait
+                if checked - last_had_workers > timeout:
+                    raise self._gone(f"has had no workers for {timeout} seconds" + " (--dask-wait)" * (not has_worked))
+                if checked - last_had_workers > 10:
+                    self._warn(f"Waiting up to {timeout} seconds for a Dask worker.")
             # A window of futures keeps the scheduler light, however many units there are.
             for first in itertools.islice(waiting, max(0, 4 * threads + 4 - len(running))):
-                call = pickle.dumps(_Call(work, items[first : first + size]))
-                running[client.submit(pickle.loads, call, pure=False, key=f"ddpipe-{uuid4()}")] = first
+                # As bytes, since Dask would search the items for tasks, which is slow.
+                call = pickle.dumps((work, items[first : first + size]))
+                running[client.submit(_on_worker, call, pure=False, key=f"ddpipe-{uuid4()}")] = first
             if not running:
                 return
             try:
                 done = wait(list(running), timeout=2, return_when="FIRST_COMPLETED").done
-                results = {future: future.result(PATIENCE) for future in done}
+                results = {future: future.result(TIMEOUT) for future in done}
             except TimeoutError:
-                if failed := [own.exception() for own in running if own.status == "error"]:  # the work's own
+                if failed := [
+                    future.exception() for future in running if future.status == "error"
+                ]:  # the work raised it
                     raise failed[0] from None
                 continue
             except ModuleNotFoundError as error:
@@ -135,21 +142,21 @@ class Cluster:
                 ) from None
             except CancelledError:
                 raise self._gone("went away") from None
-            for future, (version, own) in results.items():
+            for future, (version, values) in results.items():
                 if version != LIBRARY_VERSION:
                     self._warn(f"The Dask workers have tokenizers {version}, and this process {LIBRARY_VERSION}.")
-                yield from enumerate(own, running.pop(future))
+                yield from enumerate(values, running.pop(future))
 
     def _warn(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
+        if message not in self._warned:
+            self._warned.add(message)
             log.warning(message)
 
     def _threads(self) -> int:
         client = self._client
         try:
             if client.status == "running":
-                return sum(client.sync(client.scheduler.ncores, callback_timeout=PATIENCE).values())
+                return sum(client.sync(client.scheduler.ncores, callback_timeout=TIMEOUT).values())
         except (OSError, AttributeError):
             pass
         raise self._gone("does not answer")
@@ -159,18 +166,8 @@ class Cluster:
         return UserError(f"the Dask cluster{where} {how}. Start it and run again; finished work is kept.")
 
 
-class _Call(NamedTuple):
-    """Unpickling it does the work. So Dask passes on plain bytes, which it neither searches for tasks, as is slow,
-    nor opens on the scheduler, which may lack ddpipe."""
-
-    work: Callable[[Any], Any]
-    items: Sequence[Any]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _on_worker, (self.work, self.items)
-
-
-def _on_worker(work: Callable[[Any], Result], items: Sequence[Any]) -> tuple[str, list[Result]]:
+def _on_worker(call: bytes) -> tuple[str, list[Any]]:
+    work, items = pickle.loads(call)
     use_one_thread()
     return LIBRARY_VERSION, list(map(work, items))
 

@@ -15,16 +15,16 @@ from ddpipe.layout.holdout import long_documents
 from ddpipe.recipe import Recipe, Site, override
 from ddpipe.recipe.ids import make_key
 from ddpipe.recipe.recipe import BUILT_IN_ARMS, DEFAULT_ARMS
-from ddpipe.report.bill import Bill
+from ddpipe.report.cost import CostEstimate
 from ddpipe.report.page import duration, short
 from ddpipe.report.results import Results, step_times
-from ddpipe.runs.branches import Origin, origin_of
+from ddpipe.runs.branches import Origin, origin_of, with_parents_defaults
 from ddpipe.runs.run import Comparison, Run
 from ddpipe.schedule.advice import design_warnings
+from ddpipe.schedule.learning_rate import lr_schedule
 from ddpipe.schedule.mixture import largest_budget
 from ddpipe.schedule.plan import Plan
 from ddpipe.schedule.planner import supply_of
-from ddpipe.schedule.rates import rates_of
 from ddpipe.store.files import Store
 from ddpipe.train.gpus import GPUS
 
@@ -45,10 +45,10 @@ def _naming(arm: str) -> Iterator[None]:
 
 def arm_recipes(recipe: Recipe, names: Sequence[str] = (), seeds: int | None = None) -> Arms:
     """Each arm's recipe for each seed. The first seed is the recipe's own."""
-    own = recipe.compare.arms
-    names = list(dict.fromkeys(names or own or DEFAULT_ARMS))
-    if unknown := [name for name in names if name not in BUILT_IN_ARMS and own.get(name) is None]:
-        known = ", ".join(dict.fromkeys([*BUILT_IN_ARMS, *(name for name in own if own[name] is not None)]))
+    given = recipe.compare.arms
+    names = list(dict.fromkeys(names or given or DEFAULT_ARMS))
+    if unknown := [name for name in names if name not in BUILT_IN_ARMS and given.get(name) is None]:
+        known = ", ".join(dict.fromkeys([*BUILT_IN_ARMS, *(name for name in given if given[name] is not None)]))
         raise UserError(f"there is no arm {unknown[0]!r}. Use {known}, or give its overrides under compare.arms.")
     if len(names) < 2:
         raise UserError("a comparison needs two arms at least, such as --arms decompose,concat-masked")
@@ -59,7 +59,7 @@ def arm_recipes(recipe: Recipe, names: Sequence[str] = (), seeds: int | None = N
     later = [make_key("seed", recipe.seed, number) % 10**9 for number in range(1, seeds or recipe.compare.seeds)]
     arms = {}
     for name in names:
-        changes: dict[str, Any] = BUILT_IN_ARMS.get(name, {}) | (own.get(name) or {}) | {"compare": {}}
+        changes: dict[str, Any] = BUILT_IN_ARMS.get(name, {}) | (given.get(name) or {}) | {"compare": {}}
         with _naming(name):
             arms[name] = [override(recipe, changes | {"seed": seed}) for seed in [recipe.seed, *later]]
     return arms
@@ -75,12 +75,12 @@ class Design(NamedTuple):
     step_seconds: Mapping[str, float] = {}
     """By arm, as its pilot measured."""
     workload: float | None = None
-    """The baseline's. All runs and their pilots compile, or do not, as it would."""
+    """The baseline's workload. It decides for all runs and pilots alike whether they are compiled."""
 
     def summary(self, site: Site) -> dict[str, Any]:
-        """What it will cost, and what may keep it from deciding."""
+        """Estimates the cost, and warns of what may keep the comparison from deciding anything."""
         every = [(name, *run) for name, runs in self.runs.items() for run in runs]
-        flops = sum(Bill.of(recipe, plan, site).summary()["cost"]["plan"]["flops"] for _, recipe, plan in every)
+        flops = sum(CostEstimate.of(recipe, plan, site).summary()["cost"]["plan"]["flops"] for _, recipe, plan in every)
         plans = {name: runs[0][1] for name, runs in self.runs.items()}
         return {
             "runs": len(every),
@@ -93,16 +93,15 @@ class Design(NamedTuple):
         }
 
     def announce(self, site: Site) -> dict[str, Any]:
-        own = self.summary(site)
-        time = f"an estimated {duration(own['h100_hours'] * 3600)} of one H100, at {_USUAL_MFU:.0%} of its peak"
-        if own["seconds"]:
-            time = f"about {duration(own['seconds'])} of training, by the pilots' steps"
-        log.info(
-            f"The comparison is {own['runs']} runs, {short(own['tokens'])} tokens and {own['flops']:.2g} FLOPs: {time}."
-        )
-        for warning in own["warnings"]:
+        summary = self.summary(site)
+        time = f"an estimated {duration(summary['h100_hours'] * 3600)} of one H100, at {_USUAL_MFU:.0%} of its peak"
+        if summary["seconds"]:
+            time = f"about {duration(summary['seconds'])} of training, by the pilots' steps"
+        size = f"{summary['runs']} runs, {short(summary['tokens'])} tokens and {summary['flops']:.2g} FLOPs"
+        log.info(f"The comparison is {size}: {time}.")
+        for warning in summary["warnings"]:
             log.warning(warning)
-        return own
+        return summary
 
     def start(self, stages: Pipeline) -> Comparison:
         quietly, names = _quietly(stages), dict[str, list[str]]()
@@ -138,8 +137,8 @@ class Design(NamedTuple):
         store, plans = Store.of(stages.site), {arm: runs[0][1] for arm, runs in self.runs.items()}
         timed = [Results.load(Run.load(store, pilots.arms[arm][0]), stages.site) for arm in plans]
         seconds = {
-            arm: _mean_step(plan, own.steps["length"], times)
-            for (arm, plan), own, times in zip(plans.items(), timed, step_times(timed)[0], strict=True)
+            arm: _mean_step(plan, results.steps["length"], times)
+            for (arm, plan), results, times in zip(plans.items(), timed, step_times(timed)[0], strict=True)
         }
         total = seconds[self.baseline] * plans[self.baseline].steps
         arms = {
@@ -154,7 +153,8 @@ class Design(NamedTuple):
 
 
 def _mean_step(plan: Plan, lengths: Any, seconds: Any) -> float:
-    """Over the plan's lengths. A first step is slow, and a length that is too rare for the pilot counts as its mean."""
+    """Averages over the plan's lengths. The slow first step is ignored, and a length that the pilot lacks gets the
+    mean."""
     lengths, seconds = (lengths[1:], seconds[1:]) if len(lengths) > 1 else (lengths, seconds)
     by_length = {length: (seconds[lengths == length] if length in lengths else seconds) for length in plan.bucket_steps}
     return float(sum(count * by_length[length].mean() for length, count in plan.bucket_steps.items()) / plan.steps)
@@ -162,14 +162,16 @@ def _mean_step(plan: Plan, lengths: Any, seconds: Any) -> float:
 
 def design(recipe: Recipe, arms: Arms, stages: Pipeline) -> Design:
     """Tokenize once, and plan every arm before any is trained."""
+    recipe = with_parents_defaults(recipe, stages.site)
+    arms = {name: [with_parents_defaults(seeded, stages.site) for seeded in recipes] for name, recipes in arms.items()}
     snapshot = stages.tokenize(recipe, scored=True, new=[recipes[0] for recipes in arms.values()]).snapshot
     stages.histograms(snapshot)
     changes = _shared_settings(recipe, arms, snapshot, stages.store)
-    arms = {name: [override(own, changes) for own in recipes] for name, recipes in arms.items()}
+    arms = {name: [override(seeded, changes) for seeded in recipes] for name, recipes in arms.items()}
     origins = {name: origin_of(recipes[0], stages.site) for name, recipes in arms.items()}
     runs = stages.stage("plan", lambda: _plan_arms(arms, snapshot, origins, stages))
     baseline = next(name for name in (recipe.compare.baseline, "concat", *arms) if name in arms)
-    workload = Bill.of(*runs[baseline][0], stages.site).works["plan"].workload
+    workload = CostEstimate.of(*runs[baseline][0], stages.site).works["plan"].workload
     return Design(recipe, baseline, runs, origins, workload=workload)
 
 
@@ -183,7 +185,7 @@ def _shared_settings(recipe: Recipe, arms: Arms, snapshot: Snapshot, store: Stor
             changes[f"data.sources.{number}.weight"] = float(f"{share:.3g}")
     longest = max(recipes[0].layout.max_length for recipes in arms.values())
     held = long_documents(store, snapshot.id, recipe.data.holdout, longest + 1, 2)
-    if sum(len(own.tokens) > longest + 1 for own in held) == 2:
+    if sum(len(document.tokens) > longest + 1 for document in held) == 2:
         changes["eval.tasks"] = list(dict.fromkeys([*recipe.eval.tasks, "context_gain"]))
     return changes
 
@@ -196,24 +198,27 @@ def _plan_arms(
     arms: Arms, snapshot: Snapshot, origins: Mapping[str, Origin | None], stages: Pipeline
 ) -> dict[str, list[tuple[Recipe, Plan]]]:
     """Arms with no budget get the largest that fits them all."""
-    quietly, jobs, fits = _quietly(stages), [(name, own) for name, recipes in arms.items() for own in recipes], []
-    for done, (name, own) in enumerate(jobs, 1):
+    quietly, jobs, fits = _quietly(stages), [(name, recipe) for name, recipes in arms.items() for recipe in recipes], []
+    for done, (name, recipe) in enumerate(jobs, 1):
         origin = origins[name]
         with _naming(name):
-            layout = quietly.layout(own, snapshot, origin.ancestors if origin else ())
-            if not own.schedule.budget:
-                steps = largest_budget(supply_of(own, layout), own.schedule) or quietly.plan(own, snapshot).steps
-                fits.append((steps * own.schedule.tokens_per_step, own.schedule.tokens_per_step))
+            layout = quietly.layout(recipe, snapshot, origin.ancestors if origin else ())
+            if not recipe.schedule.budget:
+                steps = (
+                    largest_budget(supply_of(recipe.plan_settings, layout), recipe.schedule)
+                    or quietly.plan(recipe, snapshot).steps
+                )
+                fits.append((steps * recipe.schedule.tokens_per_step, recipe.schedule.tokens_per_step))
         stages.progress("layouts", done, len(jobs))
     whole_steps = math.lcm(*(step for _, step in fits))
     tokens = min((tokens for tokens, _ in fits), default=0) // whole_steps * whole_steps
 
     planned: dict[str, list[tuple[Recipe, Plan]]] = {name: [] for name in arms}
-    for name, own in jobs:
+    for name, recipe in jobs:
         with _naming(name):
-            own = own if own.schedule.budget else override(own, {"schedule.tokens": tokens})
-            planned[name].append((own, plan := quietly.plan(own, snapshot, origins[name])))
-            rates_of(own, plan, 1)
+            recipe = recipe if recipe.schedule.budget else override(recipe, {"schedule.tokens": tokens})
+            planned[name].append((recipe, plan := quietly.plan(recipe, snapshot, origins[name])))
+            lr_schedule(recipe.train, recipe.schedule, plan, 1)
     if not plan.ledger.held_out:
         raise UserError("no document is held out, so the arms cannot be scored. Raise data.holdout.")
     return planned

@@ -1,5 +1,7 @@
-"""Scoring, sampling and exporting a model, for a command or a flow. Each runs in processes of its own, which give
-the GPUs' memory back and cannot take their caller down. Needs no torch."""
+"""Scores, samples and exports a model for a command or a flow. Needs no torch.
+
+Each job runs in its own processes, which release the GPUs' memory when they end and cannot crash their caller.
+"""
 
 import logging
 from collections.abc import Callable
@@ -30,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 def on_all_ranks(job: Job, site: Site, tell: Callable[..., None]) -> Any:
-    """On the ranks of torchrun or Slurm, or else on ranks started here. Only rank 0 gets the result."""
+    """Runs on the ranks of torchrun or Slurm, or else on ranks that it starts. Only rank 0 gets the result."""
     if not (rank := given_rank()):
         return on_ranks(job, count_ranks(site.nproc, len(gpu_memory())), tell)
     result = job.run_here(tell)
@@ -75,7 +77,7 @@ def text_source(path: str) -> Source:
 
 
 def score_run(run: Run, site: Site, checkpoint: Path, tasks: list[str], progress: Progress) -> Any:
-    """Into the run's `eval/`. With `eval.before`, the starting model's scores go into folders of their own there."""
+    """Writes into the run's `eval/`. With `eval.before`, the starting model's scores go into subfolders of that."""
     out, before = run.folder(site) / "eval", run.recipe.eval.before
     settings = run.recipe.eval.model_copy(
         update={"tasks": [*tasks, *["held_out"] * (before and bool(run.recipe.data.holdout))]}
@@ -86,7 +88,9 @@ def score_run(run: Run, site: Site, checkpoint: Path, tasks: list[str], progress
     if start:
         manifest = read_manifest(checkpoint)
         old, new, markers = pretrained_config(start), manifest.config, manifest.tokenizer
-        ropes = {name: (own.rope_base, own.rope_scaling or {}) for name, own in zip(BEFORE, (old, new), strict=True)}
+        ropes = {
+            name: (config.rope_base, config.rope_scaling or {}) for name, config in zip(BEFORE, (old, new), strict=True)
+        }
         for name in BEFORE[: 1 + (ropes[BEFORE[0]] != ropes[BEFORE[1]])]:
             options: dict[str, Any] = dict(zip(("rope_base", "rope_scaling"), ropes[name], strict=True))
             length = min(new.max_length, new.window or new.max_length)
@@ -114,7 +118,7 @@ def sample_model(model: str, site: Site, prompt: str, tokens: int, temperature: 
 
 
 def export_model(checkpoint: Path, folder: Path, site: Site, dtype: str = "float32") -> Any:
-    """Gives the folder's config.json."""
+    """Returns the exported config.json."""
     config, found = read_manifest(checkpoint).config, find_run(str(checkpoint), None, site)
     base = config.base or (_base_in_record(found, config) if config.pretrained else None)
     arguments = checkpoint, folder, dtype, model_card(checkpoint, base, found, site), base

@@ -18,7 +18,7 @@ import numpy as np
 import yaml
 from pydantic import ValidationError
 
-from ddpipe.data.doubts import about_names, about_texts, find_test_splits, inspect
+from ddpipe.data.input_warnings import about_names, about_texts, find_test_splits, inspect
 from ddpipe.data.listing import list_source, pin_revision
 from ddpipe.data.readers import format_of, open_part, read
 from ddpipe.data.readers.csv import check_header

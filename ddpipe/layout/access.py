@@ -1,5 +1,7 @@
-"""Random access to a layout's indexes and tokens, with a bounded number of mappings and no open files. What is read
-is checked: an index against its id when it is opened, and tokens against the checks in their index."""
+"""Random access to a layout's indexes and tokens, with a bounded number of memory maps and no open files.
+
+All reads are verified: an index against its id when it is opened, and tokens against the checksums in their index.
+"""
 
 import ctypes
 import mmap
@@ -12,8 +14,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ddpipe.data.checksums import BLOCK, add_up, blocks
 from ddpipe.data.snapshot import Snapshot
-from ddpipe.data.sums import BLOCK, add_up, blocks
 from ddpipe.errors import UserError
 from ddpipe.layout.index import read_index
 from ddpipe.layout.layout import Layout
@@ -24,8 +26,9 @@ from ddpipe.store.files import DamagedError, Store
 
 _LIBC = ctypes.CDLL(None)
 MAPPINGS = 20_000
-"""Of shards, and again of indexes. Linux allows a process 65,530. The first files that are needed stay mapped, and
-the rest are opened for each read: a shuffled run would swap any file out again before its next use."""
+"""The most shards, and the most indexes, to memory-map. Linux allows a process 65,530 maps. The first files that are
+needed stay mapped, and the rest are opened for each read, since a shuffled run would evict any file before its next
+use."""
 
 
 def _map(path: Path, size: int) -> Any:
@@ -47,7 +50,8 @@ def _for_random_reads(buffer: Any) -> Any:
 
 @dataclass(frozen=True)
 class _Unmapped:
-    """A file from a byte on, which is read like a mapped one: by slices of bytes, or by 64-bit entries."""
+    """A file that is read like a memory-mapped one from the byte `start` on, by slices of bytes or by 64-bit
+    entries."""
 
     path: bytes
     start: int = 0
@@ -82,7 +86,7 @@ class _Opened(dict[int, Any]):
 class Access:
     def __init__(self, site: Site, snapshot: Snapshot, layout: Layout) -> None:
         self.store, self.spec = Store.of(site), snapshot.tokenizer
-        self.shards, self.groups, self.checked = snapshot.shards, layout.groups, layout.checked
+        self.shards, self.groups = snapshot.shards, layout.groups
         self._tokens_at = np.array([shard.tokens_at for shard in self.shards])
         self._by_range = 0
         self.cache: Cache | None = None
@@ -95,7 +99,7 @@ class Access:
             wanted = indexes | {shard.key: shard.size for shard in self.shards}
             self.cache = Cache(self.store, site.workspace / "cache", site.cache_size, wanted)
         self.indexes = _Opened(lambda group: self._index(group)[1])
-        """Whole and mapped, for a packed layout, which has few."""
+        """The memory-mapped indexes of a packed layout, which has few of them."""
         self._places, self._local = _Opened(self._open_places), _Opened(self._open_shard)
         self._remote = _Opened(lambda number: self.store.open(self.shards[number].key))
 
@@ -114,14 +118,15 @@ class Access:
         return self.cache.fetch(key) if self.cache else Path(self.store.path(key))
 
     def _damaged(self, key: str) -> DamagedError:
-        """A cached copy is dropped, so that the next start fetches the store's own."""
+        """Returns the error to raise. A cached copy is deleted, so that the next start fetches the file from the
+        store."""
         if self.cache and (copy := self.cache.find(key)):
             copy.unlink(missing_ok=True)
             return DamagedError(f"{copy}, a cached copy of {self.store.path(key)},", "damaged, and has been removed")
         return DamagedError(self.store.path(key))
 
     def _index(self, group: int) -> tuple[int, dict[str, Array]]:
-        """Its arrays, and the address that it is mapped at."""
+        """Returns the address that the index is mapped at, and its arrays."""
         index = self.groups[group].index
         data = _map(self._path(index.key), index.size)
         try:
@@ -152,8 +157,8 @@ class Access:
         places, wanted = self._places, zip(groups.tolist(), entries.tolist(), strict=True)
         return np.fromiter([places[group].item(entry) for group, entry in wanted], np.int64)
 
-    def read(self, shards: Array, starts: Array, lengths: Array, checks: Array) -> tuple[Array, Array]:
-        """Tokens, and where among them each span lies, led by the token before it."""
+    def read(self, shards: Array, starts: Array, lengths: Array, checksums: Array) -> tuple[Array, Array]:
+        """Returns the tokens read, and for each span the position in them of the token before it."""
         width, tokens_at = self.spec.dtype.itemsize, self._tokens_at[shards]
         first, end = (BLOCK * block for block in blocks(tokens_at, width, starts, lengths))
         spans = zip(shards.tolist(), first.tolist(), end.tolist(), strict=True)
@@ -168,7 +173,7 @@ class Access:
         before = np.cumsum(sizes) - sizes
         if len(data) < before[-1] + sizes[-1]:
             raise self._damaged(self.shards[shards[np.argmax(list(map(len, parts)) < sizes)]].key)
-        if self.checked and (wrong := add_up(data, before) != checks).any():
+        if (wrong := add_up(data, before) != checksums).any():
             raise self._damaged(self.shards[shards[wrong.argmax()]].key)
         return data.view(self.spec.dtype), (before + tokens_at - first) // width + starts - 1
 

@@ -1,15 +1,13 @@
-"""Held-out documents, chosen by a hash of their tokens: the same in every layout, duplicates included."""
+"""Held-out documents. They are chosen by a hash of their tokens, so all layouts and all copies of a document agree."""
 
 import heapq
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
-
+from ddpipe.data.exclusions import HELD_OUT, Exclusions, in_hash_fraction
 from ddpipe.data.shard import Shard, read_document, read_documents
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.tokenizer import Ids
-from ddpipe.store.arrow import Array
 from ddpipe.store.files import Store
 
 # Toward the cap a document counts as at most this long, whatever length the model is scored at.
@@ -23,8 +21,8 @@ class HeldOut(NamedTuple):
     tokens: Ids
 
 
-def is_held_out(hashes: Array, fraction: float) -> Array:
-    return hashes < np.uint64(int(fraction * 2**64)) if fraction < 1 else np.ones(len(hashes), bool)
+def holdout(fraction: float) -> Exclusions:
+    return Exclusions(reason=HELD_OUT, hash_fraction=fraction)
 
 
 def held_out_documents(store: Store, snapshot_id: str, fraction: float, max_tokens: int) -> list[HeldOut]:
@@ -36,13 +34,13 @@ def held_out_documents(store: Store, snapshot_id: str, fraction: float, max_toke
 
 
 def validation_documents(store: Store, snapshot_id: str, max_tokens: int) -> list[HeldOut]:
-    """Each source whole, or a sample of about `max_tokens` of it."""
+    """Returns each source whole, or a sample of about `max_tokens` of it."""
     snapshot = Snapshot.load(store, snapshot_id)
     return _documents(store, snapshot, 1, dict.fromkeys(snapshot.sources, max_tokens))
 
 
 def long_documents(store: Store, snapshot_id: str, fraction: float, length: int, count: int) -> list[HeldOut]:
-    """Some held-out documents of more than `length` tokens, and failing those the longest."""
+    """Returns `count` held-out documents of more than `length` tokens or, if there are too few, the longest."""
     snapshot = Snapshot.load(store, snapshot_id)
     found = _held_out(store, snapshot, fraction, length + 1, count)
     return [HeldOut(name, read_document(store, shard, snapshot.tokenizer, *place)) for name, (shard, *place) in found]
@@ -56,18 +54,18 @@ def longest_held_out(store: Store, snapshot_id: str, fraction: float, enough: in
 def _held_out(
     store: Store, snapshot: Snapshot, fraction: float, length: int, count: int
 ) -> list[tuple[str, _Document]]:
-    """The `count` longest, up to `length`, with duplicates once. It stops reading shards when that many reach it."""
+    """Returns the `count` longest distinct documents. It stops reading shards once that many have `length` tokens."""
 
-    def order(own: tuple[str, _Document]) -> tuple[int, int]:
-        return -min(own[1][2], length), own[1][3]
+    def order(entry: tuple[str, _Document]) -> tuple[int, int]:
+        return -min(entry[1][2], length), entry[1][3]
 
     found: list[tuple[str, _Document]] = []
-    shards = sorted(zip(snapshot.shards, snapshot.shard_sources, strict=True), key=lambda own: own[0].id)
+    shards = sorted(zip(snapshot.shards, snapshot.shard_sources, strict=True), key=lambda pair: pair[0].id)
     for number, (shard, name) in enumerate(shards[:_MOST_SHARDS], 1):
         documents = read_documents(store, shard)
-        held = zip(*(array[is_held_out(documents.hashes, fraction)].tolist() for array in documents), strict=True)
+        held = zip(*(array[in_hash_fraction(documents.hashes, fraction)].tolist() for array in documents), strict=True)
         by_hash = {hash: (name, (shard, start, size, hash)) for start, size, hash in held}
-        found = heapq.nsmallest(count, (by_hash | {own[1][3]: own for own in found}).values(), order)
+        found = heapq.nsmallest(count, (by_hash | {entry[1][3]: entry for entry in found}).values(), order)
         if number >= min(count, _SHARDS) and len(found) == count and found[-1][1][2] >= length:
             break
     return found
@@ -86,7 +84,7 @@ def _sample(store: Store, shards: list[Shard], fraction: float, quota: float) ->
     seen = 0
     for count, shard in enumerate(sorted(shards, key=lambda shard: shard.id), 1):
         documents = read_documents(store, shard)
-        held = is_held_out(documents.hashes, fraction)
+        held = in_hash_fraction(documents.hashes, fraction)
         starts, lengths, hashes = (array[held].tolist() for array in documents)
         candidates |= {
             hash: (shard, start, length, hash) for start, length, hash in zip(starts, lengths, hashes, strict=True)

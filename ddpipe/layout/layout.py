@@ -1,74 +1,74 @@
 """Layouts: a snapshot's indexes, and the table of their counts."""
 
 import functools
-from collections.abc import Iterator, Mapping
-from typing import Self
+from collections.abc import Iterable, Iterator, Sequence
+from typing import ClassVar
 
 import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
-from ddpipe.data.marks import Marks
-from ddpipe.data.progress import Mapper, Progress
+from ddpipe.data.exclusions import REASONS, Exclusions
+from ddpipe.data.executor import Builder, Executor
 from ddpipe.data.shard import Shard
 from ddpipe.data.snapshot import Snapshot
-from ddpipe.layout.index import INDEX_FORMAT, Cutting, Index, Member, build_index
-from ddpipe.recipe import Recipe, Site
+from ddpipe.layout.documents import Member
+from ddpipe.layout.index import INDEX_FORMAT, Index, build_index
+from ddpipe.layout.kinds import KINDS, IndexSettings
 from ddpipe.recipe.ids import make_id, make_key
 from ddpipe.store.arrow import Array
-from ddpipe.store.files import FORMAT, Store
+from ddpipe.store.artifacts import Artifact, Dependency
 
 MIXED = "all sources"
 GROUP_DOCUMENTS = 2**21
 GROUP_SHARDS = 128
-_DOCUMENTS_PER_SECOND, _EMBEDDED_PER_SECOND = 5 * 10**6, 2000
 
 
-class Group(BaseModel, validate_by_name=True, serialize_by_alias=True):
-    """The shards of one index: a single one when decomposed, many when packed."""
+class Group(BaseModel):
+    """The shards that share an index: one in a decomposed layout, and many in a packed one."""
 
-    source_set: int = Field(alias="pool")
+    source_set: int
     shards: list[int]
     index: Index
 
 
 class Tally(BaseModel):
-    """What became of one source's tokens."""
+    """Counts where one source's tokens went."""
 
     read: int = 0
-    held_out: int = 0
     placed: int = 0
-    used: int = 0
-    """By a branch's ancestors."""
-    duplicate: int = 0
-    contaminated: int = 0
+    excluded: dict[str, int] = {}
+    """By reason."""
 
     @property
     def left_over(self) -> int:
         """The tokens that could be trained on, and lie in no sequence."""
-        return self.read - self.held_out - self.placed - self.used - self.duplicate - self.contaminated
+        return self.read - self.placed - sum(self.excluded.values())
 
 
-class Layout(BaseModel, validate_by_name=True, serialize_by_alias=True):
+class Layout(Artifact):
+    folder_name: ClassVar[str] = "layouts"
+
     id: str
     snapshot: str
     packed: bool
     lengths: list[int]
-    source_sets: list[str] = Field(alias="pools")
+    source_sets: list[str]
     """What a plan sets quotas for: each source alone, or all of them as one where packed rows mix them."""
     groups: list[Group]
     sources: dict[str, Tally]
 
-    @classmethod
-    def load(cls, store: Store, id: str) -> Self:
-        return store.load(f"layouts/{id}.json", cls)
+    def needs(self) -> Iterable[Dependency]:
+        yield Dependency(Snapshot.key_for(self.snapshot))
+        for group in self.groups:
+            yield from group.index.needs()
 
-    def save(self, store: Store) -> None:
-        store.save(f"layouts/{self.id}.json", self)
+    def kept_with(self, id: str) -> Iterable[str]:
+        return [Snapshot.key_for(self.snapshot)]
 
-    @property
-    def checked(self) -> bool:
-        """Whether its indexes have checks. Building it again adds them, and changes no sequence and no id."""
-        return all(group.index.format == INDEX_FORMAT for group in self.groups)
+    def content_id(self) -> str:
+        """A new layout's id. It is a hash of the indexes and not of the settings, since ICLM's embeddings may round
+        differently on another machine, and a plan must never meet other rows than its own."""
+        return make_id(self.model_dump(exclude={"id"}))
 
     def counts(self) -> Array:
         """Sequences by group and bucket."""
@@ -89,94 +89,57 @@ class Layout(BaseModel, validate_by_name=True, serialize_by_alias=True):
 
 
 def build_layout(
-    recipe: Recipe,
-    site: Site,
-    snapshot: Snapshot,
-    cluster: Mapper,
-    progress: Progress,
-    used: Mapping[str, list[str]] = {},
-    duplicates: Marks | None = None,
-    contamination: Marks | None = None,
+    executor: Executor, snapshot: Snapshot, settings: IndexSettings, exclusions: Sequence[Exclusions], weighted: bool
 ) -> Layout:
-    """Lay the snapshot out as the recipe says, building only the indexes that are not stored. `used` has the files of
-    the spans to leave out, by shard id."""
-    store, settings, shards = Store.of(site), recipe.layout, snapshot.shards
-    method = {"decompose": settings.long_documents, "skyladder": "concat"}.get(settings.kind, settings.kind)
-    seed = None if method in ("longest", "iclm") else recipe.seed
-    cutting = Cutting(method, settings.lengths, recipe.data.holdout, seed)
-    # With weights, each source is packed alone, so that its quota of rows is its share of tokens.
-    source_sets = [MIXED] if settings.packed and not recipe.data.weights else list(snapshot.sources)
+    """Builds only the indexes that are not stored. If the sources are `weighted`, each is packed alone, so that its
+    quota of rows is its share of the tokens."""
+    kind, shards = KINDS[settings.kind], snapshot.shards
+    source_sets = [MIXED] if kind.packed and not weighted else list(snapshot.sources)
     numbers: dict[str, list[int]] = {name: [] for name in snapshot.sources}
     for number, source in enumerate(snapshot.shard_sources):
         numbers[source].append(number)
     by_source = list(numbers.values())
-    if settings.packed:
+    if kind.packed:
         sets = [by_source] if source_sets == [MIXED] else [[source] for source in by_source]
-        members = [(n, group) for n, sources in enumerate(sets) for group in _groups(shards, sources, seed)]
+        grouped = [(at, group) for at, sources in enumerate(sets) for group in _groups(shards, sources, settings.seed)]
     else:
-        members = [(n, [number]) for n, source in enumerate(by_source) for number in source]
-    copies, leaks = (own or Marks() for own in (duplicates, contamination))
-    inputs = [
-        [Member(shards[n], used.get(shards[n].id, []), copies.files(n), leaks.files(n)) for n in group]
-        for _, group in members
-    ]
+        grouped = [(at, [number]) for at, source in enumerate(by_source) for number in source]
 
-    indexes = _indexes(inputs, store, cutting, snapshot.tokenizer.dtype.itemsize, cluster, progress)
+    in_order = sorted(exclusions, key=lambda excluded: REASONS.index(excluded.reason))
+    members = [Member(shard, [excluded.in_shard(at) for excluded in in_order]) for at, shard in enumerate(shards)]
+    width = snapshot.tokenizer.dtype.itemsize
+    build = functools.partial(build_index, store=executor.store, settings=settings, width=width)
+    indexes = executor.cached_map(
+        "decompose",
+        Builder(Index, functools.partial(_inputs_id, settings), build),
+        [[members[number] for number in group] for _, group in grouped],
+        lambda group: sum(member.shard.documents for member in group) / kind.documents_per_second + 0.005,
+    )
     groups = [
-        Group(source_set=source_set, shards=group, index=indexes[n]) for n, (source_set, group) in enumerate(members)
-    ]
-    # Embeddings may round differently on another machine, and a plan must never meet other rows than its own.
-    contents = [
-        [own.id, sum(own.duplicate), sum(own.contaminated)]
-        for own in indexes
-        if method == "iclm" or copies.shards or leaks.shards
+        Group(source_set=source_set, shards=group, index=index)
+        for (source_set, group), index in zip(grouped, indexes, strict=True)
     ]
     layout = Layout(
-        id=make_id(snapshot.id, cutting, source_sets, FORMAT, *filter(None, [used, contents])),
+        id="",
         snapshot=snapshot.id,
-        packed=settings.packed,
+        packed=kind.packed,
         lengths=settings.lengths,
         source_sets=source_sets,
         groups=groups,
         sources=_tally(snapshot, groups),
     )
-    layout.save(store)
+    layout.id = layout.content_id()
+    layout.save(executor.store)
     return layout
 
 
-class Counts(BaseModel):
-    """The indexes that one way of cutting has given, by a hash of their shards."""
-
-    known: dict[str, Index] = {}
-
-
-def _indexes(
-    inputs: list[list[Member]],
-    store: Store,
-    cutting: Cutting,
-    width: int,
-    cluster: Mapper,
-    progress: Progress,
-) -> list[Index]:
-    key, stored = f"counts/{make_id(cutting, INDEX_FORMAT)}.json", store.sizes("indexes")
-    earlier = store.find(key, Counts) or Counts()
-    known = {id: index for id, index in earlier.known.items() if stored.get(index.key) == index.size}
-    ids = [make_id([own.identity for own in members]) for members in inputs]
-    todo = [number for number, id in enumerate(ids) if id not in known]
-    rate = _EMBEDDED_PER_SECOND if cutting.method == "iclm" else _DOCUMENTS_PER_SECOND
-    seconds = sum(own.shard.documents for n in todo for own in inputs[n]) / rate + len(todo) / 200
-    progress("decompose", len(inputs) - len(todo), len(inputs))
-    built = cluster.map(
-        functools.partial(build_index, store=store, cutting=cutting, width=width), [inputs[n] for n in todo], seconds
-    )
-    try:
-        for done, (at, index) in enumerate(built, len(inputs) - len(todo) + 1):
-            known[ids[todo[at]]] = index
-            progress("decompose", done, len(inputs))
-    finally:
-        if known != earlier.known:
-            store.save(key, Counts(known=known))
-    return [known[id] for id in ids]
+def _inputs_id(settings: IndexSettings, members: Sequence[Member]) -> str:
+    """A reason that excludes nothing here does not count, so a new filter rebuilds only the indexes that it changes."""
+    inputs = [
+        [member.shard.id, *(list(rule) for rule in member.exclusions if rule.files or rule.hash_fraction)]
+        for member in members
+    ]
+    return make_id(settings, inputs, INDEX_FORMAT)
 
 
 def _groups(shards: list[Shard], sources: list[list[int]], seed: int | None) -> Iterator[list[int]]:
@@ -204,7 +167,8 @@ def _tally(snapshot: Snapshot, groups: list[Group]) -> dict[str, Tally]:
         for at, number in enumerate(group.shards):
             tally = tallies[sources[number]]
             tally.read += shards[number].tokens
-            for name in Tally.model_fields.keys() - {"read"}:
-                if by_shard := getattr(group.index, name):
-                    setattr(tally, name, getattr(tally, name) + by_shard[at])
+            tally.placed += group.index.placed[at]
+            for reason, by_shard in group.index.excluded.items():
+                if by_shard[at]:
+                    tally.excluded[reason] = tally.excluded.get(reason, 0) + by_shard[at]
     return tallies

@@ -1,7 +1,7 @@
-"""In-Context Pretraining (arXiv 2310.10638): an order of documents in which each is like the one before.
+"""In-Context Pretraining (arXiv 2310.10638): orders documents so that each is similar to the one before.
 
-The paper embeds with a neural retriever. Here it is latent semantic analysis of the stored ids, which needs no GPU,
-no download and no text, and suits any language. scikit-learn embeds, and Faiss searches.
+The paper embeds with a neural retriever. This uses latent semantic analysis of the stored ids, which needs no GPU, no
+download and no text, and suits any language. scikit-learn embeds, and Faiss searches.
 """
 
 from collections.abc import Sequence
@@ -17,10 +17,10 @@ from ddpipe.store.files import Store
 
 NEIGHBOURS, DIMENSIONS = 10, 128
 EMBEDDED_TOKENS = 2048
-"""A document is embedded by its start."""
+"""Only so many of a document's first tokens are embedded."""
 NEAR = 0.8
-"""Near-duplicates have this share of their runs of `_RUN` tokens in common, over their whole lengths."""
-_RUN, _SUSPECT, _FITTED = 5, 0.95, 2**14
+"""Two documents are near-duplicates from this Jaccard similarity of their n-grams of `_NGRAM` tokens."""
+_NGRAM, _SUSPECT, _FITTED = 5, 0.95, 2**14
 
 
 def check_installed() -> None:
@@ -33,14 +33,17 @@ def check_installed() -> None:
 def similar_order(
     store: Store, shards: Sequence[Shard], dtype: str, shard: Array, starts: Array, sizes: Array
 ) -> Array:
-    """The numbers of these documents, which stand in order of shard, along the path. Near-duplicates are left out."""
+    """Returns the documents' numbers along a path of nearest neighbours, without near-duplicates. They must be given in
+    order of shard."""
     check_installed()
     from threadpoolctl import threadpool_limits
 
     def tokens(document: int) -> Array:
-        own, width = shards[shard[document]], np.dtype(dtype).itemsize
-        with store.open(own.key) as file:
-            return np.frombuffer(file.read_at(sizes[document] * width, own.tokens_at + starts[document] * width), dtype)
+        holder, width = shards[shard[document]], np.dtype(dtype).itemsize
+        with store.open(holder.key) as file:
+            return np.frombuffer(
+                file.read_at(sizes[document] * width, holder.tokens_at + starts[document] * width), dtype
+            )
 
     if len(sizes) < 2:
         return np.arange(len(sizes))
@@ -50,7 +53,7 @@ def similar_order(
     real = (theirs >= 0) & (theirs != ours)
     ours, theirs, similarity = ours[real], theirs[real], similarity.ravel()[real]
 
-    # Of two alike the shorter goes, also if the other has gone: a search finds only a few of many copies.
+    # Of two near-duplicates the shorter is dropped, even if the other is too: a search finds only a few of many copies.
     kept = np.ones(len(sizes), bool)
     suspect = (similarity > _SUSPECT) & (sizes[ours] > NEAR * sizes[theirs]) & (sizes[theirs] > NEAR * sizes[ours])
     for pair in zip(ours[suspect].tolist(), theirs[suspect].tolist(), strict=True):
@@ -68,11 +71,13 @@ def _embed(store: Store, shards: Sequence[Shard], shard: Array, starts: Array, s
     from sklearn.preprocessing import normalize
 
     def counts(number: int, wanted: Array | bool = True) -> Any:
-        own, where = (shard == number) & wanted, store.path(shards[number].key)
+        here, where = (shard == number) & wanted, store.path(shards[number].key)
         tokens = view(deserialize(read_whole(store, shards[number]), where)["tokens"].values)
-        edges = np.append(0, np.cumsum(sizes[own]))
-        ids = tokens[np.repeat(starts[own] - edges[:-1], sizes[own]) + np.arange(edges[-1])].astype(np.uint16)  # wraps
-        matrix = sparse.csr_matrix((np.ones(len(ids), np.float32), ids.astype(np.int32), edges), (own.sum(), 2**16))
+        edges = np.append(0, np.cumsum(sizes[here]))
+        ids = tokens[np.repeat(starts[here] - edges[:-1], sizes[here]) + np.arange(edges[-1])].astype(
+            np.uint16
+        )  # wraps
+        matrix = sparse.csr_matrix((np.ones(len(ids), np.float32), ids.astype(np.int32), edges), (here.sum(), 2**16))
         matrix.sum_duplicates()
         return matrix
 
@@ -94,16 +99,16 @@ def _search(vectors: Array) -> tuple[Array, Array]:
 
 
 def _overlap(ours: Array, theirs: Array) -> float:
-    size = min(_RUN, len(ours), len(theirs))
+    size = min(_NGRAM, len(ours), len(theirs))
     factors = np.cumprod(np.full(size, 0x9E3779B97F4A7C15, np.uint64))
-    runs = [np.unique(np.convolve(own.astype(np.uint64), factors, "valid")) for own in (ours, theirs)]
-    shared = len(np.intersect1d(runs[0], runs[1], assume_unique=True))
-    return shared / (len(runs[0]) + len(runs[1]) - shared)
+    ngrams = [np.unique(np.convolve(tokens.astype(np.uint64), factors, "valid")) for tokens in (ours, theirs)]
+    shared = len(np.intersect1d(ngrams[0], ngrams[1], assume_unique=True))
+    return shared / (len(ngrams[0]) + len(ngrams[1]) - shared)
 
 
 def walk(count: int, ours: Array, theirs: Array, similarity: Array) -> Array:
-    """Start at a document with the fewest edges, and go to its most alike neighbour that is not yet taken. At a dead
-    end, start again."""
+    """Starts at a document with the fewest edges, and moves to its most similar unvisited neighbour. At a dead end, it
+    starts again."""
     edges, once = np.unique(np.append(ours * count + theirs, theirs * count + ours), return_index=True)
     ours, theirs = np.divmod(edges, count)
     degrees, ranked = np.bincount(ours, minlength=count), theirs[np.lexsort((-np.tile(similarity, 2)[once], ours))]

@@ -1,4 +1,4 @@
-"""The baselines' rows: documents packed to one length."""
+"""Packs documents into rows of one length, for the baselines."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""The recipe is the experiment; the site is the machine that it runs on."""
+"""Settings. A `Recipe` describes an experiment, and a `Site` describes the machine that it runs on."""
 
 from ddpipe.recipe.files import load_recipe, override, parse_recipe
 from ddpipe.recipe.recipe import Recipe

@@ -1,4 +1,4 @@
-"""What to read, and with which tokenizer."""
+"""The recipe's `data` section: which files to read, and with which tokenizer."""
 
 import re
 from collections import Counter
@@ -20,7 +20,7 @@ Format = Literal[
 
 
 def name_for(path: str) -> str:
-    """A source's default name: the last part of its path that is no pattern, without suffixes."""
+    """A source's default name: the last part of its path that has no wildcard, without suffixes."""
     parts = [part for part in PurePosixPath(path).parts if not re.search(r"[*?]", part)]
     stem = parts[-1].lstrip(".").split(".")[0] if parts else ""
     stem = stem.partition("@")[0] if path.startswith("hf://") else stem
@@ -31,25 +31,25 @@ class Source(Settings):
     """A part of the corpus."""
 
     path: str = Field(min_length=1)
-    """A file, folder or glob, also at an s3://, gs:// or hf://datasets/ address."""
+    """A file, folder or glob. It may also be an s3://, gs:// or hf://datasets/ address."""
     name: Name = ""
-    """Its name in reports. Default: from the path."""
+    """The source's name in reports. Default: taken from the path."""
     text_field: str = "text"
     """The field or column that holds the text. `meta.body` reaches into nested records, and `2` is the second
     column of a CSV with no header."""
     format: Format = "auto"
-    """The files' format. `auto` tells it from their content."""
+    """The files' format. `auto` detects it from their content."""
     separator: str | None = Field(None, min_length=1, max_length=1000)
-    """For `text`: the string between documents. Default: each file is one document."""
+    """For the `text` format: the string between documents. Default: each file is one document."""
     where: dict[str, Any] = Field({})
     """Keep only records whose fields all match, such as `{language: en, meta.kind: [a, b], score: {min: 3}}`."""
     group_by: str | None = Field(None, min_length=1)
-    """A field: records that share its value become one document, joined by a blank line. Text files have the fields
-    `folder` and `path`."""
+    """Records that have the same value in this field are joined into one document, with a blank line between them. Text
+    files have the fields `folder` and `path`."""
     order_by: str | None = Field(None, min_length=1)
-    """A field that orders a group. Default: the order in the files."""
+    """The field that orders the records of a group. Default: their order in the files."""
     weight: Positive | None = None
-    """Relative share of trained tokens. Give it on all sources or on none."""
+    """The source's relative share of the trained tokens. Give it on all sources or on none."""
 
     @model_validator(mode="before")
     @classmethod
@@ -67,13 +67,13 @@ class Source(Settings):
     @classmethod
     def _conditions(cls, where: dict[str, Any]) -> dict[str, Any]:
         where = {
-            field: {end: _as_number(own) for end, own in wanted.items()} if isinstance(wanted, dict) else wanted
+            field: {end: _as_number(value) for end, value in wanted.items()} if isinstance(wanted, dict) else wanted
             for field, wanted in where.items()
         }
         for field, wanted in where.items():
             if not _is_condition(wanted):
                 raise ValueError(
-                    f"{field}: {wanted!r:.80} is no condition. Give a value, a list of values, or a range such as "
+                    f"{field}: {wanted!r:.80} is not a condition. Give a value, a list of values, or a range such as "
                     "{min: 3, max: 5}. A nested field is written meta.kind"
                 )
         return where
@@ -88,18 +88,20 @@ class Source(Settings):
 
     @property
     def reading(self) -> tuple[str, ...]:
-        """The settings that decide what its files give. They go into ids, so later ones count only when set."""
+        """The settings that decide how its files are read. They go into work units' ids. A setting that is not given is
+        left out, so that adding one to ddpipe tokenizes no corpus again."""
         by_fields = self.fields and make_id(self.where, self.group_by, self.order_by)
         return self.text_field, self.format, *filter(None, [self.separator, by_fields or None])
 
     @property
     def fields(self) -> list[str]:
-        """Those that are read besides the text."""
+        """The fields that are read besides the text."""
         return list(dict.fromkeys([*self.where, *filter(None, [self.group_by, self.order_by])]))
 
 
 def _as_number(end: Any) -> Any:
-    """YAML leaves 1e3, 1k and 1_000 as texts. Bare digits in quotes stay one, as a year that dates start with."""
+    """YAML leaves 1e3, 1k and 1_000 as strings. Quoted bare digits stay a string, such as a year to compare with
+    dates."""
     if isinstance(end, str) and re.fullmatch(r"[-+]?[\d.]+([eE][-+]?\d+|[_^]\d[\d_]*|[a-zA-Z])", end):
         for parse in (parse_count, float):
             with suppress(ValueError):
@@ -133,19 +135,19 @@ class Data(Settings):
     tokenizer: str = HUB_TOKENIZER
     """A Hugging Face hub name, a tokenizer.json or its folder, or `builtin-4k`."""
     eos: int | str | None = None
-    """The end-of-text token or its id. Default: the tokenizer's own."""
+    """The EOS token, which ends each document, or its id. Default: the tokenizer's own."""
     bos: int | str | None = None
-    """The token that starts a document, or its id. Default: what the tokenizer puts first, if anything."""
+    """The BOS token, which starts each document, or its id. Default: the one that the tokenizer adds, if any."""
     sources: list[Source] = Field(min_length=1)
     """The parts of the corpus."""
     holdout: float = Field(0.005, ge=0, lt=1)
-    """Fraction of documents kept out of training, for scoring."""
+    """The fraction of documents that are held out of training, for scoring."""
     max_bad_fraction: float = Field(0.001, ge=0, le=1)
-    """Fraction of records that may be unreadable. Above it, preparation fails."""
+    """The fraction of records that may be unreadable. Above it, preparation fails."""
     deduplicate: bool = False
-    """Of identical documents, across all sources, keep one."""
+    """Keep only one copy of identical documents, across all sources."""
     decontaminate: list[str] = Field([])
-    """Tasks, groups or task files, as in `eval.tasks`: leave out the documents that hold their examples."""
+    """Leave out the documents that contain an example of these tasks. They are named as in `eval.tasks`."""
 
     @model_validator(mode="after")
     def _sources_agree(self) -> Self:

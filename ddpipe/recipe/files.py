@@ -1,4 +1,4 @@
-"""Reading recipes from YAML files, with overrides."""
+"""Reads recipes from YAML files, and applies overrides."""
 
 import copy
 import difflib
@@ -15,6 +15,7 @@ import yaml
 from pydantic import ValidationError
 
 from ddpipe.errors import UserError
+from ddpipe.recipe.defaults import leaving_out, left_out, settings_of
 from ddpipe.recipe.recipe import Recipe
 from ddpipe.recipe.values import MOST_DIGITS, absolute, explain
 
@@ -25,7 +26,7 @@ MAX_RECIPE_BYTES = 2**20
 _DEEPEST = 32
 _ODD_SPACE = re.compile(r"^(?:[ -]*|[^#\"'\n]*:)([^\S \t\r\n]|\u200b)", re.MULTILINE)
 # Setting one of a pair clears the other, so that `--set schedule.steps=9` beats the file's `tokens`.
-_RIVALS = [("schedule", {"steps", "tokens"}), ("model", {"preset", "from_pretrained"})]
+_EXCLUSIVE = [("schedule", {"steps", "tokens"}), ("model", {"preset", "from_pretrained"})]
 
 
 class _Loader(yaml.SafeLoader):
@@ -153,10 +154,10 @@ def _read(path: Path, above: tuple[Path, ...] = ()) -> dict[str, Any]:
     merged = _read(_find(str(parent), path.parent), (*above, path.resolve()))
     if _branches(values):
         _forget_warmup(merged)
-    for section, own in values.items():
-        if not isinstance(own, dict):
-            merged[section] = merged.get(section) if own is None else own
-        for key, value in own.items() if isinstance(own, dict) else ():
+    for section, given in values.items():
+        if not isinstance(given, dict):
+            merged[section] = merged.get(section) if given is None else given
+        for key, value in given.items() if isinstance(given, dict) else ():
             inherited = (merged.get("sizes") or {}).get(key) if section == "sizes" else None
             _assign(merged, f"{section}.{key}", inherited | value if inherited and isinstance(value, dict) else value)
     return merged
@@ -181,13 +182,16 @@ def recipe_of(given: str | Path | Mapping[str, Any] | Recipe) -> Recipe:
 
 
 def override(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
-    """A copy of the recipe with values replaced by their `key.path`."""
+    """A copy of the recipe with values replaced by their `key.path`. Other defaults still count as left out."""
     values = recipe.model_dump(mode="json")
     if changes.get("train.branch") and not recipe.train.branch:
         _forget_warmup(values)
     for key, value in changes.items():
         _assign(values, key, value)
-    return parse_recipe(values)
+    changed = parse_recipe(values)
+    before, after, assigned = settings_of(recipe), settings_of(changed), tuple(f"{key}." for key in changes)
+    untouched = {path for path in before if before[path] == after.get(path) and not f"{path}.".startswith(assigned)}
+    return leaving_out(changed, left_out(recipe) & untouched)
 
 
 def _branches(values: dict[str, Any]) -> bool:
@@ -195,7 +199,7 @@ def _branches(values: dict[str, Any]) -> bool:
 
 
 def _forget_warmup(values: dict[str, Any]) -> None:
-    """A recipe that becomes a branch has its warm-up behind it, unless the same change gives another."""
+    """A recipe that becomes a branch needs no warm-up, unless the same change gives one."""
     if isinstance(train := values.get("train"), dict):
         train.pop("warmup", None)
 
@@ -208,16 +212,16 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
             if isinstance(node, dict) and node.get(part) is None:
                 node[part] = {}
             node = node[int(part) if isinstance(node, list) else part]
-        for section, rivals in _RIVALS:
-            if parents == [section] and last in rivals and value is not None:
+        for section, exclusive in _EXCLUSIVE:
+            if parents == [section] and last in exclusive and value is not None:
                 if last == "from_pretrained":
                     node.pop("architecture", None)  # it was the preset's
-                if section == "model" and node.get(other := min(rivals - {last})):
+                if section == "model" and node.get(other := min(exclusive - {last})):
                     log.warning(
                         f"model.{last} takes the place of model.{other} ({node[other]}), which is ignored: a "
                         f"pretrained model keeps its own size. Set model.{other} to null first if that is meant."
                     )
-                node.update(dict.fromkeys(rivals))
+                node.update(dict.fromkeys(exclusive))
         node[int(last) if isinstance(node, list) else last] = copy.deepcopy(value)
     except (IndexError, ValueError, TypeError, AttributeError):
         raise UserError(f"cannot set {key}: the recipe has no such place") from None
@@ -251,5 +255,5 @@ def _anchored(values: dict[str, Any], base: Path) -> dict[str, Any]:
             sources[:] = map(source, sources)
     match values.get("eval"):
         case {"validation": dict(sets)}:
-            sets |= {name: source(own) for name, own in sets.items()}
+            sets |= {name: source(value) for name, value in sets.items()}
     return values

@@ -1,6 +1,6 @@
-"""How documents become sequences, and which of those are trained on, in what order."""
+"""The recipe's `layout` and `schedule` sections: how documents become sequences, and which are trained on when."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -10,7 +10,7 @@ MOST_STEPS = 10**8
 
 
 class Transform(Settings):
-    """Serve one bucket's pieces at another length, by cutting them or joining them at random."""
+    """Serves one bucket's pieces at another length, by cutting them or by joining them at random."""
 
     from_length: Length
     """The bucket whose pieces are cut or joined."""
@@ -24,15 +24,16 @@ class LayoutSettings(Settings):
     kind: Literal["decompose", "concat", "best-fit", "skyladder", "iclm"] = "decompose"
     """Dataset decomposition, or a baseline: concat-and-chunk, best-fit packing, SkyLadder or In-Context Pretraining."""
     min_length: Length = 256
-    """The shortest bucket. Baselines ignore it."""
+    """The length of the shortest bucket. Baselines ignore it."""
     max_length: Length = 8192
-    """The longest bucket, and the length of a baseline's rows."""
+    """The length of the longest bucket, and of a baseline's rows."""
     mask: bool | None = None
-    """Keep a baseline's attention inside documents. Default: on, except for `concat` and `iclm`."""
+    """Whether a baseline masks attention across documents. Default: on, except for `concat` and `iclm`."""
     long_documents: Literal["longest", "spread"] = "longest"
     """Cut long documents into `max_length` pieces, or spread their tokens evenly over the buckets."""
     lead: Literal["previous", "start"] = "previous"
-    """The first input of a piece from inside a document: the token before it, or the start marker."""
+    """The first input token of a piece that starts inside a document: the token before it, or BOS (EOS if there is
+    none)."""
     transform: Transform | None = None
     """The paper's length-bias transforms."""
 
@@ -55,10 +56,6 @@ class LayoutSettings(Settings):
     @property
     def packed(self) -> bool:
         return self.kind != "decompose"
-
-    @property
-    def masked(self) -> bool:
-        return self.kind in ("best-fit", "skyladder") if self.mask is None else self.mask
 
     @property
     def lengths(self) -> list[int]:
@@ -93,17 +90,18 @@ class Schedule(Settings):
     """The budget, the length mixture and the curriculum."""
 
     tokens_per_step: Count = 2**19
-    """Targets in a step, over all ranks: any multiple of `layout.max_length`."""
+    """The global batch size in tokens, over all ranks. It may be any multiple of `layout.max_length`."""
     steps: Count | None = None
-    """The budget in steps. Default: all that the mixture allows."""
+    """The budget in steps. Default: as many as the corpus and the mixture allow."""
     tokens: Count | None = None
     """The budget in tokens, rounded down to whole steps. Give this or `steps`."""
     mixture: MixtureName | Annotated[dict[Length, Amount], _BY_LENGTH] = "natural"
-    """Relative tokens by length: the corpus's own, equal, a row of the paper's, or `{256: 1, 1024: 3}`."""
+    """Each length's relative share of the tokens: the corpus's own, equal, one of the paper's, or a table such as
+    `{256: 1, 1024: 3}`."""
     curriculum: CurriculumName | Annotated[dict[Length, Positive], _BY_LENGTH] = "grow-p2"
-    """The odds of drawing each bucket, by name or by length."""
+    """The odds of drawing each bucket, as a name or as a table by length."""
     cycles: Count | None = None
-    """How often the curriculum runs. Default: 8, or fewer when a bucket has fewer steps."""
+    """How many times the curriculum is repeated. Default: 8, or fewer when a bucket has fewer steps."""
     scale_odds: bool = True
     """Multiply each bucket's odds by its budget. `false` is the paper's Algorithm 1 to the letter."""
     max_repeats: int = Field(0, ge=0, le=1000)
@@ -147,3 +145,13 @@ class Schedule(Settings):
         if isinstance(self.mixture, dict):
             return {length: share for length, share in self.mixture.items() if share}
         return PAPER_MIXTURES.get(self.mixture)
+
+
+class PlanSettings(NamedTuple):
+    """All of a recipe that the planner sees."""
+
+    layout: LayoutSettings
+    schedule: Schedule
+    weights: dict[str, float] | None
+    """By source."""
+    seed: int

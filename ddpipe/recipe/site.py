@@ -1,4 +1,4 @@
-"""Settings of the machine. None of them changes a run's id. Flags, variables and forms are all made from these."""
+"""Settings of the machine, from which flags, variables and forms are generated. None of them changes a run's id."""
 
 import os
 from pathlib import Path
@@ -21,27 +21,31 @@ class Site(Settings):
     cache_size: Bytes = 50 * 10**9
     """The most disk space for local copies of a remote store."""
     workers: Count | None = None
-    """Dask workers to start. Default: one for each core."""
+    """The number of Dask workers to start. Default: one for each core."""
     dask_address: str | None = None
     """An existing Dask scheduler to use instead."""
     dask_wait: Count = 900
     """Seconds to wait for the first worker of a Dask cluster that scales from zero."""
     cpu_pool: Name = "cpu"
-    """The Prefect work pool that prepares. On a shared server, give both pools names of your own."""
+    """The Prefect work pool for preparation. On a shared server, give both pools names of your own."""
     gpu_pool: Name = "gpu"
-    """The Prefect work pool that trains and scores."""
+    """The Prefect work pool for training and scoring."""
     nproc: Count | None = None
-    """Ranks to start. Default: one for each GPU, or to train as many as divide a step."""
+    """The number of ranks to start. Default: one for each GPU, or for training as many as divide a step."""
     micro_batch: Count | None = None
-    """Tokens in one forward pass of one rank. Default: the most that fit."""
+    """The tokens in one forward pass of one rank. Larger steps use gradient accumulation. Default: the most that
+    fit."""
     ranks_per_row: Count | None = None
-    """The fewest ranks that share a longest row. It is raised where a step has too few rows, or a row is too long."""
+    """Context parallel size: the fewest ranks that one longest row is split across. It is raised where a step has too
+    few rows, or a row does not fit."""
     shard_group: Count | None = None
-    """Ranks that hold one copy of the weights between them. Default: the fastest number that fits."""
+    """FSDP shard group size: the number of ranks that one copy of the model is sharded across. Several groups make
+    HSDP. Default: the fastest size that fits."""
     attention: str = "auto"
     """The attention backend. `auto` takes the fastest that works."""
     recompute: bool = False
-    """Recompute all activations in every backward pass. Without it, only as many as a step needs to fit."""
+    """Use activation checkpointing on every block. Without this, only as many blocks are checkpointed as a step needs
+    to fit."""
     compile: bool | None = None
     """Use torch.compile. Default: on a GPU, and on a CPU if the run is long enough to repay it."""
 
@@ -59,8 +63,8 @@ class Site(Settings):
 
     @classmethod
     def load(cls, **flags: Any) -> Self:
-        """Flags beat `DDPIPE_*` variables, which beat the defaults. With pydantic-settings every `Site(...)` would
-        read the variables, also one that is to hold only what was chosen."""
+        """Flags override `DDPIPE_*` variables, which override the defaults. With pydantic-settings every `Site(...)`
+        would read the variables, even one that must hold only what the user chose."""
         values = {name: os.environ.get(f"DDPIPE_{name.upper()}") or None for name in cls.model_fields}
         values |= {name: value for name, value in flags.items() if value is not None}
         try:

@@ -1,4 +1,4 @@
-"""The model and its optimizer."""
+"""The recipe's `model` and `train` sections."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -20,23 +20,24 @@ class ModelSettings(Settings):
     preset: Preset | None = None
     """The size of the paper's model. Default: `160m`, unless `from_pretrained` is given."""
     from_pretrained: str | None = None
-    """Continue this model: a hub name, with `@REVISION` if you like, a model's folder or a ddpipe checkpoint."""
+    """A model to continue: a hub name with an optional `@REVISION`, a model's folder, or a ddpipe checkpoint."""
     architecture: Literal["paper", "qwen3"] = "paper"
-    """The preset's blocks: the paper's, or with RMSNorm and per-head QK-norm, which export as plain Qwen3."""
+    """The preset's architecture: the paper's, or one with RMSNorm and per-head QK-norm that exports as plain Qwen3."""
     width: Count | None = Field(None, le=2**20)
-    """Another width for the preset: a multiple of the size of its heads, unless `heads` is given."""
+    """Overrides the preset's hidden size. It must be a multiple of the preset's head size, unless `heads` is given."""
     layers: Count | None = Field(None, le=10_000)
-    """Another number of layers for the preset."""
+    """Overrides the preset's number of layers."""
     heads: Count | None = None
-    """Another number of attention heads for the preset. It must divide the width into an even size."""
+    """Overrides the preset's number of attention heads. It must divide the width into heads of an even size."""
     kv_heads: Count | None = None
-    """Heads of keys and values, each shared by a group of query heads. Default: one for each."""
+    """The number of key and value heads, for grouped-query attention. Default: one for each query head."""
     tied: bool = False
-    """Use the embedding as the head too."""
+    """Tie the weights of the embedding and the output head."""
     rope_base: float | None = Field(None, gt=1, le=1e30)
-    """The base of the rotary positions. Default: 100,000, or the pretrained model's own."""
+    """The RoPE base (theta). Default: 100,000, or the pretrained model's own."""
     rope_scaling: Annotated[dict[str, Any], _SCALING] | None = None
-    """As in a Hugging Face config: linear, llama3 or yarn. Default: none, or the pretrained model's own."""
+    """RoPE scaling, as in a Hugging Face config: linear, llama3 or yarn. Default: none, or the pretrained model's
+    own."""
 
     @model_validator(mode="after")
     def _one_model(self) -> Self:
@@ -50,14 +51,14 @@ class ModelSettings(Settings):
 
 
 class Branch(Settings):
-    """Where in another run this one starts."""
+    """The checkpoint of another run that this run starts from."""
 
     run: str = Field(min_length=1)
-    """The parent: a name from `ddpipe runs`, or its recipe's name if that has only one run."""
+    """The parent run: a name from `ddpipe runs`, or its recipe's name if that has only one run."""
     step: Count | None = None
-    """The parent's steps before the branch. Default: its last checkpoint with optimizer state."""
+    """The parent's step to branch at. Default: its last checkpoint with optimizer state."""
     skip: int = Field(0, ge=0, lt=2**62)
-    """Also count the parent's next so many steps as used, to go round them."""
+    """Also treat this many of the parent's next steps as used, to skip their data."""
 
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -67,52 +68,55 @@ class TrainSettings(Settings):
     """The optimizer and checkpoints."""
 
     optimizer: Literal["adamw", "muon"] = "adamw"
-    """`muon` is for the blocks' matrices. AdamW keeps the rest, and both share the rate and the decay."""
+    """`muon` updates the blocks' weight matrices, and AdamW the rest. Both use the same learning rate and weight
+    decay."""
     weights: Literal["all", "rotary"] = "all"
-    """Those that change. `rotary` is only the rows of queries and keys that RoPE turns, for a brief extension."""
+    """Which weights are trained. `rotary` trains only the query and key projection rows that RoPE applies to, for a
+    brief context extension."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
-    """AdamW's."""
+    """AdamW's betas."""
     lr: Positive | None = None
     """The peak learning rate. Default: the preset's, or 3e-5 for a pretrained model."""
     lr_schedule: Literal["cosine", "wsd"] = "cosine"
-    """After the warm-up: one cosine; or hold the rate, and then cool down linearly."""
+    """The learning rate after the warm-up: one cosine, or `wsd` (warmup-stable-decay), which holds it and then cools
+    down linearly."""
     warmup: Amount = 0.05
-    """Below 1, a fraction of the run; otherwise a number of steps. A branch has none unless this is given."""
+    """The warm-up: a fraction of the run if below 1, and otherwise a number of steps. A branch has none unless this is
+    given."""
     cooldown: Amount = 0.2
-    """With `wsd`. Given as `warmup` is, and rounded to whole cycles. 0 never cools down."""
+    """The cool-down of `wsd`, given as `warmup` is and rounded to whole cycles. With 0, the run never cools down."""
     weight_decay: Amount | None = None
     """Decoupled weight decay. Default: the preset's, or 0.1 for a pretrained model. None with `weights: rotary`."""
     clip: Positive | None = 1.0
-    """The largest gradient norm, or `null` for no clipping."""
+    """The gradient norm to clip at, or `null` for no clipping."""
     z_loss: Amount = 1e-4
-    """The weight of the mean squared log-partition in the loss."""
+    """The weight of the z-loss, which is the mean squared log-partition."""
     precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
-    """Of the matmuls. `auto` is bf16 if the device has it and the model tolerates it, and otherwise fp32. `bf16`
-    accepts a larger error. `fp8` is for the blocks only, and needs torchao and an Ada, Hopper or later GPU."""
+    """The precision of matmuls. `auto` is bf16 if the device has it and the model tolerates it, and otherwise fp32.
+    `bf16` accepts a larger error. `fp8` applies to the blocks only, and needs torchao and an Ada, Hopper or later
+    GPU."""
     checkpoint_every: Count = 1000
-    """Steps between checkpoints. Not part of the run's id."""
+    """The steps between checkpoints. It is not part of the run's id."""
     keep_checkpoints: Count = 2
-    """How many of the newest checkpoints are kept. Not part of the run's id."""
+    """How many of the newest checkpoints are kept. It is not part of the run's id."""
     milestones: list[Count] = Field([])
-    """Steps whose checkpoints stay, with optimizer state, to branch from. Not part of the run's id."""
+    """Steps whose checkpoints are kept with their optimizer state, to branch from. They are not part of the run's
+    id."""
     branch: Branch | None = None
     """Start from another run's weights and optimizer state, on tokens that it has not trained on."""
 
     @model_validator(mode="before")
     @classmethod
-    def _a_branch_is_warm(cls, values: Any) -> Any:
+    def _branch_has_no_warmup(cls, values: Any) -> Any:
         return {"warmup": 0} | values if isinstance(values, dict) and values.get("branch") else values
 
     @model_validator(mode="after")
-    def _still_weights_do_not_decay(self) -> Self:
+    def _frozen_weights_do_not_decay(self) -> Self:
         if self.weights == "rotary" and self.weight_decay:
-            raise ValueError("weight_decay would shrink the rows that `weights: rotary` keeps still. Remove one.")
+            raise ValueError("weight_decay would shrink the rows that `weights: rotary` freezes. Remove one.")
         return self
 
     def keeps_state(self, step: int, steps: int) -> bool:
-        """Whether this step's checkpoint has optimizer state. A model that has cooled down is done with it."""
+        """Whether this step's checkpoint has optimizer state. A finished run that has cooled down no longer needs
+        it."""
         return step < steps or step in self.milestones or (self.lr_schedule == "wsd" and not self.cooldown)
-
-    def identity(self) -> dict[str, object]:
-        """The settings that decide the weights."""
-        return self.model_dump(exclude={"checkpoint_every", "keep_checkpoints", "milestones"})

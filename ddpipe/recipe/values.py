@@ -1,4 +1,4 @@
-"""The kinds of value that settings are made of."""
+"""The value types that settings are made of, and the base class of all settings."""
 
 import difflib
 import os
@@ -121,7 +121,7 @@ class Settings(BaseModel):
 
 
 def explain(error: ValidationError) -> str:
-    """A line for each mistake, led by the setting's path."""
+    """Returns a line for each invalid setting, which starts with its path."""
     lines = []
     for item in error.errors()[:20]:
         where = ".".join(str(part) for part in item["loc"] if "[" not in str(part))

@@ -49,23 +49,26 @@ def _training(results: Results, step: int) -> list[Section]:
     run, plan = results.run, results.plan
     text = (
         f"{step:,} of {plan.steps:,} steps of {plan.tokens_per_step:,} tokens, with the layout {plan.kind}, "
-        f"{run.recipe.train.optimizer} and a peak rate of {peak_lr(run.recipe):g}."
+        f"{run.recipe.train.optimizer} and a peak learning rate of {peak_lr(run.recipe):g}."
         + f" It continues {run.continues}, after {run.tokens_before:,} tokens."
         * bool(run.continues)
     )
     lengths = zip(*np.unique(plan.lengths[:step], return_counts=True), strict=True)
-    trained = {name: own.trained + own.repeated for name, own in plan.sources.items()}
+    trained = {name: ledger.trained + ledger.repeated for name, ledger in plan.sources.items()}
     sections = [
         Section(
             "Training", [text], None, ["Length", "Share"], [[str(n), percent(count, step)] for n, count in lengths]
         ),
-        Section("Data", [], None, ["Source", "Tokens in the whole run"], [list(own) for own in trained.items()]),
+        Section("Data", [], None, ["Source", "Tokens in the whole run"], [list(item) for item in trained.items()]),
     ]
     scores: list[list[object]] = []
     for line in (line for line in results.held_out if line["step"] == step):
         sets = ({"held-out documents": line} if "loss" in line else {}) | line.get("validation", {})
-        scores += [[f"Loss on {name}", own["loss"]] for name, own in sets.items()]
+        scores += [[f"Loss on {name}", result["loss"]] for name, result in sets.items()]
     if step == plan.steps:  # tasks are scored on the last model only
-        scores += [[name, score_text(own)] for name, own in results.tasks_and_means.items()]
-        sections += [Section(own.title, own.text, None, own.header, own.rows) for own in context_sections(results)]
+        scores += [[name, score_text(score)] for name, score in results.tasks_and_means.items()]
+        sections += [
+            Section(section.title, section.text, None, section.header, section.rows)
+            for section in context_sections(results)
+        ]
     return sections + [Section("Scores", header=["Measure", "Result"], rows=scores)] * bool(scores)

@@ -1,4 +1,4 @@
-"""The report on a comparison: what its numbers say, and what they do not."""
+"""The report on a comparison: which differences are significant, and which are within noise."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -20,7 +20,7 @@ from ddpipe.store.files import Store
 
 @dataclass(frozen=True)
 class Arm:
-    """An arm's runs. Tables are by seed and scoring."""
+    """An arm's runs. The arrays are by seed and by evaluation."""
 
     runs: list[Results]
     tokens: Array
@@ -30,14 +30,15 @@ class Arm:
 
     @classmethod
     def of(cls, runs: list[Results], length: int, times: list[Array], unit: str) -> "Arm":
-        """Losses cover the first `length` positions, which every arm was scored on. `times` are each run's steps'."""
+        """Losses cover the first `length` positions, which every arm was scored on. `times` has each run's step
+        times."""
         steps = sorted(set.intersection(*({line["step"] for line in run.held_out} for run in runs)))
         lines = [[line for line in run.held_out if line["step"] in steps] for run in runs]
         return cls(
             runs,
             np.array(steps) * runs[0].plan.tokens_per_step,
-            np.array([np.cumsum(own)[np.array(steps) - 1] for own in times]),
-            np.array([[scored(line, length)[0] for line in own] for own in lines]),
+            np.array([np.cumsum(seconds)[np.array(steps) - 1] for seconds in times]),
+            np.array([[scored(line, length)[0] for line in run_lines] for run_lines in lines]),
             unit,
         )
 
@@ -56,14 +57,14 @@ class Arm:
 
     def late(self, length: int) -> Array:
         """By seed, the loss on the last range of positions before `length`."""
-        ranges = ([own for own in run.final["by_position"] if own["start"] < length] for run in self.runs)
-        return np.array([own[-1]["loss"] for own in ranges])
+        ranges = ([span for span in run.final["by_position"] if span["start"] < length] for run in self.runs)
+        return np.array([spans[-1]["loss"] for spans in ranges])
 
     def gains(self) -> dict[int, Array]:
         """By length and seed: how far context of that length lowers the loss, against the shortest."""
         found = [run.scores.get("context_gain", {}).get("by_length", {}) for run in self.runs]
-        shared = [length for length in list(found[0])[1:] if all(length in own for own in found)]
-        return {int(length): np.array([own[length]["gain"] for own in found]) for length in shared}
+        shared = [length for length in list(found[0])[1:] if all(length in by_length for by_length in found)]
+        return {int(length): np.array([by_length[length]["gain"] for by_length in found]) for length in shared}
 
     def to_reach(self, loss: float) -> tuple[float, float] | None:
         """Tokens and seconds until the mean curve first gets there, interpolated between scorings."""
@@ -78,9 +79,9 @@ class Arm:
 
 def scored(line: Mapping[str, Any], length: int) -> tuple[float, int]:
     """The mean loss and the count of the tokens before a position."""
-    ranges = [own for own in line["by_position"] if own["tokens"] and own["start"] < length]
-    tokens = sum(own["tokens"] for own in ranges)
-    return sum(own["loss"] * own["tokens"] for own in ranges) / tokens, tokens
+    ranges = [span for span in line["by_position"] if span["tokens"] and span["start"] < length]
+    tokens = sum(span["tokens"] for span in ranges)
+    return sum(span["loss"] * span["tokens"] for span in ranges) / tokens, tokens
 
 
 MOST_SEEDS = 100
@@ -91,7 +92,7 @@ class Difference(NamedTuple):
     margin: float | None
     """Half of its interval; unknown with one seed."""
     more_seeds: int | None = None
-    """That would tell it from zero, if the mean and the spread stay as they are. None if `MOST_SEEDS` would not."""
+    """How many more would make it significant, at this mean and spread. None if even `MOST_SEEDS` would not."""
 
     def __str__(self) -> str:
         return f"{self.mean:+.4f}" + ("" if self.margin is None else f" ± {self.margin:.4f}")
@@ -111,12 +112,15 @@ def difference(ours: Array, theirs: Array, among: int = 1) -> Difference:
 
 
 def _rivals(arms: Mapping[str, Arm]) -> list[str]:
-    return [name for name, arm in arms.items() if "decompose" in arms and arm.runs[0].plan.kind != "decompose"]
+    return [name for name, arm in arms.items() if "decompose" in arms and arm.runs[0].plan.layout_kind.packed]
 
 
 def claims(arms: Mapping[str, Arm], baseline: str) -> int:
-    """The pairs that a verdict could be on. Any rival might have turned out the strongest."""
-    pairs = [*((name, baseline) for name in arms if name != baseline), *(("decompose", own) for own in _rivals(arms))]
+    """Counts the pairs that a verdict could be about, since any rival might have turned out the strongest."""
+    pairs = [
+        *((name, baseline) for name in arms if name != baseline),
+        *(("decompose", rival) for rival in _rivals(arms)),
+    ]
     return len(set(map(frozenset, pairs)))
 
 
@@ -152,25 +156,25 @@ Arms = dict[str, Arm]
 def load_arms(comparison: Comparison, site: Site) -> Arms:
     store = Store.of(site)
     results = {arm: [Results.load(Run.load(store, run), site) for run in runs] for arm, runs in comparison.arms.items()}
-    every = [own for runs in results.values() for own in runs]
-    for own in every:
-        if own.final.get("step") != own.plan.steps:
+    every = [run for runs in results.values() for run in runs]
+    for run in every:
+        if run.final.get("step") != run.plan.steps:
             raise UserError(
-                f"{own.run.name} has no final held-out loss; its log says why. Remove its folder and run again."
+                f"{run.run.name} has no final held-out loss; its log says why. Remove its folder and run again."
             )
-    length = min(own.plan.max_length for own in every)
-    if len({scored(own.final, length)[1] for own in every}) > 1:
+    length = min(run.plan.max_length for run in every)
+    if len({scored(run.final, length)[1] for run in every}) > 1:
         raise UserError(
             "some arms were trained earlier with another eval.held_out_tokens, so their losses do not compare. "
             "Restore that setting, or give the recipe another name."
         )
     times, unit = step_times(every)
-    by_run = {own.run.name: steps for own, steps in zip(every, times, strict=True)}
-    return {arm: Arm.of(runs, length, [by_run[own.run.name] for own in runs], unit) for arm, runs in results.items()}
+    by_run = {run.run.name: steps for run, steps in zip(every, times, strict=True)}
+    return {arm: Arm.of(runs, length, [by_run[run.run.name] for run in runs], unit) for arm, runs in results.items()}
 
 
 def _shared_length(arms: Arms) -> int:
-    return min(own.plan.max_length for arm in arms.values() for own in arm.runs)
+    return min(run.plan.max_length for arm in arms.values() for run in arm.runs)
 
 
 def arm_summaries(arms: Arms) -> dict[str, dict[str, Any]]:
@@ -178,14 +182,14 @@ def arm_summaries(arms: Arms) -> dict[str, dict[str, Any]]:
     return {
         name: {
             "tokens": int(arm.tokens[-1]),
-            "seconds": float(np.mean([own.seconds for own in arm.runs])),
+            "seconds": float(np.mean([run.seconds for run in arm.runs])),
             "cpu_seconds": None if arm.unit == "seconds" else arm.time,
             "last_positions_loss": float(arm.late(length).mean()),
-            "context_gain": {own: float(gains.mean()) for own, gains in arm.gains().items()},
+            "context_gain": {size: float(gains.mean()) for size, gains in arm.gains().items()},
             "held_out_loss": float(arm.final.mean()),
             "held_out_loss_by_seed": arm.final.tolist(),
             "attention": arm.attention,
-            "runs": [own.run.name for own in arm.runs],
+            "runs": [run.run.name for run in arm.runs],
         }
         for name, arm in arms.items()
     }
@@ -220,7 +224,7 @@ def comparison_report(comparison: Comparison, arms: Arms) -> Report:
         *_scores(arms),
         *_data(arms),
     ]
-    devices = {(own.trainer.get("device"), own.trainer.get("ranks")) for arm in arms.values() for own in arm.runs}
+    devices = {(run.trainer.get("device"), run.trainer.get("ranks")) for arm in arms.values() for run in arm.runs}
     warnings = ["The runs were trained on different hardware, so their times do not compare."] * (len(devices) > 1)
     runs = [run for arm in arms.values() for run in arm.runs]
     asked = {run.run.recipe.train.precision for run in runs}
@@ -255,7 +259,7 @@ def _results(arms: Arms, baseline: str, method: str) -> Section:
 
 def _long_context(arms: Arms, baseline: str) -> Section:
     length, gains = _shared_length(arms), {name: arm.gains() for name, arm in arms.items()}
-    last = [own for own in arms[baseline].runs[0].final["by_position"] if own["start"] < length][-1]
+    last = [span for span in arms[baseline].runs[0].final["by_position"] if span["start"] < length][-1]
     measures = {
         "Held-out loss": {name: arm.final for name, arm in arms.items()},
         f"Loss at positions {last['start']:,} to {last['end']:,}": {
@@ -264,28 +268,38 @@ def _long_context(arms: Arms, baseline: str) -> Section:
     }
     text = "A higher `context_gain` is better: it is the loss that the longer context saves on the same tokens."
     if lengths := set.intersection(*map(set, gains.values())):
-        measures[f"context_gain at {max(lengths):,}"] = {name: own[max(lengths)] for name, own in gains.items()}
+        measures[f"context_gain at {max(lengths):,}"] = {
+            name: by_length[max(lengths)] for name, by_length in gains.items()
+        }
     else:
         text = "Too few held-out documents are long enough for `context_gain`. Raise data.holdout."
     gaps = {
-        title: {name: difference(own[name], own[baseline], claims(arms, baseline)) for name in arms if name != baseline}
-        for title, own in measures.items()
+        title: {
+            name: difference(by_arm[name], by_arm[baseline], claims(arms, baseline))
+            for name in arms
+            if name != baseline
+        }
+        for title, by_arm in measures.items()
     }
 
     def draw(figure: Any) -> None:
-        for axes, (title, own) in zip(figure.subplots(1, len(gaps), sharey=True), gaps.items(), strict=True):
+        for axes, (title, by_arm) in zip(figure.subplots(1, len(gaps), sharey=True), gaps.items(), strict=True):
             axes.axvline(0, color=COLOURS[7], lw=1)
-            for at, (name, gap) in enumerate(own.items()):
+            for at, (name, gap) in enumerate(by_arm.items()):
                 colour = COLOURS[list(arms).index(name) % len(COLOURS)]
                 axes.errorbar(gap.mean, at, xerr=gap.margin, fmt="o", capsize=3, color=colour)
-            axes.set(yticks=range(len(own)), yticklabels=list(own), ylim=(len(own) - 0.5, -0.5), title=title)
+            axes.set(yticks=range(len(by_arm)), yticklabels=list(by_arm), ylim=(len(by_arm) - 0.5, -0.5), title=title)
             axes.set_xlabel("higher is better" if title.startswith("context") else "lower is better")
         figure.supxlabel(f"difference from {baseline} in nats, with 95% intervals", fontsize=9)
 
     rows = [
         [
             name,
-            *(cell for title, own in measures.items() for cell in (f"{own[name].mean():.4f}", gaps[title].get(name))),
+            *(
+                cell
+                for title, by_arm in measures.items()
+                for cell in (f"{by_arm[name].mean():.4f}", gaps[title].get(name))
+            ),
         ]
         for name in arms
     ]
@@ -306,19 +320,19 @@ def _draw_curves(arms: Arms, figure: Any) -> None:
 
 
 def _draw_positions(arms: Arms, baseline: str, figure: Any) -> None:
-    own, against = figure.subplots(1, 2)
+    absolute, against = figure.subplots(1, 2)
     curves = {}
     for name, arm in arms.items():
         ends = min((run.by_position()[0] for run in arm.runs), key=len)
         curves[name] = ends, np.mean([run.by_position()[1][: len(ends)] for run in arm.runs], 0)
     for name, (ends, losses) in curves.items():
         shared = min(len(ends), len(curves[baseline][0]))
-        own.plot(ends, losses, ".-", label=name, lw=1.2)
+        absolute.plot(ends, losses, ".-", label=name, lw=1.2)
         against.plot(ends[:shared], losses[:shared] - curves[baseline][1][:shared], ".-", lw=1.2)
-    for axes, label in ((own, "held-out loss"), (against, f"difference from {baseline}")):
+    for axes, label in ((absolute, "held-out loss"), (against, f"difference from {baseline}")):
         length_axis(axes.xaxis, max((ends for ends, _ in curves.values()), key=len))
         axes.set(xlabel="position in the document, up to", ylabel=label)
-    legend(figure, own)
+    legend(figure, absolute)
 
 
 def _step_times(arms: Arms) -> Section:
@@ -338,17 +352,18 @@ def _step_times(arms: Arms) -> Section:
 
 
 def _validation(arms: Arms) -> list[Section]:
-    sets = [[own.final.get("validation", {}) for own in arm.runs] for arm in arms.values()]
-    names = [name for name in sets[0][0] if all(name in own for runs in sets for own in runs)]
-    rows = [[name, *(f"{np.mean([own[name]['loss'] for own in runs]):.4f}" for runs in sets)] for name in names]
+    sets = [[run.final.get("validation", {}) for run in arm.runs] for arm in arms.values()]
+    names = [name for name in sets[0][0] if all(name in by_set for runs in sets for by_set in runs)]
+    rows = [[name, *(f"{np.mean([by_set[name]['loss'] for by_set in runs]):.4f}" for runs in sets)] for name in names]
     return [Section("Validation sets", ["Mean loss over seeds."], header=["Set", *arms], rows=rows)] if rows else []
 
 
 def _scores(arms: Arms) -> list[Section]:
-    scores = [[own.tasks_and_means for own in arm.runs] for arm in arms.values()]
-    tasks = [task for task in scores[0][0] if all(task in own for runs in scores for own in runs)]
+    scores = [[run.tasks_and_means for run in arm.runs] for arm in arms.values()]
+    tasks = [task for task in scores[0][0] if all(task in by_task for runs in scores for by_task in runs)]
     rows = [
-        [task, *(f"{100 * np.mean([own[task]['score'] for own in runs]):.1f}" for runs in scores)] for task in tasks
+        [task, *(f"{100 * np.mean([by_task[task]['score'] for by_task in runs]):.1f}" for runs in scores)]
+        for task in tasks
     ]
     return [Section("Scores", ["Means over seeds."], header=["Task", *arms], rows=rows)] if rows else []
 
@@ -369,7 +384,7 @@ def _data(arms: Arms) -> list[Section]:
             [why],
             header=["Arm", *columns, "Average context"],
             rows=[
-                [name, *(getattr(plan.ledger, own) for own in fields), round(plan.average_context_length)]
+                [name, *(plan.ledger.columns()[field] for field in fields), round(plan.average_context_length)]
                 for name, plan in plans.items()
             ],
         ),

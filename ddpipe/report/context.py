@@ -1,4 +1,4 @@
-"""What a run did to long and to short context, beside the model that it started from."""
+"""The report on how a run changed long-context and short-context loss, against the model that it started from."""
 
 import functools
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ def short_losses(scores: Mapping[str, Any]) -> dict[str, float]:
     """On the first 512 tokens of held-out documents, and of those in each validation set."""
     held_out = scores.get("held_out", {})
     sets = {"held-out text": held_out} | held_out.get("validation", {})
-    return {name: own["short_loss"] for name, own in sets.items() if "short_loss" in own}
+    return {name: result["short_loss"] for name, result in sets.items() if "short_loss" in result}
 
 
 def verdict(results: Results) -> str | None:
@@ -47,11 +47,15 @@ def context_sections(results: Results) -> list[Section]:
     for task in tasks:
         for length, last in results.scores[task]["by_length"].items():
             found = [scores.get(task, {}).get("by_length", {}).get(length) for scores in models.values()]
-            row = [f"{task} at {length}", *(own and f"{own['loss']:.3f} ± {own['stderr']:.3f}" for own in found)]
-            rows.append([*row, *(own and _paired(last, own) for own in found[:-1])])
+            row = [
+                f"{task} at {length}",
+                *(result and f"{result['loss']:.3f} ± {result['stderr']:.3f}" for result in found),
+            ]
+            rows.append([*row, *(result and _paired(last, result) for result in found[:-1])])
     for name, loss in short.get("after", {}).items():
-        losses = [own.get(name) for own in short.values()]
-        rows.append([f"first 512 tokens of {name}", *losses, *(own and f"{loss - own:+.3f}" for own in losses[:-1])])
+        losses = [by_set.get(name) for by_set in short.values()]
+        changes = (before and f"{loss - before:+.3f}" for before in losses[:-1])
+        rows.append([f"first 512 tokens of {name}", *losses, *changes])
     header = ["Loss", *(MODELS[name] for name in models), *(f"After, less {name}" for name in results.before)]
     text = [
         *filter(None, [verdict(results)]),
@@ -74,7 +78,9 @@ def _draw(models: Mapping[str, Any], tasks: list[str], short: Mapping[str, dict[
         for name, scores in models.items():
             found = scores.get(task, {}).get("by_length", {})
             lengths = list(map(int, found))
-            axes.plot(lengths, [own["loss"] for own in found.values()], ".-", color=_COLOURS[name], label=MODELS[name])
+            axes.plot(
+                lengths, [result["loss"] for result in found.values()], ".-", color=_COLOURS[name], label=MODELS[name]
+            )
         length_axis(
             axes.xaxis, [1 << bit for bit in range(lengths[0].bit_length() - 1, (lengths[-1] - 1).bit_length() + 1)]
         )
@@ -82,7 +88,7 @@ def _draw(models: Mapping[str, Any], tasks: list[str], short: Mapping[str, dict[
     for at, (name, losses) in enumerate(short.items() if sets else ()):
         places = np.arange(len(sets)) + (at - (len(short) - 1) / 2) / 8
         panels[-1].plot(
-            places, [losses.get(own, np.nan) for own in sets], "o", color=_COLOURS[name], label=MODELS[name]
+            places, [losses.get(set_name, np.nan) for set_name in sets], "o", color=_COLOURS[name], label=MODELS[name]
         )
     if sets:
         panels[-1].set_xticks(range(len(sets)), sets)

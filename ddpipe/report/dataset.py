@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ddpipe.data.contamination import SHORTEST, Contamination
+from ddpipe.data.exclusions import HELD_OUT, Exclusions
 from ddpipe.data.histogram import Histogram
-from ddpipe.data.marks import Marks
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.tokenize import Rejects
 from ddpipe.layout.layout import Layout
@@ -23,10 +23,10 @@ def dataset_report(
     snapshot: Snapshot,
     layout: Layout,
     histogram: Histogram,
-    duplicates: Marks | None = None,
+    duplicates: Exclusions | None = None,
     contamination: Contamination | None = None,
 ) -> Report:
-    rejects = Rejects.load(Store.of(site), snapshot.id)
+    rejects = Rejects.find(Store.of(site), snapshot.id) or Rejects()
     names = sorted(layout.sources, key=lambda name: -layout.sources[name].read)
     facts = {
         "Documents": snapshot.documents,
@@ -85,10 +85,8 @@ def _sources(snapshot: Snapshot, layout: Layout, names: list[str], text: list[st
     rows, total = [], snapshot.tokens
     for name in names:
         tally, documents = layout.sources[name], sum(shard.documents for shard in snapshot.sources[name])
-        rest = tally.left_over
-        rows.append(
-            [name, documents, tally.read, percent(tally.read, total), tally.read // documents, tally.held_out, rest]
-        )
+        held_out, rest = tally.excluded.get(HELD_OUT, 0), tally.left_over
+        rows.append([name, documents, tally.read, percent(tally.read, total), tally.read // documents, held_out, rest])
     header = ["Source", "Documents", "Tokens", "Share", "Mean length", "Held out"]
     return Section("Sources", text, header=[*header, "Left over" if layout.packed else "Too short"], rows=rows)
 
@@ -108,36 +106,45 @@ def grouping_figures(snapshot: Snapshot, histogram: Histogram, longest: int) -> 
 
 def grouping_sections(snapshot: Snapshot, histogram: Histogram, longest: int) -> list[Section]:
     def draw(figure: Any) -> None:
-        before, after = zip(*((own[1], histogram.tokens[name]) for name, own in snapshot.records.items()), strict=True)
+        before, after = zip(
+            *((histograms[1], histogram.tokens[name]) for name, histograms in snapshot.records.items()), strict=True
+        )
         tokens, axes = np.sum([before, after], 1), figure.subplots()
         bins = np.arange(*np.flatnonzero(tokens.sum(0))[[0, -1]] + [0, 1])
-        for side, label, own in zip((-0.2, 0.2), ("records", "joined"), tokens, strict=True):
-            axes.bar(bins + side, own[bins], 0.4, label=label)
+        for side, label, counts in zip((-0.2, 0.2), ("records", "joined"), tokens, strict=True):
+            axes.bar(bins + side, counts[bins], 0.4, label=label)
         axes.set_xticks(bins, [binary(2**n) for n in bins.tolist()])
         axes.set(xlabel="length in tokens, from", ylabel="tokens")
         axes.yaxis.set_major_formatter(short)
         legend(figure, axes)
 
     rows = [
-        [f"{name}, {kind}", own["count"], round(own["mean_length"]), percent(own["share_reaching_max_length"])]
+        [
+            f"{name}, {kind}",
+            figures["count"],
+            round(figures["mean_length"]),
+            percent(figures["share_reaching_max_length"]),
+        ]
         for name, both in grouping_figures(snapshot, histogram, longest).items()
-        for kind, own in both.items()
+        for kind, figures in both.items()
     ]
     text = ["Records, and the documents that they were joined into. A record's length is estimated from its bytes."]
     header = ["Source", "Count", "Mean length", f"Tokens in those of {longest:,} or more"]
     return [Section("Grouping", text, draw, header, rows)] if rows else []
 
 
-def _duplicates(snapshot: Snapshot, layout: Layout, duplicates: Marks) -> Section:
-    sources, by_source = snapshot.shard_sources, {name: Marks() for name in layout.sources}
-    for number, marked in duplicates.shards.items():
-        by_source[sources[number]].shards[number] = marked
+def _duplicates(snapshot: Snapshot, layout: Layout, duplicates: Exclusions) -> Section:
+    sources, by_source = snapshot.shard_sources, {name: Exclusions(reason=duplicates.reason) for name in layout.sources}
+    for number, lists in duplicates.shards.items():
+        by_source[sources[number]].shards[number] = lists
     rows = [
-        [name, marks.documents, marks.tokens, percent(marks.tokens, layout.sources[name].read)]
-        for name, marks in by_source.items()
-        if marks.shards
+        [name, found.documents, found.tokens, percent(found.tokens, layout.sources[name].read)]
+        for name, found in by_source.items()
+        if found.shards
     ]
-    gone = all(layout.sources[name].duplicate >= tokens for name, _, tokens, _ in rows)  # type: ignore[index,operator]
+    gone = all(
+        layout.sources[name].excluded.get(duplicates.reason, 0) >= found.tokens for name, found in by_source.items()
+    )
     text = "They are left out." if gone else "`data.deduplicate: true` leaves them out, and tokenizes nothing again."
     header = ["Source", "Documents", "Tokens", "Of the source"]
     return Section("Duplicates", [f"Exact copies of an earlier document. {text}"], header=header, rows=rows)

@@ -1,4 +1,5 @@
-"""A report's parts, its forms, and the charts that several reports share. Users' text is escaped in each form."""
+"""A report's sections, its HTML and Markdown forms, and the charts that reports share. Users' text is always
+escaped."""
 
 import base64
 import functools
@@ -219,7 +220,7 @@ def lengths_by_step(axes: Any, lengths: ArrayLike) -> None:
 
 
 def thinned(x: ArrayLike, y: ArrayLike, points: int = 300) -> tuple[Any, Any]:
-    """Means over even stretches, so that a million steps draw as fast as a thousand."""
+    """Averages over even intervals, so that a million steps draw as fast as a thousand."""
     xs, ys = np.asarray(x, float), np.asarray(y, float)
     starts = np.unique(np.linspace(0, len(xs), points, endpoint=False).astype(int))
     sizes = np.diff(starts, append=len(xs))

@@ -8,36 +8,37 @@ import numpy as np
 
 from ddpipe.data.histogram import Histogram
 from ddpipe.data.snapshot import Snapshot
+from ddpipe.layout.kinds import is_masked
 from ddpipe.recipe import Recipe, Site
-from ddpipe.report.bill import Bill
+from ddpipe.report.cost import CostEstimate
 from ddpipe.report.dataset import grouping_figures, grouping_sections
 from ddpipe.report.page import COLOURS, Report, Section, legend, lengths_by_step, percent, short, stacked_bars
 from ddpipe.runs.branches import origin_of, warnings_on
-from ddpipe.runs.models import peak_lr
+from ddpipe.runs.settings import peak_lr
 from ddpipe.schedule.advice import corpus_mix, mix_by_bucket, mix_through_cycle, trained_mix
-from ddpipe.schedule.plan import Ledger, Outlook, Plan
-from ddpipe.schedule.rates import Rates, rates_of
+from ddpipe.schedule.learning_rate import LrSchedule, lr_schedule
+from ddpipe.schedule.plan import Outlook, Plan
 from ddpipe.store.files import Store
 
 _QUARTERS = ["1st quarter", "2nd", "3rd", "4th"]
 
 
-def plan_summary(recipe: Recipe, plan: Plan | Outlook, site: Site, bill: Bill | None = None) -> dict[str, Any]:
+def plan_summary(recipe: Recipe, plan: Plan | Outlook, site: Site, cost: CostEstimate | None = None) -> dict[str, Any]:
     """The report's figures, for programs."""
-    bill = bill or Bill.of(recipe, plan, site)
-    work = bill.works["plan"]
+    cost = cost or CostEstimate.of(recipe, plan, site)
+    work = cost.works["plan"]
     common = {
         "snapshot": plan.snapshot,
         "steps": sum(work.steps.values()),
         "tokens_per_step": work.tokens,
         "parameters": work.model.parameters,
-        **bill.summary(),
+        **cost.summary(),
         "grouping": grouping_figures(*_lengths(recipe, plan, site)),
-        "warnings": _warnings(recipe, plan, site, bill),
+        "warnings": _warnings(recipe, plan, site, cost),
     }
     if isinstance(plan, Outlook):
         return {"plan": None, **common, "buckets": {length: {"steps": n} for length, n in work.steps.items()}}
-    rates = rates_of(recipe, plan, peak_lr(recipe))
+    schedule = lr_schedule(recipe.train, recipe.schedule, plan, peak_lr(recipe))
 
     def by_source_set(sequences: list[int], length: int) -> dict[str, int]:
         return {source_set: count * length for source_set, count in zip(plan.source_sets, sequences, strict=True)}
@@ -56,42 +57,42 @@ def plan_summary(recipe: Recipe, plan: Plan | Outlook, site: Site, bill: Bill | 
             }
             for b in plan.buckets
         },
-        "ledger": plan.ledger.model_dump(),
-        "sources": {name: ledger.model_dump() for name, ledger in plan.sources.items()},
+        "ledger": plan.ledger.columns(),
+        "sources": {name: ledger.columns() for name, ledger in plan.sources.items()},
         "mix_through_cycle": dict(zip(plan.sources, mix_through_cycle(plan).T.tolist(), strict=True)),
         "mean_length_through_run": _mean_lengths(plan, 100),
-        "lr_through_run": [rates.at(step) for step in _some_steps(plan, 100)],
-        "cooldown_steps": rates.cooling,
+        "lr_through_run": [schedule.at(step) for step in _some_steps(plan, 100)],
+        "cooldown_steps": schedule.cooldown,
     }
 
 
 def _lengths(recipe: Recipe, plan: Plan | Outlook, site: Site) -> tuple[Snapshot, Histogram, int]:
     store = Store.of(site)
-    histogram = store.load(f"histograms/{plan.snapshot}.json", Histogram)
+    histogram = Histogram.load(store, plan.snapshot)
     return Snapshot.load(store, plan.snapshot), histogram, recipe.layout.max_length
 
 
-def _warnings(recipe: Recipe, plan: Plan | Outlook, site: Site, bill: Bill) -> list[str]:
+def _warnings(recipe: Recipe, plan: Plan | Outlook, site: Site, cost: CostEstimate) -> list[str]:
     if isinstance(plan, Plan):
-        return [*warnings_on(recipe, plan, site), *bill.warnings()]
+        return [*warnings_on(recipe, plan, site), *cost.warnings()]
     beyond = (
         f"The budget is larger than this corpus, which fills {plan.filled:,} of its steps. So these figures follow "
         "from the mixture alone, and training needs more text."
     )
-    return [beyond, *bill.warnings()]
+    return [beyond, *cost.warnings()]
 
 
-def plan_report(recipe: Recipe, plan: Plan | Outlook, site: Site, bill: Bill | None = None) -> Report:
-    bill = bill or Bill.of(recipe, plan, site)
-    work, warnings = bill.works["plan"], _warnings(recipe, plan, site, bill)
+def plan_report(recipe: Recipe, plan: Plan | Outlook, site: Site, cost: CostEstimate | None = None) -> Report:
+    cost = cost or CostEstimate.of(recipe, plan, site)
+    work, warnings = cost.works["plan"], _warnings(recipe, plan, site, cost)
     facts: dict[str, object] = {
-        "Layout": recipe.layout.kind + (", masked" if recipe.layout.masked else ""),
+        "Layout": recipe.layout.kind + (", masked" if is_masked(recipe.layout) else ""),
         "Steps": sum(work.steps.values()),
         "Tokens a step": work.tokens,
         "Parameters": work.model.parameters,
     }
     if isinstance(plan, Outlook):
-        return Report(f"Estimate for {recipe.name}", facts, bill.sections(), warnings)
+        return Report(f"Estimate for {recipe.name}", facts, cost.sections(), warnings)
     facts |= {
         "Average sequence": f"{plan.average_sequence_length:,.1f}",
         "Average context": f"{plan.average_context_length:,.1f}",
@@ -102,10 +103,10 @@ def plan_report(recipe: Recipe, plan: Plan | Outlook, site: Site, bill: Bill | N
     sections = [
         *grouping_sections(*_lengths(recipe, plan, site)),
         _buckets(plan),
-        *_order(plan, rates_of(recipe, plan, peak_lr(recipe))),
+        *_order(plan, lr_schedule(recipe.train, recipe.schedule, plan, peak_lr(recipe))),
         ledger_section(plan),
         *_sources(plan),
-        *bill.sections(),
+        *cost.sections(),
     ]
     return Report(f"Plan for {recipe.name}", facts, sections, warnings)
 
@@ -135,56 +136,58 @@ def _some_steps(plan: Plan, most: int) -> list[int]:
     return np.unique(np.linspace(0, plan.steps - 1, most).astype(int)).tolist()  # type: ignore[no-any-return]
 
 
-def _order(plan: Plan, rates: Rates) -> list[Section]:
+def _order(plan: Plan, schedule: LrSchedule) -> list[Section]:
     steps, text = _some_steps(plan, 400), []
 
     def draw(figure: Any) -> None:
         axes = figure.subplots()
-        if plan.kind == "skyladder":
+        if plan.layout_kind.window:
             axes.plot(steps, list(map(plan.window, steps)))
             axes.set(xlabel="step", ylabel="window")
         else:
             lengths_by_step(axes, plan.lengths)
         over = axes.twinx()
-        over.plot(steps, list(map(rates.at, steps)), color=COLOURS[3])
+        over.plot(steps, list(map(schedule.at, steps)), color=COLOURS[3])
         over.set_ylabel("learning rate", color=COLOURS[3])
-        over.set_ylim(0, 1.05 * rates.peak)
+        over.set_ylim(0, 1.05 * schedule.peak)
         over.grid(False)
 
     def bars(levels: Any) -> str:
         return "".join("▁▂▃▄▅▆▇█"[round(level)] for level in levels)
 
-    if plan.kind == "skyladder":
+    if plan.layout_kind.window:
         text.append(f"From {plan.window(0)} tokens to {plan.window(steps[-1])}.")
     elif len(plan.bucket_steps) > 1:
         shortest, cycles = min(plan.bucket_steps), f"{plan.cycles} cycle{'s' * (plan.cycles > 1)}"
         levels = np.interp(np.log2(_mean_lengths(plan, 72)), np.log2([shortest, plan.max_length]), [0, 7])
         text += [f"{cycles}, from {shortest} (▁) to {plan.max_length} (█):", bars(levels)]
     falling = {None: "falls by a cosine", 0: "stays"}.get(
-        rates.cooling, f"cools down over the last {rates.cooling} steps"
+        schedule.cooldown, f"cools down over the last {schedule.cooldown} steps"
     )
-    start = f"rises to {rates.peak:g} in {rates.rising} steps" if rates.rising else f"starts at {rates.peak:g}"
-    heights = [7 * rates.at(step) / rates.peak for step in _some_steps(plan, 72)]
+    start = (
+        f"rises to {schedule.peak:g} in {schedule.warmup} steps" if schedule.warmup else f"starts at {schedule.peak:g}"
+    )
+    heights = [7 * schedule.at(step) / schedule.peak for step in _some_steps(plan, 72)]
     text += [f"The learning rate {start}, and {falling}:", bars(heights)]
-    return [Section("Attention window" if plan.kind == "skyladder" else "Order of lengths", text, draw)]
+    return [Section("Attention window" if plan.layout_kind.window else "Order of lengths", text, draw)]
 
 
 def ledger_columns(plans: Sequence[Plan]) -> list[str]:
     """The rarer ones only where they count something."""
-    usual, totals = ("read", "trained", "held_out", "too_short", "unused"), [plan.ledger for plan in plans]
-    return [name for name in Ledger.model_fields if name in usual or any(getattr(own, name) for own in totals)]
+    usual, totals = ("read", "trained", "held_out", "too_short", "unused"), [plan.ledger.columns() for plan in plans]
+    return [name for name in totals[0] if name in usual or any(total[name] for total in totals)]
 
 
 def ledger_section(plan: Plan) -> Section:
     ledgers = (plan.sources if len(plan.sources) > 1 else {}) | {"All": plan.ledger}
-    total, columns = ledgers["All"].model_dump(), ledger_columns([plan])
+    total, columns = ledgers["All"].columns(), ledger_columns([plan])
     parts = [name.replace("_", " ") for name in columns[1:] if name not in ("repeated", "padding", "ancestors")]
     beside = " The last column stands beside that sum: what this branch's ancestors trained on."
     return Section(
         "Ledger",
         [f"Tokens read = {' + '.join(parts)}." + beside * bool(total["ancestors"])],
         header=["Source", *(name.replace("_", " ").capitalize() for name in columns)],
-        rows=[[name, *(getattr(ledger, column) for column in columns)] for name, ledger in ledgers.items()],
+        rows=[[name, *(ledger.columns()[column] for column in columns)] for name, ledger in ledgers.items()],
     )
 
 
@@ -194,7 +197,7 @@ def _sources(plan: Plan) -> list[Section]:
     names, corpus = list(plan.sources), corpus_mix(plan)
     order = np.argsort(-corpus, kind="stable").tolist()
     header, table = ["Source", "Corpus", "Trained"], np.stack([corpus, trained_mix(plan)], 1)
-    if plan.kind != "decompose":
+    if plan.layout_kind.packed:
         return [Section("Mix of sources", header=header, rows=[[names[s], *map(percent, table[s])] for s in order])]
     used = [number for number, bucket in enumerate(plan.buckets) if bucket.steps]
     lengths = [str(length) for length in plan.bucket_steps]

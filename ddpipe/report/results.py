@@ -1,4 +1,4 @@
-"""What a run has written so far."""
+"""Reads the metrics, scores and samples that a run has written so far."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -55,7 +55,7 @@ class Results:
             orjson.loads(b"".join(lines(metrics.TRAINER)) or b"{}"),
             orjson.loads(b"".join(lines("eval/scores.json")) or b"{}"),
             orjson.loads(b"".join(lines(metrics.SAMPLES)) or b"[]"),
-            {name: orjson.loads(own) for name in BEFORE if (own := b"".join(lines(f"eval/{name}/scores.json")))},
+            {name: orjson.loads(data) for name in BEFORE if (data := b"".join(lines(f"eval/{name}/scores.json")))},
         )
 
     @property
@@ -96,14 +96,14 @@ class Results:
             line["step"]: line.get("validation", {}).get(validation, {}) if validation else line for line in lines
         }
         steps, losses = (
-            np.array([(step, own["loss"]) for step, own in scored.items() if "loss" in own]).reshape(-1, 2).T
+            np.array([(step, result["loss"]) for step, result in scored.items() if "loss" in result]).reshape(-1, 2).T
         )
         return self.run.tokens_before + steps * self.plan.tokens_per_step, losses
 
     def by_position(self) -> tuple[list[int], list[float]]:
         """The latest loss by position, against the end of each range of positions."""
-        ranges = [own for own in self.final.get("by_position", ()) if own["tokens"]]
-        return [own["end"] for own in ranges], [own["loss"] for own in ranges]
+        ranges = [span for span in self.final.get("by_position", ()) if span["tokens"]]
+        return [span["end"] for span in ranges], [span["loss"] for span in ranges]
 
     def step_seconds(self) -> dict[int, float]:
         """The median step time, by length."""
@@ -112,7 +112,7 @@ class Results:
 
 
 def step_times(runs: Sequence[Results]) -> tuple[list[Array], str]:
-    """Each run's steps on the firmest clock that they all have, and its unit."""
+    """Returns each run's step times and their unit: CPU time if all runs have it, and otherwise wall time."""
     if all(np.isfinite(run.steps["cpu_seconds"]).all() for run in runs):
         return [run.steps["cpu_seconds"] for run in runs], "CPU seconds"
     return [run.steps["seconds"] for run in runs], "seconds"

@@ -55,22 +55,31 @@ def run_report(run: Run, site: Site) -> Report:
             _throughput(results),
         ]
     if "loss" in final:
-        rows = [[name, own["tokens"], own["loss"], own["bits_per_byte"]] for name, own in final["by_source"].items()]
+        rows = [
+            [name, result["tokens"], result["loss"], result["bits_per_byte"]]
+            for name, result in final["by_source"].items()
+        ]
         draw = functools.partial(draw_held_out, {run.name: results})
         sections.append(Section("Held-out loss", [], draw, ["Source", "Tokens", "Loss", "Bits per byte"], rows))
     if sets := final.get("validation"):
-        rows = [[name, own["tokens"], own["loss"], own["bits_per_byte"]] for name, own in sets.items()]
+        rows = [[name, result["tokens"], result["loss"], result["bits_per_byte"]] for name, result in sets.items()]
         draw = functools.partial(_draw_validation, results)
         sections.append(Section("Validation sets", [], draw, ["Set", "Tokens", "Loss", "Bits per byte"], rows))
     sections += context_sections(results)
     if results.samples:
-        texts = [f"[{own['prompt']}]{own['text']}" if own["prompt"] else own["text"] for own in results.samples]
-        why = "The last model goes on from the starts of held-out documents, in brackets. `ddpipe sample` writes more."
+        texts = [
+            f"[{sample['prompt']}]{sample['text']}" if sample["prompt"] else sample["text"]
+            for sample in results.samples
+        ]
+        why = "The last model continues the starts of held-out documents, in brackets. `ddpipe sample` writes more."
         sections.append(Section("Samples", [why, *texts]))
     if tasks := results.scores.get("tasks"):
-        rows = [[name, score_text(own), own["examples"], own["shots"], own["truncated"]] for name, own in tasks.items()]
+        rows = [
+            [name, score_text(score), score["examples"], score["shots"], score["truncated"]]
+            for name, score in tasks.items()
+        ]
         means = results.scores.get("means", {})
-        rows += [[f"Mean: {name}", score_text(own), None, None, None] for name, own in means.items()]
+        rows += [[f"Mean: {name}", score_text(score), None, None, None] for name, score in means.items()]
         header = ["Task", "Score ± standard error", "Examples", "Shots", "Truncated"]
         for name, scores in results.before.items():
             header.append(MODELS[name])
@@ -83,17 +92,22 @@ def run_report(run: Run, site: Site) -> Report:
     return Report(f"Run {run.name}", facts, sections, results.plan.warnings, results.id)
 
 
-def score_text(own: dict[str, Any]) -> str:
-    text = f"{100 * own['score']:.1f}" + ("" if own.get("stderr") is None else f" ± {100 * own['stderr']:.1f}")
-    return text + (f" (log p {own['log_probability']:.1f})" if "log_probability" in own else "")
+def score_text(score: dict[str, Any]) -> str:
+    text = f"{100 * score['score']:.1f}" + ("" if score.get("stderr") is None else f" ± {100 * score['stderr']:.1f}")
+    return text + (f" (log p {score['log_probability']:.1f})" if "log_probability" in score else "")
 
 
 def _draw_loss(results: Results, figure: Any) -> None:
     axes, steps = figure.subplots(), results.steps
     for length, colour in length_colours(list(results.step_seconds())).items():
-        own = steps["length"] == length
+        chosen = steps["length"] == length
         axes.plot(
-            *thinned(steps["step"][own], steps["loss"][own], 150), ".-", color=colour, label=str(length), lw=0.8, ms=3
+            *thinned(steps["step"][chosen], steps["loss"][chosen], 150),
+            ".-",
+            color=colour,
+            label=str(length),
+            lw=0.8,
+            ms=3,
         )
     axes.set(xlabel="step", ylabel="training loss")
     legend(figure, axes, "length")
@@ -130,7 +144,7 @@ def draw_held_out(runs: dict[str, Results], figure: Any) -> None:
     for name, results in runs.items():
         tokens, loss = results.curve()
         [line] = over_time.plot(tokens, loss, ".-", label=name)
-        for parent in (own.curve() for own in runs.values() if own.run.name == results.run.continues):
+        for parent in (other.curve() for other in runs.values() if other.run.name == results.run.continues):
             if len(parent[0]) and len(tokens):  # a branch grows out of its parent's curve
                 fork = results.run.tokens_before
                 over_time.plot([fork, tokens[0]], [np.interp(fork, *parent), loss[0]], ":", color=line.get_color())
@@ -148,58 +162,61 @@ _DRAWN_RUNS = 9
 
 def experiment_report(name: str, runs: list[Run], site: Site) -> Report:
     every = {run.id if run.recipe.name == name else run.name: Results.load(run, site) for run in reversed(runs)}
-    labels = {own.run.name: label for label, own in every.items()}
-    shortest = min((own.seconds for own in every.values() if own.seconds), default=0)
+    labels = {results.run.name: label for label, results in every.items()}
+    shortest = min((results.seconds for results in every.values() if results.seconds), default=0)
     rows = [
         [
             id,
-            f"{own.run.created:%Y-%m-%d %H:%M}",
-            "finished" if own.run.finished else f"{len(own.steps['step']):,} of {own.plan.steps:,}",
-            own.run.snapshot[:8],
-            own.tokens,
-            duration(own.seconds, shortest),
-            own.final.get("loss"),
-            own.final.get("bits_per_byte"),
-            own.final.get("tokens"),
+            f"{results.run.created:%Y-%m-%d %H:%M}",
+            "finished" if results.run.finished else f"{len(results.steps['step']):,} of {results.plan.steps:,}",
+            results.run.snapshot[:8],
+            results.tokens,
+            duration(results.seconds, shortest),
+            results.final.get("loss"),
+            results.final.get("bits_per_byte"),
+            results.final.get("tokens"),
         ]
-        for id, own in every.items()
+        for id, results in every.items()
     ]
     header = ["Run", "Started (UTC)", "State", "Dataset", "Tokens", "Time", "Held-out loss", "Bits per byte"]
     header.append("Tokens scored")
     if any(run.continues for run in runs):
         header.append("Branch of")
-        for row, own in zip(rows, every.values(), strict=True):
-            row.append(
-                own.run.continues
-                and f"{labels.get(own.run.continues, own.run.continues)} at {own.run.parent_step or 'its end'}"
-            )
-    if sets := list(dict.fromkeys(name for own in every.values() for name in own.final.get("validation", ()))):
+        for row, results in zip(rows, every.values(), strict=True):
+            parent, step = results.run.continues, results.run.parent_step
+            row.append(parent and f"{labels.get(parent, parent)} at {step or 'its end'}")
+    if sets := list(dict.fromkeys(name for results in every.values() for name in results.final.get("validation", ()))):
         header += [f"Loss on {name}" for name in sets]
-        for row, own in zip(rows, every.values(), strict=True):
-            row += [own.final.get("validation", {}).get(name, {}).get("loss") for name in sets]
+        for row, results in zip(rows, every.values(), strict=True):
+            row += [results.final.get("validation", {}).get(name, {}).get("loss") for name in sets]
     sections = [Section("Runs", header=header, rows=rows)]
     if scored := [item for item in every.items() if "loss" in item[1].final]:
         text = [f"The latest {_DRAWN_RUNS} runs."] * (len(scored) > _DRAWN_RUNS)
         sections.append(Section("Held-out loss", text, functools.partial(draw_held_out, dict(scored[:_DRAWN_RUNS]))))
-    settings = {id: _flat(settings_used(own.run, site)) for id, own in every.items()}
-    keys = dict.fromkeys(key for own in settings.values() for key in own)
-    if differing := [key for key in keys if len({own.get(key) for own in settings.values()}) > 1]:
-        rows = [[id, *map(own.get, differing)] for id, own in settings.items()]
+    settings = {id: _flat(settings_used(results.run, site)) for id, results in every.items()}
+    keys = dict.fromkeys(key for flat in settings.values() for key in flat)
+    if differing := [key for key in keys if len({flat.get(key) for flat in settings.values()}) > 1]:
+        rows = [[id, *map(flat.get, differing)] for id, flat in settings.items()]
         sections.append(Section("Settings that differ", header=["Run", *differing], rows=rows))
-    scores = {id: own.tasks_and_means for id, own in every.items()}
-    if tasks := list(dict.fromkeys(task for own in scores.values() for task in own)):
-        rows = [[task, *(score_text(own[task]) if task in own else None for own in scores.values())] for task in tasks]
+    scores = {id: results.tasks_and_means for id, results in every.items()}
+    if tasks := list(dict.fromkeys(task for by_task in scores.values() for task in by_task)):
+        rows = [
+            [task, *(score_text(by_task[task]) if task in by_task else None for by_task in scores.values())]
+            for task in tasks
+        ]
         sections.append(Section("Scores", header=["Task", *scores], rows=rows))
     facts: dict[str, object] = {"Runs": len(runs), "Finished": sum(run.finished for run in runs)}
     return Report(f"Experiment {name}", facts, sections, list(_unlike_scores(every)))
 
 
 def _unlike_scores(every: dict[str, Results]) -> Iterator[str]:
-    for name in dict.fromkeys([None, *(name for own in every.values() for name in own.final.get("validation", ()))]):
+    for name in dict.fromkeys(
+        [None, *(name for results in every.values() for name in results.final.get("validation", ()))]
+    ):
         alike: dict[object, list[str]] = {}
-        for id, own in every.items():
-            if tokens := (own.final.get("validation", {}).get(name, {}) if name else own.final).get("tokens"):
-                alike.setdefault((tokens, own.run.validation if name else own.run.corpus), []).append(id)
+        for id, results in every.items():
+            if tokens := (results.final.get("validation", {}).get(name, {}) if name else results.final).get("tokens"):
+                alike.setdefault((tokens, results.run.validation if name else results.run.corpus), []).append(id)
         if len(alike) > 1:
             yield (
                 f"The losses on {name or 'held-out text'} are of different texts. These groups compare: "

@@ -1,24 +1,25 @@
-"""Where a run starts in another: by `train.branch`, or at the end of the last by `on_new_data: continue`. And
-advice for a recipe that starts from nothing where it could have branched.
-"""
+"""Finds where a run starts in another: at `train.branch`, or at the last run's end under `on_new_data: continue`."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from pydantic import ValidationError
 
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.tokenizer import TokenizerSpec, resolve_tokenizer
 from ddpipe.errors import UserError
 from ddpipe.layout.holdout import longest_held_out
-from ddpipe.recipe import Recipe, Site, override
+from ddpipe.recipe import Recipe, Site
 from ddpipe.recipe.data import Source
+from ddpipe.recipe.defaults import decides_run, decides_weights
 from ddpipe.recipe.training import Branch
 from ddpipe.runs.checkpoints import Checkpoints
-from ddpipe.runs.models import model_config, peak_lr, pretrained_config, run_config, with_positions
-from ddpipe.runs.run import Run, all_runs, find_run
+from ddpipe.runs.models import model_config, pretrained_config, run_config, with_positions
+from ddpipe.runs.run import Run, find_run, runs_of
+from ddpipe.runs.settings import peak_lr
+from ddpipe.schedule.learning_rate import in_steps, lr_schedule
 from ddpipe.schedule.plan import Ancestor, Plan
-from ddpipe.schedule.rates import in_steps, rates_of
 from ddpipe.store.files import Store
 
 
@@ -30,39 +31,58 @@ class Origin(NamedTuple):
     """The oldest first."""
 
 
-def origin_in(store: Store, parent: Run, step: int | None = None, skip: int = 0) -> Origin:
-    """By default, at the parent's end."""
+def origin_in(store: Store, parent: Run, step: int, skip: int = 0) -> Origin:
     plan = Plan.load(store, parent.plan)
-    at_branch, step = bool(step), step or plan.steps
-    earlier = plan.ancestors
-    if parent.continues and not earlier:  # its plan was stored before plans named their ancestors
-        *later, first = parent.lineage(store)
-        if first.continues and at_branch:
-            raise UserError(
-                f"{first.name} continues {first.continues}, which is gone, so the tokens that it used are unknown "
-                "and a branch might repeat them. To accept that, start from the weights with model.from_pretrained."
-            )
-        plans = (store.find(f"plans/{run.plan}.json", Plan) for run in [*later, first][:0:-1])
-        earlier = [Ancestor(plan=own.id, steps=own.steps) for own in plans if own]
-    ancestors = [*earlier, Ancestor(plan=plan.id, steps=min(plan.steps, step + skip))]
+    ancestors = [*plan.ancestors, Ancestor(plan=plan.id, steps=min(plan.steps, step + skip))]
     return Origin(parent.name, step, parent.tokens_before + step * plan.tokens_per_step, ancestors)
 
 
+def continuation_of(store: Store, last: Run) -> Origin:
+    """`on_new_data: continue` is a branch from the end of the recipe's last run, on the new documents."""
+    return origin_in(store, last, Plan.load(store, last.plan).steps)
+
+
 def origin_of(recipe: Recipe, site: Site) -> Origin | None:
-    """Where `train.branch` points. That stays as it was at the recipe's first run, however its parent goes on."""
+    """Resolves `train.branch`. The result is fixed by the recipe's first run, even if the parent trains further."""
     if not (branch := recipe.train.branch):
         return None
     store = Store.of(site)
-    first = min(
-        (run for run in all_runs(store) if run.recipe.key == recipe.key), key=lambda run: run.created, default=None
-    )
-    if first and first.continues and first.parent_step and (plan := store.find(f"plans/{first.plan}.json", Plan)):
+    first = _first_run(store, recipe)
+    if first and first.continues and first.parent_step and (plan := Plan.find(store, first.plan)):
         return Origin(first.continues, first.parent_step, first.tokens_before, plan.ancestors)
-    parent = Run.named(store, branch.run, "train.branch.run takes a name from `ddpipe runs`.", besides=recipe)
+    parent, recipe = _parent(store, recipe, branch), with_parents_defaults(recipe, site)
     step = _step(parent, branch, site)
     _check_alike(recipe, parent, site)
     _check_read_alike(recipe, parent.lineage(store))
+    if parent.lost_ancestor:
+        raise UserError(
+            f"{parent.name} descends from {parent.lost_ancestor}, which is gone, so the tokens that it used are "
+            "unknown and a branch might repeat them. To accept that, start from the weights with model.from_pretrained."
+        )
     return origin_in(store, parent, step, branch.skip)
+
+
+def with_parents_defaults(recipe: Recipe, site: Site) -> Recipe:
+    """A branch goes on with its parent's model, optimizer and tokenizer, so it takes the defaults that those had."""
+    if not (branch := recipe.train.branch):
+        return recipe
+
+    def is_inherited(path: str) -> bool:
+        return decides_weights(path) or path in ("data.tokenizer", "data.eos", "data.bos")
+
+    store = Store.of(site)
+    try:
+        return (_first_run(store, recipe) or _parent(store, recipe, branch)).defaults_for(recipe, is_inherited)
+    except ValidationError:  # what it gives conflicts with them, which `_check_alike` explains
+        return recipe
+
+
+def _first_run(store: Store, recipe: Recipe) -> Run | None:
+    return min(runs_of(store, recipe), key=lambda run: run.created, default=None)
+
+
+def _parent(store: Store, recipe: Recipe, branch: Branch) -> Run:
+    return Run.named(store, branch.run, "train.branch.run takes a name from `ddpipe runs`.", besides=recipe)
 
 
 def _step(parent: Run, branch: Branch, site: Site) -> int:
@@ -93,15 +113,15 @@ def _check_alike(recipe: Recipe, parent: Run, site: Site) -> None:
     spec: TokenizerSpec = Plan.load(store, parent.plan).tokenizer
     if resolve_tokenizer(recipe.data, store) != spec:
         raise UserError(
-            f"train.branch: {parent.name} has another tokenizer or other markers ({parent.recipe.data.tokenizer}, "
-            f"ending texts with id {spec.eos}). {remedy}"
+            f"train.branch: {parent.name} has another tokenizer, or other EOS or BOS tokens "
+            f"({parent.recipe.data.tokenizer}, with the EOS id {spec.eos}). {remedy}"
         )
     positions = {"rope_base", "rope_scaling"}
     if recipe.model.model_dump(exclude=positions) != parent.recipe.model.model_dump(exclude=positions):
         ours, theirs = model_config(recipe.model, spec.vocab_size, 1), run_config(parent, site)
-        shape = {key: own for key, own in theirs if key not in {*positions, "max_length", "chat_template", "base"}}
+        shape = {key: value for key, value in theirs if key not in {*positions, "max_length", "chat_template", "base"}}
         if differing := [
-            f"{key} {own}, not {getattr(ours, key)}" for key, own in shape.items() if getattr(ours, key) != own
+            f"{key} {value}, not {getattr(ours, key)}" for key, value in shape.items() if getattr(ours, key) != value
         ]:
             raise UserError(
                 f"train.branch: {parent.name} is a model of another shape: {'; '.join(differing)}. {remedy}"
@@ -136,7 +156,8 @@ def _may_hold(outer: str, inner: str) -> bool:
 
 
 def warnings_on(recipe: Recipe, plan: Plan, site: Site) -> list[str]:
-    """The plan's own, and those that depend on how it is trained. Raises if the learning rates do not fit it."""
+    """Returns the plan's warnings, and those that depend on how it is trained. Raises if the LR schedule does not fit
+    it."""
     return [
         *plan.warnings,
         *_on_training(recipe, plan),
@@ -147,14 +168,17 @@ def warnings_on(recipe: Recipe, plan: Plan, site: Site) -> list[str]:
 
 def _on_training(recipe: Recipe, plan: Plan) -> Iterator[str]:
     train = recipe.train
-    cooling, asked = rates_of(recipe, plan, peak_lr(recipe)).cooling, in_steps(train.cooldown, plan.steps)
+    cooling, asked = (
+        lr_schedule(recipe.train, recipe.schedule, plan, peak_lr(recipe)).cooldown,
+        in_steps(train.cooldown, plan.steps),
+    )
     if cooling and abs(cooling - asked) > max(1, asked / 2):
         yield (
             f"The cool-down takes {cooling:,} steps and not {asked:,}, since it spans whole cycles of the curriculum. "
             "Raise schedule.cycles to come closer."
         )
     if train.warmup >= plan.steps > 1:
-        yield f"The warm-up of {train.warmup:,.0f} steps is as long as the run, which never holds its peak rate."
+        yield f"The warm-up of {train.warmup:,.0f} steps is as long as the run, which never holds its peak train.lr."
     if cooling is None and train.cooldown != type(train)().cooldown:
         yield "train.cooldown has no effect without `train.lr_schedule: wsd`."
     if late := [str(step) for step in train.milestones if step > plan.steps and not train.branch]:
@@ -178,12 +202,12 @@ def _on_context(recipe: Recipe, plan: Plan, site: Site) -> Iterator[str]:
     else:
         return
     new = with_positions(old, model, longest)
-    stretch = [(own.rope_scaling or {}).get("factor", 1) for own in (old, new)]
-    covered = old.max_length * stretch[1] / stretch[0]
+    factors = [(config.rope_scaling or {}).get("factor", 1) for config in (old, new)]
+    covered = old.max_length * factors[1] / factors[0]
     if longest > covered and new.rope_base < 0.9 * (base := old.base_for(round(longest * old.max_length / covered))):
         yield (
             f"Rows of {longest} outgrow the {old.max_length} positions of {name}, and its RoPE is not "
-            f"stretched to fit. Set model.rope_base to {float(f'{base:.2g}'):.0f} or more, or give model.rope_scaling."
+            f"scaled to fit. Set model.rope_base to {float(f'{base:.2g}'):.0f} or more, or give model.rope_scaling."
         )
 
 
@@ -200,7 +224,7 @@ def _on_changed_documents(plan: Plan, earlier: list[Plan]) -> Iterator[str]:
         )
 
 
-def _going_on(run: Run, site: Site) -> str:
+def _how_to_branch(run: Run, site: Site) -> str:
     checkpoints = Checkpoints(run, site)
     if checkpoints.with_state()[:1] == checkpoints.steps(marked=True)[:1]:
         return f"`train.branch: {{run: {run.name}}}` goes on from it, with unseen tokens and schedule.steps more steps."
@@ -213,37 +237,38 @@ def _going_on(run: Run, site: Site) -> str:
 def _on_earlier_runs(recipe: Recipe, plan: Plan, site: Site) -> Iterator[str]:
     store, source = Store.of(site), recipe.model.from_pretrained
     if plan.ancestors:
-        earlier, branch = [Plan.load(store, own.plan) for own in plan.ancestors], recipe.train.branch
+        earlier, branch = [Plan.load(store, ancestor.plan) for ancestor in plan.ancestors], recipe.train.branch
         origin = origin_of(recipe, site) if branch and not branch.step else None
-        parent = origin and store.find(f"runs/{origin.parent}/run.json", Run)
+        parent = origin and Run.find(store, origin.parent)
         if origin and parent and parent.finished and origin.step < earlier[-1].steps:
             yield (
                 f"This branch starts at step {origin.step:,} of {parent.name}'s {earlier[-1].steps:,}: its last with "
-                "optimizer state. If its rate had fallen by then, give the branch a train.warmup or a lower train.lr."
+                "optimizer state. If its learning rate had fallen by then, give the branch a train.warmup or a lower "
+                "train.lr."
             )
         if recipe.train.branch and not plan.replays:
             yield from _on_changed_documents(plan, earlier)
-        shares = [own.ledger.held_out / own.ledger.read for own in earlier if own.snapshot == plan.snapshot]
+        shares = [other.ledger.held_out / other.ledger.read for other in earlier if other.snapshot == plan.snapshot]
         if any(share < plan.ledger.held_out / plan.ledger.read for share in shares):
             yield "data.holdout is above an ancestor's, which has trained on some of the documents that are held out."
         return
     if source and (found := find_run(source, None, site)):
-        theirs = found.store.find(f"snapshots/{found.run.snapshot}.json", Snapshot)
+        theirs = Snapshot.find(found.store, found.run.snapshot)
         ours = {shard.id for shard in Snapshot.load(store, plan.snapshot).shards}
-        paths = {own.path for own in recipe.data.sources} & {own.path for own in found.run.recipe.data.sources}
+        paths = {given.path for given in recipe.data.sources} & {given.path for given in found.run.recipe.data.sources}
         if paths or (theirs and ours & {shard.id for shard in theirs.shards}):
+            their_site = site.model_copy(update={"store": found.store.address})
             yield (
                 f"model.from_pretrained is a model of {found.run.name}, which was trained on this corpus too, so its "
-                f"data will be replayed. {_going_on(found.run, site.model_copy(update={'store': found.store.address}))}"
+                f"data will be replayed. {_how_to_branch(found.run, their_site)}"
             )
-    runs, unbounded = all_runs(store), {"schedule.steps": None, "schedule.tokens": None}
-    if any(run.recipe.key == recipe.key for run in runs):
+    if runs_of(store, recipe):
         return
-    for run in (run for run in reversed(runs) if run.recipe.name == recipe.name):
-        shorter = run.recipe.schedule.budget
-        if shorter and shorter < plan.steps and override(run.recipe, unbounded).key == override(recipe, unbounded).key:
+    budget = "schedule.steps", "schedule.tokens"
+    for run in reversed(runs_of(store, recipe, lambda path: decides_run(path) and path not in budget)):
+        if (shorter := run.recipe.schedule.budget) and shorter < plan.steps:
             yield (
                 f"{run.name} is this recipe with {shorter:,} steps, and a larger budget starts again at step 0. "
-                + _going_on(run, site)
+                + _how_to_branch(run, site)
             )
             return

@@ -12,12 +12,12 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, model_serializer
+from pydantic import BaseModel
 
 from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.errors import UserError
@@ -39,12 +39,7 @@ class Manifest(BaseModel):
     files: dict[str, str]
     """The content id of each other file, by name."""
     updates: int | None = None
-    """The steps that the optimizer's state has seen, a branch's ancestors' included. None is the checkpoint's step."""
-
-    @model_serializer(mode="wrap")
-    def _as_stored(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        """A copy of an old manifest must keep its bytes, which go into the ids of runs that start from it."""
-        return {key: value for key, value in dump(self).items() if value is not None}
+    """The steps that the optimizer state has seen, a branch's ancestors' included. None means the checkpoint's step."""
 
     def named(self, prefix: str) -> list[str]:
         return sorted(name for name in self.files if name.startswith(prefix) and Path(name).name == name)
@@ -61,7 +56,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def is_checkpoint(name: str) -> bool:
-    """One whose manifest was never written counts too, so that it is refused as what it is."""
+    """A folder whose manifest was never written counts too, so that it is refused as an incomplete checkpoint."""
     return (Path(name) / MANIFEST).is_file() or any(Path(name).glob("weights-*.safetensors"))
 
 
@@ -70,7 +65,7 @@ def _name(step: int) -> str:
 
 
 def damaged_files(store: Store, run: "Run") -> tuple[int, list[str]]:
-    """How many files the run's marked checkpoints have, and the keys of those missing or damaged."""
+    """Returns how many files the run's complete checkpoints have, and the keys of those that are missing or damaged."""
     count, damaged = 0, []
     for marker in sorted(key for key in store.sizes(f"{run.key}/checkpoints") if key.endswith(f"/{MANIFEST}")):
         manifest, folder = store.find(marker, Manifest), marker.removesuffix(MANIFEST)
@@ -95,7 +90,7 @@ class Checkpoints:
         return f"{self.run_key}/{_name(step)}/{name}"
 
     def steps(self, marked: bool = False) -> list[int]:
-        """Newest first. Without `marked`, those whose writing was cut short are among them."""
+        """Newest first. Unless `marked` is set, they include checkpoints whose writing was cut short."""
         pattern = re.compile(r"/checkpoints/step-(\d+)/" + (re.escape(MANIFEST) if marked else "[^/]+") + "$")
         found = map(pattern.search, self.store.sizes(f"{self.run_key}/checkpoints"))
         return sorted({int(match[1]) for match in found if match}, reverse=True)
@@ -104,7 +99,8 @@ class Checkpoints:
         return self.store.find(self.key(step, MANIFEST), Manifest)
 
     def fetch(self, step: int, manifest: Manifest, names: Iterable[str]) -> list[str]:
-        """Have these files in the checkpoint's folder. Gives those that are missing or damaged."""
+        """Makes sure that these files are in the checkpoint's local folder. Returns those that are missing or
+        damaged."""
 
         def intact(name: str) -> bool:
             path = self.folder(step) / name
@@ -117,18 +113,19 @@ class Checkpoints:
 
         damaged = [name for name in names if not intact(name)]
         if not damaged:
-            self._mark_copy(step, manifest)
+            self._copy_manifest(step)
         return damaged
 
     def mark(self, step: int, manifest: Manifest) -> None:
-        """Declare the checkpoint whole. No rename is needed: a file appears whole or not at all."""
+        """Marks the checkpoint as complete. No rename is needed, since a file appears whole or not at all."""
         self.secure_metrics()
         self.store.save(self.key(step, MANIFEST), manifest)
-        self._mark_copy(step, manifest)
+        self._copy_manifest(step)
 
-    def _mark_copy(self, step: int, manifest: Manifest) -> None:
+    def _copy_manifest(self, step: int) -> None:
+        """Byte for byte, since its hash identifies the checkpoint to runs that start from it."""
         if self.store.remote:
-            Store(str(self.folder(step))).save(MANIFEST, manifest)
+            self.store.download(self.key(step, MANIFEST), self.folder(step) / MANIFEST)
 
     def model(self, step: int) -> Path | None:
         """The checkpoint's folder, with all that loading the model needs, or None if that is not whole."""
@@ -138,7 +135,7 @@ class Checkpoints:
         return self.folder(step)
 
     def discard(self, step: int) -> None:
-        self.store.delete(self.key(step, MANIFEST))  # first, so that no part passes for the whole
+        self.store.delete(self.key(step, MANIFEST))  # first, so that what is left never looks complete
         for key in self.store.sizes(f"{self.run_key}/{_name(step)}"):
             self.store.delete(key)
         shutil.rmtree(self.folder(step), ignore_errors=True)
@@ -154,7 +151,11 @@ class Checkpoints:
 
     def with_state(self) -> list[int]:
         """The steps that a branch can start from, newest first."""
-        return [step for step in self.steps(marked=True) if (own := self.manifest(step)) and own.named("optimizer")]
+        return [
+            step
+            for step in self.steps(marked=True)
+            if (manifest := self.manifest(step)) and manifest.named("optimizer")
+        ]
 
     def trained_with(self) -> dict[str, Any]:
         """How the trainer that last had this run was set up, if the run has a checkpoint to resume from."""
@@ -177,7 +178,7 @@ class Checkpoints:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def secure_metrics(self) -> None:
-        """Make the metrics last as long as a checkpoint would."""
+        """Makes the metrics as durable as a checkpoint."""
         for name in (METRICS, HELD_OUT, TRAINER):
             if self.store.remote:
                 self.store.upload(f"{self.run_key}/{name}", self.run_dir / name)

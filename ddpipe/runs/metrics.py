@@ -1,4 +1,4 @@
-"""The JSON lines that a run appends to: writing, reading and following them. Needs no torch."""
+"""Writes, reads and follows the JSON lines files that a run appends to. Needs no torch."""
 
 import itertools
 import os
@@ -20,7 +20,7 @@ def append(path: Path, record: dict[str, Any]) -> None:
 
 
 def records(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
-    """Up to the first line that a crash cut short. One at a time, since a run may have millions."""
+    """Yields records up to the first line that a crash cut short. They are not held, since a run may have millions."""
     with suppress(orjson.JSONDecodeError):
         yield from map(orjson.loads, itertools.takewhile(lambda line: line.endswith(b"\n"), lines))
 
@@ -49,7 +49,7 @@ def last_step(path: Path) -> int:
 
 
 def by_length(metrics: Iterable[dict[str, Any]]) -> dict[int, dict[str, Any]]:
-    """Loss and speed by bucket. The loss moves with the length, so only these compare over time."""
+    """Summarizes loss and speed by bucket. The loss depends on the length, so only steps of one bucket compare."""
     buckets: dict[int, dict[str, Any]] = {}
     slowness: defaultdict[int, float] = defaultdict(float)
     for line in metrics:
@@ -69,7 +69,8 @@ class Tail:
     _last: bytes = b""
 
     def read(self) -> list[dict[str, Any]]:
-        """The next whole lines since the last call. After a cut, that is from the first again."""
+        """Returns the whole lines that are new since the last call. If the file was truncated, it starts from the
+        top."""
         try:
             file = self.path.open("rb")
         except FileNotFoundError:

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from ddpipe.errors import UserError
-from ddpipe.model.config import PRESETS, ModelConfig
+from ddpipe.model.config import ModelConfig
 from ddpipe.model.hub import base_of, check_weights, hub_config, need_file
 from ddpipe.model.huggingface import checked_scaling
 from ddpipe.recipe import Recipe, Site
 from ddpipe.recipe.training import DEFAULT_PRESET, ModelSettings
 from ddpipe.runs.checkpoints import Checkpoints, is_checkpoint, read_manifest
-from ddpipe.runs.run import Run, all_runs, run_id
+from ddpipe.runs.run import Run, all_runs, initial_weights_id
+from ddpipe.runs.settings import peak_lr as peak_lr
+from ddpipe.runs.settings import weight_decay as weight_decay
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import Store
 
@@ -53,24 +55,9 @@ def with_positions(config: ModelConfig, settings: ModelSettings, max_length: int
     return config.model_copy(update=changes)
 
 
-PRETRAINED_LR, PRETRAINED_DECAY = 3e-5, 0.1
-
-
-def peak_lr(recipe: Recipe) -> float:
-    default = PRETRAINED_LR if recipe.model.from_pretrained else PRESETS[recipe.model.preset or DEFAULT_PRESET].lr
-    return recipe.train.lr or default
-
-
-def weight_decay(recipe: Recipe) -> float:
-    if recipe.train.weight_decay is not None or recipe.train.weights == "rotary":
-        return recipe.train.weight_decay or 0.0
-    preset = PRESETS[recipe.model.preset or DEFAULT_PRESET]
-    return PRETRAINED_DECAY if recipe.model.from_pretrained else preset.weight_decay
-
-
 def model_folder(model: str, site: Site, hub: bool = True) -> str:
-    """A run, by its name or its folder, stands for its newest whole checkpoint. A folder, or a model on
-    the `hub`, is left as it is."""
+    """Resolves a run, given by its name or folder, to its newest complete checkpoint. Any other folder, or a model on
+    the `hub`, is returned unchanged."""
     store, path = Store.of(site), Path(model).absolute()
     folder = path.parent if path.name == "checkpoints" else path
     if (folder / "run.json").is_file():
@@ -101,20 +88,21 @@ def pretrained_config(name: str) -> ModelConfig:
 
 
 def longest_trained(store: Store, run: Run) -> int:
-    """New documents may all be short, and that takes away no context that earlier runs trained."""
-    ids = [own.plan for own in run.lineage(store)] + [own.plan for own in Plan.load(store, run.plan).ancestors]
-    return max(plan.max_length for id in set(ids) if (plan := store.find(f"plans/{id}.json", Plan)))
+    """The longest row that the run or an ancestor trained on. Short new documents must not shorten the model's
+    context."""
+    ids = [ancestor.plan for ancestor in [*run.lineage(store), *Plan.load(store, run.plan).ancestors]]
+    return max(plan.max_length for id in set(ids) if (plan := Plan.find(store, id)))
 
 
 def run_config(run: Run, site: Site) -> ModelConfig:
-    """A checkpoint's word comes first, since a pretrained model's files may have changed or gone."""
+    """Prefers the config in a checkpoint, since a pretrained model's files may have changed or gone."""
     store = Store.of(site)
     longest = longest_trained(store, run)
-    for own in run.lineage(store)[:2]:
-        checkpoints = Checkpoints(own, site)
+    for holder in run.lineage(store)[:2]:
+        checkpoints = Checkpoints(holder, site)
         if saved := next(filter(None, map(checkpoints.manifest, checkpoints.steps())), None):
-            # A branch may move its positions, as for longer rows.
-            moved = {key: value for key, value in run.recipe.model if value != getattr(own.recipe.model, key)}
+            # A branch may change its RoPE settings, as for longer rows.
+            moved = {key: value for key, value in run.recipe.model if value != getattr(holder.recipe.model, key)}
             return with_positions(saved.config, ModelSettings.model_construct(**moved), longest)
     settings = run.recipe.model.model_copy(update={"from_pretrained": run.source})
     config = model_config(settings, Plan.load(store, run.plan).tokenizer.vocab_size, longest)
@@ -132,8 +120,7 @@ def settings_used(run: Run, site: Site) -> dict[str, Any]:
         "data": {"eos": plan.tokenizer.eos, "bos": plan.tokenizer.bos},
         "layout": {"mask": plan.masked},
         "schedule": {"steps": plan.steps, "tokens": plan.steps * plan.tokens_per_step, "cycles": plan.cycles},
-        "train": {"lr": peak_lr(recipe), "weight_decay": weight_decay(recipe)},
-        "model": {"preset": None if recipe.model.from_pretrained else DEFAULT_PRESET},
+        "model": {},
         "eval": {"every": -(-plan.steps // 10)},
     }
     with suppress(UserError):  # a pretrained model may be out of reach from here
@@ -146,7 +133,7 @@ def settings_used(run: Run, site: Site) -> dict[str, Any]:
 
 
 def starting_model(run: Run, site: Site) -> str | None:
-    """Where the run's first weights lie, unless they are random or gone."""
+    """Returns the model that the run was initialized from, unless it began with random weights or the model is gone."""
     if not run.continues:
         gone = bool(run.source and Path(run.source).is_absolute() and not Path(run.source).is_dir())
         return None if gone or not starts_as_before(Store.of(site), run) else run.source
@@ -158,16 +145,16 @@ def starting_model(run: Run, site: Site) -> str | None:
 
 
 def check_model(recipe: Recipe) -> None:
-    """All that can be known about the model before the corpus is tokenized."""
+    """Checks all that can be known about the model before the corpus is tokenized."""
     model_config(recipe.model, 1, recipe.layout.max_length)
     if (name := recipe.model.from_pretrained) and not is_checkpoint(name):
         check_weights(name)
 
 
 def starts_as_before(store: Store, run: Run) -> bool:
-    """Whether the `from_pretrained` folder still holds the model that this run, or its first ancestor, took.
-    A folder that is gone holds no other."""
+    """Whether the `from_pretrained` folder still holds the model that this run, or its first ancestor, started from. It
+    is also true if the folder is gone."""
     first, source = run.lineage(store)[-1], run.recipe.model.from_pretrained
     if run.recipe.train.branch or not (source and Path(source).is_dir()):
         return True
-    return first.id == run_id(first.recipe, first.plan, first.continues)
+    return first.initial_weights is None or first.initial_weights == initial_weights_id(source)

@@ -1,27 +1,53 @@
 """A run: a plan, with the model and optimizer that train on it. Its records, and the runs that it continues."""
 
-from collections.abc import Iterator
+import functools
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic import BaseModel
 
+from ddpipe.data.snapshot import Snapshot
 from ddpipe.errors import UserError
 from ddpipe.model.hub import need_file, pinned, weight_files
 from ddpipe.recipe import Recipe, Site
+from ddpipe.recipe.defaults import (
+    Meaning,
+    Scope,
+    decides_run,
+    decides_weights,
+    identity,
+    left_out,
+    settings_of,
+    with_defaults,
+)
 from ddpipe.recipe.ids import make_id
 from ddpipe.runs.checkpoints import MANIFEST, is_checkpoint
-from ddpipe.store.files import Store, file_id
+from ddpipe.runs.settings import resolved
+from ddpipe.schedule.plan import Plan
+from ddpipe.store.artifacts import Artifact, Dependency
+from ddpipe.store.files import DamagedError, Store, file_id
+
+log = logging.getLogger(__name__)
 
 
-class Run(BaseModel):
+class Run(Artifact):
     """The record `runs/NAME/run.json`, in the store. A run's working files lie in `folder`."""
+
+    folder_name: ClassVar[str] = "runs"
+    is_root: ClassVar[bool] = True
+    rebuildable: ClassVar[bool] = False
 
     id: str
     plan: str
     snapshot: str
     recipe: Recipe
+    """Every setting, with the value that the run uses."""
+    defaults: list[str]
+    """The paths of the settings that its recipe left out."""
     created: datetime
     corpus: str
     """The whole corpus's snapshot. It differs from `snapshot` when only new documents are trained on."""
@@ -29,19 +55,40 @@ class Run(BaseModel):
     """The name of the run whose checkpoint this one starts from: its parent."""
     parent_step: int | None = None
     """That checkpoint's step. None is the parent's last."""
+    lost_ancestor: str | None = None
+    """An ancestor that its plan does not account for, since it was gone before plans named their ancestors."""
     pretrained: str | None = None
     """`model.from_pretrained`, with the revision that a hub model had when the run started."""
+    initial_weights: str | None = None
+    """If that is a folder: the id of its content when the run started."""
     tokens_before: int = 0
     """Those that its ancestors trained on, repeats included."""
     validation: str | None = None
     """The snapshot of `eval.validation`."""
-    sought: str | None = None
+    decontaminated: str | None = None
     """The id of the examples that `data.decontaminate` stood for when the run started."""
     compile_as: float | None = None
     """In a comparison, the workload by which all its runs decide whether to compile, so that their times compare."""
     finished: bool = False
     restarted: datetime | None = None
     """When it was last started again, which makes it its recipe's latest."""
+
+    @classmethod
+    def key_for(cls, id: str) -> str:
+        """A run is stored under its name."""
+        return f"{cls.folder_name}/{id}/run.json"
+
+    @classmethod
+    def stored_files(cls, store: Store) -> dict[str, int]:
+        found = store.sizes(cls.folder_name)
+        return {key: size for key, size in found.items() if key == cls.key_for(key.split("/")[1])}
+
+    def needs(self) -> Iterable[Dependency]:
+        snapshots = filter(None, (self.snapshot, self.corpus, self.validation))
+        return [Dependency(key) for key in (Plan.key_for(self.plan), *map(Snapshot.key_for, snapshots))]
+
+    def save(self, store: Store, id: str | None = None) -> None:
+        super().save(store, self.name)
 
     @classmethod
     def start(
@@ -55,39 +102,68 @@ class Run(BaseModel):
         parent_step: int | None = None,
         tokens_before: int = 0,
         *,
-        sought: str | None = None,
-    ) -> Self:
-        """Record the run, or take up its record. Settings outside its id follow the recipe given."""
-        run = cls(
-            id=run_id(recipe, plan, continues),
+        decontaminated: str | None = None,
+    ) -> "Run":
+        """Records a new run, or starts again the stored one that has the same batches and training settings."""
+        source, settings = None if continues else recipe.model.from_pretrained, resolved(recipe)
+        initial_weights = initial_weights_id(source) if source and Path(source).is_dir() else None
+        run = Run(
+            id=make_id(plan, identity(settings, decides_weights), continues, initial_weights)[:12],
             plan=plan,
             snapshot=snapshot,
-            recipe=recipe,
+            recipe=settings,
+            defaults=sorted(left_out(recipe)),
             created=datetime.now(UTC),
             corpus=corpus or snapshot,
             continues=continues,
             parent_step=parent_step,
+            initial_weights=initial_weights,
             tokens_before=tokens_before,
-            sought=sought,
+            decontaminated=decontaminated,
         )
-        if earlier := store.find(_record(run.name), cls):
-            run.finished, run.created, run.restarted = earlier.finished, earlier.created, run.created
-            run.pretrained, run.compile_as = earlier.pretrained, earlier.compile_as
-        elif recipe.model.from_pretrained and not continues:
-            run.pretrained = pinned(recipe.model.from_pretrained)
+        if earlier := cls.find(store, run.name) or run._stored_under_another_id(store):
+            earlier.restarted, earlier.corpus, earlier.decontaminated = run.created, run.corpus, decontaminated
+            earlier.follow(recipe)
+            run = earlier
+        elif source:
+            run.pretrained = pinned(source)
         run.save(store)
         return run
 
-    @classmethod
-    def load(cls, store: Store, name: str) -> Self:
-        return store.load(_record(name), cls)
+    def _stored_under_another_id(self, store: Store) -> "Run | None":
+        """An id is a hash of all settings, so a release that adds a setting gives the same run another."""
+
+        def settings(run: Run) -> dict[str, Any]:  # where the corpus lies does not count
+            return identity(run.recipe, lambda path: decides_run(path) and not path.startswith("data."))
+
+        def batches(run: Run) -> str:
+            return Plan.load(store, run.plan).batches_id(store)
+
+        for other in reversed(all_runs(store)):
+            same_start = other.continues == self.continues and other.initial_weights in (None, self.initial_weights)
+            if same_start and (other.snapshot, other.recipe.seed) == (self.snapshot, self.recipe.seed):
+                with suppress(DamagedError):
+                    if settings(other) == settings(self) and batches(other) == batches(self):
+                        return other
+        return None
+
+    def defaults_for(self, recipe: Recipe, scope: Scope = decides_run) -> Recipe:
+        """The recipe, with this run's values for the settings that both left out."""
+        ours = settings_of(self.recipe, scope)
+        return with_defaults(recipe, {path: ours[path] for path in ours.keys() & self.defaults})
+
+    def follow(self, recipe: Recipe) -> None:
+        """For a recipe that means this run: takes from it the settings that do not decide the run."""
+        self.recipe = resolved(self.defaults_for(recipe))
+        self.defaults = sorted({*filter(decides_run, self.defaults), *left_out(recipe)})
 
     @classmethod
     def named(cls, store: Store, name: str, hint: str = "", besides: Recipe | None = None) -> Self:
         """For a name that a user gave: the run's own, its id, or its recipe's if that has no other run."""
-        if "/" not in name and len(name) < 200 and store.exists(_record(name)):
+        if "/" not in name and len(name) < 200 and store.exists(cls.key_for(name)):
             return cls.load(store, name)
-        runs = [run for run in all_runs(store) if not besides or run.recipe.key != besides.key]
+        excluded = {run.name for run in runs_of(store, besides)} if besides else set()
+        runs = [run for run in all_runs(store) if run.name not in excluded]
         meant = [run.name for run in runs if name in (run.id, run.recipe.name)]
         if len(meant) > 1:
             raise UserError(f"{name!r} has several runs. Name one: {', '.join(meant[-20:])}.")
@@ -99,7 +175,7 @@ class Run(BaseModel):
     def lineage(self, store: Store) -> list[Self]:
         """This run, the one that it continues, and so on back, as far as their records are there."""
         runs = [self]
-        while (name := runs[-1].continues) and (earlier := store.find(_record(name), type(self))):
+        while (name := runs[-1].continues) and (earlier := self.find(store, name)):
             runs.append(earlier)
         return runs
 
@@ -115,49 +191,51 @@ class Run(BaseModel):
     @property
     def key(self) -> str:
         """The run's folder in the store."""
-        return f"runs/{self.name}"
+        return f"{self.folder_name}/{self.name}"
 
     def folder(self, site: Site) -> Path:
         """The run's folder on this machine: the store's own, unless that is remote."""
         store = Store.of(site)
         return site.workspace / self.key if store.remote else Path(store.path(self.key))
 
-    def save(self, store: Store) -> None:
-        store.save(_record(self.name), self)
-
     def finish(self, store: Store) -> None:
         self.finished = True
         self.save(store)
 
 
-def run_id(recipe: Recipe, plan: str, continues: str | None = None) -> str:
+def initial_weights_id(folder: str) -> str:
     """A model in a folder counts by its content, so that another one in the same place starts another run."""
-    source = recipe.model.from_pretrained
-    if source and not continues and Path(source).is_dir():
-        manifest = Path(source, MANIFEST)
-        files = [manifest] if is_checkpoint(source) else [need_file(source, "config.json"), *weight_files(source)]
-        source = make_id([file_id(file) for file in files])
-    return make_id(plan, recipe.training_key, continues or source)[:12]
-
-
-def _record(name: str) -> str:
-    return f"runs/{name}/run.json"
-
-
-def run_records(store: Store) -> list[str]:
-    """The key of every run's record, whole or not."""
-    return [key for key in store.sizes("runs") if key.endswith("/run.json") and key.count("/") == 2]
+    files = (
+        [Path(folder, MANIFEST)] if is_checkpoint(folder) else [need_file(folder, "config.json"), *weight_files(folder)]
+    )
+    return make_id([file_id(file) for file in files])
 
 
 def all_runs(store: Store) -> list[Run]:
-    """Every run whose record is whole, the last started last."""
-    runs = filter(None, (store.find(key, Run) for key in run_records(store)))
+    """Every run whose record can be read, in the order in which they were last started."""
+    runs = []
+    for key in Run.stored_files(store):
+        try:
+            runs.append(store.load(key, Run))
+        except UserError as error:  # it is damaged, or a later release wrote it
+            _warn_once(f"A run is left out, since its record cannot be read: {str(error).partition('. ')[0]}.")
     return sorted(runs, key=lambda run: run.restarted or run.created)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
+
+
+def runs_of(store: Store, recipe: Recipe, scope: Scope = decides_run) -> list[Run]:
+    """The runs that the recipe means, on any state of its corpus, in the order in which they were last started."""
+    meaning = Meaning(resolved(recipe), scope)
+    return [run for run in all_runs(store) if meaning.agrees(run.recipe, run.defaults)]
 
 
 def waiting_branches(store: Store, run: Run) -> list[Run]:
     """The unfinished runs that start from one of its checkpoints."""
-    return [own for own in all_runs(store) if own.continues == run.name and not own.finished]
+    return [other for other in all_runs(store) if other.continues == run.name and not other.finished]
 
 
 def with_relatives(runs: list[Run], every: list[Run]) -> list[Run]:
@@ -166,15 +244,6 @@ def with_relatives(runs: list[Run], every: list[Run]) -> list[Run]:
     while more := {name for link in links if link & names for name in link} - names:
         names |= more
     return [run for run in every if run.name in names]
-
-
-def latest_run(store: Store, recipe: Recipe) -> Run | None:
-    """Of this experiment, on any state of its corpus. Settings outside its id follow the recipe given."""
-    run = next((run for run in reversed(all_runs(store)) if run.recipe.key == recipe.key), None)
-    if run and run.recipe != recipe:
-        run.recipe = recipe
-        run.save(store)
-    return run
 
 
 class StoredRun(NamedTuple):
@@ -190,7 +259,7 @@ def find_run(model: str, name: str | None, site: Site) -> StoredRun | None:
     for folder in Path(model).resolve().parents if Path(model).is_dir() else ():
         if folder.parent.name == "runs":
             for holder in (Store(str(folder.parents[1])), store):
-                if run := holder.find(_record(folder.name), Run):
+                if run := Run.find(holder, folder.name):
                     return StoredRun(holder, run)
     return None
 
@@ -242,8 +311,11 @@ def _outcome_key(run: Run) -> str:
     return f"{run.key}/outcome.json"
 
 
-class Comparison(BaseModel):
-    """The record `comparisons/ID.json`: runs that are held against each other."""
+class Comparison(Artifact):
+    """Runs that are compared with each other."""
+
+    folder_name: ClassVar[str] = "comparisons"
+    rebuildable: ClassVar[bool] = False
 
     name: str
     baseline: str
@@ -253,14 +325,13 @@ class Comparison(BaseModel):
 
     @property
     def id(self) -> str:
-        return make_id(self.model_dump(exclude_defaults=True))[:12]
+        return make_id(self.model_dump())[:12]
 
-    @classmethod
-    def load(cls, store: Store, id: str) -> Self:
-        return store.load(f"comparisons/{id}.json", cls)
+    def kept_with(self, id: str) -> Iterable[str]:
+        return ()
 
-    def save(self, store: Store) -> None:
-        store.save(f"comparisons/{self.id}.json", self)
+    def save(self, store: Store, id: str | None = None) -> None:
+        super().save(store, self.id)
 
     def in_order(self) -> Iterator[tuple[str, str]]:
         """Arm and run. Seed by seed, so that a machine's drift in speed hits all arms alike."""

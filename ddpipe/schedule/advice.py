@@ -1,10 +1,10 @@
-"""What a plan does to the mix of sources, and what else its user should hear before paying for it."""
+"""Computes a plan's mix of sources, and the warnings that a user should see before paying for it."""
 
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from ddpipe.recipe import Recipe
+from ddpipe.recipe.schedule import PlanSettings
 from ddpipe.schedule.curriculum import split_into_cycles
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.arrow import Array
@@ -20,18 +20,16 @@ def _normalized(table: Array) -> Array:
 
 
 def corpus_mix(plan: Plan) -> Array:
-    return _normalized(
-        np.array([own.read - own.held_out - own.duplicate - own.contaminated for own in plan.sources.values()])
-    )
+    return _normalized(np.array([ledger.read - sum(ledger.excluded.values()) for ledger in plan.sources.values()]))
 
 
 def trained_mix(plan: Plan) -> Array:
-    return _normalized(np.array([own.trained + own.repeated for own in plan.sources.values()]))
+    return _normalized(np.array([ledger.trained + ledger.repeated for ledger in plan.sources.values()]))
 
 
 def mix_by_bucket(plan: Plan) -> Array:
     """Shares by bucket and source."""
-    if plan.kind != "decompose":
+    if plan.layout_kind.packed:
         return trained_mix(plan)[None]
     return _normalized(np.array([bucket.quotas for bucket in plan.buckets]))
 
@@ -44,9 +42,9 @@ def mix_through_cycle(plan: Plan, parts: int = 4) -> Array:
     return _normalized(steps.reshape(parts, -1) @ mix_by_bucket(plan))
 
 
-def warnings_for(plan: Plan, recipe: Recipe) -> Iterator[str]:
-    ledger, names, schedule = plan.ledger, list(plan.sources), recipe.schedule
-    weights = recipe.data.weights
+def warnings_for(plan: Plan, settings: PlanSettings) -> Iterator[str]:
+    ledger, names, schedule = plan.ledger, list(plan.sources), settings.schedule
+    weights = settings.weights
     meant = _normalized(np.array([weights[name] for name in names])) if weights else corpus_mix(plan)
     trained = trained_mix(plan)
     if abs(trained - meant).sum() / 2 > _SHIFT:
@@ -80,7 +78,7 @@ def warnings_for(plan: Plan, recipe: Recipe) -> Iterator[str]:
 
 
 def design_warnings(plans: Mapping[str, Plan], seeds: int) -> Iterator[str]:
-    """On a comparison that is unlikely to decide anything, or would decide another question. `plans` are by arm."""
+    """Warns of a comparison that is underpowered or confounded. `plans` are by arm."""
     rows = {name: plan.tokens_per_step // plan.max_length for name, plan in plans.items()}
     if rows[name := min(rows, key=rows.__getitem__)] < _FEW_ROWS:
         yield (

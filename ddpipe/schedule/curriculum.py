@@ -49,6 +49,6 @@ def order_steps(steps: Array, odds: Array, cycles: int, seed: int) -> Array:
     for cycle, shares in enumerate(split_into_cycles(steps, cycles)):
         bucket = np.repeat(np.arange(len(steps)), shares)
         gaps = -np.log(uniform(make_key("curriculum", seed, cycle), len(bucket))) / odds[bucket]
-        times = np.concatenate([np.cumsum(own) for own in np.split(gaps, np.cumsum(shares)[:-1])])
+        times = np.concatenate([np.cumsum(part) for part in np.split(gaps, np.cumsum(shares)[:-1])])
         order.append(bucket[np.argsort(times, kind="stable")])
     return np.concatenate(order)

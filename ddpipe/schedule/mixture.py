@@ -1,6 +1,5 @@
-"""How many steps each bucket gets: fitting a budget, a mixture and source weights to what the corpus holds, or
-saying why they do not fit.
-"""
+"""Decides how many steps each bucket gets. It fits a budget, a mixture and source weights to the corpus, or explains
+why they do not fit."""
 
 import bisect
 import math
@@ -27,7 +26,7 @@ def apportion(total: int, shares: Sequence[float] | Array) -> Array:
 
 
 def _exact(shares: Sequence[float] | Array) -> list[Fraction]:
-    """Through the decimal form, so that 0.1 : 0.3 is exactly 1 : 3."""
+    """Converts through the decimal form, so that 0.1 : 0.3 is exactly 1 : 3."""
     fractions = [Fraction(str(share)) for share in np.asarray(shares).tolist()]
     total = sum(fractions) or 1
     return [share / total for share in fractions]
@@ -82,8 +81,8 @@ def _limit(supply: Supply, schedule: Schedule, passes: int) -> _Limit:
         # The weighted corpus's own mixture: each source gives the same fraction of each of its buckets.
         lasts = room.sum(1) / supply.weights
         fraction = np.divide(lasts.min(), lasts, out=np.zeros(len(lasts)), where=lasts > 0)
-        own = np.minimum(capacity, np.floor(fraction @ room / step + 1e-9).astype(np.int64))
-        return _Limit(int(own.sum()), own, np.ones(len(own), bool), lasts == lasts.min())
+        natural = np.minimum(capacity, np.floor(fraction @ room / step + 1e-9).astype(np.int64))
+        return _Limit(int(natural.sum()), natural, np.ones(len(natural), bool), lasts == lasts.min())
     if not shares.any():
         return _Limit(0, shares)
     tokens, buckets, sources = bottleneck(room, supply.weights, shares / shares.sum())
@@ -95,18 +94,18 @@ def largest_budget(supply: Supply, schedule: Schedule) -> int:
 
 
 def unbounded_steps(supply: Supply, schedule: Schedule) -> dict[int, int]:
-    """The budget's steps by length, if there were any amount of text like this."""
+    """Returns the budget's steps by length, as if the corpus had any amount of text with this length distribution."""
     tokens = supply.tokens
-    own = tokens.sum(0) if supply.weights is None else supply.weights / tokens.sum(1).clip(1) @ tokens
-    shares = np.ones(1) if len(own) == 1 else fixed_shares(schedule, supply.lengths, np.ones(len(own)))
-    if shares is None and not own.any():
+    natural = tokens.sum(0) if supply.weights is None else supply.weights / tokens.sum(1).clip(1) @ tokens
+    shares = np.ones(1) if len(natural) == 1 else fixed_shares(schedule, supply.lengths, np.ones(len(natural)))
+    if shares is None and not natural.any():
         raise UserError("the corpus has no piece of these lengths, and so no mixture. Give schedule.mixture.")
-    steps = apportion(schedule.budget or 0, own if shares is None else shares)
+    steps = apportion(schedule.budget or 0, natural if shares is None else shares)
     return {length: count for length, count in zip(supply.lengths, steps.tolist(), strict=True) if count}
 
 
 def fit_budget(supply: Supply, schedule: Schedule) -> Array:
-    """The sequences to train on, by source set and bucket. Each bucket's fill whole steps."""
+    """Returns the number of sequences to train on, by source set and bucket. Each bucket's total fills whole steps."""
     limit = _limit(supply, schedule, 1 + schedule.max_repeats)
     total = schedule.budget or limit.steps
     if not 0 < total <= limit.steps:
@@ -118,7 +117,9 @@ def fit_budget(supply: Supply, schedule: Schedule) -> Array:
     steps = apportion(total, _limit(supply, schedule, passes).shares)
     rows = steps * schedule.tokens_per_step // np.array(supply.lengths)
     if supply.weights is None:
-        return np.stack([apportion(n, own) for n, own in zip(rows.tolist(), supply.sequences.T, strict=True)], 1)
+        return np.stack(
+            [apportion(n, supplied) for n, supplied in zip(rows.tolist(), supply.sequences.T, strict=True)], 1
+        )
 
     budgets = steps * schedule.tokens_per_step
     table = fit(supply.tokens * passes, supply.weights * budgets.sum(), budgets) / np.array(supply.lengths)

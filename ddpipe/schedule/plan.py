@@ -1,51 +1,58 @@
-"""The saved plan, and the pins on plans that were served to people's own trainers.
-
-A step's global batch is a pure function of the plan and the step's number.
-"""
+"""The saved plan. A step's global batch is a pure function of the plan and the step's number."""
 
 import base64
 import functools
-import logging
 import zlib
-from datetime import datetime
-from typing import NamedTuple, Self
+from collections.abc import Iterable
+from typing import ClassVar, NamedTuple
 
 import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
+from ddpipe.data.exclusions import HELD_OUT, REASONS, USED
+from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.errors import UserError
-from ddpipe.recipe import Recipe
-from ddpipe.recipe.ids import make_key
+from ddpipe.layout.kinds import KINDS, LayoutKind
+from ddpipe.layout.layout import Layout
+from ddpipe.recipe.ids import content_id, make_id, make_key
 from ddpipe.schedule.quotas import taken_before
 from ddpipe.store.arrow import Array
+from ddpipe.store.artifacts import Artifact, Dependency
 from ddpipe.store.files import Store
 
-log = logging.getLogger(__name__)
-
-FIRST_WINDOW = 32
-FULL_WINDOW_AT = 0.64
+LEDGER_REASONS = [reason for reason in REASONS if reason != USED]
+"""What a branch's ancestors used is not lost to the chain, so the ledger counts it as unused."""
 
 
 class Ledger(BaseModel):
-    """What becomes of every token: read = trained + held_out + too_short + unused + duplicate + contaminated."""
+    """Accounts for every token: read = trained + too_short + unused + excluded."""
 
     read: int
     trained: int
-    held_out: int
     too_short: int
     unused: int
-    duplicate: int = 0
-    contaminated: int = 0
+    excluded: dict[str, int]
+    """By reason."""
     repeated: int
-    """Targets that are trained on again. Like padding, they stand beside the sum."""
+    """Targets that are trained on again. Like padding, they are no part of the sum."""
     padding: int
     ancestors: int = 0
     """The tokens that a branch's ancestors trained on. They are among `unused`, unless it may repeat them."""
 
+    @property
+    def held_out(self) -> int:
+        return self.excluded.get(HELD_OUT, 0)
+
+    def columns(self) -> dict[str, int]:
+        """As reports and JSON show it, with an entry for every reason."""
+        summed = {"read": self.read, "trained": self.trained, HELD_OUT: 0, "too_short": self.too_short}
+        summed |= {"unused": self.unused} | {reason: self.excluded.get(reason, 0) for reason in LEDGER_REASONS}
+        return summed | {"repeated": self.repeated, "padding": self.padding, "ancestors": self.ancestors}
+
 
 class Ancestor(BaseModel):
-    """The part of an earlier run that a branch comes after."""
+    """The part of an earlier run that a branch builds on."""
 
     plan: str
     steps: int
@@ -55,14 +62,17 @@ class Ancestor(BaseModel):
 class Bucket(BaseModel):
     length: int
     piece_length: int
-    """The layout's bucket that it is served from: another only under a transform."""
+    """The length of the layout's bucket that serves it. It differs from `length` only under a transform."""
     steps: int
     supply: list[int]
-    """Sequences by source set, like the next."""
+    """The sequences that each source set has."""
     quotas: list[int]
+    """The sequences that each source set contributes."""
 
 
-class Plan(BaseModel, validate_by_name=True, serialize_by_alias=True):
+class Plan(Artifact):
+    folder_name: ClassVar[str] = "plans"
+
     id: str
     layout: str
     snapshot: str
@@ -72,7 +82,7 @@ class Plan(BaseModel, validate_by_name=True, serialize_by_alias=True):
     masked: bool
     tokens_per_step: int
     cycles: int
-    source_sets: list[str] = Field(alias="pools")
+    source_sets: list[str]
     buckets: list[Bucket]
     order: str
     """Each step's bucket, a byte a step, deflated and in base64."""
@@ -85,14 +95,23 @@ class Plan(BaseModel, validate_by_name=True, serialize_by_alias=True):
     passes_before: int = 0
     """The most times that a branch's ancestors trained on any token."""
     replays: bool = False
-    """Whether it draws from their tokens too."""
+    """Whether it may train on its ancestors' tokens too."""
 
-    @classmethod
-    def load(cls, store: Store, id: str) -> Self:
-        return store.load(f"plans/{id}.json", cls)
+    def needs(self) -> Iterable[Dependency]:
+        return [Dependency(Layout.key_for(self.layout)), Dependency(Snapshot.key_for(self.snapshot))]
 
-    def save(self, store: Store) -> None:
-        store.save(f"plans/{self.id}.json", self)
+    def retains(self) -> Iterable[str]:
+        """A later branch must be able to tell what each ancestor used, even one whose run has been removed."""
+        return (self.key_for(ancestor.plan) for ancestor in self.ancestors)
+
+    def kept_with(self, id: str) -> Iterable[str]:
+        return [Snapshot.key_for(self.snapshot)]
+
+    def batches_id(self, store: Store) -> str:
+        """Equal for plans that give the same batches, whatever ids they and their layouts are stored under."""
+        fields = {"seed", "kind", "masked", "lead", "tokens_per_step", "buckets", "ancestors"}
+        layout = Layout.load(store, self.layout).content_id()
+        return make_id(layout, self.model_dump(include=fields), content_id(self.step_buckets))
 
     @staticmethod
     def encode_order(buckets: Array) -> str:
@@ -103,12 +122,12 @@ class Plan(BaseModel, validate_by_name=True, serialize_by_alias=True):
         return np.frombuffer(zlib.decompress(base64.b64decode(self.order)), np.uint8)
 
     @functools.cached_property
-    def step_turns(self) -> Array:
+    def step_positions(self) -> Array:
         """For every step, how many earlier ones had its bucket."""
-        turns = np.empty(self.steps, np.int64)
+        positions = np.empty(self.steps, np.int64)
         for number, bucket in enumerate(self.buckets):
-            turns[self.step_buckets == number] = np.arange(bucket.steps)
-        return turns
+            positions[self.step_buckets == number] = np.arange(bucket.steps)
+        return positions
 
     @functools.cached_property
     def lengths(self) -> Array:
@@ -135,23 +154,29 @@ class Plan(BaseModel, validate_by_name=True, serialize_by_alias=True):
         ]
 
     def passes_by(self, step: int) -> int:
-        """The most times that those steps and the ancestors together train on any token."""
+        """Returns the most times that the steps before this one, with the ancestors, train on any token."""
         taken, supply = np.array(self.taken_by(step)), np.array([bucket.supply for bucket in self.buckets])
-        own = int((-(-taken // np.maximum(supply, 1))).max())
-        return self.passes_before + own if self.replays else max(self.passes_before, own)
+        passes = int((-(-taken // np.maximum(supply, 1))).max())
+        return self.passes_before + passes if self.replays else max(self.passes_before, passes)
 
     @property
     def segmented(self) -> bool:
         """Whether attention is confined to segments of a row."""
-        return self.masked or self.kind == "skyladder"
+        return self.masked or bool(self.layout_kind.window)
+
+    @property
+    def layout_kind(self) -> LayoutKind:
+        return KINDS[self.kind]
 
     @property
     def ledger(self) -> Ledger:
-        totals = {name: sum(getattr(own, name) for own in self.sources.values()) for name in Ledger.model_fields}
-        return Ledger(**totals)
+        ledgers, counts = self.sources.values(), Ledger.model_fields.keys() - {"excluded"}
+        excluded = {reason: sum(ledger.excluded.get(reason, 0) for ledger in ledgers) for reason in LEDGER_REASONS}
+        return Ledger(excluded=excluded, **{name: sum(getattr(ledger, name) for ledger in ledgers) for name in counts})
 
     def window(self, step: int) -> int:
-        return skyladder_window(step, self.steps, self.max_length) if self.kind == "skyladder" else self.max_length
+        window = self.layout_kind.window
+        return window(step, self.steps, self.max_length) if window else self.max_length
 
     def check_step(self, step: int) -> None:
         if not 0 <= step < self.steps:
@@ -162,7 +187,7 @@ class Plan(BaseModel, validate_by_name=True, serialize_by_alias=True):
             raise UserError(f"cannot start at step {step}: the plan has {self.steps} steps")
 
     def check_rank(self, rank: int, world_size: int) -> None:
-        """For ranks that each take whole rows."""
+        """Checks that a step's rows can be divided among data-parallel ranks."""
         rows = self.tokens_per_step // self.max_length
         if world_size not in (valid := [size for size in range(1, rows + 1) if rows % size == 0]):
             raise UserError(
@@ -174,7 +199,7 @@ class Plan(BaseModel, validate_by_name=True, serialize_by_alias=True):
 
 
 class Outlook(NamedTuple):
-    """A budget that the corpus cannot fill, divided by the mixture alone. It can be priced, but not trained."""
+    """Stands in for a plan whose budget the corpus cannot fill. Its cost can be estimated, but it cannot be trained."""
 
     snapshot: str
     tokenizer: TokenizerSpec
@@ -183,42 +208,6 @@ class Outlook(NamedTuple):
     """The steps that the corpus can fill."""
 
 
-def skyladder_window(step: int, steps: int, length: int) -> int:
-    """SkyLadder's attention window grows evenly, and reaches the row's length at 64% of the run."""
-    return min(length, FIRST_WINDOW + int(max(0, length - FIRST_WINDOW) * step / (FULL_WINDOW_AT * steps)))
-
-
 def shuffle_key(seed: int, source_set: str, length: int, repeat: int) -> int:
     """Each pass over each source set's part of each bucket has its own order."""
     return make_key("shuffle", seed, source_set, length, repeat)
-
-
-class Pin(BaseModel):
-    """A plan that was served to someone's own trainer. `gc` keeps its data, as it does a run's."""
-
-    recipe: str
-    plan: str
-    snapshot: str
-    served: datetime | None
-    """When its batches were last read. Only looking at a dataset does not count."""
-
-
-def pin(store: Store, recipe: Recipe, plan: Plan, served: datetime | None) -> None:
-    key = f"pins/{plan.id}-{recipe.data_key}.json"
-    if served or not store.find(key, Pin):
-        store.save(key, Pin(recipe=recipe.data_key, plan=plan.id, snapshot=plan.snapshot, served=served))
-
-
-def pinned_plan(store: Store, recipe: Recipe) -> str | None:
-    """The plan that the recipe was last served from."""
-    pins = [store.load(key, Pin) for key in store.sizes("pins") if key.endswith(f"-{recipe.data_key}.json")]
-    served = sorted((pin.served, pin.plan) for pin in pins if pin.served)
-    if not served:
-        return None
-    when, plan = served[-1]
-    if len(served) > 1:
-        log.warning(
-            f"This recipe has been served from {len(served)} states of its corpus. Taking the last, "
-            f"plan {plan[:12]} of {when:%Y-%m-%d %H:%M} UTC."
-        )
-    return plan

@@ -1,74 +1,82 @@
-"""Making a plan from a layout's table of counts, with its ledger for each source and its average lengths."""
+"""Makes a plan from a layout's table of counts, with a ledger for each source and the average lengths."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from ddpipe.data.exclusions import USED
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.errors import UserError
 from ddpipe.layout.index import read_index
+from ddpipe.layout.kinds import KINDS, is_masked
 from ddpipe.layout.layout import Layout
 from ddpipe.layout.shuffling import permute
-from ddpipe.recipe import Recipe, Site
 from ddpipe.recipe.ids import make_id
-from ddpipe.recipe.schedule import MOST_STEPS
+from ddpipe.recipe.schedule import MOST_STEPS, PlanSettings
 from ddpipe.schedule.advice import warnings_for
 from ddpipe.schedule.curriculum import odds_of, order_steps
 from ddpipe.schedule.mixture import Supply, fit_budget
-from ddpipe.schedule.plan import Ancestor, Bucket, Ledger, Plan, shuffle_key, skyladder_window
+from ddpipe.schedule.plan import Ancestor, Bucket, Ledger, Plan, shuffle_key
 from ddpipe.store.arrow import Array
-from ddpipe.store.files import FORMAT, Store
+from ddpipe.store.files import Store
 
 DEFAULT_CYCLES = 8
 
 
-def _piece_lengths(recipe: Recipe, layout: Layout) -> dict[int, int]:
+class BudgetError(UserError):
+    """The corpus cannot fill the steps that were asked for, or even one."""
+
+
+def _piece_lengths(settings: PlanSettings, layout: Layout) -> dict[int, int]:
     """For each length that is served, the layout's bucket that serves it."""
     served = {length: length for length in layout.lengths}
-    if transform := recipe.layout.transform:
+    if transform := settings.layout.transform:
         served[transform.to_length] = served.pop(transform.from_length)
     return served
 
 
-def supply_of(recipe: Recipe, layout: Layout) -> Supply:
-    served, pieces = _piece_lengths(recipe, layout), layout.supply()
-    if not layout.packed and (absent := sorted(set(recipe.schedule.shares or ()) - set(served))):
+def supply_of(settings: PlanSettings, layout: Layout) -> Supply:
+    served, pieces = _piece_lengths(settings, layout), layout.supply()
+    if not layout.packed and (absent := sorted(set(settings.schedule.shares or ()) - set(served))):
         raise UserError(f"schedule.mixture asks for length {absent[0]}, which layout.transform turns into another.")
-    sequences = np.stack([pieces[:, layout.lengths.index(own)] * own // length for length, own in served.items()], 1)
-    by_source = recipe.data.weights
+    sequences = np.stack(
+        [pieces[:, layout.lengths.index(piece)] * piece // length for length, piece in served.items()], 1
+    )
+    by_source = settings.weights
     weights = np.array([by_source[source_set] for source_set in layout.source_sets]) if by_source else None
     return Supply(layout.source_sets, list(served), sequences, None if weights is None else weights / weights.sum())
 
 
 def make_plan(
-    recipe: Recipe, site: Site, layout: Layout, ancestors: Sequence[Ancestor] = (), left: Layout | None = None
+    store: Store, settings: PlanSettings, layout: Layout, ancestors: Sequence[Ancestor] = (), left: Layout | None = None
 ) -> Plan:
-    """The stored plan if there is one, so that a run's order can never change under it. A branch that may repeat
-    its ancestors' tokens has a `layout` of all tokens, and `left` is then that of the others."""
-    store, schedule, settings = Store.of(site), recipe.schedule, recipe.layout
+    """Returns the stored plan if there is one, so that a run's order never changes.
+
+    For a branch that may repeat its ancestors' tokens, `layout` has all tokens and `left` has the unused ones.
+    """
+    schedule, masked = settings.schedule, is_masked(settings.layout)
     unused = {"mixture", "curriculum", "cycles", "scale_odds"} if layout.packed else set()
     id = make_id(
         layout.id,
-        schedule.model_dump(mode="json", exclude={"steps", "tokens", *unused}, exclude_defaults=True),
+        schedule.model_dump(mode="json", exclude={"steps", "tokens", *unused}),
         schedule.budget,
-        settings.model_dump(mode="json", include={"kind", "transform", *["lead"] * (settings.lead != "previous")}),
-        settings.masked,
-        recipe.data.weights,
-        recipe.seed,
-        FORMAT,
-        *(own.model_dump() for own in ancestors),
+        settings.layout.model_dump(mode="json", include={"kind", "transform", "lead"}),
+        masked,
+        settings.weights,
+        settings.seed,
+        *(ancestor.model_dump() for ancestor in ancestors),
     )
-    if stored := store.find(f"plans/{id}.json", Plan):
+    if stored := Plan.find(store, id):
         return stored
 
-    supply = supply_of(recipe, layout)
+    supply = supply_of(settings, layout)
     try:
         quotas = fit_budget(supply, schedule)
     except UserError as error:
-        if not (taken := sum(tally.used for tally in layout.sources.values())):
-            raise
-        raise UserError(
+        if not (taken := sum(tally.excluded.get(USED, 0) for tally in layout.sources.values())):
+            raise BudgetError(str(error)) from None
+        raise BudgetError(
             f"{error}\nThis branch leaves out the {taken:,} tokens that its ancestors trained on. Add sources, or let "
             "schedule.max_repeats allow one pass more than they made."
         ) from None
@@ -81,28 +89,28 @@ def make_plan(
             quotas=quota.tolist(),
         )
         for (length, piece_length), held, quota in zip(
-            _piece_lengths(recipe, layout).items(), supply.sequences.T, quotas.T, strict=True
+            _piece_lengths(settings, layout).items(), supply.sequences.T, quotas.T, strict=True
         )
     ]
     used = np.flatnonzero([bucket.steps for bucket in buckets])
     steps = np.array([buckets[number].steps for number in used])
     if steps.sum() > MOST_STEPS:
-        raise UserError(f"a plan may have {MOST_STEPS:,} steps, not {steps.sum():,}. Raise schedule.tokens_per_step.")
+        raise BudgetError(f"a plan may have {MOST_STEPS:,} steps, not {steps.sum():,}. Raise schedule.tokens_per_step.")
     cycles = 1 if layout.packed else min(schedule.cycles or min(DEFAULT_CYCLES, steps.min()), steps.max())
     odds = odds_of("uniform" if layout.packed else schedule.curriculum, [supply.lengths[number] for number in used])
-    order = order_steps(steps, odds * steps if schedule.scale_odds else odds, cycles, recipe.seed)
+    order = order_steps(steps, odds * steps if schedule.scale_odds else odds, cycles, settings.seed)
 
     snapshot = Snapshot.load(store, layout.snapshot)
-    usage = packed_usage(recipe, store, snapshot, layout, buckets[0]) if layout.packed else decomposed_usage(buckets)
+    usage = packed_usage(settings, store, snapshot, layout, buckets[0]) if layout.packed else decomposed_usage(buckets)
     plan = Plan(
         id=id,
         layout=layout.id,
         snapshot=layout.snapshot,
         tokenizer=snapshot.tokenizer,
-        seed=recipe.seed,
-        kind=settings.kind,
-        masked=settings.masked,
-        lead=settings.lead,
+        seed=settings.seed,
+        kind=settings.layout.kind,
+        masked=masked,
+        lead=settings.layout.lead,
         tokens_per_step=schedule.tokens_per_step,
         cycles=int(cycles),
         source_sets=layout.source_sets,
@@ -117,8 +125,8 @@ def make_plan(
         plan.passes_before = Plan.load(store, ancestors[-1].plan).passes_by(ancestors[-1].steps)
         plan.replays = bool(left)
         for name, tally in (left or layout).sources.items():
-            plan.sources[name].ancestors = tally.used
-    plan.warnings = list(warnings_for(plan, recipe))
+            plan.sources[name].ancestors = tally.excluded.get(USED, 0)
+    plan.warnings = list(warnings_for(plan, settings))
     if left and plan.ledger.ancestors:
         plan.warnings.append("This branch may train again on its ancestors' tokens, as schedule.max_repeats allows.")
     plan.save(store)
@@ -140,14 +148,13 @@ class Usage:
         for number, (name, tally) in enumerate(layout.sources.items()):
             too_short = 0 if layout.packed else tally.left_over
             trained = int(self.distinct[number])
+            excluded = {reason: tokens for reason, tokens in tally.excluded.items() if reason != USED}
             ledgers[name] = Ledger(
                 read=tally.read,
                 trained=trained,
-                held_out=tally.held_out,
                 too_short=too_short,
-                unused=tally.read - tally.held_out - too_short - trained - tally.duplicate - tally.contaminated,
-                duplicate=tally.duplicate,
-                contaminated=tally.contaminated,
+                unused=tally.read - too_short - trained - sum(excluded.values()),
+                excluded=excluded,
                 repeated=int(self.targets[number]) - trained,
                 padding=int(self.padding[number]),
             )
@@ -164,7 +171,7 @@ def decomposed_usage(buckets: list[Bucket]) -> Usage:
     return Usage(distinct, quotas @ lengths, np.zeros(len(quotas)), tokens / sequences.sum(), context)
 
 
-def packed_usage(recipe: Recipe, store: Store, snapshot: Snapshot, layout: Layout, bucket: Bucket) -> Usage:
+def packed_usage(settings: PlanSettings, store: Store, snapshot: Snapshot, layout: Layout, bucket: Bucket) -> Usage:
     """Packed rows differ in their sources and padding, so this reads the indexes, one at a time."""
     names = {name: number for number, name in enumerate(layout.sources)}
     source_of = np.array([names[name] for name in snapshot.shard_sources])
@@ -177,10 +184,10 @@ def packed_usage(recipe: Recipe, store: Store, snapshot: Snapshot, layout: Layou
             continue
         index = read_index(store, group.index)
         passes, rest = divmod(bucket.quotas[source_set], bucket.supply[source_set])
-        key = shuffle_key(recipe.seed, layout.source_sets[source_set], bucket.length, passes)
-        turn = permute(rows_before[source_set] + np.arange(rows), bucket.supply[source_set], key, inverse=True)
+        key = shuffle_key(settings.seed, layout.source_sets[source_set], bucket.length, passes)
+        position = permute(rows_before[source_set] + np.arange(rows), bucket.supply[source_set], key, inverse=True)
         rows_before[source_set] += rows
-        row_uses = passes + (turn < rest)
+        row_uses = passes + (position < rest)
         uses = np.repeat(row_uses, np.diff(index["row"]))
         source, length = source_of[group.shards][index["shard"]], index["length"].astype(np.int64)
         padding = (bucket.length - np.add.reduceat(length, index["row"][:-1])) * row_uses
@@ -188,17 +195,18 @@ def packed_usage(recipe: Recipe, store: Store, snapshot: Snapshot, layout: Layou
         totals[1] += np.bincount(source, length * uses, len(names))
         totals[2] += np.bincount(source[index["row"][:-1]], padding, len(names))
         spans_by_length += np.bincount(length, uses, bucket.length + 1)
-    if not recipe.layout.masked:
+    if not is_masked(settings.layout):
         spans_by_length = (np.arange(bucket.length + 1) == bucket.length).astype(float)
     windows = [bucket.length]
-    if recipe.layout.kind == "skyladder":
+    if window := KINDS[settings.layout.kind].window:
         steps = np.linspace(0, bucket.steps - 1, min(bucket.steps, 200)).astype(int)
-        windows = [skyladder_window(step, bucket.steps, bucket.length) for step in steps.tolist()]
+        windows = [window(step, bucket.steps, bucket.length) for step in steps.tolist()]
     return Usage(totals[0], totals[1], totals[2], *_averages(spans_by_length, windows))
 
 
 def _averages(spans_by_length: Array, windows: list[int]) -> tuple[float, float]:
-    """Of spans cut at a window. Under both a mask and a window it is an estimate: windows start with the row."""
+    """Returns the average sequence and context lengths of spans that are cut at a window. With both a mask and a window
+    it is an estimate, since windows start with the row and not with the span."""
     lengths = np.flatnonzero(spans_by_length)
     counts, segments, pairs = spans_by_length[lengths], 0.0, 0.0
     for window in windows:

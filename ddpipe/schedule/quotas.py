@@ -1,7 +1,7 @@
-"""How many of each bucket's tokens each source gives, so that weights and mixture both hold.
+"""Decides how many of each bucket's tokens each source contributes, so that both the weights and the mixture hold.
 
-All tables are tokens by source and bucket. Weights fix the row sums, the mixture fixes the column
-sums, and no cell may exceed what the source has in that bucket.
+All tables are tokens by source and bucket. Weights fix the row sums, the mixture fixes the column sums, and no cell may
+exceed what the source has in that bucket.
 """
 
 import itertools

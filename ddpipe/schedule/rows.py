@@ -1,4 +1,4 @@
-"""Which spans of which shards a step trains on, and the way from those back to their documents."""
+"""Maps a training step to its token spans, and spans back to their source documents."""
 
 import functools
 from contextlib import closing
@@ -24,7 +24,7 @@ _key = functools.lru_cache(2**14)(shuffle_key)
 
 
 class Spans(NamedTuple):
-    """In order of row, and of place in the row."""
+    """Arrays with an entry for each span, in order of row and of position in the row."""
 
     row: Array
     shard: Array
@@ -32,8 +32,8 @@ class Spans(NamedTuple):
     length: Array
     first: Array
     """Whether the span starts its document."""
-    check: Array
-    """Of the index's piece that it is part of: itself, unless a transform has cut it."""
+    checksum: Array
+    """The checksum of the indexed piece that contains the span. That is the span itself, unless a transform cuts it."""
     skipped: Array
     """That piece's tokens before the span."""
     whole: Array
@@ -55,19 +55,19 @@ class Rows:
         self.plan.check_step(step)
         bucket = self.plan.buckets[self.plan.step_buckets[step]]
         rows = self.plan.tokens_per_step // bucket.length
-        source_set, turn = _draws(bucket, int(self.plan.step_turns[step]) * rows, rows)
-        own = slice(rank * rows // world_size, (rank + 1) * rows // world_size)
-        source_set, turn = source_set[own], turn[own]
-        repeat, turn = np.divmod(turn, np.array(bucket.supply)[source_set])
+        source_set, position = _draws(bucket, int(self.plan.step_positions[step]) * rows, rows)
+        ours = slice(rank * rows // world_size, (rank + 1) * rows // world_size)
+        source_set, position = source_set[ours], position[ours]
+        repeat, position = np.divmod(position, np.array(bucket.supply)[source_set])
 
         # Under a transform, a row joins several pieces, or a piece is cut into several rows.
         joined = max(1, bucket.length // bucket.piece_length)
         cut = max(1, bucket.piece_length // bucket.length)
         if joined > 1:
-            turn = (turn[:, None] * joined + np.arange(joined)).ravel()
+            position = (position[:, None] * joined + np.arange(joined)).ravel()
             source_set, repeat = np.repeat(source_set, joined), np.repeat(repeat, joined)
         column = self.layout.lengths.index(bucket.piece_length)
-        drawn = permute(turn, self._pieces[source_set, column] * cut, self._keys(bucket, source_set, repeat))
+        drawn = permute(position, self._pieces[source_set, column] * cut, self._keys(bucket, source_set, repeat))
         piece, part = np.divmod(drawn, cut)
 
         number = self._source_set_starts[source_set, column] + piece
@@ -75,7 +75,7 @@ class Rows:
         entry = number + self._to_index[group, column]
         if self.layout.packed:
             return self._packed(group, entry)
-        start, first, check = unpack(self.access.places(group, entry))
+        start, first, checksum = unpack(self.access.places(group, entry))
         length = bucket.length // joined
         return Spans(
             row=np.arange(len(start)) // joined,
@@ -83,14 +83,14 @@ class Rows:
             start=start + part * length,
             length=np.full(len(start), length),
             first=first & (part == 0),
-            check=check,
+            checksum=checksum,
             skipped=part * length,
             whole=np.full(len(start), bucket.piece_length),
         )
 
     def tokens(self, spans: Spans) -> tuple[Array, Array]:
-        """Tokens, and where among them each span lies, led by the token before it."""
-        tokens, at = self.access.read(spans.shard, spans.start - spans.skipped, spans.whole, spans.check)
+        """Returns the tokens read, and for each span the position in them of the token before it."""
+        tokens, at = self.access.read(spans.shard, spans.start - spans.skipped, spans.whole, spans.checksum)
         return tokens, at + spans.skipped
 
     def _keys(self, bucket: Bucket, source_set: Array, repeat: Array) -> Array:
@@ -103,17 +103,18 @@ class Rows:
         parts = []
         for group, entry in zip(groups.tolist(), entries.tolist(), strict=True):
             index = self.access.indexes[group]
-            own = slice(*index["row"][entry : entry + 2])
-            shards = np.array(self.layout.groups[group].shards)[index["shard"][own]]
-            parts.append((shards, index["place"][own], index["length"][own]))
+            in_row = slice(*index["row"][entry : entry + 2])
+            shards = np.array(self.layout.groups[group].shards)[index["shard"][in_row]]
+            parts.append((shards, index["place"][in_row], index["length"][in_row]))
         shard, places, length = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
         row = np.repeat(np.arange(len(parts)), [len(part[0]) for part in parts])
-        (start, first, check), length = unpack(places), length.astype(np.int64)
-        return Spans(row, shard, start, length, first, check, np.zeros_like(start), length)
+        (start, first, checksum), length = unpack(places), length.astype(np.int64)
+        return Spans(row, shard, start, length, first, checksum, np.zeros_like(start), length)
 
 
 def _draws(bucket: Bucket, position: int, rows: int) -> tuple[Array, Array]:
-    """For `rows` sequences from a position in the bucket's order: each one's source set, and its turn in that."""
+    """For `rows` sequences from a position in the bucket's order, returns each one's source set and its number
+    there."""
     before = np.array(taken_before(position, bucket.quotas))
     counts = taken_before(position + rows, bucket.quotas) - before
     source_set = np.repeat(np.arange(len(counts)), counts)
@@ -123,7 +124,7 @@ def _draws(bucket: Bucket, position: int, rows: int) -> tuple[Array, Array]:
 
 
 class Origin(NamedTuple):
-    """One span of a row. A packed row has several."""
+    """Where one span of a row comes from. A packed row has several spans."""
 
     row: int
     source: str
@@ -131,11 +132,12 @@ class Origin(NamedTuple):
     record: int
     """Its line in JSON lines and CSV; otherwise its number, from 1."""
     offset: int
-    """Of the span's first token in its document."""
+    """The offset of the span's first token in its document."""
     tokens: int
     text: str
     records: list[tuple[str, int]]
-    """Each file and record that it touches: several in a joined document, of which the above is the first."""
+    """Each file and record that the span touches. In a joined document there may be several, and `record` is the
+    first."""
 
 
 def trace_step(plan: Plan, site: Site, step: int) -> list[Origin]:
@@ -156,7 +158,7 @@ def trace_step(plan: Plan, site: Site, step: int) -> list[Origin]:
             offset = int(spans.start[at] - documents.starts[document])
             records = [(columns["file"][document].as_py(), shard.records_before + columns["place"][document].as_py())]
             if shard.joined:
-                ids = read_document(store, shard, plan.tokenizer, *(int(own[document]) for own in documents))
+                ids = read_document(store, shard, plan.tokenizer, *(int(array[document]) for array in documents))
                 whole, before = tokenizer.decode(ids), tokenizer.decode(ids[:offset])
                 records = records_within(columns["records"][document].as_py(), whole, before, texts[at])
             place = int(spans.row[at]), sources[number], *records[0], offset, int(spans.length[at])

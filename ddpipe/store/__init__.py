@@ -1,1 +1,1 @@
-"""Where things are kept: files in a folder or on S3, their Arrow form, locks, and a cache of remote ones."""
+"""The store: files in a folder or a bucket, the artifacts that they hold, locks, and a cache of remote files."""

@@ -33,7 +33,7 @@ def bytes_column(data: bytes, offsets: Array) -> Any:
 
 
 def offsets_of(array: Any) -> Array:
-    """Of such a column."""
+    """Returns the offsets of a column that `bytes_column` made."""
     return np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, 8 * array.offset)
 
 

@@ -16,13 +16,15 @@ from urllib.parse import urlsplit
 import orjson
 import xxhash
 from pyarrow import fs
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from ddpipe.errors import UserError
 from ddpipe.recipe import Site
 from ddpipe.recipe.ids import content_id
+from ddpipe.store.upgrades import STORE_FORMAT, upgrade
 
 FORMAT = 1
+"""The version of every kind of file that states no other. An artifact states its own."""
 PARTIAL = ".partial"
 
 Item = TypeVar("Item")
@@ -94,7 +96,7 @@ def replacing(path: Path) -> Iterator[Path]:
             os.fsync(file.fileno())
         scratch.replace(path)
     except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror or error}. Mend that and run again.") from error
+        raise UserError(f"cannot write {path}: {error.strerror or error}. Fix that and run again.") from error
     finally:
         with suppress(OSError):
             scratch.unlink()
@@ -115,7 +117,7 @@ class Store:
         return "://" in self.address
 
     def own_folders(self, site: Site) -> tuple[str, ...]:
-        """Where ddpipe writes. What lies there is no part of a corpus that happens to surround it."""
+        """The folders that ddpipe writes to. They are skipped if a corpus happens to contain them."""
         return f"{site.workspace}/", f"{self.address}/"
 
     def path(self, key: str) -> str:
@@ -194,10 +196,10 @@ class Store:
     def save(self, key: str, record: BaseModel) -> None:
         """Write a record as JSON, with its format version and a checksum."""
         body = record.model_dump(mode="json")
-        self.write(key, orjson.dumps({"format": FORMAT, "checksum": _checksum(body), "record": body}))
+        self.write(key, orjson.dumps({"format": _version(type(record)), "checksum": _checksum(body), "record": body}))
 
-    def body(self, key: str) -> Any:
-        """A saved record's JSON, once its version and checksum have been checked.
+    def read_record(self, key: str, newest: int = STORE_FORMAT) -> tuple[int, dict[str, Any]]:
+        """A saved record's format version and JSON, once its version and checksum have been checked.
 
         On S3, opening asks for the size and reading for that many bytes. A record that is replaced or deleted
         in between, as leases are, comes cut short or not at all, and is read again.
@@ -206,9 +208,9 @@ class Store:
             with self.open(key) as file:
                 try:
                     stored = orjson.loads(file.read())
-                    check_format(stored["format"], self.path(key))
+                    check_format(stored["format"], self.path(key), newest)
                     if stored["format"] >= 1 and stored["checksum"] == _checksum(stored["record"]):
-                        return stored["record"]
+                        return stored["format"], stored["record"]
                 except (orjson.JSONDecodeError, KeyError, TypeError):
                     pass
                 except OSError:
@@ -217,7 +219,11 @@ class Store:
         raise DamagedError(self.path(key))
 
     def load(self, key: str, kind: type[Record]) -> Record:
-        return kind.model_validate(self.body(key))
+        version, body = self.read_record(key, _version(kind))
+        try:
+            return kind.model_validate(body if version == _version(kind) else upgrade(key, body)[1])
+        except (ValidationError, KeyError, TypeError):
+            raise DamagedError(self.path(key), "not a record that this ddpipe can read") from None
 
     def find(self, key: str, kind: type[Record]) -> Record | None:
         """The record, or None if it is missing or damaged and so has to be made again."""
@@ -225,6 +231,10 @@ class Store:
             return self.load(key, kind)
         except DamagedError:
             return None
+
+
+def _version(kind: type[BaseModel]) -> int:
+    return getattr(kind, "format_version", FORMAT)
 
 
 def _checksum(body: Any) -> str:

@@ -1,7 +1,7 @@
-"""Leases, and keeping `gc` and preparations apart. Any number of preparations may run together.
+"""Locks and leases that keep `gc` and preparations apart. Any number of preparations may run together.
 
-S3 has no locks, so there a holder keeps rewriting a lease. Others judge it by whether it changes while they
-watch. No time of day is written, since two machines' clocks may differ by any amount.
+S3 has no locks, so there a holder keeps rewriting a lease. Others watch whether it changes. No time of day is written,
+since two machines' clocks may differ by any amount.
 """
 
 import fcntl
@@ -24,21 +24,21 @@ log = logging.getLogger(__name__)
 
 RENEWAL = 10.0
 """Seconds between renewals of a lease."""
-PATIENCE = 30
-"""Renewals that a preparation or `gc` may miss. It is many, since a wrong guess would lose data."""
+MISSED_RENEWALS = 30
+"""How many renewals a preparation or `gc` may miss before it counts as dead. A wrong guess would lose data."""
 _BUSY = "a preparation is running in {}. Run this again when it has ended."
 
 
-class Lease(BaseModel, extra="allow"):  # an earlier version's has a field of its own, whose changes count too
+class Lease(BaseModel, extra="allow"):  # an older trainer renews its lease by changing another field
     host: str = ""
     folder: str = ""
-    """The id of the holder's working folder, which tells a machine its own dead lease."""
+    """A hash of the holder's working folder, by which a machine recognizes a lease that it left behind."""
     holder: str = ""
     renewals: int = 0
     leaving: bool = False
 
 
-class Holding:
+class LeaseHolder:
     """A lease that is renewed from `start` to `stop`."""
 
     def __init__(self, store: Store, key: str, folder: str = "") -> None:
@@ -51,8 +51,8 @@ class Holding:
         self.store.save(self.key, self.lease)
         self._renewer.start()
 
-    def rival(self) -> Lease | None:
-        """The lease of whoever has taken this one over, as may happen after a long outage."""
+    def usurper(self) -> Lease | None:
+        """Returns the lease of whoever has taken this one over, as may happen after a long outage."""
         found = self.store.find(self.key, Lease)
         return found if found and found.holder != self.lease.holder else None
 
@@ -60,26 +60,26 @@ class Holding:
         self._stopped.set()
         if self._renewer.ident:
             self._renewer.join()
-            with suppress(OSError):  # others outwait what is left
-                if not self.rival():
+            with suppress(OSError):  # a lease that is left behind expires
+                if not self.usurper():
                     self.store.delete(self.key)
 
     def _renew(self) -> None:
         while not self._stopped.wait(RENEWAL):
             with suppress(OSError):  # the next renewal may get through
-                if not self.rival():
+                if not self.usurper():
                     self.lease.renewals += 1
                     self.store.save(self.key, self.lease)
 
 
-def living(store: Store, keys: list[str], patience: int) -> Lease | None:
-    """Watch these leases, and give the first to be renewed. None once all are gone, or have missed `patience`
-    renewals."""
+def first_renewed(store: Store, keys: list[str], missed: int) -> Lease | None:
+    """Watches these leases, and returns the first one that is renewed. Returns None once all are gone, or have missed
+    `missed` renewals."""
     watched = {key: lease for key in keys if (lease := store.find(key, Lease))}
     if watched:
         host = next(iter(watched.values())).host or "another machine"
-        log.info("Checking whether ddpipe still runs on %s, for up to %d s.", host, patience * RENEWAL)
-    for _ in range(10 * patience if watched else 0):
+        log.info("Checking whether ddpipe still runs on %s, for up to %d s.", host, missed * RENEWAL)
+    for _ in range(10 * missed if watched else 0):
         time.sleep(RENEWAL / 10)
         for key, before in list(watched.items()):
             if not (now := store.find(key, Lease)):
@@ -117,11 +117,11 @@ def _lock(store: Store, mode: int) -> Iterator[None]:
 @contextmanager
 def _lease(store: Store, purpose: str) -> Iterator[None]:
     """Each side writes a lease and then looks for the other's, so one always sees one."""
-    holding = Holding(store, f"leases/{purpose}/{uuid.uuid4().hex}.json")
-    holding.start()
+    holder = LeaseHolder(store, f"leases/{purpose}/{uuid.uuid4().hex}.json")
+    holder.start()
     try:
-        while living(
-            store, others := list(store.sizes("leases/prepare" if purpose == "gc" else "leases/gc")), PATIENCE
+        while first_renewed(
+            store, others := list(store.sizes("leases/prepare" if purpose == "gc" else "leases/gc")), MISSED_RENEWALS
         ):
             if purpose == "gc":
                 raise UserError(_BUSY.format(store.address))
@@ -130,4 +130,4 @@ def _lease(store: Store, purpose: str) -> Iterator[None]:
             store.delete(dead)
         yield
     finally:
-        holding.stop()
+        holder.stop()

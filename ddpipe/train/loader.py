@@ -1,6 +1,5 @@
 """A plan's batches, for one rank."""
 
-import logging
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,8 +20,6 @@ from ddpipe.schedule.rows import Rows, Spans
 from ddpipe.store.arrow import Array
 from ddpipe.store.files import Store
 from ddpipe.train.setup import Setup
-
-log = logging.getLogger(__name__)
 
 PREFETCH = 4
 
@@ -58,8 +55,6 @@ class Loader:
         self.plan, self.rank, self.world_size, self.setup = plan, rank, world_size, setup
         store = Store.of(site)
         layout = Layout.load(store, plan.layout)
-        if not layout.checked and rank == 0:
-            log.warning("This plan's tokens are not checked as they are read. `ddpipe run` and `train` add the checks.")
         snapshot = Snapshot.load(store, plan.snapshot)
         self.access, self._sources = Access(site, snapshot, layout), np.array(snapshot.shard_sources, object)
         self.rows = Rows(plan, layout, self.access)
@@ -76,7 +71,7 @@ class Loader:
         length = int(plan.lengths[step])
         shared_by = self.setup.ranks_at(length) if self.setup else 1
         spans = self.rows.spans(step, self.rank // shared_by, self.world_size // shared_by)
-        if plan.kind != "decompose":
+        if plan.layout_kind.packed:
             longest_first = np.lexsort((-spans.length, spans.row))
             leading = longest_first[np.flatnonzero(np.diff(spans.row, prepend=-1))]
             return replace(
@@ -100,8 +95,7 @@ class Loader:
             inputs[at : at + count] = tokens[lead : lead + count]
             targets[at : at + count] = tokens[lead + 1 : lead + 1 + count]
         inputs[edges[spans.first | (plan.lead == "start")]] = plan.tokenizer.start
-        padded = plan.kind == "best-fit"
-        count = int(self.rows.spans(step).length.sum()) if padded else plan.tokens_per_step
+        count = int(self.rows.spans(step).length.sum()) if plan.layout_kind.padded else plan.tokens_per_step
         batch = Batch(step, _tensor(inputs, length), _tensor(targets, length), count, length, shared_by=shared_by)
         if not plan.segmented:
             return batch

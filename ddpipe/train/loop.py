@@ -22,8 +22,8 @@ from ddpipe.runs.lease import RunLease
 from ddpipe.runs.models import peak_lr, run_config, weight_decay
 from ddpipe.runs.run import Run, waiting_branches
 from ddpipe.runs.weights import check_tokenizer, pretrained_weights
+from ddpipe.schedule.learning_rate import lr_schedule
 from ddpipe.schedule.plan import Plan
-from ddpipe.schedule.rates import rates_of
 from ddpipe.store.files import FORMAT, Store
 from ddpipe.train.checkpointing import AsyncCheckpointer, inherit, restore
 from ddpipe.train.evaluator import Evaluator
@@ -42,7 +42,10 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
     """Trains from the newest intact checkpoint to the end of the plan."""
     store, recipe, settings = Store.of(site), run.recipe, run.recipe.train
     plan, checkpoints, lease = Plan.load(store, run.plan), Checkpoints(run, site), RunLease(run, site)
-    rates, milestones = rates_of(recipe, plan, peak_lr(recipe)), {*settings.milestones, plan.steps}
+    rates, milestones = (
+        lr_schedule(recipe.train, recipe.schedule, plan, peak_lr(recipe)),
+        {*settings.milestones, plan.steps},
+    )
     with ExitStack() as stack:
         stack.callback(lease.release)
         world.on_rank_0(lease.take)

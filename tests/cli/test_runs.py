@@ -13,7 +13,8 @@ from ddpipe.errors import UserError
 from ddpipe.eval import loading
 from ddpipe.eval.generation import continuation
 from ddpipe.jobs.pipeline import choose_run
-from ddpipe.jobs.upkeep import collect_garbage, list_runs, remove_run
+from ddpipe.jobs.runs import list_runs, remove_run
+from ddpipe.jobs.upkeep import collect_garbage
 from ddpipe.recipe import Site, override
 from ddpipe.report import run_report
 from ddpipe.runs.lease import RunLease

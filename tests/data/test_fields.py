@@ -101,7 +101,7 @@ def test_a_field_may_be_in_only_some_files_and_a_filter_that_leaves_nothing_says
 
 @pytest.mark.parametrize("wanted", [{"least": 3}, {}, [], {"min": 5, "max": 1}, {"min": "a", "max": 1}, [[1]]])
 def test_a_wrong_condition_is_refused(wanted):
-    with pytest.raises(UserError, match="is no condition"):
+    with pytest.raises(UserError, match="is not a condition"):
         reading("corpus", where={"score": wanted})
 
 

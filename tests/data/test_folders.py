@@ -179,26 +179,6 @@ def test_bare_ids_that_do_not_look_like_text_need_a_format(ids, c, documents, li
     assert documents(c, data__tokenizer=like_gpt2, data__sources__0__format="nanogpt")[0][:2] == ids[:2]
 
 
-def forget_the_looks(site):
-    """Make the receipts as format 1 wrote them."""
-    store = Store.of(site)
-    for key in store.sizes("receipts"):
-        store.save(key, store.load(key, units.Receipt).model_copy(update={"doubts": None}))
-
-
-def test_a_stored_misreading_is_corrected_and_nothing_else_is_tokenized_again(c, site, like_gpt2, monkeypatch):
-    write(c / "wide" / "a.bin", np.array([11, 12, 13, 50256] * 50).tobytes())
-    write(c / "text" / "a.txt", "<|endoftext|>".join(TEXTS))
-    recipe = recipe_for(c / "wide", c / "text", data__tokenizer=like_gpt2)
-    with monkeypatch.context() as old:
-        old.setattr("ddpipe.data.readers.tokens.bare_type", lambda *_: np.dtype("<u4"))
-        assert prepare(recipe, site).tokenized.snapshot.sources["wide"][0].tokens == 401
-    forget_the_looks(site)
-    again = prepare(recipe, site).tokenized
-    assert (again.built, again.reused, again.snapshot.sources["wide"][0].tokens) == (1, 1, 200)
-    assert "separator" in again.rejects.warnings[0]
-
-
 SPLITS = {
     "hub": ["data/train-00000-of-00002", "data/train-00001-of-00002", "data/test-00000", "data/validation-00000"],
     "flat": ["c4-train.00000", "c4-train.00001", "c4-validation.00000"],

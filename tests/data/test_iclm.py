@@ -28,6 +28,6 @@ def test_neighbours_share_their_topic_and_only_near_duplicates_are_dropped(tmp_p
         rows = [[span.record - 1 for span in trace_step(plan, site, step)] for step in range(plan.steps)]
         shares[kind] = np.mean([a % 8 == b % 8 for row in rows for a, b in itertools.pairwise(row)])
     assert shares["iclm"] > 0.8 > 0.25 > shares["concat"]
-    assert plan.ledger.duplicate == len(encoded(texts[-1:])[0])
+    assert plan.ledger.excluded["duplicate"] == len(encoded(texts[-1:])[0])
     assert plan.ledger.unused < 512
     assert not plan.masked

@@ -89,7 +89,7 @@ def test_held_out_documents_follow_content_alone_and_respect_the_cap(tmp_path, s
         found.append([document.tokens.tolist() for document in documents])
     assert found[0] == found[1]
     assert 20 < len(found[0]) < 60
-    assert prepared.layout.sources["b"].held_out == 2 * sum(map(len, found[0]))
+    assert prepared.layout.sources["b"].excluded["held_out"] == 2 * sum(map(len, found[0]))
     capped = held_out_documents(Store.of(site), prepared.tokenized.snapshot.id, 0.1, 1000)
     assert 800 < sum(len(document.tokens) for document in capped) <= 1000
 

@@ -17,7 +17,7 @@ from ddpipe.data.progress import silent
 from ddpipe.data.tokenizer import BUILTIN
 from ddpipe.errors import UserError
 from ddpipe.jobs.cluster import Cluster
-from ddpipe.jobs.pipeline import Pipeline, choose_run, new_documents, plainly, prepare
+from ddpipe.jobs.pipeline import Pipeline, choose_run, plainly, prepare
 from ddpipe.recipe import Site, load_recipe
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import Store
@@ -128,10 +128,9 @@ def test_new_documents_are_those_that_the_earlier_snapshot_lacked(tmp_path, site
     write(tmp_path / "c" / "more.jsonl", jsonl(["new two"]))
     (tmp_path / "c" / "large.jsonl").rename(tmp_path / "c" / "renamed.jsonl")
     after = prepare(recipe, site).tokenized.snapshot
-    assert stored_documents(site, new_documents(site, after, before.id, Cluster(site), silent)) == encoded(
-        ["new one", "new two"]
-    )
-    assert new_documents(site, after, after.id, Cluster(site), silent).tokens == 0
+    stages = Pipeline(site, Cluster(site), silent, plainly)
+    assert stored_documents(site, stages.new_documents(recipe, after, before.id)) == encoded(["new one", "new two"])
+    assert stages.new_documents(recipe, after, after.id).tokens == 0
 
 
 @pytest.fixture(scope="module")

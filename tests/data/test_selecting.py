@@ -23,7 +23,7 @@ from tests.train.runs import train
 
 def adds_up(ledger):
     parts = "trained", "held_out", "too_short", "unused", "duplicate", "contaminated"
-    return ledger.read == sum(getattr(ledger, name) for name in parts) and ledger.unused >= 0
+    return ledger.read == sum(ledger.columns()[name] for name in parts) and ledger.unused >= 0
 
 
 def trained_on(plan, site):
@@ -49,13 +49,13 @@ def test_the_first_copy_stays_and_nothing_is_tokenized_again(passes, tmp_path, s
 
     found = prepare(every_token(*paths), site, spawn=False)
     assert found.duplicates.documents == extra.total()
-    assert not plan_recipe(every_token(*paths), site).ledger.duplicate
+    assert not plan_recipe(every_token(*paths), site).ledger.excluded["duplicate"]
     assert "leaves them out" in dataset_report(site, found.tokenized.snapshot, *found[1:]).html
     for order in (paths, paths[::-1]):
         recipe = every_token(*order, data__deduplicate=True)
         assert prepare(recipe, site).tokenized.built == 0
         assert trained_on(plan := plan_recipe(recipe, site), site) == set(first.values())
-    assert plan.ledger.duplicate == found.duplicates.tokens == sum(map(len, encoded(extra.elements())))
+    assert plan.ledger.excluded["duplicate"] == found.duplicates.tokens == sum(map(len, encoded(extra.elements())))
     for kind in ("decompose", "concat"):
         changes = {"layout.kind": kind, "layout.min_length": 2, "layout.max_length": 8, "data.holdout": 0.2}
         assert adds_up(plan_recipe(override(recipe, changes), site).ledger)
@@ -121,14 +121,14 @@ def test_documents_that_hold_an_example_are_left_out_and_a_stock_phrase_drops_no
     plan = plan_recipe(recipe, site)
     assert found.tokenized.built == 0
     assert {record - 1 for *_, record in trained_on(plan, site)} == set(range(len(texts))) - set(dirty)
-    assert plan.ledger.contaminated == sum(map(len, encoded(texts[at] for at in dirty)))
+    assert plan.ledger.excluded["contaminated"] == sum(map(len, encoded(texts[at] for at in dirty)))
     assert adds_up(plan.ledger)
     assert (found.contamination.tasks, found.contamination.examples) == ({"quiz": len(dirty)}, {"quiz": (6, 7)})
     assert "quiz, example 1, in a/a.jsonl:1: " in dataset_report(site, found.tokenized.snapshot, *found[1:]).html
-    assert not [key for key in collect_garbage(site, True) if key.startswith("marks/") and key.endswith(".arrow")]
+    assert not [key for key in collect_garbage(site, True) if key.startswith("excluded/") and key.endswith(".arrow")]
 
     write(task, json.dumps(EXAMPLES[-1]))
-    assert not plan_recipe(recipe, site).ledger.contaminated
+    assert not plan_recipe(recipe, site).ledger.excluded["contaminated"]
 
 
 @pytest.mark.parametrize(("name", "message"), [("piqaa", "did you mean 'piqa'"), ("passkey", "no fixed examples")])

@@ -36,7 +36,7 @@ def test_work_runs_there_and_fails_in_time_when_the_cluster_goes(victim, cause, 
     with cluster.Cluster(dask[0]) as remote:
         results = remote.map(time.sleep, [0, *[600] * 8], 0)
         assert next(results) == (0, None)
-        monkeypatch.setattr(cluster, "PATIENCE", 4)
+        monkeypatch.setattr(cluster, "TIMEOUT", 4)
         dask[victim].kill()
         with pytest.raises(UserError, match=cause):
             list(results)
@@ -64,7 +64,7 @@ def test_a_cluster_from_zero_whose_scheduler_lacks_ddpipe_and_whose_workers_have
     ):
         with pytest.raises(UserError, match=r"no workers for 1 seconds \(--dask-wait\)"):
             prepare(recipe, site.model_copy(update={"dask_wait": 1}))
-        monkeypatch.setattr(cluster, "PATIENCE", 6)
+        monkeypatch.setattr(cluster, "TIMEOUT", 6)
         with Background(*local, env={"PYTHONPATH": f"{peers['PYTHONPATH']}:{ROOT}"}, program=late):
             assert prepare(recipe, site).tokenized.built
             assert "workers have tokenizers 0.23" in caplog.text

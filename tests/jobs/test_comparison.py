@@ -9,6 +9,7 @@ from ddpipe.errors import UserError
 from ddpipe.jobs.comparison import arm_recipes, design
 from ddpipe.jobs.pipeline import pipeline, plan_recipe
 from ddpipe.recipe import Site, load_recipe
+from ddpipe.recipe.defaults import identity
 from ddpipe.recipe.files import packaged_recipes
 from ddpipe.report.comparison import Arm, arm_summaries, comparison_report, difference, load_arms, verdict
 from ddpipe.runs.models import model_config
@@ -88,7 +89,7 @@ def test_each_of_the_papers_experiments_plans_at_the_small_size_and_loads_at_the
     assert all(plan.steps <= 400 and not plan.ledger.repeated for [plan] in plans.values())
     for size, fits in ((small, lambda count: count < 2e6), (load_recipe(name, [corpus]), lambda count: count > 1e8)):
         recipes = [recipe for [recipe] in arm_recipes(size).values()]
-        assert len({recipe.key for recipe in recipes}) == len(recipes) > 1
+        assert len({json.dumps(identity(recipe)) for recipe in recipes}) == len(recipes) > 1
         assert all(
             fits(model_config(recipe.model, 50_277 if size is not small else 4096, 8192).parameters)
             for recipe in recipes
@@ -162,7 +163,7 @@ def test_matching_by_time_gives_each_arm_the_steps_that_its_pilot_allows(corpus,
 
 def test_the_verdict_tells_a_difference_from_noise_and_finds_the_strongest_rival():
     def arm(kind, seconds, *losses):
-        runs = [SimpleNamespace(plan=SimpleNamespace(kind=kind))]
+        runs = [SimpleNamespace(plan=Plan.model_construct(kind=kind))]
         return Arm(runs, np.array([100]), seconds + np.arange(-1, 2)[:, None], np.array(losses)[:, None])
 
     # Seeds differ by far more than arms do, so only pairing them shows anything.

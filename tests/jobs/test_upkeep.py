@@ -1,6 +1,8 @@
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -113,6 +115,14 @@ def test_gc_refuses_while_a_preparation_runs_on_s3(corpus, s3, tmp_path):
 def test_a_newer_format_is_refused_by_name(corpus, site):
     plan_recipe(recipe_for(corpus), site)
     [file] = site.workspace.glob("plans/*")
-    write(file, json.dumps({"format": 2}))
-    with pytest.raises(UserError, match=f"{file.name} has format version 2"):
+    write(file, json.dumps({"format": 99}))
+    with pytest.raises(UserError, match=f"{file.name} has format version 99"):
         plan_recipe(recipe_for(corpus), site)
+
+
+def test_the_catalog_has_every_kind_that_any_module_defines():
+    """In a new process, since this one has imported everything. `gc` and the migration would skip a missing kind."""
+    script = "from ddpipe.runs.catalog import KINDS; print(*KINDS)"
+    known = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    sources = "".join(path.read_text() for path in (Path(__file__).parents[2] / "ddpipe").rglob("*.py"))
+    assert set(known) == set(re.findall(r'(?:folder_name: ClassVar\[str\] = |Blobs\()"(\w+)"', sources))

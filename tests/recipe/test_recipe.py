@@ -2,6 +2,8 @@ import pytest
 
 from ddpipe.errors import UserError
 from ddpipe.recipe import Site, load_recipe
+from ddpipe.recipe.defaults import identity
+from ddpipe.recipe.ids import make_id
 from tests.helpers import write
 
 MINIMAL = "data:\n  sources:\n    - path: corpus/wikipedia\n"
@@ -87,7 +89,7 @@ def test_links_stay_as_written_so_that_repointing_one_is_no_new_experiment(tmp_p
     for version in ("v1", "v2"):
         (tmp_path / "current").unlink(missing_ok=True)
         (tmp_path / "current").symlink_to(version)
-        keys.add(load_recipe(path).key)
+        keys.add(make_id(identity(load_recipe(path))))
     assert len(keys) == 1
     assert load_recipe(path).data.sources[0].path == str(tmp_path / "current")
 

@@ -23,7 +23,7 @@ def plan_of(site):
         for source_set, (name, tokens) in enumerate(supply.items()):
             sequences = [int(tokens[length]) // length for length in lengths]
             total = int(np.dot(sequences, lengths))
-            index = Index(id="none", size=0, sequences=sequences, held_out=[0], placed=[total])
+            index = Index(id="none", size=0, sequences=sequences, placed=[total])
             groups.append(Group(source_set=source_set, shards=[source_set], index=index))
             tallies[name] = Tally(read=total, placed=total)
         id = make_id([group.model_dump() for group in groups], lengths)
@@ -42,6 +42,6 @@ def plan_of(site):
             "layout__max_length": lengths[-1],
             "schedule__tokens_per_step": lengths[-1],
         } | changes
-        return make_plan(recipe_for(*supply, **changes), site, layout)
+        return make_plan(Store.of(site), recipe_for(*supply, **changes).plan_settings, layout)
 
     return plan

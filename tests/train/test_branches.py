@@ -13,7 +13,8 @@ import ddpipe
 from ddpipe.data.progress import silent
 from ddpipe.errors import UserError
 from ddpipe.jobs.pipeline import choose_run, plan_recipe, trained_plan
-from ddpipe.jobs.upkeep import collect_garbage, list_runs, remove_run, verify
+from ddpipe.jobs.runs import list_runs, remove_run
+from ddpipe.jobs.upkeep import collect_garbage, verify
 from ddpipe.model.config import ModelConfig
 from ddpipe.recipe import load_recipe, override
 from ddpipe.report import experiment_report
@@ -253,7 +254,7 @@ def test_only_a_branch_that_asks_for_it_warms_up(tmp_path):
         ({"run": "trunc"}, {}, "has no run 'trunc'. Its newest runs: trunk-"),
         ({"run": "trunk", "step": 5}, {}, "no checkpoint with optimizer state at step 5. These steps have: 4, 12"),
         ({"run": "trunk"}, {"model__layers": 3}, "another shape: layers 2, not 3"),
-        ({"run": "trunk"}, {"data__eos": 5}, "another tokenizer or other markers"),
+        ({"run": "trunk"}, {"data__eos": 5}, "another tokenizer, or other EOS"),
         ({"run": "trunk"}, {"train__optimizer": "muon"}, "has the optimizer adamw"),
         ({"run": "trunk"}, {"data__sources__0__format": "lines"}, "cuts files that trunk-.* into other documents"),
         ({"run": "trunk"}, {"train__cooldown": 13}, "cooldown is 13 steps, and the run has 12"),

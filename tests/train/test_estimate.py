@@ -18,7 +18,7 @@ from ddpipe.jobs.pipeline import choose_run, plan_or_outlook, plan_recipe
 from ddpipe.model.config import ModelConfig
 from ddpipe.recipe import Site, override
 from ddpipe.recipe.schedule import PAPER_MIXTURES
-from ddpipe.report.bill import Bill, Rental
+from ddpipe.report.cost import CostEstimate, Rental
 from ddpipe.runs.branches import warnings_on
 from ddpipe.schedule.plan import Outlook
 from ddpipe.train.estimate import choose, no_room
@@ -143,7 +143,9 @@ def test_the_manuals_estimates_are_the_estimators(preset):
 
 def test_a_recipe_in_fp32_is_priced_in_fp32(corpus, site):
     recipes = [small_recipe(corpus, model__preset="1b", train__precision=name) for name in ("fp32", "auto")]
-    exact, fast = (Bill.of(one, plan_recipe(one, site), site, Rental(1, H100)).summary()["estimate"] for one in recipes)
+    exact, fast = (
+        CostEstimate.of(one, plan_recipe(one, site), site, Rental(1, H100)).summary()["estimate"] for one in recipes
+    )
     assert exact["hours"] > 4 * fast["hours"]
 
 
@@ -234,13 +236,13 @@ def test_plan_prices_a_job_beyond_its_corpus_from_the_mixture_and_says_so(recipe
 
 def test_steps_timed_on_the_same_kind_of_gpu_take_the_place_of_the_rates(corpus, site):
     recipe = small_recipe(corpus, schedule__mixture={32: 3, 128: 1}, train__precision="auto")
-    bill = Bill.of(recipe, plan_recipe(recipe, site), site, Rental(2, H100))
-    here = choose(bill.works["plan"], H100, 2, site)
+    cost = CostEstimate.of(recipe, plan_recipe(recipe, site), site, Rental(2, H100))
+    here = choose(cost.works["plan"], H100, 2, site)
     estimated = {"seconds": {length: here.seconds_at(length) for length in (32, 128)}, "masked": 1}
     measured = {"ranks": 2, "seconds": {32: 100, 128: 900}, "masked": 1, "estimated": estimated}
-    same, other = (replace(bill, measured=measured | {"device": name}) for name in ("NVIDIA H100 80GB HBM3", "cpu"))
+    same, other = (replace(cost, measured=measured | {"device": name}) for name in ("NVIDIA H100 80GB HBM3", "cpu"))
     assert same.summary()["estimate"]["hours"] == pytest.approx(1)  # nine steps of 100 seconds and three of 900
-    assert other.summary()["estimate"] == bill.summary()["estimate"] and "stay estimates" in [*other.warnings()][-1]
+    assert other.summary()["estimate"] == cost.summary()["estimate"] and "stay estimates" in [*other.warnings()][-1]
 
 
 @pytest.mark.parametrize("flags", [["--nproc", 3], ["--gpus", 3], ["--gpus", 4, "--shard-group", 3], ["--gpu", "tpu"]])
@@ -256,7 +258,7 @@ def test_a_budget_beyond_the_corpus_is_priced_as_one_within_it(layout, corpus, s
     recipes = [small_recipe(corpus, schedule__steps=600, schedule__max_repeats=n, **layout) for n in (0, 20)]
     beyond, within = (plan_or_outlook(recipe, site) for recipe in recipes)
     assert isinstance(beyond, Outlook) and beyond.bucket_steps == within.bucket_steps
-    contexts = [Bill.of(recipes[0], plan, site).summary()["cost"]["plan"]["context"] for plan in (beyond, within)]
+    contexts = [CostEstimate.of(recipes[0], plan, site).summary()["cost"]["plan"]["context"] for plan in (beyond, within)]
     assert contexts[0] == pytest.approx(contexts[1], rel=0.1)
 
 

@@ -20,8 +20,8 @@ from ddpipe.recipe import Site, override
 from ddpipe.runs.checkpoints import damaged_files
 from ddpipe.runs.run import Run
 from ddpipe.runs.weights import load_model, load_weights
+from ddpipe.schedule.learning_rate import LrSchedule
 from ddpipe.schedule.plan import Plan
-from ddpipe.schedule.rates import Rates
 from ddpipe.store.files import Store
 from ddpipe.train import checkpointing, loop
 from ddpipe.train.calibrate import calibrate, mixture_edges
@@ -95,12 +95,12 @@ def test_a_steps_time_and_speed_are_those_that_an_onlooker_sees(corpus, site):
 
 
 def test_the_learning_rate_rises_and_then_follows_one_cosine():
-    rates = [Rates(1100, 3e-3, 100).at(step) for step in range(1100)]
+    rates = [LrSchedule(1100, 3e-3, 100).at(step) for step in range(1100)]
     assert [rates[step] for step in (0, 49, 99, 600)] == pytest.approx([3e-5, 1.5e-3, 3e-3, 1.515e-3])
     assert rates[-1] == pytest.approx(3e-5, rel=1e-3)
-    assert Rates(1000, 1.0, 50).at(24) == 0.5
-    assert Rates(1, 1.0, 0).at(0) == 1.0
-    assert Rates(1000, 2e-5, 0).at(999) == pytest.approx(2e-6, rel=1e-3)
+    assert LrSchedule(1000, 1.0, 50).at(24) == 0.5
+    assert LrSchedule(1, 1.0, 0).at(0) == 1.0
+    assert LrSchedule(1000, 2e-5, 0).at(999) == pytest.approx(2e-6, rel=1e-3)
 
 
 def test_resuming_twice_at_a_cycles_edge_gives_the_unbroken_run(recipe, unbroken, site):

@@ -12,7 +12,7 @@ from ddpipe.recipe.training import ModelSettings
 from ddpipe.report.plan import plan_summary
 from ddpipe.runs.models import model_config
 from ddpipe.runs.weights import load_weights
-from ddpipe.schedule.rates import rates_of
+from ddpipe.schedule.learning_rate import lr_schedule
 from ddpipe.train.optimizer import Muon
 from tests.train.runs import CPU, assert_identical, assert_near, small_recipe, train, train_until, training
 
@@ -84,7 +84,7 @@ def test_a_cool_down_is_whole_cycles_and_so_has_the_runs_mixture(cooldown, cycle
     changes = {"train__lr_schedule": "wsd", "train__cooldown": cooldown, "train__warmup": 4}
     recipe = small_recipe(corpus, schedule__steps=96, schedule__cycles=cycles, **changes)
     plan = plan_recipe(recipe, site)
-    rates = np.array([rates_of(recipe, plan, 1).at(step) for step in range(96)])
+    rates = np.array([lr_schedule(recipe.train, recipe.schedule, plan, 1).at(step) for step in range(96)])
     assert rates[: 96 - cooling].tolist() == [0.25, 0.5, 0.75] + [1] * (93 - cooling)
     assert np.diff(np.append(rates[95 - cooling :], 0)) == pytest.approx(-1 / (cooling + 1))
     assert sorted(plan.lengths[96 - cooling :]) == sorted([32, 64, 128] * (cooling // 3))
@@ -95,7 +95,7 @@ def test_a_cool_down_is_whole_cycles_and_so_has_the_runs_mixture(cooldown, cycle
 
 def test_with_one_length_a_cool_down_is_as_long_as_asked(corpus, site):
     recipe = small_recipe(corpus, layout__kind="concat", schedule__steps=100, train__lr_schedule="wsd")
-    assert rates_of(recipe, plan_recipe(recipe, site), 1).cooling == 20
+    assert lr_schedule(recipe.train, recipe.schedule, plan_recipe(recipe, site), 1).cooldown == 20
 
 
 @pytest.mark.parametrize(

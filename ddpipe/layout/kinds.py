@@ -1,0 +1,128 @@
+"""The kinds of layout. Everything that sets one apart from the others is in its entry of `KINDS`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ddpipe.data.shard import Shard
+from ddpipe.layout import neighbours
+from ddpipe.layout.decompose import decompose, spread
+from ddpipe.layout.documents import Candidates
+from ddpipe.layout.pack import Packing, best_fit, concat_and_chunk
+from ddpipe.layout.shuffling import mix
+from ddpipe.recipe.ids import make_key
+from ddpipe.recipe.schedule import LayoutSettings
+from ddpipe.store.arrow import Array
+from ddpipe.store.files import Store
+
+
+@dataclass(frozen=True)
+class IndexSettings:
+    """All that decides an index, besides its shards and their exclusions."""
+
+    kind: str
+    lengths: list[int]
+    spread: bool
+    seed: int | None
+    """None where nothing is drawn, so that all seeds share the index."""
+
+    @classmethod
+    def of(cls, settings: LayoutSettings, seed: int) -> "IndexSettings":
+        spread = not settings.packed and settings.long_documents == "spread"
+        return cls(settings.kind, settings.lengths, spread, seed if spread or KINDS[settings.kind].seeded else None)
+
+    @property
+    def key(self) -> np.uint64:
+        return np.uint64(make_key("layout", self.seed))
+
+
+class Tokens(NamedTuple):
+    """Where a group's tokens are, for an order that reads them."""
+
+    store: Store
+    shards: Sequence[Shard]
+    width: int
+    """The bytes of a token id."""
+
+
+def _as_stored(documents: Candidates, settings: IndexSettings, tokens: Tokens) -> Array:
+    return np.arange(len(documents.sizes))
+
+
+def _shuffled(documents: Candidates, settings: IndexSettings, tokens: Tokens) -> Array:
+    """The position goes into the key too, or exact duplicates would always be neighbours."""
+    positions = np.arange(len(documents.sizes), dtype=np.uint64)
+    return np.argsort(mix(mix(positions ^ settings.key) + documents.hashes), kind="stable")
+
+
+def _by_similarity(documents: Candidates, settings: IndexSettings, tokens: Tokens) -> Array:
+    where = documents.shard, documents.starts, documents.sizes
+    return neighbours.similar_order(tokens.store, tokens.shards, f"<u{tokens.width}", *where)
+
+
+def _decomposed(documents: Candidates, settings: IndexSettings) -> Packing:
+    # With a document's number in the upper bits of its start, a piece's start has its offset in the lower ones.
+    starts, sizes, lengths = np.arange(len(documents.sizes)) << 32, documents.sizes, settings.lengths
+    keys = mix(documents.hashes ^ settings.key) if settings.spread else None
+    pieces = decompose(starts, sizes, lengths) if keys is None else spread(starts, sizes, lengths, keys)
+    found = np.concatenate([pieces[length] for length in lengths])
+    piece_lengths = np.repeat(lengths, [len(pieces[length]) for length in lengths])
+    return Packing(np.arange(len(found)), found >> 32, found & 0xFFFFFFFF, piece_lengths)
+
+
+def _concatenated(documents: Candidates, settings: IndexSettings) -> Packing:
+    return concat_and_chunk(documents.sizes, settings.lengths[0])
+
+
+def _best_fitting(documents: Candidates, settings: IndexSettings) -> Packing:
+    return best_fit(documents.sizes, settings.lengths[0])
+
+
+def skyladder_window(step: int, steps: int, length: int) -> int:
+    """SkyLadder's attention window grows evenly from 32 tokens, and reaches the row's length at 64% of the run."""
+    return min(length, 32 + int(max(0, length - 32) * step / (0.64 * steps)))
+
+
+@dataclass(frozen=True)
+class LayoutKind:
+    order: Callable[[Candidates, IndexSettings, Tokens], Array]
+    """The documents' numbers, in the order to cut them in. Any that it omits count as duplicates."""
+    cut: Callable[[Candidates, IndexSettings], Packing]
+    """From documents in that order to the spans of each row."""
+    packed: bool = True
+    """Whether rows have one length and several spans. Otherwise each row is one span, in the bucket of its length."""
+    seeded: bool = True
+    """Whether the order depends on the recipe's seed."""
+    masked: bool = False
+    """The default of `layout.mask`."""
+    padded: bool = False
+    """Whether a row may end in padding."""
+    window: Callable[[int, int, int], int] | None = None
+    """The attention window at a step of so many, for rows of a length. None attends over the whole row."""
+    reproducible: bool = True
+    """Whether every machine builds the same index."""
+    check_installed: Callable[[], None] = lambda: None
+    documents_per_second: float = 5e6
+    """On one core. It decides whether indexing is worth starting Dask."""
+
+
+KINDS = {
+    "decompose": LayoutKind(_as_stored, _decomposed, packed=False, seeded=False),
+    "concat": LayoutKind(_shuffled, _concatenated),
+    "best-fit": LayoutKind(_shuffled, _best_fitting, masked=True, padded=True),
+    "skyladder": LayoutKind(_shuffled, _concatenated, masked=True, window=skyladder_window),
+    "iclm": LayoutKind(
+        _by_similarity,
+        _concatenated,
+        seeded=False,
+        reproducible=False,  # embeddings may round differently
+        check_installed=neighbours.check_installed,
+        documents_per_second=2e3,
+    ),
+}
+
+
+def is_masked(settings: LayoutSettings) -> bool:
+    return KINDS[settings.kind].masked if settings.mask is None else settings.mask
