@@ -258,7 +258,9 @@ def test_a_budget_beyond_the_corpus_is_priced_as_one_within_it(layout, corpus, s
     recipes = [small_recipe(corpus, schedule__steps=600, schedule__max_repeats=n, **layout) for n in (0, 20)]
     beyond, within = (plan_or_outlook(recipe, site) for recipe in recipes)
     assert isinstance(beyond, Outlook) and beyond.bucket_steps == within.bucket_steps
-    contexts = [CostEstimate.of(recipes[0], plan, site).summary()["cost"]["plan"]["context"] for plan in (beyond, within)]
+    contexts = [
+        CostEstimate.of(recipes[0], plan, site).summary()["cost"]["plan"]["context"] for plan in (beyond, within)
+    ]
     assert contexts[0] == pytest.approx(contexts[1], rel=0.1)
 
 
