@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from common import describe_machine
 
-from ddpipe.cli.output import out, shown
+from ddpipe.cli.output import out, render_report
 from ddpipe.eval.evaluate import evaluate
 from ddpipe.eval.tasks import Evaluation, check_tasks
 from ddpipe.jobs.comparison import arm_recipes, design
@@ -84,7 +84,7 @@ def main(mode: str, corpus: Path, seeds: int, site: Site) -> None:
         comparison = planned.start(stages)
     run_all(comparison, site, gains=mode == "confirm")
     report = comparison_report(comparison, load_arms(comparison, site))
-    for item in shown(report, "Verdict", "Results", "Long context", "Mix of sources"):
+    for item in render_report(report, "Verdict", "Results", "Long context", "Mix of sources"):
         out.print(item)
     print(report.save(site.workspace / "reports" / f"{mode}.html"))
     if mode == "confirm":

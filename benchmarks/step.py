@@ -21,7 +21,7 @@ import torch
 import yaml
 from common import describe_machine
 
-from ddpipe.runs.checkpoints import read_manifest
+from ddpipe.runs.manifest import read_manifest
 
 HERE = Path(__file__).resolve().parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M"

@@ -154,7 +154,7 @@ def plain_logging():
 
 LONGEST = ["faults", "up", "main_job", "rehearsal", "processes", "docs", "schedules", "reference_data", "packaging"]
 LONGEST += ["session", "estimate", "infra", "beyond_one_machine", "remote", "s3", "upkeep", "folders", "huggingface"]
-LONGEST += ["parallel", "check", "cluster", "stepper"]
+LONGEST += ["parallel", "check", "cluster", "train_step"]
 
 
 def group_of(item):

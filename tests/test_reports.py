@@ -97,7 +97,7 @@ def test_the_dashboard_flags_losses_that_were_scored_on_different_text(corpus, s
         for recipe in recipes:
             train(recipe, site)
         return (
-            "are of different texts" in experiment_report("test", [choose_run(own, site) for own in recipes], site).html
+            "are of different texts" in experiment_report("test", [choose_run(one, site) for one in recipes], site).html
         )
 
     assert not flagged((0, 1024), (1, 1024))

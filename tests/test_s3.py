@@ -62,7 +62,7 @@ def test_batches_are_the_local_ones_whether_or_not_the_store_fits_the_cache(
     assert 0 < cached <= cache_size
     assert (cached == stored) == (cache_size >= stored)
     # A span is fetched in whole blocks.
-    spans = sum(len(own.row) for own in read)
+    spans = sum(len(step.row) for step in read)
     assert loader.access.fetched <= cached + 2 * 40 * 1024 + 1.2 * BLOCK * spans
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ddpipe.cli.app import DASK, TRAINER, Json, command
-from ddpipe.cli.output import emit, fail, progress, shown
+from ddpipe.cli.output import fail, print_result, progress, render_report
 
 if TYPE_CHECKING:
     from ddpipe.data.exclusions import Exclusions
@@ -32,7 +32,7 @@ def init(
     from ddpipe.jobs.init import suggest_recipe
 
     text = suggest_recipe(path, site, tokenizer, text_field, model)
-    emit(True, yaml.safe_load(text)) if as_json else print(text, end="")
+    print_result(True, yaml.safe_load(text)) if as_json else print(text, end="")
 
 
 @command(*DASK)
@@ -61,8 +61,8 @@ def prepare(recipe: "Recipe", site: "Site", as_json: Json = False) -> None:
         "buckets": prepared.layout.buckets(),
         "report": path,
     }
-    summary = shown(report, "Buckets", "Sources", "Grouping", "Duplicates", "Contamination", "Files left out")
-    emit(
+    summary = render_report(report, "Buckets", "Sources", "Grouping", "Duplicates", "Contamination", "Files left out")
+    print_result(
         as_json, result, *summary, f"Work units: {tokenized.built} built, {tokenized.reused} reused", f"Report: {path}"
     )
 
@@ -115,7 +115,9 @@ def plan(
             cost = replace(cost, measured=time_steps(recipe, work, here, update))
     report = plan_report(recipe, planned, site, cost)
     path = report.save(site.workspace / "reports" / f"{recipe.name}-plan.html")
-    emit(as_json, plan_summary(recipe, planned, site, cost) | {"report": path}, *shown(report), f"Report: {path}")
+    print_result(
+        as_json, plan_summary(recipe, planned, site, cost) | {"report": path}, *render_report(report), f"Report: {path}"
+    )
     for warning in report.warnings:
         log.warning(warning)
 
@@ -143,7 +145,7 @@ def trace(
         for span in spans
     )
     result = {"plan": planned.id, "step": step, "length": length, "rows": [span._asdict() for span in spans]}
-    emit(as_json, result, f"Step {step}: length {length}", *lines)
+    print_result(as_json, result, f"Step {step}: length {length}", *lines)
 
 
 def _named(records: list[tuple[str, int]]) -> str:
@@ -162,7 +164,7 @@ def verify(site: "Site", as_json: Json = False) -> None:
         for problem, keys in (("damaged", found.damaged), ("missing", found.missing))
         for key in keys
     ]
-    emit(
+    print_result(
         as_json, found._asdict(), *lines, f"Checked {found.checked:,} files: {len(lines) or 'none'} damaged or missing."
     )
     if lines:
@@ -187,4 +189,6 @@ def gc(
     files = collect_garbage(site, dry_run)
     size = sum(files.values())
     summary = f"{'Would remove' if dry_run else 'Removed'} {len(files):,} files, {size / 1e6:,.1f} MB."
-    emit(as_json, {"dry_run": dry_run, "files": list(files), "bytes": size}, *(files if dry_run else ()), summary)
+    print_result(
+        as_json, {"dry_run": dry_run, "files": list(files), "bytes": size}, *(files if dry_run else ()), summary
+    )

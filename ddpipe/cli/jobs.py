@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ddpipe.cli.app import DASK, POOLS, TRAINER, Fresh, Json, command
-from ddpipe.cli.output import emit, fail, progress, shown, table
+from ddpipe.cli.output import fail, print_result, progress, render_report, table
 from ddpipe.errors import UserError
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def _main_job(recipe: "Recipe", site: "Site", fresh: bool, as_json: bool) -> Non
                 generic_deployment("prepare", site.cpu_pool), parameters, recipe.name, running.queue, update
             )
         result, text = summarize(flow_run, site, running, time.monotonic() - started)
-        emit(as_json, result, text)
+        print_result(as_json, result, text)
 
 
 def summarize(flow_run: "FlowRun", site: "Site", running: "Services", seconds: float) -> tuple[dict[str, Any], str]:
@@ -157,7 +157,7 @@ def compare(
             cost = design(recipe, recipes, stages).announce(site)
         if recipe.compare.match == "time":
             typer.echo("This assumes equal steps. After the pilot runs, faster arms get more steps.", err=True)
-        return emit(as_json, cost, table(["Arm", "Steps"], cost["steps"].items()))
+        return print_result(as_json, cost, table(["Arm", "Steps"], cost["steps"].items()))
     with flow_services(site) as running, progress() as update:
         from ddpipe.flows.compare import COMPARISON_LABEL
         from ddpipe.flows.follow import run_and_follow
@@ -176,4 +176,4 @@ def compare(
     path = report.save(site.workspace / "reports" / f"{recipe.name}-comparison-{comparison.id}.html")
     result = {"report": path, "arms": arm_summaries(results), "verdict": report.sections[0].text}
     result["warnings"] = report.warnings
-    emit(as_json, result, *shown(report, "Verdict", "Results", "Long context"), f"Report: {path}")
+    print_result(as_json, result, *render_report(report, "Verdict", "Results", "Long context"), f"Report: {path}")

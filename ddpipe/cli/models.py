@@ -74,7 +74,7 @@ def evaluate(
     with output.progress() as progress:
         scores = score_model(model, settings, site, out, run, progress, text, **options)
     if scores:
-        output.emit(as_json, scores | {"out": out.resolve()}, *tables(scores), f"Saved in {out}")
+        output.print_result(as_json, scores | {"out": out.resolve()}, *tables(scores), f"Saved in {out}")
 
 
 def _scaling(text: str) -> dict[str, Any]:
@@ -113,7 +113,7 @@ def sample(
         raise UserError("--temperature is not a number; give one from 0 to 100")
     prompt = prompt.encode(errors="replace").decode()  # an argument may contain bytes that are not valid UTF-8
     text = sample_model(model, site, prompt, tokens, temperature, seed)
-    output.emit(as_json, {"prompt": prompt, "text": text}, prompt + text)
+    output.print_result(as_json, {"prompt": prompt, "text": text}, prompt + text)
 
 
 @command()
@@ -131,7 +131,7 @@ def export(
     path = folder.resolve()
     config = export_model(Path(model_folder(checkpoint, site, hub=False)), path, site, dtype.value)
     architecture = config["architectures"][0]
-    output.emit(as_json, {"path": path, "architecture": architecture}, f"Wrote {path} ({architecture})")
+    output.print_result(as_json, {"path": path, "architecture": architecture}, f"Wrote {path} ({architecture})")
 
 
 def tables(scores: dict[str, Any]) -> Iterator[RenderableType]:

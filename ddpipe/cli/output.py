@@ -49,7 +49,7 @@ def fail(message: str, status: int = 2) -> NoReturn:
     raise SystemExit(status)
 
 
-def emit(as_json: bool, result: Mapping[str, Any], *renderables: RenderableType) -> None:
+def print_result(as_json: bool, result: Mapping[str, Any], *renderables: RenderableType) -> None:
     """Print a command's result, as JSON or as the given text and tables."""
     if as_json:
         sys.stdout.buffer.write(orjson.dumps(result, default=str, option=orjson.OPT_NON_STR_KEYS) + b"\n")
@@ -69,7 +69,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str | 
     return result
 
 
-def shown(report: "Report", *titles: str) -> Iterator[RenderableType]:
+def render_report(report: "Report", *titles: str) -> Iterator[RenderableType]:
     """Render a report for the terminal, without its figures. With `titles`, only those sections."""
     from ddpipe.report.page import cell
 

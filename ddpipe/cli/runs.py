@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ddpipe.cli.app import Json, command
-from ddpipe.cli.output import emit, progress, shown, table
+from ddpipe.cli.output import print_result, progress, render_report, table
 from ddpipe.errors import UserError
 
 if TYPE_CHECKING:
@@ -34,7 +34,9 @@ def runs(site: "Site", as_json: Json = False) -> None:
     ]
     listing = table(["Run", "State", "Step", "Checkpoints", "Parent", "MB"], rows)
     note = "* has optimizer state, so a branch can start there."
-    emit(as_json, {"runs": found}, *([listing, note] if found else [f"{site.store or site.workspace} has no runs."]))
+    print_result(
+        as_json, {"runs": found}, *([listing, note] if found else [f"{site.store or site.workspace} has no runs."])
+    )
 
 
 @command()
@@ -55,7 +57,7 @@ def remove(
 
     name, size = remove_run(site, run, confirm)
     done = f"Removed {name}, {size / 1e6:,.1f} MB. `ddpipe gc` frees the tokens that only it needed."
-    emit(as_json, {"removed": name, "bytes": size}, done)
+    print_result(as_json, {"removed": name, "bytes": size}, done)
 
 
 @command()
@@ -87,10 +89,10 @@ def dashboard(
     path = report.save(site.workspace / "reports" / f"{name}-dashboard.html")
     with progress() as update:
         pages = save_run_pages(runs, site, update)
-    emit(
+    print_result(
         as_json,
         {"report": path, "runs": pages, "warnings": report.warnings},
-        *shown(report, "Runs"),
+        *render_report(report, "Runs"),
         f"Report: {path}",
         "Each run has a report.html in its folder.",
     )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ddpipe.cli.app import DASK, POOLS, TRAINER, Json, command
-from ddpipe.cli.output import emit, table
+from ddpipe.cli.output import print_result, table
 from ddpipe.errors import UserError
 
 if TYPE_CHECKING:
@@ -40,7 +40,9 @@ def up(
         wait_for_workers()
         api, mlflow = (without_login(running.urls[server]) for server in ("prefect", "mlflow"))
         result = {"prefect_api_url": api, "prefect_url": ui_url(), "mlflow_url": mlflow}
-        emit(as_json, result, f"Prefect  {ui_url()}\nMLflow   {mlflow}\nCtrl-C stops both servers and both workers.")
+        print_result(
+            as_json, result, f"Prefect  {ui_url()}\nMLflow   {mlflow}\nCtrl-C stops both servers and both workers."
+        )
         while True:
             signal.pause()
 
@@ -77,7 +79,7 @@ def worker(
         wait_for_server("prefect", url.rstrip("/"))
         deployments.register()
     name = getattr(site, f"{pool.value}_pool")
-    emit(as_json, {"pool": name}, f'Working for the "{name}" pool.')
+    print_result(as_json, {"pool": name}, f'Working for the "{name}" pool.')
     asyncio.run(work(pool.value, queue))
 
 
@@ -106,7 +108,7 @@ def serve(
     else:
         listener = socket.socket(fileno=descriptor)
     host, port = listener.getsockname()[:2]
-    emit(as_json, {"host": host, "port": port}, f"Starting {name} on {host}, port {port}.")
+    print_result(as_json, {"host": host, "port": port}, f"Starting {name} on {host}, port {port}.")
     with suppress(KeyboardInterrupt):
         servers.serve(name, site, listener)
 
@@ -143,7 +145,7 @@ def deploy(
             f"next at {deployment['next']}" if deployment["next"] else "paused" if cron else "to be started from the UI"
         )
         hint = " Runs start while `ddpipe up` is running." if running.temporary or running.queue else ""
-        emit(as_json, deployment, f"Deployed {deployment['name']}, {when}.{hint}")
+        print_result(as_json, deployment, f"Deployed {deployment['name']}, {when}.{hint}")
 
 
 @command()
@@ -157,7 +159,7 @@ def deployments(site: "Site", as_json: Json = False) -> None:
         rows = deployed()
         keys = ["name", "cron", "timezone", "next", "paused"]
         listing = table(keys, ([str(row[key] or "") for key in keys] for row in rows))
-        emit(as_json, {"deployments": rows}, listing if rows else "Nothing is deployed.")
+        print_result(as_json, {"deployments": rows}, listing if rows else "Nothing is deployed.")
 
 
 @command()
@@ -169,4 +171,4 @@ def undeploy(name: Annotated[str, typer.Argument(metavar="NAME")], site: "Site",
         from ddpipe.flows import deployments
 
         deployments.undeploy(name)
-        emit(as_json, {"removed": name}, f"Removed {name}.")
+        print_result(as_json, {"removed": name}, f"Removed {name}.")

@@ -7,7 +7,7 @@ from typer import Option
 
 from ddpipe.cli import output
 from ddpipe.cli.app import DASK, TRAINER, Fresh, Json, command
-from ddpipe.cli.output import emit, progress, table
+from ddpipe.cli.output import print_result, progress, table
 from ddpipe.errors import UserError
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def _show(result: "TrainResult", as_json: bool) -> None:
         (length, row["steps"], f"{row['first_loss']:.3f}", f"{row['last_loss']:.3f}", round(row["tokens_per_s"]))
         for length, row in buckets.items()
     ]
-    emit(
+    print_result(
         as_json,
         result._asdict() | {"buckets": buckets, "held_out_loss": scores[0].get("loss") if scores else None},
         table(["Length", "Steps", "First loss", "Last loss", "Tokens/s"], rows),
@@ -88,6 +88,6 @@ def check(
     job = Job("ddpipe.jobs.check:check", (site, names, precision.value, profile), label=("ddpipe", "check"))
     console = output.err if as_json else output.out
     if result := on_all_ranks(job, site, lambda line: console.print(line, soft_wrap=True)):
-        output.emit(as_json, result, *["All checks passed."] * (not result["failures"]))
+        output.print_result(as_json, result, *["All checks passed."] * (not result["failures"]))
         if result["failures"]:
             output.fail("\n".join(["these checks failed:", *result["failures"]]), 1)

@@ -16,7 +16,7 @@ import xxhash
 
 from ddpipe.data.executor import Builder, Executor
 from ddpipe.data.histogram import count_lengths
-from ddpipe.data.readers.fields import Fields, naturally
+from ddpipe.data.readers.fields import Fields, natural_sort_key
 from ddpipe.data.readers.records import Part
 from ddpipe.data.shard import Shard, ShardWriter
 from ddpipe.data.sorting import SLICE_BYTES, Rows, Run, Slice, files_of, slices, write_run
@@ -45,7 +45,7 @@ class RunWriter:
 
     def add(self, text: str, fields: Fields, part: Part, record_number: int) -> None:
         if self._file[0] != (name := part.file.name):
-            self._file = name, b"\0%s\0%s" % (naturally(name), name.encode())
+            self._file = name, b"\0%s\0%s" % (natural_sort_key(name), name.encode())
         place = self._file[1] + _PLACE.pack(part.bytes[0] if part.bytes else 0, record_number)
         # A record with no group value is its own group. No UTF-8 text starts with the byte 0xFF.
         group = b"\xff" + place if (value := fields.group) is None else value.encode(errors="surrogatepass")

@@ -10,10 +10,10 @@ from typing import Literal
 
 import orjson
 
-from ddpipe.data.readers import naming, open_part
+from ddpipe.data.readers import naming_errors, open_part
 from ddpipe.data.readers.formats import SHARD_SUFFIXES, WEB_PAGE, suffix_of
 from ddpipe.data.readers.records import File, Part
-from ddpipe.data.readers.streams import HEAD, open_raw
+from ddpipe.data.readers.streams import HEAD_BYTES, open_raw
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source
 
@@ -67,7 +67,7 @@ def _has_base_name(name: str, base_name: str) -> bool:
 
 
 def _read_start(file: File, size: int) -> bytes:
-    with naming(file), open_raw(file.address) as stream:
+    with naming_errors(file), open_raw(file.address) as stream:
         return stream.read(size)
 
 
@@ -77,7 +77,7 @@ def _drop_unlisted_in_saved_datasets(files: dict[str, File]) -> None:
         folder = name.removesuffix("state.json")
         if b'"_data_files"' not in (state := _read_start(files[name], 2**26)):
             continue
-        with naming(files[name]):
+        with naming_errors(files[name]):
             listed = {folder + item["filename"] for item in orjson.loads(state)["_data_files"]}
         if missing := sorted(listed - set(files)):
             raise UserError(f"{files[name].address} lists {missing[0]}, which is not there. Copy the folder again.")
@@ -161,7 +161,7 @@ class _Classifier:
         series = re.sub(r"\d+", "0", name) if size > 2**20 else name
         if series not in self._cache:
             with open_part(part, self._source) as (kind, stream):
-                is_page = WEB_PAGE.match(stream.peek(HEAD))
+                is_page = WEB_PAGE.match(stream.peek(HEAD_BYTES))
             self._cache[series] = "shard" if kind != "text" else "web page" if is_page else "text"
         return self._cache[series]
 

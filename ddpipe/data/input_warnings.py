@@ -13,29 +13,29 @@ from ddpipe.data.ignored_files import is_ignored_by_name
 from ddpipe.data.readers import open_part, read
 from ddpipe.data.readers.formats import COMPRESSION_SUFFIX, MARKUP_SUFFIXES, SHARD_SUFFIXES, TOKEN_FORMATS, suffix_of
 from ddpipe.data.readers.records import MAX_LEADING_REJECTS, File, Part, Rejected
-from ddpipe.data.readers.streams import HEAD
-from ddpipe.data.readers.tokens import LLMC_TYPES, NUMPY_MAGIC, bare_type
+from ddpipe.data.readers.streams import HEAD_BYTES
+from ddpipe.data.readers.tokens import LLMC_TYPES, NUMPY_MAGIC, headerless_dtype
 from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source
 
 
-def inspect(part: Part, source: Source, spec: TokenizerSpec | None) -> str | None:
+def check_file_start(part: Part, source: Source, spec: TokenizerSpec | None) -> str | None:
     """Checks the start of a file before it is tokenized.
 
     Raises an error if no record is readable, or if headerless token ids look wrong. For a plain text that seems to
-    hold many documents, returns the evidence and the remedy, which `about_texts` turns into a warning.
+    hold many documents, returns the evidence and the remedy, which `many_documents_warnings` turns into a warning.
     """
     if part.bytes and part.bytes[0]:
         return None
     with open_part(part, source) as (kind, stream):
-        head = stream.peek(HEAD)[:HEAD]
+        head = stream.peek(HEAD_BYTES)[:HEAD_BYTES]
     detected = source.format == "auto" and not source.separator
     if kind == "text" and not source.separator:
         is_markup = suffix_of(part.file.name) in MARKUP_SUFFIXES
         return _detect_many_documents(head) if detected and not is_markup else None
     if kind in TOKEN_FORMATS:
-        if spec and detected and _is_bare(head, part):
+        if spec and detected and _is_headerless(head, part):
             _check_headerless_ids(head, part.file, spec)
         return None
     with closing(read(part, source, spec)) as records:
@@ -50,7 +50,7 @@ def inspect(part: Part, source: Source, spec: TokenizerSpec | None) -> str | Non
     return None
 
 
-def _is_bare(head: bytes, part: Part) -> bool:
+def _is_headerless(head: bytes, part: Part) -> bool:
     return not (part.sidecars or head.startswith((NUMPY_MAGIC, *LLMC_TYPES)))
 
 
@@ -60,7 +60,7 @@ def _is_unreadable(record: object) -> bool:
 
 def _check_headerless_ids(head: bytes, file: File, spec: TokenizerSpec) -> None:
     """Any bytes can be read as ids. So unless the recipe names the format, the ids must look like tokenized text."""
-    kind = bare_type(head, spec)
+    kind = headerless_dtype(head, spec)
     ids = np.frombuffer(head, kind, len(head) // kind.itemsize)
     zero = ids == 0
     if kind.itemsize == 2 and spec.vocab_size > 2**16 - 2**10:
@@ -89,12 +89,12 @@ def _detect_many_documents(head: bytes) -> str | None:
     if len(markers) > 1:
         return f'{markers[0]} occurs between texts. Set the source\'s `separator: "{markers[0]}"`'
     tags = [found[0] for found in _XML_RECORD.finditer(text)] if xml or text.lower().startswith("<doc") else []
-    if len(tags) > 1 or (tags and len(head) >= HEAD):
+    if len(tags) > 1 or (tags and len(head) >= HEAD_BYTES):
         return (
             f'it holds many elements that end in {tags[0]}. Set the source\'s `separator: "{tags[0]}"`, which keeps '
             "their markup, or extract their text as JSON lines, as WikiExtractor's --json does"
         )
-    if xml and (len(head) >= HEAD or re.search(r"(</(\w+)>|/>)\s*<(?(2)\2|row)[\s>]", text)):
+    if xml and (len(head) >= HEAD_BYTES or re.search(r"(</(\w+)>|/>)\s*<(?(2)\2|row)[\s>]", text)):
         return "it is an XML dump. Set the source's `separator` to its records' closing tag, or extract their text"
     # One document per line shows as long lines or complete sentences, with few blank lines. Wrapped prose has
     # short lines that end anywhere, and blank lines between its paragraphs.
@@ -107,8 +107,8 @@ def _detect_many_documents(head: bytes) -> str | None:
     return None
 
 
-def about_texts(causes: Mapping[str, str]) -> Iterator[str]:
-    """Warns once for each distinct cause. `causes` maps file names to what `inspect` returned."""
+def many_documents_warnings(causes: Mapping[str, str]) -> Iterator[str]:
+    """Warns once for each distinct cause. `causes` maps file names to what `check_file_start` returned."""
     for cause in dict.fromkeys(causes.values()):
         first, *more = (name for name in causes if causes[name] == cause)
         yield (
@@ -117,7 +117,7 @@ def about_texts(causes: Mapping[str, str]) -> Iterator[str]:
         )
 
 
-def about_fields(lacking: Mapping[str, set[str]]) -> Iterator[str]:
+def missing_field_warnings(lacking: Mapping[str, set[str]]) -> Iterator[str]:
     """Warns of each field that whole files lack, as happens when a publisher renames it."""
     for field in sorted(set().union(*lacking.values())):
         files = [file for file, fields in lacking.items() if field in fields]
@@ -160,7 +160,7 @@ _COPY = re.compile(
 )
 
 
-def about_names(sources: list[list[str]]) -> Iterator[str]:
+def file_name_warnings(sources: list[list[str]]) -> Iterator[str]:
     """Warns of files that are named like test data or like copies. `sources` has each source's file addresses."""
     addresses = [address for source in sources for address in source]
     if tests := sorted(find_test_splits([addresses, *sources])):
@@ -173,7 +173,7 @@ def about_names(sources: list[list[str]]) -> Iterator[str]:
         yield f"{_files_are(copies)} named like a copy of another file, and both are read. If it is a copy, remove it."
 
 
-def about_left_out(names: list[str]) -> Iterator[str]:
+def ignored_text_warnings(names: list[str]) -> Iterator[str]:
     """Warns of ignored files that may be documents."""
     suffixes = ("txt", "html", *MARKUP_SUFFIXES)
     if texts := [name for name in names if suffix_of(name) in suffixes and not is_ignored_by_name(name)]:

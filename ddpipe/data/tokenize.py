@@ -14,7 +14,12 @@ from typing import ClassVar, NamedTuple
 
 from ddpipe.data import grouping
 from ddpipe.data.executor import Executor
-from ddpipe.data.input_warnings import about_fields, about_left_out, about_names, about_texts
+from ddpipe.data.input_warnings import (
+    file_name_warnings,
+    ignored_text_warnings,
+    many_documents_warnings,
+    missing_field_warnings,
+)
 from ddpipe.data.listing import list_source, real_addresses
 from ddpipe.data.readers.fields import Fields
 from ddpipe.data.readers.records import Rejected
@@ -132,7 +137,7 @@ class Corpus(NamedTuple):
     @property
     def revisions(self) -> dict[str, str]:
         files = {unit.source.name: unit.parts[0].file for unit in self.units}
-        return {name: hub.Address.of(file.address).revision for name, file in files.items() if file.pinned}
+        return {name: hub.Address.of(file.address).revision for name, file in files.items() if file.immutable}
 
     @property
     def addresses(self) -> set[str]:
@@ -152,7 +157,7 @@ def list_corpus(data: Data, site: Site) -> Corpus:
         corpus.warnings.append(
             f"{len(twice):,} files are read more than once, through links or by two sources: first {twice[0]}"
         )
-    corpus.warnings.extend([*about_names(addresses), *about_left_out(corpus.left_out)])
+    corpus.warnings.extend([*file_name_warnings(addresses), *ignored_text_warnings(corpus.left_out)])
     for warning in corpus.warnings:  # before the costly work
         log.warning(warning)
     return corpus
@@ -177,7 +182,7 @@ def tokenize(executor: Executor, data: Data, corpus: Corpus, listing: Path) -> T
     rejects = Rejects(
         files=corpus.left_out, warnings=corpus.warnings, filtered=sum(manifest.filtered for manifest in manifests)
     )
-    for warning in (*about_texts(input_warnings), *about_fields(_missing_fields(pairs))):
+    for warning in (*many_documents_warnings(input_warnings), *missing_field_warnings(_missing_fields(pairs))):
         log.warning(warning)
         rejects.warnings.append(warning)
 

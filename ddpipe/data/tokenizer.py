@@ -237,16 +237,16 @@ def _fetch(name: str) -> tuple[bytes, dict[str, Any]]:
         file = _download(name)
     if not file.is_file():
         raise UserError(f"data.tokenizer: there is no {file}. Give a tokenizer.json, a hub name or builtin-4k.")
-    declared = declared_markers({})
+    declared = declared_special_tokens({})
     if file.name == "tokenizer.json":
-        declared = declared_markers(_config(file.with_name("tokenizer_config.json")))
+        declared = declared_special_tokens(_config(file.with_name("tokenizer_config.json")))
         match _config(file.with_name("model.json")):
             case {"record": {"tokenizer": dict(stored)}}:  # a ddpipe checkpoint's
                 declared |= stored
     return file.read_bytes(), declared
 
 
-def declared_markers(settings: dict[str, Any]) -> dict[str, Any]:
+def declared_special_tokens(settings: dict[str, Any]) -> dict[str, Any]:
     """Reads EOS and BOS from a tokenizer_config.json. Many name a `bos_token` that they never add, which is ignored."""
 
     def spelling(token: Any) -> Any:

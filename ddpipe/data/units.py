@@ -13,12 +13,12 @@ import xxhash
 
 from ddpipe.data.executor import Builder
 from ddpipe.data.grouping import RunWriter
-from ddpipe.data.input_warnings import inspect
+from ddpipe.data.input_warnings import check_file_start
 from ddpipe.data.listing import stat_file
-from ddpipe.data.readers import format_of, naming, read
+from ddpipe.data.readers import format_of, naming_errors, read
 from ddpipe.data.readers.fields import Fields
 from ddpipe.data.readers.records import MAX_RECORD_BYTES, File, Part, Rejected
-from ddpipe.data.readers.streams import HEAD, chunks, is_plain, open_raw
+from ddpipe.data.readers.streams import HEAD_BYTES, chunks, is_splittable, open_raw
 from ddpipe.data.readers.tables import split_parquet
 from ddpipe.data.shard import Shard, ShardWriter
 from ddpipe.data.sorting import Run, files_of
@@ -115,8 +115,8 @@ def _pieces(source: Source, large: list[Part], store: Store) -> dict[Part, list[
 
 def _split(part: Part, source: Source) -> list[Part]:
     size = part.file.size
-    with naming(part.file), open_raw(part.file.address) as stream:
-        kind = format_of(part, source) if is_plain(stream.peek(HEAD)[:HEAD]) else None
+    with naming_errors(part.file), open_raw(part.file.address) as stream:
+        kind = format_of(part, source) if is_splittable(stream.peek(HEAD_BYTES)[:HEAD_BYTES]) else None
         if kind == "parquet":
             return list(split_parquet(part, UNIT_BYTES))
     if kind in ("jsonl", "lines") and size > UNIT_BYTES:
@@ -125,10 +125,10 @@ def _split(part: Part, source: Source) -> list[Part]:
 
 
 def _hash(file: File, part: Part) -> str:
-    if file.pinned:
+    if file.immutable:
         return file.stamp
     digest = xxhash.xxh3_128()
-    with naming(file), open_raw(file.address) as stream:
+    with naming_errors(file), open_raw(file.address) as stream:
         if not part.bytes:
             for chunk in chunks(stream):
                 digest.update(chunk)
@@ -136,16 +136,16 @@ def _hash(file: File, part: Part) -> str:
         # A range of lines also depends on the byte before it, and runs on to its last line's end.
         start, end = max(0, part.bytes[0] - 1), part.bytes[1] - 1
         stream.seek(start)
-        for at in range(start, end, HEAD):
-            digest.update(stream.read(min(HEAD, end - at)))
+        for at in range(start, end, HEAD_BYTES):
+            digest.update(stream.read(min(HEAD_BYTES, end - at)))
         if part.row_groups:
             digest.update(stream.read(1))
             stream.seek(file.size - 8)
             stream.seek(file.size - 8 - int.from_bytes(stream.read(4), "little"))
             digest.update(stream.read())  # the footer, which says what the bytes mean
         else:
-            for _ in range(MAX_RECORD_BYTES // HEAD + 1):
-                digest.update(line := stream.readline(HEAD))
+            for _ in range(MAX_RECORD_BYTES // HEAD_BYTES + 1):
+                digest.update(line := stream.readline(HEAD_BYTES))
                 if not line or line.endswith(b"\n"):
                     break
     return digest.hexdigest()
@@ -198,8 +198,8 @@ class UnitManifest(Artifact):
 
     def note_fields(self, file: str, read: Fields) -> None:
         self.unseen = sorted(read.unseen.intersection(self.unseen))
-        self.fields = list(dict.fromkeys(self.fields) | read.others)[:40] if self.unseen else []
-        if read.unseen and read.others:
+        self.fields = list(dict.fromkeys(self.fields) | read.other_fields)[:40] if self.unseen else []
+        if read.unseen and read.other_fields:
             self.lacking[file] = sorted(read.unseen)
 
 
@@ -226,17 +226,19 @@ def _files(unit: Unit) -> list[File]:
 
 
 def _fingerprinted(unit: Unit) -> Unit:
-    hub.listed.update({file.address: (file.size, file.stamp) for file in _files(unit) if file.pinned})
+    hub.listed.update({file.address: (file.size, file.stamp) for file in _files(unit) if file.immutable})
     return replace(unit, fingerprint=unit.hash_content())
 
 
 def _build(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: float) -> UnitManifest:
-    warnings = {part.file.name: warning for part in unit.parts if (warning := inspect(part, unit.source, spec))}
+    warnings = {
+        part.file.name: warning for part in unit.parts if (warning := check_file_start(part, unit.source, spec))
+    }
     manifest = _tokenize(unit, store, spec, max_bad_fraction)
     manifest.warnings = warnings
-    for file in (file for file in _files(unit) if not file.pinned):
+    for file in (file for file in _files(unit) if not file.immutable):
         # Times differ between machines that mount one disk, so the content has the last word.
-        with naming(file):
+        with naming_errors(file):
             now = stat_file(file.address, file.name)
         if now != file and (now.size != file.size or unit.hash_content() != unit.fingerprint):
             raise UserError(f"{file.address} changed while it was read. Run again once it is written.")

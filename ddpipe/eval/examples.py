@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import orjson
 
-from ddpipe.data.readers.streams import DAMAGE, as_utf8, open_bytes
+from ddpipe.data.readers.streams import READ_ERRORS, as_utf8, open_bytes
 from ddpipe.errors import UserError
 from ddpipe.recipe.ids import make_key
 
@@ -40,7 +40,7 @@ def content_of(path: Path, as_text: bool = False) -> bytes:
             return (as_utf8(stream, str(path)) if as_text else stream).read()
     except PermissionError:
         raise
-    except DAMAGE:
+    except READ_ERRORS:
         raise UserError(f"{path} is cut short or damaged; copy it again") from None
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpipe.data.tokenizer import Tokenizer, declared_markers
+from ddpipe.data.tokenizer import Tokenizer, declared_special_tokens
 from ddpipe.errors import UserError
 from ddpipe.eval.generation import continuation, decode_until_eos
 from ddpipe.eval.language_model import LanguageModel
@@ -24,7 +24,7 @@ from ddpipe.model.transformer import Transformer
 from ddpipe.ranks.device import local_device
 from ddpipe.ranks.world import World
 from ddpipe.recipe.training import ModelSettings
-from ddpipe.runs.checkpoints import is_checkpoint
+from ddpipe.runs.manifest import is_checkpoint
 from ddpipe.runs.models import with_positions
 from ddpipe.runs.weights import load_model, pretrained_weights
 
@@ -58,7 +58,7 @@ def load(
         ours = language_model(network(model.config, model.state_dict()), model.config, tokenizer, bos_ids, [spec.eos])
         return replace(ours, tokenizer_id=spec.id)
     settings = hub.read_json(hub.need_file(name, "config.json"))
-    declared = declared_markers(hub.read_json(hub.find_file(name, "tokenizer_config.json")))
+    declared = declared_special_tokens(hub.read_json(hub.find_file(name, "tokenizer_config.json")))
     if find_spec("transformers") and not new_rope:
         try:
             from ddpipe.eval.transformers_model import load_transformers_model

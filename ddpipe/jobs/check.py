@@ -243,7 +243,7 @@ class Checker:
         length = local_length * cp_size
         whole = synthetic_batch(groups * setup.rows_at(local_length), length, self.vocabulary)
         inputs, targets = (part.chunk(groups)[world.rank // cp_size] for part in (whole.inputs, whole.targets))
-        local_loss = train_step.accumulate(replace(whole, inputs=inputs, targets=targets, shared_by=cp_size))
+        local_loss = train_step.accumulate(replace(whole, inputs=inputs, targets=targets, cp_size=cp_size))
         loss = sum(world.all_gather(float(local_loss)))
         exact = PlainLoop(train_step.work.model, self.device, length)
         off = abs(loss - float(exact.backward(whole.inputs.to(self.device), whole.targets.to(self.device))))

@@ -24,7 +24,7 @@ from ddpipe.recipe.recipe import EvalSettings
 from ddpipe.recipe.values import absolute, explain
 from ddpipe.report.card import model_card
 from ddpipe.report.results import BEFORE
-from ddpipe.runs.checkpoints import read_manifest
+from ddpipe.runs.manifest import read_manifest
 from ddpipe.runs.models import model_folder, pretrained_config, starting_model
 from ddpipe.runs.run import Run, StoredRun, find_run
 

@@ -18,13 +18,13 @@ import numpy as np
 import yaml
 from pydantic import ValidationError
 
-from ddpipe.data.input_warnings import about_names, about_texts, find_test_splits, inspect
+from ddpipe.data.input_warnings import check_file_start, file_name_warnings, find_test_splits, many_documents_warnings
 from ddpipe.data.listing import list_source, pin_revision
 from ddpipe.data.readers import format_of, open_part, read
 from ddpipe.data.readers.csv import check_header
 from ddpipe.data.readers.formats import TOKEN_FORMATS
 from ddpipe.data.readers.records import File, NoSuchFieldError, Part
-from ddpipe.data.readers.streams import HEAD, is_plain, open_raw
+from ddpipe.data.readers.streams import HEAD_BYTES, is_splittable, open_raw
 from ddpipe.data.tokenizer import find_tokenizer
 from ddpipe.errors import UserError
 from ddpipe.model.config import PRESETS, ModelConfig
@@ -75,7 +75,7 @@ def sample_corpus(path: str, excluded: tuple[str, ...], text_field: str | None) 
         source = _with_text_field(source.model_copy(update={"name": name}), parts, text_field)
         samples.append(_sample_source(source, parts))
         addresses.append([part.file.address for part in parts])
-    for warning in about_names(addresses):
+    for warning in file_name_warnings(addresses):
         log.warning(warning)
     return samples
 
@@ -92,7 +92,7 @@ def _split_into_sources(path: str, files: list[File], excluded: tuple[str, ...])
     for folder, addresses in sorted(folders.items()):
         wanted = set(addresses) - tests
         unwanted = sorted(set(addresses) - wanted)
-        # If no glob matches just the train split, the whole folder is read, and `about_names` warns of that.
+        # If no glob matches just the train split, the whole folder is read, and `file_name_warnings` warns of that.
         narrowed = _train_glob(folder, wanted, excluded) if wanted and unwanted else None
         if narrowed or not wanted:
             skipped += unwanted
@@ -136,7 +136,7 @@ def _with_text_field(source: Source, parts: list[Part], given: str | None) -> So
         field = _guess_text_field(source, largest, error)
         with open_part(largest, source) as (kind, stream):
             if kind == "csv":
-                check_header(stream.peek(HEAD), field, largest.file)
+                check_header(stream.peek(HEAD_BYTES), field, largest.file)
         return source.model_copy(update={"text_field": field})
     return source
 
@@ -163,7 +163,9 @@ def _sample_source(source: Source, parts: list[Part]) -> Sample:
     chosen = parts[:: -(-len(parts) // _SAMPLE_FILES)]
     if format_of(max(parts, key=lambda part: part.file.size), source) in TOKEN_FORMATS:
         return Sample(source, [], 0, total)
-    for warning in about_texts({part.file.address: cause for part in chosen if (cause := inspect(part, source, None))}):
+    for warning in many_documents_warnings(
+        {part.file.address: cause for part in chosen if (cause := check_file_start(part, source, None))}
+    ):
         log.warning(warning)
     lengths: list[int] = []
     stored = 0.0  # the bytes on disk that the sample came from
@@ -184,8 +186,8 @@ def _sample_source(source: Source, parts: list[Part]) -> Sample:
 def _characters_per_byte(part: Part) -> float:
     """Roughly how many characters of text a byte of this file holds."""
     with open_raw(part.file.address) as stream:
-        head = stream.peek(HEAD)
-    return 1.7 if head.startswith(b"PAR1") else 0.9 if is_plain(head) else _COMPRESSION_RATIO
+        head = stream.peek(HEAD_BYTES)
+    return 1.7 if head.startswith(b"PAR1") else 0.9 if is_splittable(head) else _COMPRESSION_RATIO
 
 
 _CPU_TOKENS = 2**21  # a few minutes of the tiny model

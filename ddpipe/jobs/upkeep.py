@@ -42,8 +42,8 @@ def _opened(site: Site) -> Store:
 
 def _stored_files(store: Store) -> dict[str, int]:
     """Records come before blobs, so that an interrupted `gc` leaves no record without its files."""
-    kinds = sorted(KINDS.values(), key=lambda kind: isinstance(kind, Blobs))
-    return {key: size for kind in kinds for key, size in kind.stored_files(store).items()}
+    folders = sorted(KINDS, key=lambda folder: (isinstance(KINDS[folder], Blobs), folder))
+    return {key: size for folder in folders for key, size in KINDS[folder].stored_files(store).items()}
 
 
 def _is_rebuildable(key: str) -> bool:

@@ -1,10 +1,9 @@
 """A model's architecture and sizes, and the paper's presets. Does not import torch, so that planning can use it."""
 
 import math
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, model_serializer
+from pydantic import BaseModel, ConfigDict, Field
 
 from ddpipe.errors import UserError
 
@@ -73,14 +72,6 @@ class ModelConfig(BaseModel):
     window: int | None = None
     """The sliding attention window. The built-in transformer does not implement one, so no row may be longer."""
     base: Base | None = None
-
-    @model_serializer(mode="wrap")
-    def _as_stored(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        """A copy of an old manifest must keep its bytes, so the options from `family` on are left out while unused."""
-        fields = type(self).model_fields
-        later = list(fields)[list(fields).index("family") :]
-        unused = {name for name in later if getattr(self, name) == fields[name].default}
-        return {name: value for name, value in dump(self).items() if name not in unused}
 
     @property
     def model_type(self) -> str:

@@ -12,9 +12,9 @@ from ddpipe.report.context import context_sections
 from ddpipe.report.page import Report, Section, percent
 from ddpipe.report.results import Results
 from ddpipe.report.run import score_text
-from ddpipe.runs.checkpoints import read_manifest
-from ddpipe.runs.models import peak_lr
+from ddpipe.runs.manifest import read_manifest
 from ddpipe.runs.run import StoredRun
+from ddpipe.runs.settings import peak_lr
 from ddpipe.store.files import DamagedError
 
 

@@ -168,10 +168,8 @@ def warnings_on(recipe: Recipe, plan: Plan, site: Site) -> list[str]:
 
 def _on_training(recipe: Recipe, plan: Plan) -> Iterator[str]:
     train = recipe.train
-    cooling, asked = (
-        lr_schedule(recipe.train, recipe.schedule, plan, peak_lr(recipe)).cooldown,
-        in_steps(train.cooldown, plan.steps),
-    )
+    cooling = lr_schedule(train, recipe.schedule, plan, peak_lr(recipe)).cooldown
+    asked = in_steps(train.cooldown, plan.steps)
     if cooling and abs(cooling - asked) > max(1, asked / 2):
         yield (
             f"The cool-down takes {cooling:,} steps and not {asked:,}, since it spans whole cycles of the curriculum. "

@@ -1,9 +1,4 @@
-"""A run's checkpoints: what one holds, and finding, checking, fetching and removing them. Needs no torch.
-
-model.json                   the manifest. Written last, it marks the folder as whole
-tokenizer.json               the original file
-weights-RANK.safetensors     each rank's rows of every weight; joined in order, they are the model
-optimizer-RANK.safetensors   the same for the optimizer's state, in a checkpoint that training can resume
+"""A run's checkpoints: finding, checking, fetching and removing them. Needs no torch.
 
 With a remote store, the store holds the truth and the run's folder holds copies.
 """
@@ -15,56 +10,20 @@ import shutil
 from collections.abc import Container, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pydantic import BaseModel
-
-from ddpipe.data.tokenizer import TokenizerSpec
-from ddpipe.errors import UserError
-from ddpipe.model.config import ModelConfig
 from ddpipe.recipe import Site
+from ddpipe.runs.manifest import MANIFEST, TOKENIZER, Manifest
 from ddpipe.runs.metrics import HELD_OUT, METRICS, SAMPLES, TRAINER
-from ddpipe.store.files import DamagedError, Store, file_id
-
-if TYPE_CHECKING:
-    from ddpipe.runs.run import Run
-
-MANIFEST = "model.json"
-TOKENIZER = "tokenizer.json"
-
-
-class Manifest(BaseModel):
-    config: ModelConfig
-    tokenizer: TokenizerSpec
-    files: dict[str, str]
-    """The content id of each other file, by name."""
-    updates: int | None = None
-    """The steps that the optimizer state has seen, a branch's ancestors' included. None means the checkpoint's step."""
-
-    def named(self, prefix: str) -> list[str]:
-        return sorted(name for name in self.files if name.startswith(prefix) and Path(name).name == name)
-
-
-def read_manifest(folder: Path) -> Manifest:
-    try:
-        return Store(str(folder.resolve())).load(MANIFEST, Manifest)
-    except DamagedError:
-        raise UserError(
-            f"{folder} is not a whole ddpipe checkpoint: its {MANIFEST} is missing or damaged. "
-            "Give a folder under a run's checkpoints/."
-        ) from None
-
-
-def is_checkpoint(name: str) -> bool:
-    """A folder whose manifest was never written counts too, so that it is refused as an incomplete checkpoint."""
-    return (Path(name) / MANIFEST).is_file() or any(Path(name).glob("weights-*.safetensors"))
+from ddpipe.runs.run import Run
+from ddpipe.store.files import Store, file_id
 
 
 def _name(step: int) -> str:
     return f"checkpoints/step-{step:08d}"
 
 
-def damaged_files(store: Store, run: "Run") -> tuple[int, list[str]]:
+def damaged_files(store: Store, run: Run) -> tuple[int, list[str]]:
     """Returns how many files the run's complete checkpoints have, and the keys of those that are missing or damaged."""
     count, damaged = 0, []
     for marker in sorted(key for key in store.sizes(f"{run.key}/checkpoints") if key.endswith(f"/{MANIFEST}")):
@@ -80,7 +39,7 @@ def damaged_files(store: Store, run: "Run") -> tuple[int, list[str]]:
 class Checkpoints:
     """A checkpoint is named by the number of steps done."""
 
-    def __init__(self, run: "Run", site: Site) -> None:
+    def __init__(self, run: Run, site: Site) -> None:
         self.store, self.run_key, self.run_dir = Store.of(site), run.key, run.folder(site)
 
     def folder(self, step: int) -> Path:

@@ -12,10 +12,9 @@ from ddpipe.model.hub import base_of, check_weights, hub_config, need_file
 from ddpipe.model.huggingface import checked_scaling
 from ddpipe.recipe import Recipe, Site
 from ddpipe.recipe.training import DEFAULT_PRESET, ModelSettings
-from ddpipe.runs.checkpoints import Checkpoints, is_checkpoint, read_manifest
+from ddpipe.runs.checkpoints import Checkpoints
+from ddpipe.runs.manifest import is_checkpoint, read_manifest
 from ddpipe.runs.run import Run, all_runs, initial_weights_id
-from ddpipe.runs.settings import peak_lr as peak_lr
-from ddpipe.runs.settings import weight_decay as weight_decay
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import Store
 
@@ -90,8 +89,9 @@ def pretrained_config(name: str) -> ModelConfig:
 def longest_trained(store: Store, run: Run) -> int:
     """The longest row that the run or an ancestor trained on. Short new documents must not shorten the model's
     context."""
-    ids = [ancestor.plan for ancestor in [*run.lineage(store), *Plan.load(store, run.plan).ancestors]]
-    return max(plan.max_length for id in set(ids) if (plan := Plan.find(store, id)))
+    ids = {earlier.plan for earlier in run.lineage(store)}
+    ids |= {ancestor.plan for ancestor in Plan.load(store, run.plan).ancestors}
+    return max(plan.max_length for id in ids if (plan := Plan.find(store, id)))
 
 
 def run_config(run: Run, site: Site) -> ModelConfig:

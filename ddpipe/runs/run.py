@@ -25,7 +25,7 @@ from ddpipe.recipe.defaults import (
     with_defaults,
 )
 from ddpipe.recipe.ids import make_id
-from ddpipe.runs.checkpoints import MANIFEST, is_checkpoint
+from ddpipe.runs.manifest import MANIFEST, is_checkpoint
 from ddpipe.runs.settings import resolved
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.artifacts import Artifact, Dependency

@@ -18,7 +18,7 @@ from ddpipe.model.config import Base
 from ddpipe.model.export import check_replaceable, export, regrouped
 from ddpipe.model.huggingface import BY_HEAD, their_parts
 from ddpipe.model.transformer import Transformer
-from ddpipe.runs.checkpoints import TOKENIZER, is_checkpoint, read_manifest
+from ddpipe.runs.manifest import TOKENIZER, is_checkpoint, read_manifest
 from ddpipe.store.files import FORMAT, file_id, replacing
 
 

@@ -10,6 +10,7 @@ from ddpipe.data.progress import silent
 from ddpipe.errors import UserError, printable
 from ddpipe.ranks.launch import STOPPED, USER_ERROR, Stopped
 from ddpipe.recipe import Site
+from ddpipe.runs.migration import migrate
 from ddpipe.runs.run import Run
 from ddpipe.store.files import Store
 from ddpipe.train.launch import training_job
@@ -18,7 +19,7 @@ from ddpipe.train.launch import training_job
 def _train(arguments: list[str]) -> None:
     if len(arguments) != 1 or arguments[0].startswith("-"):
         raise UserError("usage: python -m ddpipe.train RUN_NAME, with DDPIPE_WORKSPACE set")
-    site = Site.load()
+    migrate(site := Site.load())
     run = Run.named(Store.of(site), arguments[0], "`ddpipe train RECIPE` starts one.")
     training_job(run, site).run_here(silent)
 

@@ -19,7 +19,8 @@ from torch import Tensor
 
 from ddpipe.data.tokenizer import TokenizerSpec, tokenizer_json
 from ddpipe.ranks.world import ProcessGroup, new_host_group
-from ddpipe.runs.checkpoints import MANIFEST, TOKENIZER, Checkpoints, Manifest
+from ddpipe.runs.checkpoints import Checkpoints
+from ddpipe.runs.manifest import MANIFEST, TOKENIZER, Manifest
 from ddpipe.runs.weights import write_part
 from ddpipe.store.files import Store, file_id
 from ddpipe.train.train_step import TrainStep

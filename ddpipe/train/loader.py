@@ -35,12 +35,13 @@ class Batch:
     """The targets that are not padding, over all ranks: what to divide a summed loss by."""
     max_seqlen: int
     cu_seqlens: torch.Tensor | None = None
-    """Of a masked layout: the segments' edges in the flattened rows, as int32."""
+    """If the rows have a document mask: the segments' edges in the flattened rows, as int32."""
     position_ids: torch.Tensor | None = None
     sources: tuple[str, ...] = ()
     """The name of each row's source. Of a packed row that mixes several, that of its longest span."""
-    shared_by: int = 1
-    """How many ranks got these same rows, to take a run of each. Only ddpipe's own trainer shares rows."""
+    cp_size: int = 1
+    """The context-parallel size: how many ranks got these rows, to take a slice of each. Only ddpipe's own trainer
+    splits rows."""
 
     def pin_memory(self) -> Self:
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
@@ -69,24 +70,24 @@ class Loader:
         plan = self.plan
         plan.check_step(step)
         length = int(plan.lengths[step])
-        shared_by = self.setup.ranks_at(length) if self.setup else 1
-        spans = self.rows.spans(step, self.rank // shared_by, self.world_size // shared_by)
+        cp_size = self.setup.ranks_at(length) if self.setup else 1
+        spans = self.rows.spans(step, self.rank // cp_size, self.world_size // cp_size)
         if plan.layout_kind.packed:
             longest_first = np.lexsort((-spans.length, spans.row))
             leading = longest_first[np.flatnonzero(np.diff(spans.row, prepend=-1))]
             return replace(
-                self._packed(step, spans, length, shared_by), sources=tuple(self._sources[spans.shard[leading]])
+                self._packed(step, spans, length, cp_size), sources=tuple(self._sources[spans.shard[leading]])
             )
         read, at = self.rows.tokens(spans)
         inputs, targets = _shifted(read, at, int(spans.length[0]))
         inputs[spans.first | (plan.lead == "start"), 0] = plan.tokenizer.start
         sources = self._sources[spans.shard[:: length // inputs.shape[1]]].tolist()
         tensors = _tensor(inputs, length), _tensor(targets, length)
-        return Batch(step, *tensors, plan.tokens_per_step, length, sources=tuple(sources), shared_by=shared_by)
+        return Batch(step, *tensors, plan.tokens_per_step, length, sources=tuple(sources), cp_size=cp_size)
 
-    def _packed(self, step: int, spans: Spans, length: int, shared_by: int) -> Batch:
+    def _packed(self, step: int, spans: Spans, length: int, cp_size: int) -> Batch:
         plan = self.plan
-        size = plan.tokens_per_step // self.world_size * shared_by
+        size = plan.tokens_per_step // self.world_size * cp_size
         before = np.cumsum(spans.length) - spans.length
         edges = spans.row * length + before - before[np.searchsorted(spans.row, spans.row)]
         inputs, targets = np.full(size, plan.tokenizer.eos, np.int64), np.full(size, PADDING, np.int64)
@@ -96,7 +97,7 @@ class Loader:
             targets[at : at + count] = tokens[lead + 1 : lead + 1 + count]
         inputs[edges[spans.first | (plan.lead == "start")]] = plan.tokenizer.start
         count = int(self.rows.spans(step).length.sum()) if plan.layout_kind.padded else plan.tokens_per_step
-        batch = Batch(step, _tensor(inputs, length), _tensor(targets, length), count, length, shared_by=shared_by)
+        batch = Batch(step, _tensor(inputs, length), _tensor(targets, length), count, length, cp_size=cp_size)
         if not plan.segmented:
             return batch
 

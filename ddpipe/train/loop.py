@@ -19,8 +19,9 @@ from ddpipe.recipe import Site
 from ddpipe.runs import metrics
 from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.lease import RunLease
-from ddpipe.runs.models import peak_lr, run_config, weight_decay
+from ddpipe.runs.models import run_config
 from ddpipe.runs.run import Run, waiting_branches
+from ddpipe.runs.settings import peak_lr, weight_decay
 from ddpipe.runs.weights import check_tokenizer, pretrained_weights
 from ddpipe.schedule.learning_rate import lr_schedule
 from ddpipe.schedule.plan import Plan
@@ -42,10 +43,8 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
     """Trains from the newest intact checkpoint to the end of the plan."""
     store, recipe, settings = Store.of(site), run.recipe, run.recipe.train
     plan, checkpoints, lease = Plan.load(store, run.plan), Checkpoints(run, site), RunLease(run, site)
-    rates, milestones = (
-        lr_schedule(recipe.train, recipe.schedule, plan, peak_lr(recipe)),
-        {*settings.milestones, plan.steps},
-    )
+    schedule = lr_schedule(settings, recipe.schedule, plan, peak_lr(recipe))
+    milestones = {*settings.milestones, plan.steps}
     with ExitStack() as stack:
         stack.callback(lease.release)
         world.on_rank_0(lease.take)
@@ -78,7 +77,7 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
             asked = time.perf_counter()
             batch = next(batches)
             data_wait = time.perf_counter() - asked
-            lr = rates.at(done)
+            lr = schedule.at(done)
             metrics_logger.record(batch, train_step.step(batch, lr), lr, data_wait)
             done += 1
             if world.rank == 0:
@@ -139,7 +138,7 @@ def _load(train_step: TrainStep, run: Run, plan: Plan, site: Site) -> _Start:
             f"Restore them, or delete {store.path(run.key)} to train it again."
         )
     if run.continues:
-        parent = store.find(f"runs/{run.continues}/run.json", Run)
+        parent = Run.find(store, run.continues)
         updates = inherit(train_step, Checkpoints(parent, site), run.parent_step) if parent else None
         if updates is None:
             which = f"checkpoint at step {run.parent_step}" if run.recipe.train.branch else "last checkpoint"

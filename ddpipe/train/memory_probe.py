@@ -47,9 +47,7 @@ def probe_batch(train_step: TrainStep, length: int, rows: int | None = None, edg
     work, setup = train_step.work, train_step.setup
     rows = rows or work.tokens // setup.ranks // setup.local_length(length)
     batch = synthetic_batch(rows, length, work.model.vocab_size, edges)
-    return replace(
-        batch, shared_by=setup.ranks_at(length), step_targets=rows * setup.local_length(length) * setup.ranks
-    )
+    return replace(batch, cp_size=setup.ranks_at(length), step_targets=rows * setup.local_length(length) * setup.ranks)
 
 
 def fit(train_step: TrainStep, attention: str = "auto", masked: Sequence[Batch] = ()) -> None:

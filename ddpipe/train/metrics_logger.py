@@ -78,7 +78,7 @@ class MetricsLogger:
                 metrics.append(self.path, line | known | self._costs(batch, seconds))
 
     def _costs(self, batch: Batch, seconds: float) -> dict[str, Any]:
-        flops = batch.inputs.numel() / batch.shared_by * self.flops_per_token(context_of(batch))
+        flops = batch.inputs.numel() / batch.cp_size * self.flops_per_token(context_of(batch))
         return {
             "seconds": seconds,
             "tokens_per_s": batch.step_targets / seconds,

@@ -20,7 +20,7 @@ from ddpipe.ranks import context_parallel, fsdp
 from ddpipe.ranks.mixed_precision import LowPrecisionCopies, apply_fp8
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Recipe, Site
-from ddpipe.runs.models import weight_decay
+from ddpipe.runs.settings import weight_decay
 from ddpipe.train import compiling
 from ddpipe.train.estimate import MEMORY_ERROR, Estimate, choose, no_room
 from ddpipe.train.gpus import CPU, UNKNOWN, Gpu, recognise
@@ -160,7 +160,7 @@ class TrainStep:
         positions = torch.arange(length, device=device).expand(rows, -1)
         positions = positions if batch.position_ids is None else to_device(batch.position_ids, device)
         self._cast_weights()
-        cp_group = self.world.process_group(batch.shared_by)
+        cp_group = self.world.process_group(batch.cp_size)
         columns = context_parallel.local_columns(cp_group, length)
         execution = Execution(
             context_parallel.wrap_backend(self.backend, cp_group, length),

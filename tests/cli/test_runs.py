@@ -91,7 +91,7 @@ def test_a_run_is_listed_through_its_life_and_removed_only_when_that_is_safe_and
     run = choose_run(recipe, site)
 
     def state():
-        return [(own["state"], own["step"], own["steps"], own["checkpoints"]) for own in list_runs(site)]
+        return [(run["state"], run["step"], run["steps"], run["checkpoints"]) for run in list_runs(site)]
 
     def remove(answer):
         command = [sys.executable, "-m", "ddpipe", "remove", run.name, "--json", "--workspace", site.workspace]

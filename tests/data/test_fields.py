@@ -110,7 +110,7 @@ def test_two_filters_on_the_same_files_weight_by_a_column_with_no_warning(tmp_pa
     sources = [{"path": path, "name": n, "where": {"lang": n}, "weight": w} for n, w in (("a", 1), ("b", 3))]
     recipe = recipe_for(path, data__sources=sources, schedule__steps=16)
     assert not prepare(recipe, site).tokenized.rejects.warnings
-    trained = [own.trained for own in plan_recipe(recipe, site).sources.values()]
+    trained = [ledger.trained for ledger in plan_recipe(recipe, site).sources.values()]
     assert trained[1] / trained[0] == pytest.approx(3, 0.1)
 
 
@@ -223,7 +223,7 @@ def test_numbers_and_times_match_however_they_are_spelt(where, kept, tmp_path, s
 
 
 def test_an_empty_value_joins_nothing(tmp_path, site):
-    records = [{"text": f"Text {at}.", "id": own} for at, own in enumerate([[], [], " ", " ", 1e300, 1e300])]
+    records = [{"text": f"Text {at}.", "id": value} for at, value in enumerate([[], [], " ", " ", 1e300, 1e300])]
     assert len(documents(site, saved(tmp_path, "jsonl", records), group_by="id")) == 5
 
 

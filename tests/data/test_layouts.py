@@ -45,13 +45,13 @@ def test_pieces_tile_each_document_from_its_start(seed, even):
     keys = rng.integers(0, 2**63, 200)
     pieces = as_list(spread(starts, sizes, lengths, keys) if even else decompose(starts, sizes, lengths))
     for start, size in zip(starts, sizes, strict=True):
-        at, own = start, []
+        at, cuts = start, []
         while pieces and pieces[0][0] < start + size:
             assert pieces[0][0] == at
-            own.append(pieces.pop(0)[1])
-            at += own[-1]
+            cuts.append(pieces.pop(0)[1])
+            at += cuts[-1]
         assert 0 <= start + size - at < lengths[0]
-        assert even or own == sorted(own, reverse=True)
+        assert even or cuts == sorted(cuts, reverse=True)
 
 
 def test_spreading_gives_each_bucket_the_same_tokens_and_leaves_shorter_documents_alone():
@@ -113,6 +113,6 @@ def test_tokens_past_offset_2_to_the_32_are_read(tmp_path, site):
     check = (
         np.array([0, *range(100, 116), 0], "<u2").view("<u4").sum(dtype=np.uint32)
     )  # `far` is odd, and the rest is 0
-    span = (np.array([own]) for own in (0, far, 16, check))
+    span = (np.array([value]) for value in (0, far, 16, check))
     tokens, [lead] = Access(site, snapshot, prepared.layout).read(*span)
     assert tokens[lead : lead + 17].tolist() == [0, *range(100, 116)]

@@ -27,7 +27,9 @@ def adds_up(ledger):
 
 
 def trained_on(plan, site):
-    return {(own.source, own.file, own.record) for step in range(plan.steps) for own in trace_step(plan, site, step)}
+    return {
+        (span.source, span.file, span.record) for step in range(plan.steps) for span in trace_step(plan, site, step)
+    }
 
 
 def every_token(*paths, **changes):
@@ -43,9 +45,9 @@ def test_the_first_copy_stays_and_nothing_is_tokenized_again(passes, tmp_path, s
     rng = random.Random(0)
     texts = {name: [f"Text {max(0, rng.randrange(-150, 150))}." for _ in range(120)] for name in "abcd"}
     texts["e"] = texts["a"]  # the same shard twice
-    paths = [write(tmp_path / name / "x.jsonl", jsonl(own)).parent for name, own in texts.items()]
+    paths = [write(tmp_path / name / "x.jsonl", jsonl(held)).parent for name, held in texts.items()]
     first = {text: (name, "x.jsonl", at + 1) for name in "edcba" for at, text in reversed(list(enumerate(texts[name])))}
-    extra = Counter(text for own in texts.values() for text in own) - Counter(list(first))
+    extra = Counter(text for held in texts.values() for text in held) - Counter(list(first))
 
     found = prepare(every_token(*paths), site, spawn=False)
     assert found.duplicates.documents == extra.total()
@@ -72,12 +74,12 @@ def test_workers_change_nothing_and_prepare_reports_the_share(corpus, tmp_path, 
         n_workers=2, processes=False, host="127.0.0.1", protocol="tcp", dashboard_address=None
     ) as cluster:
         prepared("--workspace", tmp_path / "b", "--dask-address", cluster.scheduler_address)
-    assert len({tuple(path.name for path in (tmp_path / own).glob("layouts/*")) for own in "ab"}) == 1
+    assert len({tuple(path.name for path in (tmp_path / name).glob("layouts/*")) for name in "ab"}) == 1
 
 
 def test_a_continued_run_trains_on_no_copy_of_an_old_document(tmp_path, site):
     old, new = ([f"{word} number {n} " * 20 for n in range(6)] for word in ("old", "new"))
-    paths = [write(tmp_path / name / "m.jsonl", jsonl(own)).parent for name, own in (("a", ["A."]), ("b", old))]
+    paths = [write(tmp_path / name / "m.jsonl", jsonl(held)).parent for name, held in (("a", ["A."]), ("b", old))]
     recipe = every_token(*paths, data__deduplicate=True, operations__on_new_data="continue", model__layers=1)
     train(recipe, site)
     write(tmp_path / "a" / "first.jsonl", jsonl([*old, *new, *new]))  # its copies come before the originals
@@ -110,9 +112,9 @@ INNOCENT = [STOCK, "The capital of Peru is Lima", "Why did the violet kettle whi
 
 
 def test_documents_that_hold_an_example_are_left_out_and_a_stock_phrase_drops_nothing(tmp_path, site):
-    task = write(tmp_path / "quiz.jsonl", "".join(json.dumps(own) + "\n" for own in EXAMPLES))
+    task = write(tmp_path / "quiz.jsonl", "".join(json.dumps(example) + "\n" for example in EXAMPLES))
     filler = topics["types"]
-    texts = [f"{filler[: 300 + shift]} {own} {filler[900:1100]}" for own in HELD + INNOCENT for shift in range(12)]
+    texts = [f"{filler[: 300 + shift]} {text} {filler[900:1100]}" for text in HELD + INNOCENT for shift in range(12)]
     texts += [HELD[0], HELD[0][:40], HELD[0][40:]]  # a whole document, and one cut over two
     plain = every_token(write(tmp_path / "a.jsonl", jsonl(texts)))
     prepare(plain, site)

@@ -7,7 +7,7 @@ from ddpipe.data.tokenizer import BUILTIN, Tokenizer, TokenizerSpec
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.transformer import Transformer
 from ddpipe.recipe.ids import content_id
-from ddpipe.runs.checkpoints import MANIFEST, Manifest
+from ddpipe.runs.manifest import MANIFEST, Manifest
 from ddpipe.runs.weights import load_model, write_part
 from ddpipe.store.files import Store, file_id
 from tests.helpers import write

@@ -84,7 +84,7 @@ def test_short_new_documents_do_not_shrink_the_context(folder, site, tmp_path):
     recipe = recipe_in(folder, operations__on_new_data="continue", data__holdout=0.2, eval__held_out_tokens=2048)
     first = train(recipe, site)
     for number in (1, 2):
-        write(folder / f"short-{number}.jsonl", jsonl([own for own in SENTENCES[number::2] if len(own) < 100]))
+        write(folder / f"short-{number}.jsonl", jsonl([text for text in SENTENCES[number::2] if len(text) < 100]))
         result = train(recipe, site)
     run = Run.load(Store.of(site), result.run_dir.name)
     assert run.lineage(Store.of(site))[2].name == first.run_dir.name

@@ -22,7 +22,7 @@ def dask(tmp_path):
     address = f"tcp://127.0.0.1:{free_ports(1)[0]}"
     local = ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
     commands = [["scheduler", "--host", address], ["worker", address, "--host", "127.0.0.1", "--no-nanny"]]
-    processes = [subprocess.Popen([sys.executable, "-m", "dask", *own, *local], cwd=tmp_path) for own in commands]
+    processes = [subprocess.Popen([sys.executable, "-m", "dask", *args, *local], cwd=tmp_path) for args in commands]
     yield Site(workspace=tmp_path / "w", dask_address=address), *processes
     for process in processes:
         process.kill()

@@ -36,13 +36,13 @@ def plans_of(recipe, site, *choice):
 def test_all_arms_get_the_largest_budget_that_fits_each_and_the_same_holdout(corpus, site):
     recipe = recipe_for(corpus, data__holdout=0.1)
     plans = plans_of(recipe, site, (), 2)
-    every = [plan for own in plans.values() for plan in own]
+    every = [plan for arm in plans.values() for plan in arm]
     assert list(plans) == ["decompose", "concat", "concat-masked", "best-fit", "skyladder"]
     assert {plan.steps for plan in every} == {plan_recipe(recipe, site).steps}
     assert len({plan.id for plan in every}) == 10
     assert (
         len({plan.ledger.held_out for plan in every})
-        == len({tuple(p.seed for p in own) for own in plans.values()})
+        == len({tuple(p.seed for p in arm) for arm in plans.values()})
         == 1
     )
 
@@ -117,7 +117,7 @@ def test_all_intervals_hold_together_95_percent_of_the_time_even_if_one_arm_is_n
 
     def coverage(among):
         gaps = ([difference(arm, losses[0], among) for arm in losses[1:]] for losses in trials)
-        return np.mean([all(abs(gap.mean) <= gap.margin for gap in own) for own in gaps])
+        return np.mean([all(abs(gap.mean) <= gap.margin for gap in trial) for trial in gaps])
 
     assert 0.93 < coverage(5) < 0.985
     assert coverage(1) < 0.88
@@ -155,8 +155,8 @@ def test_matching_by_time_gives_each_arm_the_steps_that_its_pilot_allows(corpus,
         for arm, name in pilots.in_order():
             run, speed = Run.load(stages.store, name), {"decompose": 1, "concat": 2}[arm]
             lengths = Plan.load(stages.store, run.plan).lengths.tolist()
-            steps = [{"step": n, "length": own, "seconds": speed if n else 99} for n, own in enumerate(lengths)]
-            write(run.folder(site) / "metrics.jsonl", "".join(f"{json.dumps(own)}\n" for own in steps))
+            steps = [{"step": n, "length": length, "seconds": speed if n else 99} for n, length in enumerate(lengths)]
+            write(run.folder(site) / "metrics.jsonl", "".join(f"{json.dumps(step)}\n" for step in steps))
         summary = planned.in_equal_time(pilots, stages).summary(site)
     assert (summary["steps"], summary["seconds"]) == ({"decompose": 80, "concat": 40}, 4 * 80)
 

@@ -75,17 +75,17 @@ def test_gc_removes_only_what_no_run_and_no_latest_preparation_needs(tmp_path, s
 
 
 def test_a_users_own_files_in_the_workspace_are_never_touched(site):
-    own = [
+    users = [
         write(site.workspace / "tokenizers" / "mine.json", "{}"),
         write(site.workspace / "plans" / "todo.json", "{}"),
     ]
     with pytest.raises(UserError, match="holds no prepared data"):
         collect_garbage(site, dry_run=False)
-    own.append(write(site.workspace / "shards" / "a.jsonl", jsonl(["text"])))
-    prepare(recipe_for(own[-1]), site)
+    users.append(write(site.workspace / "shards" / "a.jsonl", jsonl(["text"])))
+    prepare(recipe_for(users[-1]), site)
     assert verify(site, silent).damaged == []
     assert collect_garbage(site, dry_run=False) == {}
-    assert all(path.exists() for path in own)
+    assert all(path.exists() for path in users)
 
 
 def test_gc_stops_at_a_run_whose_record_it_cannot_read(corpus, site):

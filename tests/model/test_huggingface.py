@@ -20,7 +20,7 @@ from ddpipe.recipe import load_recipe, override, parse_recipe
 from ddpipe.recipe.data import Data
 from ddpipe.recipe.training import ModelSettings
 from ddpipe.runs.branches import warnings_on
-from ddpipe.runs.checkpoints import read_manifest
+from ddpipe.runs.manifest import read_manifest
 from ddpipe.runs.models import model_config, starting_model
 from ddpipe.runs.weights import check_tokenizer, load_model, load_weights, pretrained_weights
 from ddpipe.runs.weights import export_checkpoint as export

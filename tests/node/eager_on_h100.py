@@ -104,7 +104,7 @@ def test_a_context_parallel_row_meets_the_same_kernels_whole_and_makes_no_host_w
 ):
     monkeypatch.setattr(World, "process_group", lambda _, size: ProcessGroup(size - 1, size))
     monkeypatch.setattr(ProcessGroup, "all_to_all", lambda _, parts: parts.contiguous())
-    batch = replace(masked_batch(2, EDGES[:3]) if masked else synthetic_batch(2, 8192, 50_277), shared_by=8)
+    batch = replace(masked_batch(2, EDGES[:3]) if masked else synthetic_batch(2, 8192, 50_277), cp_size=8)
     calls = stepped(GROUPED, backend, batch)
     assert calls.attention() == {kernel: 2, f"{kernel}_backward": 2} and calls.waits == []
     assert masked or calls.cudnn_shapes() == {(2, 2, 8192, 64)}  # two of the twelve heads

@@ -108,7 +108,7 @@ def test_a_recipe_extends_another_and_has_sizes(tmp_path):
     )
     full, small = load_recipe(path), load_recipe(path, ["schedule.cycles=3", "size=small"])
     assert full.data.sources[0].path == str(tmp_path / "base" / "corpus" / "wikipedia")
-    assert [(own.seed, own.schedule.budget, own.schedule.cycles) for own in (full, small)] == [(0, 9, 2), (4, 9, 3)]
+    assert [(one.seed, one.schedule.budget, one.schedule.cycles) for one in (full, small)] == [(0, 9, 2), (4, 9, 3)]
     with pytest.raises(UserError, match="Its sizes are: small"):
         load_recipe(path, ["size=huge"])
     with pytest.raises(UserError, match="extends itself"):

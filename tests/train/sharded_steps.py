@@ -40,15 +40,15 @@ def train_step_for(work, world, site, dtype=torch.float32, **setup):
 
 def share_of(whole, train_step):
     length, world = whole.inputs.size(1), train_step.world
-    shared_by = train_step.setup.ranks_at(length)
-    count = len(whole.inputs) * shared_by // world.size
-    first = world.rank // shared_by * count
+    cp_size = train_step.setup.ranks_at(length)
+    count = len(whole.inputs) * cp_size // world.size
+    first = world.rank // cp_size * count
     parts = {name: getattr(whole, name) for name in ("inputs", "targets", "position_ids")}
     parts = {name: part[first : first + count] for name, part in parts.items() if part is not None}
     if (edges := whole.cu_seqlens) is not None:
         edges = edges - first * length
         parts["cu_seqlens"] = edges[(edges >= 0) & (edges <= count * length)]
-    return replace(whole, **parts, shared_by=shared_by)
+    return replace(whole, **parts, cp_size=cp_size)
 
 
 def against_one_rank(world, report):
@@ -78,10 +78,10 @@ def against_one_rank(world, report):
             whole = synthetic_batch(tokens // length, length, 256, edges)
             whole.targets[0, length // 2 :] = -100
             batch = share_of(whole, ours)
-            assert batch.inputs.numel() == batch.shared_by * tokens // world.size
+            assert batch.inputs.numel() == batch.cp_size * tokens // world.size
             exchanges.clear()
             losses = ours.accumulate(batch), exact.accumulate(whole)
-            assert bool(exchanges) == (batch.shared_by > 1) and not (exchanges and length == 8)
+            assert bool(exchanges) == (batch.cp_size > 1) and not (exchanges and length == 8)
             for name, weight in ours.parameters.items():
                 true = exact.parameters[name].grad
                 shard = true.chunk(ours.shard_group.size)[world.rank % ours.shard_group.size]

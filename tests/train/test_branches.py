@@ -19,7 +19,8 @@ from ddpipe.model.config import ModelConfig
 from ddpipe.recipe import load_recipe, override
 from ddpipe.report import experiment_report
 from ddpipe.report.results import Results
-from ddpipe.runs.checkpoints import Checkpoints, Manifest, read_manifest
+from ddpipe.runs.checkpoints import Checkpoints
+from ddpipe.runs.manifest import Manifest, read_manifest
 from ddpipe.runs.run import Run
 from ddpipe.runs.weights import load_model, load_weights
 from ddpipe.schedule.plan import Plan

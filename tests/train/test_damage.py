@@ -84,7 +84,9 @@ def test_train_stops_before_the_damage_verify_names_the_run_and_it_ends_as_a_cle
     assert (stopped.returncode, f"{shard.key} is damaged" in stopped.stderr) == (2, True)
     assert not list(run.folder(site).glob("checkpoints/*"))
     assert json.loads(ddpipe("verify", *flags, "--json").stdout)["runs"] == {shard.key: [run.name]}
-    mended, clean = (ddpipe_json("train", recipe_file, "--workspace", own) for own in (site.workspace, tmp_path / "w"))
+    mended, clean = (
+        ddpipe_json("train", recipe_file, "--workspace", folder) for folder in (site.workspace, tmp_path / "w")
+    )
     assert mended["held_out_loss"] == clean["held_out_loss"]
 
 

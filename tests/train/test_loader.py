@@ -60,7 +60,7 @@ def test_every_target_follows_its_own_input_once_and_the_ledger_adds_up(name, se
 def test_lead_start_puts_the_marker_before_every_piece_and_changes_nothing_else(name, counted, site):
     recipe = counted()[1]
     plain, led = (
-        served(plan_recipe(recipe(**LAYOUTS[name], layout__lead=own), site), site) for own in ("previous", "start")
+        served(plan_recipe(recipe(**LAYOUTS[name], layout__lead=lead), site), site) for lead in ("previous", "start")
     )
     assert any((batch.inputs[:, 0] != START).any() for batch in plain)
     for before, after in zip(plain, led, strict=True):

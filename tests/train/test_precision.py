@@ -18,7 +18,7 @@ from ddpipe.model.config import ModelConfig
 from ddpipe.ranks import device, world
 from ddpipe.recipe import Site, override
 from ddpipe.recipe.recipe import EvalSettings
-from ddpipe.runs.checkpoints import MANIFEST, read_manifest
+from ddpipe.runs.manifest import MANIFEST, read_manifest
 from ddpipe.runs.weights import write_part
 from ddpipe.store.files import Store, file_id
 from ddpipe.train import compiling, precision

@@ -12,7 +12,7 @@ from ddpipe.data.readers.fields import Fields
 from ddpipe.data.readers.formats import BINARY_FORMATS, TOKEN_FORMATS, detect_binary_format, detect_text_format
 from ddpipe.data.readers.json import read_json, read_jsonl
 from ddpipe.data.readers.records import File, Part, Records, Rejected
-from ddpipe.data.readers.streams import DAMAGE, HEAD, Stream, as_utf8, open_bytes
+from ddpipe.data.readers.streams import HEAD_BYTES, READ_ERRORS, Stream, as_utf8, open_bytes
 from ddpipe.data.readers.tables import read_arrow, read_parquet
 from ddpipe.data.readers.text import read_lines, read_text, read_wet
 from ddpipe.data.readers.tokens import read_tokens
@@ -22,11 +22,11 @@ from ddpipe.recipe.data import Source
 
 
 @contextmanager
-def naming(file: File) -> Iterator[None]:
+def naming_errors(file: File) -> Iterator[None]:
     """Turns a library's read error, which does not name the file, into a `UserError` that does."""
     try:
         yield
-    except DAMAGE as error:
+    except READ_ERRORS as error:
         damaged = "" if getattr(error, "errno", None) else " It may be damaged or cut short: fetch it again."
         raise UserError(f"cannot read {file.address}: {str(error).strip().rstrip('.')}.{damaged}") from None
 
@@ -34,11 +34,11 @@ def naming(file: File) -> Iterator[None]:
 @contextmanager
 def open_part(part: Part, source: Source) -> Iterator[tuple[str, Stream]]:
     """Yields the file's format and its decompressed content, which is UTF-8 if the format is a text format."""
-    with naming(part.file), open_bytes(part.file.address) as stream:
-        kind = detect_binary_format(stream.peek(HEAD), part) if source.format == "auto" else source.format
+    with naming_errors(part.file), open_bytes(part.file.address) as stream:
+        kind = detect_binary_format(stream.peek(HEAD_BYTES), part) if source.format == "auto" else source.format
         if kind not in BINARY_FORMATS:
             stream = as_utf8(stream, part.file.address)
-        yield kind or detect_text_format(stream.peek(HEAD)[:HEAD], part, source.text_field), stream
+        yield kind or detect_text_format(stream.peek(HEAD_BYTES)[:HEAD_BYTES], part, source.text_field), stream
 
 
 def format_of(part: Part, source: Source) -> str:

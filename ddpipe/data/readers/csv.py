@@ -20,7 +20,7 @@ from ddpipe.data.readers.records import (
     reject_surrogates,
     too_large,
 )
-from ddpipe.data.readers.streams import HEAD, Stream
+from ddpipe.data.readers.streams import HEAD_BYTES, Stream
 from ddpipe.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -122,12 +122,12 @@ def is_table(head: bytes, field: str) -> bool:
         return False
     csv.field_size_limit(MAX_RECORD_BYTES)
     rows = [row for row in itertools.islice(csv.reader(_lines_of(head), delimiter=header.delimiter), 50) if row]
-    complete = rows[:-1] if len(head) > HEAD // 2 and len(rows) > 1 else rows  # the head may end in mid-row
+    complete = rows[:-1] if len(head) > HEAD_BYTES // 2 and len(rows) > 1 else rows  # the head may end in mid-row
     return len(rows) > 1 and {len(row) for row in complete} == {len(header.names)}
 
 
 def read_csv(stream: Stream, part: Part, field: str, quoted: bool, fields: Fields | None) -> Records:
-    head = stream.peek(HEAD)
+    head = stream.peek(HEAD_BYTES)
     header = (field.isdigit() and _header_by_position(head, field)) or _find_header(head, field)
     if not header:
         found = _first_rows(head)[1][0]

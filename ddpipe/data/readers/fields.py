@@ -34,7 +34,7 @@ class Fields:
         self._group_and_order = [column(name) if name else None for name in (source.group_by, source.order_by)]
         self.unseen = set(self.names)
         """The fields that no record has had so far."""
-        self.others: dict[str, None] = {}
+        self.other_fields: dict[str, None] = {}
         """Fields that the records do have, collected for the error message while any field is unseen."""
         self._values: Sequence[Any] = ()
         self._samples_left = 100
@@ -50,7 +50,7 @@ class Fields:
         if self.unseen:
             self.unseen -= {name for name, value in zip(self.names, values, strict=True) if value is not ABSENT}
             if self.unseen and self._samples_left:
-                self.others |= dict.fromkeys(present())
+                self.other_fields |= dict.fromkeys(present())
                 self._samples_left -= 1
         return all(passes(values[at]) for at, passes in self._predicates)
 
@@ -74,7 +74,7 @@ class Fields:
         if (value := self._group_or_order_value(1)) is None:
             return b"\3"
         if (number := _number(value)) is None:
-            return b"\2" + naturally(_text(value))
+            return b"\2" + natural_sort_key(_text(value))
         rounded = float(number) + 0.0
         bits = int.from_bytes(struct.pack(">d", rounded))
         # What rounding lost breaks ties between large integers. The bit flips make floats sort as bytes.
@@ -87,7 +87,7 @@ class Fields:
         return None if value is ABSENT or value != value or empty else value
 
 
-def naturally(text: str) -> bytes:
+def natural_sort_key(text: str) -> bytes:
     """A natural sort key, which puts `ch2` before `ch10`. It contains no zero byte."""
 
     def with_length(digits: re.Match[str]) -> str:

@@ -24,7 +24,7 @@ from ddpipe.data.readers.records import (
     reject_surrogates,
     too_large,
 )
-from ddpipe.data.readers.streams import HEAD, Stream
+from ddpipe.data.readers.streams import HEAD_BYTES, Stream
 from ddpipe.data.readers.text import numbered_lines
 from ddpipe.errors import UserError
 
@@ -120,7 +120,7 @@ def _field_names(record: Any, depth: int = 3) -> Iterator[str]:
 def read_jsonl(stream: Stream, part: Part, text_field: str, fields: Fields | None) -> Records:
     field = _TextField(text_field, part, fields)
     for number, line in numbered_lines(stream, part):
-        if len(line) > HEAD:
+        if len(line) > HEAD_BYTES:
             check_value_count(line, _VALUE_SEPARATORS, part.file, number)
         try:
             record = _BLANK if line.isspace() else orjson.loads(line)
@@ -191,7 +191,7 @@ def _parse_values(stream: Stream, part: Part) -> Iterator[Any]:
         if buffered > MAX_RECORD_BYTES:
             raise too_large(part.file, number)
         check_value_count(text := text[at:], _VALUE_SEPARATORS, part.file, number)
-        more = stream.read(max(HEAD, min(buffered, MAX_RECORD_BYTES - buffered)))
+        more = stream.read(max(HEAD_BYTES, min(buffered, MAX_RECORD_BYTES - buffered)))
         text, at, ended = text + decode(more, not more), 0, not more
     if in_array:
         raise UserError(f"{part.file.address} is cut short: its JSON array never closes. Fetch it again.")

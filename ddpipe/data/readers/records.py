@@ -28,7 +28,7 @@ class File:
     """Changes whenever the content may have."""
 
     @property
-    def pinned(self) -> bool:
+    def immutable(self) -> bool:
         """Whether the file is immutable, as at a commit on the hub. Its stamp is then a hash of its content."""
         return self.address.startswith(hub.SCHEME)
 

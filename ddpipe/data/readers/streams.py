@@ -22,9 +22,9 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-HEAD = 2**18
+HEAD_BYTES = 2**18
 """How many bytes format detection sees, and the size of each read."""
-DAMAGE = (OSError, EOFError, ValueError, lzma.LZMAError, zstd.ZstdError, pa.ArrowException)
+READ_ERRORS = (OSError, EOFError, ValueError, lzma.LZMAError, zstd.ZstdError, pa.ArrowException)
 """What the libraries raise on a file that is damaged or cut short."""
 
 Stream = io.BufferedReader
@@ -45,9 +45,9 @@ def compression_of(head: bytes) -> str | None:
 
 def open_raw(address: str) -> Stream:
     if "://" not in address:
-        return Path(address).open("rb", buffering=HEAD)  # type: ignore[return-value]
+        return Path(address).open("rb", buffering=HEAD_BYTES)  # type: ignore[return-value]
     if address.startswith(hub.SCHEME):
-        return io.BufferedReader(hub.open_file(address), HEAD)
+        return io.BufferedReader(hub.open_file(address), HEAD_BYTES)
     return io.BufferedReader(_open_file(address), 2**23)
 
 
@@ -58,7 +58,7 @@ def _open_file(address: str) -> Any:
     return system.open_input_file(path)
 
 
-def is_plain(head: bytes) -> bool:
+def is_splittable(head: bytes) -> bool:
     """Whether the file can be read from any line feed on: it is uncompressed UTF-8 whose lines end in one."""
     return not (compression_of(head) or _only_carriage_returns(head)) and json.detect_encoding(head).startswith("utf-8")
 
@@ -73,7 +73,7 @@ def open_bytes(address: str) -> Iterator[Stream]:
     with open_raw(address) as stream:
         for _layer in range(2):  # a download is sometimes compressed once more
             if compression := compression_of(stream.peek(16)):
-                stream = io.BufferedReader(_decompressed(stream, compression), HEAD)
+                stream = io.BufferedReader(_decompressed(stream, compression), HEAD_BYTES)
         yield stream
 
 
@@ -88,16 +88,16 @@ def _decompressed(stream: Stream, compression: str) -> Any:
 
 def _decompress_xz(stream: Stream) -> Iterator[bytes]:
     """Replaces `lzma.open`, which stops silently at padding or at a later stream that is damaged."""
-    data = stream.read(HEAD)
+    data = stream.read(HEAD_BYTES)
     while data:
         decoder = lzma.LZMADecompressor()
         while not decoder.eof:
-            if decoder.needs_input and not (data := data or stream.read(HEAD)):
+            if decoder.needs_input and not (data := data or stream.read(HEAD_BYTES)):
                 raise EOFError("its xz stream does not end")
-            yield decoder.decompress(data, HEAD)
+            yield decoder.decompress(data, HEAD_BYTES)
             data = b""
         data = decoder.unused_data.lstrip(b"\0")
-        while not data and (more := stream.read(HEAD)):
+        while not data and (more := stream.read(HEAD_BYTES)):
             data = more.lstrip(b"\0")
 
 
@@ -127,14 +127,14 @@ def as_utf8(stream: Stream, address: str) -> Stream:
         stream = _stream_of(text.encode(errors="surrogatepass") for text in texts)
     elif encoding == "utf-8-sig":
         stream.read(3)
-    if _only_carriage_returns(stream.peek(HEAD)):
+    if _only_carriage_returns(stream.peek(HEAD_BYTES)):
         lines = io.TextIOWrapper(stream, "latin-1")  # translates line endings, and keeps every other byte
-        stream = _stream_of(text.encode("latin-1") for text in iter(lambda: lines.read(HEAD), ""))
+        stream = _stream_of(text.encode("latin-1") for text in iter(lambda: lines.read(HEAD_BYTES), ""))
     return stream
 
 
 def chunks(stream: Stream) -> Iterator[bytes]:
-    return iter(lambda: stream.read(HEAD), b"")
+    return iter(lambda: stream.read(HEAD_BYTES), b"")
 
 
 class _IteratorFile(io.RawIOBase):
@@ -156,4 +156,4 @@ class _IteratorFile(io.RawIOBase):
 
 
 def _stream_of(source: Iterator[bytes]) -> Stream:
-    return io.BufferedReader(_IteratorFile(source), HEAD)
+    return io.BufferedReader(_IteratorFile(source), HEAD_BYTES)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ddpipe.data.readers.records import MAX_RECORD_BYTES, Part, Records, as_text, too_large
-from ddpipe.data.readers.streams import HEAD, Stream, chunks
+from ddpipe.data.readers.streams import HEAD_BYTES, Stream, chunks
 from ddpipe.errors import UserError
 
 
@@ -38,12 +38,12 @@ def numbered_lines(stream: Stream, part: Part) -> Iterator[tuple[int, bytes]]:
     start, end = part.bytes or (0, float("inf"))
     if start:
         stream.seek(start - 1)
-        while (skipped := stream.readline(HEAD)) and not skipped.endswith(b"\n") and stream.tell() < end:
+        while (skipped := stream.readline(HEAD_BYTES)) and not skipped.endswith(b"\n") and stream.tell() < end:
             pass
     at, number = stream.tell() if part.bytes else 0, 0
-    while at < end and (line := stream.readline(HEAD)):
+    while at < end and (line := stream.readline(HEAD_BYTES)):
         number += 1
-        if len(line) == HEAD:
+        if len(line) == HEAD_BYTES:
             line = _finish_line(line, stream, part, number)
         at += len(line)
         yield number, line
@@ -52,9 +52,9 @@ def numbered_lines(stream: Stream, part: Part) -> Iterator[tuple[int, bytes]]:
 def _finish_line(line: bytes, stream: Stream, part: Part, number: int) -> bytes:
     """Reads the rest of a long line in pieces, so that a line over the limit is refused before it is copied."""
     pieces = [line]
-    while not pieces[-1].endswith(b"\n") and (piece := stream.readline(HEAD)):
+    while not pieces[-1].endswith(b"\n") and (piece := stream.readline(HEAD_BYTES)):
         pieces.append(piece)
-        if (len(pieces) - 1) * HEAD >= MAX_RECORD_BYTES:
+        if (len(pieces) - 1) * HEAD_BYTES >= MAX_RECORD_BYTES:
             if part.bytes and part.bytes[0]:
                 raise too_large(part.file, f"{number} after byte {part.bytes[0]:,}")
             raise too_large(part.file, number)
@@ -63,12 +63,12 @@ def _finish_line(line: bytes, stream: Stream, part: Part, number: int) -> bytes:
 
 def read_wet(stream: Stream, part: Part) -> Records:
     number = 0
-    while line := stream.readline(HEAD):
+    while line := stream.readline(HEAD_BYTES):
         if line.isspace():
             continue
         number += 1
         headers = {}
-        while header := stream.readline(HEAD).strip():
+        while header := stream.readline(HEAD_BYTES).strip():
             name, _, value = header.partition(b":")
             headers[name.lower()] = value.strip()
         length = headers.get(b"content-length", b"")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ddpipe.data.readers.records import MAX_RECORD_BYTES, File, Part, Records, too_large
-from ddpipe.data.readers.streams import HEAD, Stream, compression_of, open_bytes, open_raw
+from ddpipe.data.readers.streams import HEAD_BYTES, Stream, compression_of, open_bytes, open_raw
 from ddpipe.data.tokenizer import Ids, TokenizerSpec
 from ddpipe.errors import UserError
 
@@ -172,7 +172,7 @@ def _blocks(file: File, spec: TokenizerSpec) -> Iterable[Ids]:
 
 def _read_header(stream: Stream, spec: TokenizerSpec) -> tuple[np.dtype[Any], int | None]:
     """Returns the ids' type, and their count if the file has a header."""
-    head = stream.peek(HEAD)[:HEAD]
+    head = stream.peek(HEAD_BYTES)[:HEAD_BYTES]
     if head[:4] in LLMC_TYPES:
         return np.dtype(LLMC_TYPES[head[:4]]), int.from_bytes(stream.read(1024)[8:12], "little")
     if head.startswith(NUMPY_MAGIC):
@@ -182,10 +182,10 @@ def _read_header(stream: Stream, spec: TokenizerSpec) -> tuple[np.dtype[Any], in
         if dtype.kind not in "iu" or len(shape) != 1:
             raise ValueError(f"it holds {dtype} in the shape {shape}, not a row of ids")
         return dtype, shape[0]
-    return bare_type(head, spec), None
+    return headerless_dtype(head, spec), None
 
 
-def bare_type(head: bytes, spec: TokenizerSpec) -> np.dtype[Any]:
+def headerless_dtype(head: bytes, spec: TokenizerSpec) -> np.dtype[Any]:
     """Infers the width of ids that have no header. Narrow ids, if read as wide ones, far exceed any vocabulary."""
     for kind in map(np.dtype, ("<u8", "<u4")):
         ids = np.frombuffer(head, kind, len(head) // kind.itemsize)
