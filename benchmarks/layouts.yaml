@@ -1,7 +1,7 @@
 # For benchmarks/layouts.py, which gives the sources and the arms.
 name: layouts
-data: {tokenizer: builtin-4k, holdout: 0.02}
-layout: {min_length: 64, max_length: 1024}
+data: {tokenizer: builtin-4k, holdout: 0.02, deduplicate: false}
+layout: {min_length: 64, max_length: 1024, remainder: drop}
 schedule: {tokens_per_step: 8192, steps: 100}
 model: {preset: tiny, architecture: qwen3}
 train: {optimizer: muon, lr_schedule: wsd, lr: 0.032}

@@ -115,7 +115,9 @@ def longest_step(train_step):
     """Micro-batches after the second do not raise the peak."""
     work, setup = train_step.work, train_step.setup
     rows = setup.rows_at(work.longest) * min(2, setup.accumulation(work.longest, work.tokens)[0])
-    train_step.step(probe_batch(train_step, work.longest, rows, np.array([99, 700]) if work.masked else None), 0.0)
+    train_step.step(
+        probe_batch(train_step, work.longest, rows, np.array([99, 700]) if work.is_masked(work.longest) else None), 0.0
+    )
 
 
 def in_bf16(*parts):

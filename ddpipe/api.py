@@ -20,6 +20,7 @@ from ddpipe.recipe.files import recipe_of
 from ddpipe.runs.branches import with_parents_defaults
 from ddpipe.runs.migration import migrate
 from ddpipe.runs.pins import Pin, data_key, last_served, pin
+from ddpipe.runs.settings import for_corpus
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import FORMAT, Store, check_format
 from ddpipe.train.loader import Batch, Loader
@@ -91,8 +92,7 @@ class Dataset(IterableDataset[Batch]):
         else:
             if start_step > 0:
                 log.warning("This workspace has not served these settings before, so start_step counts in a new plan.")
-            self.recipe = with_parents_defaults(self.recipe, self.site)
-            self.plan = _prepare(self.recipe, self.site)
+            self.recipe, self.plan = _prepare(with_parents_defaults(self.recipe, self.site), self.site)
             self._seek(start_step)
 
     def _open(self, served: Pin) -> None:
@@ -172,9 +172,10 @@ class Dataset(IterableDataset[Batch]):
         self._resumed_in_worker = get_worker_info() is not None  # as torchdata's StatefulDataLoader does it
 
 
-def _prepare(recipe: Recipe, site: Site) -> Plan:
+def _prepare(recipe: Recipe, site: Site) -> tuple[Recipe, Plan]:
     """One rank prepares while the others wait. It starts no process, which would run the caller's script again."""
     with pipeline(site, spawn=False) as stages, FileLock(site.workspace / ".batches.lock"):
-        plan = stages.plan(recipe, stages.tokenize(recipe).snapshot)
+        snapshot = stages.tokenize(recipe).snapshot
+        plan = stages.plan(recipe := for_corpus(recipe, snapshot.tokens), snapshot)
         pin(stages.store, recipe, plan, None)
-    return plan
+    return recipe, plan

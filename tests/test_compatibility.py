@@ -19,6 +19,7 @@ from ddpipe.jobs.pipeline import choose_run, plan_recipe, prepare
 from ddpipe.jobs.runs import list_runs
 from ddpipe.jobs.upkeep import collect_garbage, verify
 from ddpipe.recipe import Site, override, parse_recipe
+from ddpipe.recipe.defaults import left_out
 from ddpipe.runs.migration import VERSION_FILE, migrate
 from ddpipe.runs.run import Run
 from ddpipe.schedule.plan import Plan
@@ -30,6 +31,13 @@ from tests.helpers import counting_corpus, counting_tokenizer, recipe_for, write
 from tests.train.runs import train
 
 FIXTURES = Path(__file__).parent / "fixtures"
+OLD_DEFAULTS = {"layout.remainder": "drop", "data.deduplicate": False, "schedule.keep_source_shares": False}
+
+
+def as_released(values):
+    """The recipe, with what CHANGELOG.md says to add for a new run that is the same as an old one."""
+    recipe = parse_recipe(values)
+    return override(recipe, {key: value for key, value in OLD_DEFAULTS.items() if key in left_out(recipe)})
 
 
 def copy_of(name, tmp_path, monkeypatch):
@@ -58,14 +66,14 @@ def test_stored_plans_give_their_batches_and_their_recipes_still_lead_to_them(st
     site, expected = stored
     assert verify(site, silent)[1:] == ([], [], {})
     assert {id: batches_id(Plan.load(Store.of(site), id), site) for id in expected["batches"]} == expected["batches"]
-    plans = [plan_recipe(override(parse_recipe(RECIPE), changes), site) for changes in VARIANTS]
+    plans = [plan_recipe(override(as_released(RECIPE), changes), site) for changes in VARIANTS]
     assert [batches_id(plan, site) for plan in plans] == list(expected["batches"].values())
 
 
 @pytest.mark.parametrize("fresh", [False, True])
 def test_the_stored_run_resumes_to_the_losses_that_it_once_had(stored, fresh):
     site, expected = stored
-    run = choose_run(parse_recipe(RECIPE), site, fresh=fresh)
+    run = choose_run((as_released if fresh else parse_recipe)(RECIPE), site, fresh=fresh)
     assert run.name == expected["run"]
     if fresh:
         folder = launch(run, site).run_dir
@@ -128,7 +136,7 @@ def test_a_half_done_branch_resumes_and_its_groups_are_not_joined_again(with_his
     site, expected = with_history
     monkeypatch.delattr("ddpipe.data.grouping._join")
     monkeypatch.delattr("ddpipe.data.units._tokenize")
-    assert choose_run(parse_recipe(history.BRANCH), site, fresh).name == expected["branch"]
+    assert choose_run((as_released if fresh else parse_recipe)(history.BRANCH), site, fresh).name == expected["branch"]
     folder = train(parse_recipe(history.BRANCH), site).run_dir
     assert json.loads((folder / "trainer.json").read_text())["resumed_from"] == 2
     assert history.losses(folder) == pytest.approx(expected["branch losses"], abs=1e-4)

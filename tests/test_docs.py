@@ -59,9 +59,21 @@ def test_the_recipe_reference_is_that_of_the_models():
     )
 
 
+NO_LEAK = """
+batch = next(batch for batch in ddpipe.batches("recipe.yaml") if batch.position_ids is not None)
+row = int((batch.position_ids == 0).sum(1).argmax())
+second = int((batch.position_ids[row] == 0).nonzero()[1])
+edited = batch.inputs.clone()
+edited[row, :second] += 1
+options = {"position_ids": batch.position_ids, "use_cache": False}
+before, after = (model(input_ids=ids, **options).logits[row] for ids in (batch.inputs, edited))
+assert torch.equal(before[second:], after[second:]) and not torch.equal(before[:second], after[:second])
+"""
+
+
 def test_the_example_trains_a_transformers_model(recipe_file, peers):
     example, _signature, resuming = blocks(ROOT / "docs" / "own-trainer.md", "python")
-    script = f"{example}\n{resuming}\nassert len(resumed) == 0"
+    script = f"{example}\n{resuming}\nassert len(resumed) == 0\n{NO_LEAK}"
     output = subprocess.check_output([sys.executable, "-c", script], cwd=recipe_file.parent, env=peers, text=True)
     losses = [float(line.split()[2]) for line in output.splitlines()]
     assert len(example.splitlines()) < 30

@@ -52,7 +52,7 @@ def prepare(recipe: "Recipe", site: "Site", as_json: Json = False) -> None:
         "tokens": snapshot.tokens,
         "rejected": tokenized.rejects.counts,
         "rejected_list": tokenized.rejects_file,
-        "left_out": tokenized.rejects.files,
+        "left_out": tokenized.rejects.files + tokenized.rejects.test_files,
         "warnings": tokenized.rejects.warnings,
         "revisions": snapshot.revisions,
         "duplicates": _counted(prepared.duplicates, snapshot.tokens),
@@ -85,11 +85,14 @@ def plan(
     """Show what would be trained, and at what cost."""
     from dataclasses import replace
 
+    from ddpipe.data.snapshot import Snapshot
     from ddpipe.jobs.pipeline import plan_or_outlook, plan_recipe
     from ddpipe.report.cost import CostEstimate, Rental
     from ddpipe.report.plan import plan_report, plan_summary
     from ddpipe.runs.branches import with_parents_defaults
     from ddpipe.runs.models import check_model
+    from ddpipe.runs.settings import for_corpus
+    from ddpipe.store.files import Store
     from ddpipe.train.gpus import gpu_named
     from ddpipe.train.launch import time_steps
     from ddpipe.train.setup import check_ranks
@@ -109,6 +112,7 @@ def plan(
         check_model(recipe)
     with progress() as update:
         planned = (plan_or_outlook if rental else plan_recipe)(recipe, site, update)
+        recipe = for_corpus(recipe, Snapshot.load(Store.of(site), planned.snapshot).tokens)
         cost = CostEstimate.of(recipe, planned, site, rental)
         if calibrate:
             work = replace(cost.works["concat-masked"], steps=planned.bucket_steps)

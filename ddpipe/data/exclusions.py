@@ -14,7 +14,7 @@ from ddpipe.store.arrow import Array, column, deserialize, serialize, view
 from ddpipe.store.artifacts import Artifact, Blobs, Dependency
 from ddpipe.store.files import Store
 
-REASONS = ("duplicate", "held_out", "contaminated", "used")
+REASONS = ("duplicate", "validation", "held_out", "contaminated", "used")
 """In the order that they are applied. A token that has several counts for the first."""
 HELD_OUT, USED = "held_out", "used"
 

@@ -1,20 +1,20 @@
 """Input warnings: finds files that can be read without an error, but probably not as the user intends."""
 
 import itertools
-import os
 import re
 import statistics
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 
 import numpy as np
 
 from ddpipe.data.ignored_files import is_ignored_by_name
 from ddpipe.data.readers import open_part, read
-from ddpipe.data.readers.formats import COMPRESSION_SUFFIX, MARKUP_SUFFIXES, SHARD_SUFFIXES, TOKEN_FORMATS, suffix_of
+from ddpipe.data.readers.formats import COMPRESSION_SUFFIX, MARKUP_SUFFIXES, TOKEN_FORMATS, suffix_of
 from ddpipe.data.readers.records import MAX_LEADING_REJECTS, File, Part, Rejected
 from ddpipe.data.readers.streams import HEAD_BYTES
 from ddpipe.data.readers.tokens import LLMC_TYPES, NUMPY_MAGIC, headerless_dtype
+from ddpipe.data.splits import find_test_splits
 from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source
@@ -128,32 +128,6 @@ def missing_field_warnings(lacking: Mapping[str, set[str]]) -> Iterator[str]:
         )
 
 
-_SPLIT = re.compile(
-    r"(?<![a-z])(?:(?P<train>train(?:ing)?)|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval)(?![a-z])", re.IGNORECASE
-)
-
-
-def find_test_splits(groups: Iterable[list[str]]) -> set[str]:
-    """Returns the files that are named as test or validation data, in each group that also has a train split.
-
-    An article may be about trains or tests. So a name counts only if most names in its group mention a split, or
-    if the file is a shard whose name, or whose folder's name, starts with the word.
-    """
-    found: set[str] = set()
-    for addresses in groups:
-        shared = os.path.commonprefix(addresses).rfind("/") + 1  # noqa: RUF071  (some may be on S3)
-        words = {address: last for address in addresses for last in _SPLIT.finditer(address, shared)}
-        if 2 * len(words) <= len(addresses):
-            words = {
-                address: word
-                for address, word in words.items()
-                if address[word.start() - 1] == "/" and suffix_of(address) in SHARD_SUFFIXES
-            }
-        if any(word["train"] for word in words.values()):
-            found |= {address for address, word in words.items() if not word["train"]}
-    return found
-
-
 # What wget, browsers, file managers and editors add to a copy's name, or a suffix that decompressing removes.
 _COPY = re.compile(
     rf"(?<=\.\w)(\w*)\.\d$| \(\d\)(?=\.)| (- )?copy(?=\.)|\.(bak|orig|old)$|{COMPRESSION_SUFFIX.pattern}", re.IGNORECASE
@@ -163,10 +137,10 @@ _COPY = re.compile(
 def file_name_warnings(sources: list[list[str]]) -> Iterator[str]:
     """Warns of files that are named like test data or like copies. `sources` has each source's file addresses."""
     addresses = [address for source in sources for address in source]
-    if tests := sorted(find_test_splits([addresses, *sources])):
+    if tests := sorted(find_test_splits([addresses])):
         yield (
-            f"{_files_are(tests)} named as test or validation data, and would be trained on. "
-            "Narrow the source to the train split, with a path such as FOLDER/train*; `ddpipe init` writes one."
+            f"{_files_are(tests)} named as test or validation data, and a source asks to train on it. "
+            "To score it instead, move it to eval.validation."
         )
     known = set(addresses)
     if copies := sorted(name for name in known if (original := _COPY.sub(r"\1", name)) != name and original in known):

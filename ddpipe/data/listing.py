@@ -10,6 +10,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from pyarrow import fs
 
@@ -17,6 +18,7 @@ from ddpipe.data.ignored_files import ALWAYS_IGNORED, without_side_files, withou
 from ddpipe.data.readers.records import File, Part
 from ddpipe.data.readers.streams import open_raw
 from ddpipe.data.readers.tokens import LLMC_TYPES, NUMPY_MAGIC
+from ddpipe.data.splits import unasked_test_files
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source
 from ddpipe.store import hub
@@ -26,10 +28,18 @@ _INDEX_SUFFIXES = {".bin": [".idx"], ".ds": [".ds.index"], ".npy": [".csv.gz", "
 _NUMBERED_TOKEN_FILE = re.compile(r"(.*?)(?:train|val)?_?(\d+)\.(bin|npy)")
 
 
-def list_source(source: Source, excluded: tuple[str, ...] = ()) -> tuple[list[Part], list[str]]:
-    """Returns a source's data files in order of name, and the names of its ignored files.
+class Listing(NamedTuple):
+    parts: list[Part]
+    """The data files, in order of name."""
+    ignored: list[str]
+    test_files: list[str]
+    """The names of those that are left out as a test or validation split."""
 
-    `excluded` are the folders that ddpipe writes to. They are skipped, unless the source itself lies in one.
+
+def list_source(source: Source, excluded: tuple[str, ...] = (), test_splits: bool = True) -> Listing:
+    """`excluded` are the folders that ddpipe writes to. They are skipped, unless the source itself lies in one.
+
+    Without `test_splits`, a test or validation split that lies beside a train split is left out.
     """
     path = pin_revision(source.path)
     excluded = tuple(folder for folder in excluded if not real_addresses([source.path])[0].startswith(folder))
@@ -44,7 +54,9 @@ def list_source(source: Source, excluded: tuple[str, ...] = ()) -> tuple[list[Pa
     if not parts:
         raise UserError(f"source {source.name!r}: {source.path} holds no data, only {', '.join(list(files)[:5])}.")
     used = {file.name for part in parts for file in (part.file, *part.sidecars)}
-    return _link_numbered_files(parts), sorted(set(files) - used)
+    tests = set() if test_splits else unasked_test_files(source.path, (part.file.name for part in parts))
+    parts = _link_numbered_files([part for part in parts if part.file.name not in tests])
+    return Listing(parts, sorted(set(files) - used), sorted(tests))
 
 
 def pin_revision(address: str) -> str:

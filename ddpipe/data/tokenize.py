@@ -55,6 +55,8 @@ class Rejects(OfSnapshot):
     records: list[Reject] = []
     files: list[str] = []
     """Files that are not data."""
+    test_files: list[str] = []
+    """Those of a test or validation split, which are not read either."""
     warnings: list[str] = []
     """Warnings about files that are read, but perhaps not as the user meant."""
     filtered: int = 0
@@ -132,6 +134,7 @@ class Fingerprints(Memo):
 class Corpus(NamedTuple):
     units: list[Unit]
     left_out: list[str]
+    test_files: list[str]
     warnings: list[str]
 
     @property
@@ -139,25 +142,23 @@ class Corpus(NamedTuple):
         files = {unit.source.name: unit.parts[0].file for unit in self.units}
         return {name: hub.Address.of(file.address).revision for name, file in files.items() if file.immutable}
 
-    @property
-    def addresses(self) -> set[str]:
-        return set(real_addresses(part.file.address for unit in self.units for part in unit.parts))
 
-
-def list_corpus(data: Data, site: Site) -> Corpus:
-    corpus, addresses, store, counts = Corpus([], [], []), [], Store.of(site), Counter[tuple[str, str]]()
+def list_corpus(data: Data, site: Site, test_splits: bool = False) -> Corpus:
+    corpus, addresses, store, counts = Corpus([], [], [], []), [], Store.of(site), Counter[tuple[str, str]]()
     hub.commit_of.cache_clear()
     for source in sorted(data.sources, key=lambda source: source.name):
-        parts, left_out = list_source(source, store.own_folders(site))
+        parts, left_out, test_files = list_source(source, store.own_folders(site), test_splits)
         addresses.append([part.file.address for part in parts])
         corpus.units.extend(make_units(source, parts, store))
         counts.update(zip(real_addresses(addresses[-1]), itertools.repeat(make_id(source.where))))
         corpus.left_out.extend(f"{source.name}/{name}" for name in left_out)
-    if twice := [address for (address, _), count in counts.items() if count > 1]:
+        corpus.test_files.extend(f"{source.name}/{name}" for name in test_files)
+    if twice := [address for (address, _), count in counts.items() if count > 1 and not data.deduplicate]:
         corpus.warnings.append(
             f"{len(twice):,} files are read more than once, through links or by two sources: first {twice[0]}"
         )
-    corpus.warnings.extend([*file_name_warnings(addresses), *ignored_text_warnings(corpus.left_out)])
+    corpus.warnings.extend(file_name_warnings([] if test_splits else addresses))
+    corpus.warnings.extend(ignored_text_warnings(corpus.left_out))
     for warning in corpus.warnings:  # before the costly work
         log.warning(warning)
     return corpus
@@ -180,7 +181,10 @@ def tokenize(executor: Executor, data: Data, corpus: Corpus, listing: Path) -> T
         f"{unit.source.name}/{file}": warning for unit, manifest in pairs for file, warning in manifest.warnings.items()
     }
     rejects = Rejects(
-        files=corpus.left_out, warnings=corpus.warnings, filtered=sum(manifest.filtered for manifest in manifests)
+        files=corpus.left_out,
+        test_files=corpus.test_files,
+        warnings=corpus.warnings,
+        filtered=sum(manifest.filtered for manifest in manifests),
     )
     for warning in (*many_documents_warnings(input_warnings), *missing_field_warnings(_missing_fields(pairs))):
         log.warning(warning)
@@ -287,10 +291,15 @@ def _read_units(
     return [manifests[number] for number in range(len(units))], built
 
 
+def log_left_out(names: Sequence[str], reason: str) -> None:
+    if names:
+        more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
+        log.info(f"Left out, {reason}: {printable(', '.join(names[:5]), lines=False)}{more}")
+
+
 def _log_summary(rejects: Rejects, listing: Path) -> None:
-    if rejects.files:
-        more = f" and {len(rejects.files) - 5:,} more" if len(rejects.files) > 5 else ""
-        log.info(f"Left out, as they are not data: {printable(', '.join(rejects.files[:5]), lines=False)}{more}")
+    log_left_out(rejects.files, "as they are not data")
+    log_left_out(rejects.test_files, "as test or validation data")
     if rejects.filtered:
         log.info(f"Records that `where` left out: {rejects.filtered:,}")
     if rejects.records:

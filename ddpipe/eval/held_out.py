@@ -52,8 +52,8 @@ def score_held_out(
     if not documents:
         return None
     sources = sorted({document.source for document in documents})
-    # Rows: nats, tokens and bytes, and the first two again for short context.
-    by_source = torch.zeros(5, len(sources), dtype=torch.float64)
+    # Rows: nats, tokens and bytes, and the first two again for short context and for the EOS token.
+    by_source = torch.zeros(7, len(sources), dtype=torch.float64)
     by_position = torch.zeros(2, max_length, dtype=torch.float64)
 
     def rows_at(length: int) -> int:
@@ -72,12 +72,15 @@ def score_held_out(
         by_position[:, :length] += torch.stack([losses.sum(0), real.sum(0)])
         for row, document in enumerate(assigned):
             text = decode(document.tokens[:-1][:length].tolist())
+            eos = len(document.tokens) - 1  # it is scored only if the whole document fits
             sums = [
                 losses[row].sum(),
                 real[row].sum(),
                 len(text.encode()),
                 losses[row, :SHORT].sum(),
                 real[row, :SHORT].sum(),
+                losses[row, eos:].sum(),
+                real[row, eos:].sum(),
             ]
             by_source[:, sources.index(document.source)] += torch.tensor(sums, dtype=torch.float64)
 
@@ -112,12 +115,13 @@ def in_batches(
 
 
 def _figures(sums: Tensor) -> dict[str, Any]:
-    nats, tokens, size, short_nats, short_tokens = sums.tolist()
+    nats, tokens, size, short_nats, short_tokens, eos_nats, endings = sums.tolist()
     return {
         "loss": nats / tokens,
         "bits_per_byte": nats / math.log(2) / max(size, 1),
         "tokens": int(tokens),
         "short_loss": short_nats / short_tokens,
+        "eos_loss": eos_nats / endings if endings else None,
     }
 
 

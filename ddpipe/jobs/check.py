@@ -286,7 +286,7 @@ class Checker:
             schedule = {"tokens_per_step": self.tokens * world.size, "steps": steps, "max_repeats": 1000}
             recipe = {
                 "data": {"tokenizer": "builtin-4k", "holdout": 0, "sources": [{"path": str(corpus)}]},
-                "layout": {"min_length": min(self.mixture), "max_length": self.longest},
+                "layout": {"min_length": min(self.mixture), "max_length": self.longest, "remainder": "drop"},
                 "schedule": schedule | {"mixture": "equal"},
             }
             site = Site(workspace=Path(folder, "workspace"))

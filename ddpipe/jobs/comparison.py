@@ -20,6 +20,7 @@ from ddpipe.report.page import duration, short
 from ddpipe.report.results import Results, step_times
 from ddpipe.runs.branches import Origin, origin_of, with_parents_defaults
 from ddpipe.runs.run import Comparison, Run
+from ddpipe.runs.settings import for_corpus
 from ddpipe.schedule.advice import design_warnings
 from ddpipe.schedule.learning_rate import lr_schedule
 from ddpipe.schedule.mixture import largest_budget
@@ -167,7 +168,10 @@ def design(recipe: Recipe, arms: Arms, stages: Pipeline) -> Design:
     snapshot = stages.tokenize(recipe, scored=True, new=[recipes[0] for recipes in arms.values()]).snapshot
     stages.histograms(snapshot)
     changes = _shared_settings(recipe, arms, snapshot, stages.store)
-    arms = {name: [override(seeded, changes) for seeded in recipes] for name, recipes in arms.items()}
+    arms = {
+        name: [for_corpus(override(seeded, changes), snapshot.tokens) for seeded in recipes]
+        for name, recipes in arms.items()
+    }
     origins = {name: origin_of(recipes[0], stages.site) for name, recipes in arms.items()}
     runs = stages.stage("plan", lambda: _plan_arms(arms, snapshot, origins, stages))
     baseline = next(name for name in (recipe.compare.baseline, "concat", *arms) if name in arms)

@@ -9,7 +9,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeVar
 
 from ddpipe.data.contamination import Contamination, find_contamination
@@ -17,6 +17,7 @@ from ddpipe.data.duplicates import find_duplicates
 from ddpipe.data.exclusions import Exclusions
 from ddpipe.data.executor import Executor
 from ddpipe.data.histogram import Histogram, histograms
+from ddpipe.data.listing import list_source
 from ddpipe.data.progress import Progress, silent
 from ddpipe.data.snapshot import Snapshot, new_documents
 from ddpipe.data.tokenize import Corpus, Tokenized, list_corpus, tokenize
@@ -37,6 +38,7 @@ from ddpipe.runs.migration import migrate
 from ddpipe.runs.models import check_model, starts_as_before
 from ddpipe.runs.pins import last_served
 from ddpipe.runs.run import Run, runs_of
+from ddpipe.runs.settings import for_corpus
 from ddpipe.schedule.ancestry import used_spans
 from ddpipe.schedule.mixture import largest_budget, unbounded_steps
 from ddpipe.schedule.plan import Ancestor, Outlook, Plan
@@ -82,6 +84,7 @@ class Pipeline:
     cluster: Cluster
     progress: Progress
     stage: Stage
+    _validation_sets: dict[str, Snapshot] = field(default_factory=dict)
 
     @property
     def store(self) -> Store:
@@ -100,9 +103,8 @@ class Pipeline:
         for variant in new if self.site.nproc and not given_rank() else ():
             check_ranks(variant.schedule.tokens_per_step, variant.layout.max_length, self.site.nproc or 1, self.site)
         corpus = list_corpus(recipe.data, self.site)
-        sets = scored and recipe.eval.validation and list_corpus(_validation_data(recipe), self.site)
-        if sets and (both := corpus.addresses & sets.addresses):
-            log.warning(f"{min(both)} is in eval.validation and is trained on too. Move it out of the sources.")
+        for source in recipe.eval.validation.values():
+            list_source(source)
         for variant in new:
             if not origin_of(variant, self.site):
                 check_model(variant)
@@ -127,11 +129,28 @@ class Pipeline:
         work = self.executor, snapshot, _id_of(tasks), lambda: {ready.task.name: ready.solved() for ready in tasks}
         return self.stage("decontaminate", lambda: find_contamination(*work))
 
+    def validation(self, recipe: Recipe) -> Snapshot | None:
+        """The validation sets as they are today. They go through the corpus's readers, as a snapshot of their own."""
+        if not recipe.eval.validation:
+            return None
+        data = recipe.data.model_copy(update={"sources": list(recipe.eval.validation.values())})
+        if (key := data.model_dump_json()) not in self._validation_sets:
+            files, name = list_corpus(data, self.site, test_splits=True), f"{recipe.name}-validation"
+            self._validation_sets[key] = self._tokenize("tokenize validation", name, data, files).snapshot
+        return self._validation_sets[key]
+
+    def validation_copies(self, recipe: Recipe, snapshot: Snapshot) -> Exclusions | None:
+        if not (sets := self.validation(recipe)):
+            return None
+        copies = self.stage("validation copies", lambda: find_duplicates(self.executor, snapshot.shards, sets.shards))
+        return copies.model_copy(update={"reason": "validation"})
+
     def exclusions(self, recipe: Recipe, snapshot: Snapshot) -> list[Exclusions]:
         """What the recipe's filters leave out. A new filter is added here."""
         found = [
             holdout(recipe.data.holdout),
             self.duplicates(snapshot) if recipe.data.deduplicate else None,
+            self.validation_copies(recipe, snapshot),
             self.contamination(recipe, snapshot),
         ]
         return list(filter(None, found))
@@ -195,7 +214,7 @@ class Pipeline:
             self._fetch_tasks(recipe)
             return Choice(self._repaired(last))
         if not last or not starts_as_before(self.store, last):
-            return self._start(recipe, self.tokenize(recipe, scored=True, new=[recipe]).snapshot)
+            return self._start_anew(recipe, self.tokenize(recipe, scored=True, new=[recipe]).snapshot)
 
         as_before = last.defaults_for(recipe)
         corpus = new = self.tokenize(as_before, scored=True).snapshot
@@ -212,7 +231,7 @@ class Pipeline:
             if new.tokens < needed:
                 return Choice(last, f"{new.tokens:,} tokens are new since {last.name}; {needed:,} are needed.")
         if not continuing:  # a new model gets today's defaults
-            return self._start(recipe, corpus if as_before.data == recipe.data else self.tokenize(recipe).snapshot)
+            return self._start_anew(recipe, corpus if as_before.data == recipe.data else self.tokenize(recipe).snapshot)
         if joined := [source.name for source in recipe.data.sources if source.group_by]:
             log.warning(f"A group of {joined[0]} that has gained records is a new document, with its old text too.")
         try:
@@ -231,6 +250,9 @@ class Pipeline:
             runs[-1].save(self.store)
         return runs[-1]
 
+    def _start_anew(self, recipe: Recipe, corpus: Snapshot) -> Choice:
+        return self._start(for_corpus(recipe, corpus.tokens), corpus)
+
     def _start(
         self, recipe: Recipe, corpus: Snapshot, origin: Origin | None = None, new: Snapshot | None = None
     ) -> Choice:
@@ -240,16 +262,21 @@ class Pipeline:
     def start(self, recipe: Recipe, plan: Plan, corpus: Snapshot, origin: Origin | None, quiet: bool = False) -> Run:
         for warning in warnings_on(recipe, plan, self.site):
             log.log(logging.DEBUG if quiet else logging.WARNING, warning)
-        parent, tasks = origin[:3] if origin else (), self._tasks_id(recipe)
-        return Run.start(self.store, recipe, plan.id, plan.snapshot, corpus.id, *parent, decontaminated=tasks)
+        parent, (tasks, sets) = origin[:3] if origin else (), self._excluded_texts(recipe)
+        data = plan.id, plan.snapshot, corpus.id
+        return Run.start(self.store, recipe, *data, *parent, decontaminated=tasks, validation=sets)
 
     def add_validation(self, run: Run) -> None:
-        """Tokenizes the validation sets as they are today. They are not part of the run's id, so they may change."""
-        snapshot = None
-        if run.recipe.eval.validation:
-            name, data = f"{run.recipe.name}-validation", _validation_data(run.recipe)
-            snapshot = self._tokenize("tokenize validation", name, data, list_corpus(data, self.site)).snapshot.id
-        if snapshot != run.validation:
+        """The validation sets are not part of the run's id, so they may have changed since it started."""
+        sets = self.validation(run.recipe)
+        if sets and sets.id not in (run.validation, run.excluded_validation):
+            copies = self.validation_copies(run.recipe, Snapshot.load(self.store, run.snapshot))
+            if copies and copies.documents:
+                log.warning(
+                    f"eval.validation has changed since {run.name} started, and its corpus has {copies.documents:,} "
+                    "copies of those documents, which it may train on. --fresh trains without them."
+                )
+        if (snapshot := sets.id if sets else None) != run.validation:
             run.validation = snapshot
             run.save(self.store)
 
@@ -260,13 +287,21 @@ class Pipeline:
     def _tasks_id(self, recipe: Recipe) -> str | None:
         return _id_of(tasks) if (tasks := decontamination_tasks(recipe, self.site)) else None
 
+    def _excluded_texts(self, recipe: Recipe) -> tuple[str | None, str | None]:
+        """The ids of what a plan is kept free of: the tasks' examples, and the validation sets."""
+        return self._tasks_id(recipe), sets.id if (sets := self.validation(recipe)) else None
+
     def _repaired(self, run: Run) -> Run:
         """Rebuilds the files that `verify` has quarantined, as far as today's corpus still has their data."""
         store, plan = self.store, Plan.find(self.store, run.plan)
         if plan and is_complete(store, plan):
             return run
-        rebuilt = self.plan(run.recipe, self.tokenize(run.recipe).snapshot)
-        same_inputs = (rebuilt.snapshot, self._tasks_id(run.recipe)) == (run.snapshot, run.decontaminated)
+        recipe = run.recipe if run.excluded_validation else override(run.recipe, {"eval.validation": {}})
+        rebuilt, inputs = (
+            self.plan(recipe, self.tokenize(recipe).snapshot),
+            (run.decontaminated, run.excluded_validation),
+        )
+        same_inputs = (rebuilt.snapshot, self._excluded_texts(recipe)) == (run.snapshot, inputs)
         if rebuilt.id != run.plan and same_inputs and rebuilt.layout_kind.reproducible:
             # An earlier release gave the same plan and layout other ids, by which branches know them too.
             plan = plan or rebuilt.model_copy(update={"id": run.plan})
@@ -296,7 +331,8 @@ def plan_recipe(recipe: Recipe, site: Site, progress: Progress = silent, spawn: 
     """The plan for the corpus as it is today."""
     with pipeline(site, progress, spawn=spawn) as stages:
         origin_of(recipe := with_parents_defaults(recipe, site), site)  # before the costly work
-        return stages.plan(recipe, stages.tokenize(recipe).snapshot)
+        snapshot = stages.tokenize(recipe).snapshot
+        return stages.plan(for_corpus(recipe, snapshot.tokens), snapshot)
 
 
 def plan_or_outlook(recipe: Recipe, site: Site, progress: Progress = silent) -> Plan | Outlook:
@@ -306,7 +342,7 @@ def plan_or_outlook(recipe: Recipe, site: Site, progress: Progress = silent) -> 
         recipe = with_parents_defaults(recipe, site)
         origin, snapshot = origin_of(recipe, site), stages.tokenize(recipe).snapshot
         try:
-            return stages.plan(recipe, snapshot, origin)
+            return stages.plan(for_corpus(recipe, snapshot.tokens), snapshot, origin)
         except BudgetError:
             left, whole = (
                 supply_of(recipe.plan_settings, stages.layout(recipe, snapshot, ancestors))
@@ -340,8 +376,3 @@ def trained_plan(recipe: Recipe, site: Site, run_name: str | None, progress: Pro
 
 def _id_of(tasks: Sequence[ReadyTask]) -> str:
     return make_id({ready.task.name: list(map(file_id, ready.paths)) for ready in tasks})
-
-
-def _validation_data(recipe: Recipe) -> Data:
-    """The sets go through the same readers as the corpus, as the sources of a snapshot of their own."""
-    return recipe.data.model_copy(update={"sources": list(recipe.eval.validation.values())})

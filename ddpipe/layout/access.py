@@ -50,17 +50,16 @@ def _for_random_reads(buffer: Any) -> Any:
 
 @dataclass(frozen=True)
 class _Unmapped:
-    """A file that is read like a memory-mapped one from the byte `start` on, by slices of bytes or by 64-bit
-    entries."""
+    """An array in a file, from the byte `start` on, that is read like a memory-mapped one."""
 
     path: bytes
     start: int = 0
+    width: int = 1
 
-    def __getitem__(self, span: slice) -> Array:
-        return np.frombuffer(self._read(span.start, span.stop - span.start), np.uint8)
-
-    def item(self, entry: int) -> int:
-        return int.from_bytes(self._read(8 * entry, 8), "little", signed=True)
+    def __getitem__(self, at: int | slice) -> int | bytes:
+        if isinstance(at, slice):
+            return self._read(self.width * at.start, self.width * (at.stop - at.start))
+        return int.from_bytes(self._read(self.width * at, self.width), "little", signed=True)
 
     def _read(self, at: int, size: int) -> bytes:
         try:
@@ -98,15 +97,14 @@ class Access:
                 )
             wanted = indexes | {shard.key: shard.size for shard in self.shards}
             self.cache = Cache(self.store, site.workspace / "cache", site.cache_size, wanted)
-        self.indexes = _Opened(lambda group: self._index(group)[1])
-        """The memory-mapped indexes of a packed layout, which has few of them."""
-        self._places, self._local = _Opened(self._open_places), _Opened(self._open_shard)
+        # These hold memoryviews, which are sliced and joined several times as fast as numpy's arrays.
+        self._indexes, self._local = _Opened(self._open_index), _Opened(self._open_shard)
         self._remote = _Opened(lambda number: self.store.open(self.shards[number].key))
 
     def close(self) -> None:
         if self.cache:
             self.cache.close()
-        for opened in (self.indexes, self._places, self._local, self._remote):
+        for opened in (self._indexes, self._local, self._remote):
             opened.clear()
 
     @property
@@ -125,27 +123,25 @@ class Access:
             return DamagedError(f"{copy}, a cached copy of {self.store.path(key)},", "damaged, and has been removed")
         return DamagedError(self.store.path(key))
 
-    def _index(self, group: int) -> tuple[int, dict[str, Array]]:
-        """Returns the address that the index is mapped at, and its arrays."""
+    def _open_index(self, group: int) -> dict[str, Any]:
         index = self.groups[group].index
-        data = _map(self._path(index.key), index.size)
+        data = _map(path := self._path(index.key), index.size)
         try:
-            return data.address, read_index(self.store, index, data)
+            arrays = read_index(self.store, index, data)
         except DamagedError:
             raise self._damaged(index.key) from None
-        finally:
-            _for_random_reads(data)
-
-    def _open_places(self, group: int) -> Any:
-        address, arrays = self._index(group)
-        if len(self._places) < MAPPINGS:
-            return arrays["place"]
-        return _Unmapped(bytes(self._path(self.groups[group].index.key)), arrays["place"].ctypes.data - address)
+        _for_random_reads(data)
+        if len(self._indexes) < MAPPINGS:
+            return {name: memoryview(array.data) for name, array in arrays.items()}
+        return {
+            name: _Unmapped(bytes(path), array.ctypes.data - data.address, array.itemsize)
+            for name, array in arrays.items()
+        }
 
     def _open_shard(self, number: int) -> Any:
         shard = self.shards[number]
         if len(self._local) < MAPPINGS:
-            return np.frombuffer(_for_random_reads(_map(self._path(shard.key), shard.size)), np.uint8)
+            return memoryview(_for_random_reads(_map(self._path(shard.key), shard.size)))
         return _Unmapped(bytes(self._path(shard.key)))
 
     def _is_local(self, number: int) -> bool:
@@ -153,9 +149,21 @@ class Access:
         return not self.cache or (key in self.cache.chosen and self.cache.find(key) is not None)
 
     def places(self, groups: Array, entries: Array) -> Array:
-        """Entries of decomposed indexes. A step's rows rarely share one, so each is looked up alone."""
-        places, wanted = self._places, zip(groups.tolist(), entries.tolist(), strict=True)
-        return np.fromiter([places[group].item(entry) for group, entry in wanted], np.int64)
+        """For rows of one span. A step's rows rarely share an index, so each is looked up alone."""
+        indexes, wanted = self._indexes, zip(groups.tolist(), entries.tolist(), strict=True)
+        return np.array([indexes[group]["place"][entry] for group, entry in wanted], np.int64)
+
+    def packed_rows(self, groups: Array, rows: Array, *names: str) -> list[Array]:
+        """For rows of a packed bucket: how many spans each has, and then the named arrays' entries for those spans."""
+        indexes = [self._indexes[group] for group in groups.tolist()]
+        spans = [
+            slice(index["row"][row], index["row"][row + 1]) for index, row in zip(indexes, rows.tolist(), strict=True)
+        ]
+        found = [np.array([span.stop - span.start for span in spans])]
+        for name in names:
+            data = b"".join([index[name][span] for index, span in zip(indexes, spans, strict=True)])
+            found.append(np.frombuffer(data, np.int64 if name == "place" else np.int32))
+        return found
 
     def read(self, shards: Array, starts: Array, lengths: Array, checksums: Array) -> tuple[Array, Array]:
         """Returns the tokens read, and for each span the position in them of the token before it."""
@@ -169,7 +177,7 @@ class Access:
             found = self.store.each(self._span, spans)
             self._by_range += sum(len(part) for part, remote in found if remote)
             parts = [part for part, _ in found]
-        data, sizes = np.concatenate(parts), end - first
+        data, sizes = np.frombuffer(b"".join(parts), np.uint8), end - first
         before = np.cumsum(sizes) - sizes
         if len(data) < before[-1] + sizes[-1]:
             raise self._damaged(self.shards[shards[np.argmax(list(map(len, parts)) < sizes)]].key)
@@ -181,4 +189,4 @@ class Access:
         number, start, stop = span
         if self._is_local(number):
             return self._local[number][start:stop], False
-        return np.frombuffer(self._remote[number].read_at(stop - start, start), np.uint8), True
+        return self._remote[number].read_at(stop - start, start), True

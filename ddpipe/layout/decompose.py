@@ -4,7 +4,12 @@ With buckets from 256 to 1024, a document of 2,900 tokens becomes
 
     2900 = 1024 + 1024 + 512 + 256 + 84
 
-in that order. The pieces of one length form a bucket, and the last 84 tokens are too short for any.
+The pieces of one length form a bucket, and the remainder of 84 tokens is too short for any. The paper cuts in that
+order and drops the remainder, which always holds the EOS token. ddpipe keeps it, and draws an order for each document,
+
+    2900 = 256 + 1024 + 84 + 1024 + 512
+
+so that documents begin and end in rows of every length.
 """
 
 import numpy as np
@@ -50,3 +55,18 @@ def spread(starts: Array, sizes: Array, lengths: list[int], keys: Array) -> Piec
     at, of_length = np.concatenate(cut_starts), np.concatenate(cut_lengths)
     rest = decompose(starts, sizes, lengths)
     return {length: np.concatenate([at[of_length == length], rest[length]]) for length in lengths}
+
+
+def shuffled_offsets(documents: Array, offsets: Array, lengths: Array, keys: Array) -> Array:
+    """For pieces that tile their documents: each one's offset once they lie in an order drawn from the document's key.
+
+    The arrays have an entry for each piece, except `keys`, which has one for each document.
+    """
+    # Each of these steps is a bijection of 32-bit words, so no two pieces of a document tie.
+    draws = (offsets.astype(np.uint32) + keys.astype(np.uint32)[documents]) * np.uint32(0x9E3779B1)
+    draws = (draws ^ (draws >> np.uint32(15))) * np.uint32(0x85EBCA6B)
+    draws = (draws ^ (draws >> np.uint32(13))) * np.uint32(0xC2B2AE35)
+    order, shuffled = np.argsort(documents << 32 | draws), np.empty_like(offsets)
+    in_order, sizes = lengths[order], np.bincount(documents, lengths, len(keys)).astype(np.int64)
+    shuffled[order] = np.cumsum(in_order) - in_order
+    return np.asarray(shuffled - (np.cumsum(sizes) - sizes)[documents])

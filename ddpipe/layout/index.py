@@ -1,14 +1,16 @@
 """Indexes: which spans of a group of shards form each sequence. They are built without reading tokens.
 
-An index is an Arrow file of named arrays. `place` has an entry for each span: twice its first token's offset in its
-shard, plus one if it starts a document, with the span's checksum in the upper 32 bits. A decomposed index has only
-that, bucket after bucket. A packed one adds each span's `length` and `shard`, and each `row`'s first span.
+An index is an Arrow file of named arrays. `place` has an entry for each span, bucket after bucket: twice its first
+token's offset in its shard, plus one if it starts a document, with the span's checksum in the upper 32 bits. A row is
+one span, except in a packed bucket. That is a baseline's only bucket, or the shortest one where remainders are kept,
+and it adds each span's `length` and each `row`'s first span. A baseline also has each span's `shard`.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+from pydantic import BaseModel
 
 from ddpipe.data.checksums import blocks
 from ddpipe.data.shard import read_checksums
@@ -22,6 +24,27 @@ from ddpipe.store.files import DamagedError, Store
 
 INDEX_FORMAT = 2
 INDEXES = Blobs("indexes", ".arrow")
+
+
+class PackedBucket(BaseModel):
+    """Counts of a decomposed index's shortest bucket, where that has packed remainders."""
+
+    spans: int
+    pairs: int
+    """Of a token and an earlier one of its span."""
+    padded_rows: list[int]
+    padding: list[int]
+    """The bucket's first rows come in runs: `padded_rows[n]` of them have `padding[n]` tokens of padding each."""
+
+    @classmethod
+    def of(cls, row: Array, lengths: Array, row_length: int) -> "PackedBucket":
+        padding = row_length - np.bincount(row, lengths).astype(np.int64)
+        amounts, rows = (part[::-1].tolist() for part in np.unique(padding[padding > 0], return_counts=True))
+        return cls(spans=len(lengths), pairs=int(lengths @ (lengths - 1)) // 2, padded_rows=rows, padding=amounts)
+
+    @property
+    def total_padding(self) -> int:
+        return sum(rows * amount for rows, amount in zip(self.padded_rows, self.padding, strict=True))
 
 
 class Index(Artifact):
@@ -38,6 +61,12 @@ class Index(Artifact):
     """The tokens that lie in a sequence, by shard."""
     excluded: dict[str, list[int]] = {}
     """Tokens by reason and shard. A reason that excludes none is not listed."""
+    remainders: PackedBucket | None = None
+
+    @property
+    def extra_spans(self) -> int:
+        """What to add to the number of a sequence beyond the shortest bucket, to get its entry in `place`."""
+        return self.remainders.spans - self.sequences[0] if self.remainders else 0
 
     @property
     def key(self) -> str:
@@ -62,17 +91,20 @@ def build_index(members: Sequence[Member], store: Store, settings: IndexSettings
     shard, starts = documents.shard[document], documents.starts[document] + offset
     first = documents.begins[document] & (offset == 0)
     arrays = {"place": 2 * starts + first + span_checksums(tokens, shard, starts, length)}
-    if kind.packed:
-        sequences = [int(row.max(initial=-1)) + 1]
-        arrays |= {"length": length.astype(np.int32), "shard": shard.astype(np.int32)}
-        arrays["row"] = np.searchsorted(row, np.arange(sequences[0] + 1))
-    else:
-        sequences = np.diff(np.searchsorted(length, settings.lengths, "right"), prepend=0).tolist()
+    ends = np.searchsorted(length, settings.lengths, "right")  # of each bucket's spans
+    sequences, remainders = np.diff(ends, prepend=0).tolist(), None
+    if kind.packed or settings.remainders:
+        row, packed = row[: ends[0]], length[: ends[0]]
+        row_starts = np.append(0, np.cumsum(np.bincount(row)))
+        sequences[0], arrays["length"] = len(row_starts) - 1, packed.astype(np.int32)
+        arrays |= {"shard": shard.astype(np.int32), "row": row_starts} if kind.packed else {"row": row_starts}
+        remainders = PackedBucket.of(row, packed, settings.lengths[0]) if settings.remainders else None
     id, size = write_index(store, arrays)
     return Index(
         id=id,
         size=size,
         sequences=sequences,
+        remainders=remainders,
         placed=np.bincount(shard, length, len(members)).astype(np.int64).tolist(),
         excluded={reason: counts.tolist() for reason, counts in excluded.items() if counts.any()},
     )
@@ -80,9 +112,11 @@ def build_index(members: Sequence[Member], store: Store, settings: IndexSettings
 
 def span_checksums(tokens: Tokens, shard: Array, starts: Array, lengths: Array) -> Array:
     """Each span's checksum, in the upper 32 bits. `shard` has the spans' shards, by their numbers in the group."""
-    checksums, by_shard = np.zeros(len(starts), np.int64), np.argsort(shard, kind="stable")
-    edges = np.searchsorted(shard[by_shard], np.arange(1, len(tokens.shards)))
-    for member, spans in zip(tokens.shards, np.split(by_shard, edges), strict=True):
+    checksums, by_shard = np.zeros(len(starts), np.int64), list[Any]([slice(None)])
+    if len(tokens.shards) > 1:
+        order = np.argsort(shard, kind="stable")
+        by_shard = np.split(order, np.searchsorted(shard[order], np.arange(1, len(tokens.shards))))
+    for member, spans in zip(tokens.shards, by_shard, strict=True):
         if member.tokens >= 2**31:  # only a tokenizer that makes eight tokens of a byte could get there
             where = tokens.store.path(member.key)
             raise UserError(f"{where} has a document of over 2^31 tokens. Split it, or remove it.")

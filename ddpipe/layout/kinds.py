@@ -8,9 +8,9 @@ import numpy as np
 
 from ddpipe.data.shard import Shard
 from ddpipe.layout import neighbours
-from ddpipe.layout.decompose import decompose, spread
+from ddpipe.layout.decompose import decompose, shuffled_offsets, spread
 from ddpipe.layout.documents import Candidates
-from ddpipe.layout.pack import Packing, best_fit, concat_and_chunk
+from ddpipe.layout.pack import Packing, best_fit, concat_and_chunk, pack_remainders
 from ddpipe.layout.shuffling import mix
 from ddpipe.recipe.ids import make_key
 from ddpipe.recipe.schedule import LayoutSettings
@@ -25,13 +25,16 @@ class IndexSettings:
     kind: str
     lengths: list[int]
     spread: bool
+    remainders: bool
+    """Whether the shortest bucket has packed rows of remainders too."""
     seed: int | None
     """None where nothing is drawn, so that all seeds share the index."""
 
     @classmethod
     def of(cls, settings: LayoutSettings, seed: int) -> "IndexSettings":
         spread = not settings.packed and settings.long_documents == "spread"
-        return cls(settings.kind, settings.lengths, spread, seed if spread or KINDS[settings.kind].seeded else None)
+        seeded = spread or KINDS[settings.kind].seeded
+        return cls(settings.kind, settings.lengths, spread, settings.keeps_remainders, seed if seeded else None)
 
     @property
     def key(self) -> np.uint64:
@@ -69,7 +72,22 @@ def _decomposed(documents: Candidates, settings: IndexSettings) -> Packing:
     pieces = decompose(starts, sizes, lengths) if keys is None else spread(starts, sizes, lengths, keys)
     found = np.concatenate([pieces[length] for length in lengths])
     piece_lengths = np.repeat(lengths, [len(pieces[length]) for length in lengths])
-    return Packing(np.arange(len(found)), found >> 32, found & 0xFFFFFFFF, piece_lengths)
+    cut = Packing(np.arange(len(found)), found >> 32, found & 0xFFFFFFFF, piece_lengths)
+    return _with_remainders(cut, documents, lengths[0]) if settings.remainders else cut
+
+
+def _with_remainders(pieces: Packing, documents: Candidates, shortest: int) -> Packing:
+    """Puts rows of packed remainders before the pieces, and shuffles each document's pieces and remainder.
+
+    A longer document's remainder may be cut, to keep padding near 0.5%. A document that is all remainder stays whole.
+    """
+    remainders = documents.sizes & (shortest - 1)
+    owners = np.flatnonzero(remainders)
+    sizes, remainders = documents.sizes[owners], remainders[owners]
+    row, number, offset, length = pack_remainders(remainders, sizes > shortest, shortest, documents.sizes.sum() // 200)
+    packed, rows = (row, owners[number], (sizes - remainders)[number] + offset, length), row.max(initial=-1) + 1
+    spans = Packing(*map(np.concatenate, zip(packed, pieces._replace(row=pieces.row + rows), strict=True)))
+    return spans._replace(offset=shuffled_offsets(spans.document, spans.offset, spans.length, documents.hashes))
 
 
 def _concatenated(documents: Candidates, settings: IndexSettings) -> Packing:
@@ -92,7 +110,8 @@ class LayoutKind:
     cut: Callable[[Candidates, IndexSettings], Packing]
     """From documents in that order to the spans of each row."""
     packed: bool = True
-    """Whether rows have one length and several spans. Otherwise each row is one span, in the bucket of its length."""
+    """Whether all rows have one length, and mix the documents of many shards. Otherwise there is a bucket for each
+    length, and only rows of remainders have several spans."""
     seeded: bool = True
     """Whether the order depends on the recipe's seed."""
     masked: bool = False

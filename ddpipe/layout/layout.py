@@ -80,12 +80,26 @@ class Layout(Artifact):
         np.add.at(supply, np.array([group.source_set for group in self.groups], np.int64), self.counts())
         return supply
 
+    @property
+    def has_remainders(self) -> bool:
+        return any(group.index.remainders for group in self.groups)
+
+    def tokens(self) -> Array:
+        """Of a decomposed layout, by source and bucket. Padding is not counted."""
+        tokens = self.supply() * self.lengths
+        for group in self.groups:
+            tokens[group.source_set, 0] -= group.index.remainders.total_padding if group.index.remainders else 0
+        return np.asarray(tokens)
+
     def buckets(self) -> dict[int, dict[str, int]]:
-        sequences = dict(zip(self.lengths, self.supply().sum(0).tolist(), strict=True))
-        if self.packed:  # padding is not counted
-            tokens = sum(tally.placed for tally in self.sources.values())
-            return {length: {"sequences": count, "tokens": tokens} for length, count in sequences.items()}
-        return {length: {"sequences": count, "tokens": count * length} for length, count in sequences.items()}
+        placed = [sum(tally.placed for tally in self.sources.values())]
+        counts = zip(
+            self.supply().sum(0).tolist(), placed if self.packed else self.tokens().sum(0).tolist(), strict=True
+        )
+        return {
+            length: {"sequences": sequences, "tokens": tokens}
+            for length, (sequences, tokens) in zip(self.lengths, counts, strict=True)
+        }
 
 
 def build_layout(

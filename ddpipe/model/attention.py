@@ -16,11 +16,15 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ddpipe.model.config import divisors
+
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
 
 FLEX_BLOCK = 128
+DENSE_MASK_LENGTH = 256
+"""On a CPU's masked rows up to this long, one call with a dense mask is faster than a call for each size of segment."""
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -39,6 +43,21 @@ class Segments:
     @functools.cached_property
     def cu_seqlens(self) -> Tensor:
         return self._to_device(self.edges.astype(np.int32))
+
+    @functools.cached_property
+    def row_starts(self) -> NDArray[np.integer]:
+        """Splits the tokens into the shortest equal rows that no segment crosses. Returns [rows, length]: where in its
+        row each token's segment starts."""
+        tokens = int(self.edges[-1])
+        lengths = (length for length in divisors(tokens) if length >= self.longest)
+        length = next(length for length in lengths if np.count_nonzero(self.edges % length == 0) > tokens // length)
+        return np.repeat(self.edges[:-1] % length, self.sizes).reshape(-1, length)
+
+    @functools.cached_property
+    def dense_mask(self) -> Tensor:
+        """[rows, 1, queries, keys] for the rows of `row_starts`: whether each query sees each key."""
+        keys = torch.arange(self.row_starts.shape[1], device=self.device)
+        return (self._to_device(self.row_starts)[:, None, :, None] <= keys) & (keys <= keys[:, None])
 
     @functools.cached_property
     def batches(self) -> tuple[list[tuple[int, int]], Tensor, Tensor]:
@@ -121,25 +140,28 @@ def without_cudnn() -> AbstractContextManager[Any]:
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
-def sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
     with without_cudnn():
-        return causal(q, k, v)
+        return causal(q, k, v, mask)
 
 
-def causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Causal attention on whichever of the enabled kernels torch prefers."""
+def causal(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Causal attention on whichever of the enabled kernels torch prefers. A `mask` must itself be causal."""
     if not q.is_cuda and q.dtype != torch.float32:
         # In bf16 the CPU's kernel is up to four times as slow on short rows, and builds code for every new shape.
         with torch.autocast("cpu", enabled=False):
-            return causal(q.float(), k.float(), v.float()).to(q.dtype)
+            return causal(q.float(), k.float(), v.float(), mask).to(q.dtype)
     if q.is_cuda and q.dtype == torch.float32:  # with grouped queries, torch would use a kernel of quadratic memory
         q, k, v = repeat_kv(q, k, v)
     q, k, v = (part.transpose(1, 2) for part in (q, k, v))
     grouped = q.size(1) != k.size(1)
-    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped).transpose(1, 2)
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped).transpose(1, 2)
 
 
 def _by_document(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
+    if not q.is_cuda and segments.row_starts.shape[1] <= DENSE_MASK_LENGTH:
+        q, k, v = (part.unflatten(0, segments.row_starts.shape) for part in (q, k, v))
+        return sdpa(q, k, v, segments.dense_mask).flatten(0, 1)
     shapes, gather, restore = segments.batches
     sizes = [rows * length for rows, length in shapes]
     batches = zip(shapes, *(part.index_select(0, gather).split(sizes) for part in (q, k, v)), strict=True)

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ddpipe.model.attention import Backend, Segments
-from ddpipe.model.config import divisors
 
 TILE = 128
 """Queries in a tile. Smaller ones skip more of what the causal mask hides, and take more calls."""
@@ -126,12 +125,8 @@ def _rows(kernels: _Kernels, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _segments(kernels: _Kernels, q: Tensor, k: Tensor, v: Tensor, within: Segments) -> Tensor:
-    """Splits the tokens into the shortest equal rows that no segment crosses, so that one matmul takes them all."""
-    lengths = (length for length in divisors(len(q)) if length >= within.longest)
-    length = next(length for length in lengths if np.count_nonzero(within.edges % length == 0) > len(q) // length)
-    starts = np.repeat(within.edges[:-1] % length, within.sizes).reshape(-1, length)
-    q, k, v = (part.unflatten(0, (-1, length)) for part in (q, k, v))
-    return _attend(q, k, v, starts, kernels).flatten(0, 1)
+    q, k, v = (part.unflatten(0, within.row_starts.shape) for part in (q, k, v))
+    return _attend(q, k, v, within.row_starts, kernels).flatten(0, 1)
 
 
 def _for_any_shape(function: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., tuple[Tensor, Tensor]]:

@@ -144,7 +144,7 @@ class Data(Settings):
     """The fraction of documents that are held out of training, for scoring."""
     max_bad_fraction: float = Field(0.001, ge=0, le=1)
     """The fraction of records that may be unreadable. Above it, preparation fails."""
-    deduplicate: bool = False
+    deduplicate: bool = True
     """Keep only one copy of identical documents, across all sources."""
     decontaminate: list[str] = Field([])
     """Leave out the documents that contain an example of these tasks. They are named as in `eval.tasks`."""

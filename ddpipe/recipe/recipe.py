@@ -29,7 +29,8 @@ class EvalSettings(Settings):
     held_out_tokens: Count = 2**20
     """The most held-out tokens to score, and the most of each validation set."""
     validation: dict[Name, Source] = Field({})
-    """Validation sets by name, scored whenever held-out loss is. Each is a path, or the settings of a source."""
+    """Validation sets by name, scored whenever held-out loss is. Each is a path, or the settings of a source. A new run
+    leaves copies of their documents out of training."""
 
     @field_validator("validation", mode="before")
     @classmethod

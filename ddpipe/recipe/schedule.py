@@ -27,6 +27,10 @@ class LayoutSettings(Settings):
     """The length of the shortest bucket. Baselines ignore it."""
     max_length: Length = 8192
     """The length of the longest bucket, and of a baseline's rows."""
+    remainder: Literal["keep", "drop"] = "keep"
+    """What becomes of a document's tokens that are too few for the shortest bucket. `keep` packs them into its rows
+    under a document mask, and orders each document's pieces at random. `drop` is the paper's way, and a transform's:
+    longest pieces first, and the document's end is lost."""
     mask: bool | None = None
     """Whether a baseline masks attention across documents. Default: on, except for `concat` and `iclm`."""
     long_documents: Literal["longest", "spread"] = "longest"
@@ -46,7 +50,7 @@ class LayoutSettings(Settings):
         if self.min_length > self.max_length:
             raise ValueError(f"min_length {self.min_length} is above max_length {self.max_length}")
         if self.mask:
-            raise ValueError("a decomposed row holds one document and takes no mask; remove `mask`")
+            raise ValueError("`mask` is for baselines, and decomposition masks only its packed remainders; remove it")
         if self.transform:
             ends = {self.transform.from_length, self.transform.to_length}
             if len(ends & set(self.lengths)) != 2:
@@ -56,6 +60,10 @@ class LayoutSettings(Settings):
     @property
     def packed(self) -> bool:
         return self.kind != "decompose"
+
+    @property
+    def keeps_remainders(self) -> bool:
+        return self.remainder == "keep" and not (self.packed or self.transform)
 
     @property
     def lengths(self) -> list[int]:
@@ -90,7 +98,8 @@ class Schedule(Settings):
     """The budget, the length mixture and the curriculum."""
 
     tokens_per_step: Count = 2**19
-    """The global batch size in tokens, over all ranks. It may be any multiple of `layout.max_length`."""
+    """The global batch size in tokens, over all ranks. It may be any multiple of `layout.max_length`. If no budget is
+    given either, the default is halved until the corpus fills 200 steps."""
     steps: Count | None = None
     """The budget in steps. Default: as many as the corpus and the mixture allow."""
     tokens: Count | None = None
@@ -104,6 +113,9 @@ class Schedule(Settings):
     """How many times the curriculum is repeated. Default: 8, or fewer when a bucket has fewer steps."""
     scale_odds: bool = True
     """Multiply each bucket's odds by its budget. `false` is the paper's Algorithm 1 to the letter."""
+    keep_source_shares: bool = True
+    """Sources without weights keep their shares of the corpus, as far as the mixture allows. With `false`, as in the
+    paper, each bucket is sampled evenly, so the mixture moves those shares."""
     max_repeats: int = Field(0, ge=0, le=1000)
     """How many more times a sequence may be trained on, after the first."""
 

@@ -245,7 +245,8 @@ class CostEstimate:
 
 
 def _step(times: Mapping[str, Any], work: Work, length: int) -> float:
-    return float(times["masked"] if work.masked else times["seconds"][length])
+    """Masked rows are timed at the longest length only. On shorter ones a mask makes little difference."""
+    return float(times["masked"] if work.is_masked(length) and length == work.longest else times["seconds"][length])
 
 
 def _gigabytes(size: float) -> str:

@@ -46,7 +46,7 @@ def dataset_report(
         *(_contamination(snapshot, contamination) if contamination else []),
     ]
     if not layout.packed and len(names) > 1:
-        tokens = dict(zip(layout.source_sets, (layout.supply() * layout.lengths).tolist(), strict=True))
+        tokens = dict(zip(layout.source_sets, layout.tokens().tolist(), strict=True))
         rows = [[name, *tokens[name]] for name in names]
         sections.append(Section("Tokens by source and bucket", header=["Source", *map(str, layout.lengths)], rows=rows))
     return Report("Dataset", facts, sections + _rejected(rejects), rejects.warnings)
@@ -55,7 +55,7 @@ def dataset_report(
 def _buckets(layout: Layout, names: list[str]) -> Section:
     buckets = layout.buckets()
     total = sum(bucket["tokens"] for bucket in buckets.values())
-    tokens = dict(zip(layout.source_sets, layout.supply() * layout.lengths, strict=True))
+    tokens = dict(zip(layout.source_sets, layout.tokens(), strict=True))
 
     def draw(figure: Any) -> None:
         axes = figure.subplots()
@@ -173,9 +173,13 @@ def _rejected(rejects: Rejects) -> list[Section]:
         ]
         header = ["File", "Reason", "Records", "Lines"]
         sections.append(Section("Rejected records", [f"In all: {counts}."], header=header, rows=rows))
+    text = []
     if rejects.files:
-        text = [f"Not data, so not read: {_some(rejects.files, _LISTED, len(rejects.files))}"]
+        text.append(f"Not data, so not read: {_some(rejects.files, _LISTED, len(rejects.files))}")
         text.append("To train on text that lies among shards, give it a source of its own.")
+    if tests := rejects.test_files:
+        text.append(f"Test or validation data beside a train split, so not read: {_some(tests, _LISTED, len(tests))}")
+    if text:
         sections.append(Section("Files left out", text))
     return sections
 

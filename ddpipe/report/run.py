@@ -25,6 +25,8 @@ from ddpipe.report.results import Results
 from ddpipe.runs.models import settings_used
 from ddpipe.runs.run import Run
 
+_FIGURES = {"tokens": "Tokens", "loss": "Loss", "bits_per_byte": "Bits per byte", "eos_loss": "Loss on EOS"}
+
 
 def run_report(run: Run, site: Site) -> Report:
     results = Results.load(run, site)
@@ -35,6 +37,7 @@ def run_report(run: Run, site: Site) -> Report:
         "Training time": duration(results.seconds),
         "Held-out loss": final.get("loss"),
         "Bits per byte": final.get("bits_per_byte"),
+        "Loss on EOS": final.get("eos_loss"),
         "Parameters": results.trainer.get("parameters"),
         "Device": results.trainer.get("device"),
         "Precision": results.trainer.get("precision"),
@@ -55,16 +58,13 @@ def run_report(run: Run, site: Site) -> Report:
             _throughput(results),
         ]
     if "loss" in final:
-        rows = [
-            [name, result["tokens"], result["loss"], result["bits_per_byte"]]
-            for name, result in final["by_source"].items()
-        ]
+        rows = [[name, *map(result.get, _FIGURES)] for name, result in final["by_source"].items()]
         draw = functools.partial(draw_held_out, {run.name: results})
-        sections.append(Section("Held-out loss", [], draw, ["Source", "Tokens", "Loss", "Bits per byte"], rows))
+        sections.append(Section("Held-out loss", [], draw, ["Source", *_FIGURES.values()], rows))
     if sets := final.get("validation"):
-        rows = [[name, result["tokens"], result["loss"], result["bits_per_byte"]] for name, result in sets.items()]
+        rows = [[name, *map(result.get, _FIGURES)] for name, result in sets.items()]
         draw = functools.partial(_draw_validation, results)
-        sections.append(Section("Validation sets", [], draw, ["Set", "Tokens", "Loss", "Bits per byte"], rows))
+        sections.append(Section("Validation sets", [], draw, ["Set", *_FIGURES.values()], rows))
     sections += context_sections(results)
     if results.samples:
         texts = [

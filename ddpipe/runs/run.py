@@ -67,6 +67,8 @@ class Run(Artifact):
     """The snapshot of `eval.validation`."""
     decontaminated: str | None = None
     """The id of the examples that `data.decontaminate` stood for when the run started."""
+    excluded_validation: str | None = None
+    """The snapshot of `eval.validation` when the run started. Its plan leaves out the copies of those documents."""
     compile_as: float | None = None
     """In a comparison, the workload by which all its runs decide whether to compile, so that their times compare."""
     finished: bool = False
@@ -103,6 +105,7 @@ class Run(Artifact):
         tokens_before: int = 0,
         *,
         decontaminated: str | None = None,
+        validation: str | None = None,
     ) -> "Run":
         """Records a new run, or starts again the stored one that has the same batches and training settings."""
         source, settings = None if continues else recipe.model.from_pretrained, resolved(recipe)
@@ -120,9 +123,11 @@ class Run(Artifact):
             initial_weights=initial_weights,
             tokens_before=tokens_before,
             decontaminated=decontaminated,
+            excluded_validation=validation,
         )
         if earlier := cls.find(store, run.name) or run._stored_under_another_id(store):
             earlier.restarted, earlier.corpus, earlier.decontaminated = run.created, run.corpus, decontaminated
+            earlier.excluded_validation = validation
             earlier.follow(recipe)
             run = earlier
         elif source:

@@ -2,10 +2,11 @@
 
 from ddpipe.model.config import PRESETS
 from ddpipe.recipe import Recipe
-from ddpipe.recipe.defaults import with_defaults
+from ddpipe.recipe.defaults import left_out, with_defaults
 from ddpipe.recipe.training import DEFAULT_PRESET
 
 PRETRAINED_LR, PRETRAINED_WEIGHT_DECAY = 3e-5, 0.1
+FEWEST_STEPS = 200
 
 
 def resolved(recipe: Recipe) -> Recipe:
@@ -16,6 +17,14 @@ def resolved(recipe: Recipe) -> Recipe:
         "train.weight_decay": weight_decay(recipe),
     }
     return with_defaults(recipe, defaults)
+
+
+def for_corpus(recipe: Recipe, tokens: int) -> Recipe:
+    """If it gives neither a step size nor a budget: with steps that a corpus of so many tokens fills often enough."""
+    if recipe.schedule.budget or "schedule.tokens_per_step" not in left_out(recipe):
+        return recipe
+    fitting = max(recipe.layout.max_length, 1 << (tokens // FEWEST_STEPS).bit_length() >> 1)
+    return with_defaults(recipe, {"schedule.tokens_per_step": min(recipe.schedule.tokens_per_step, fitting)})
 
 
 def peak_lr(recipe: Recipe) -> float:

@@ -10,7 +10,8 @@ from ddpipe.schedule.plan import Plan
 from ddpipe.store.arrow import Array
 
 _SHIFT = 0.05
-_DRIFT = 0.15
+_DRIFT, _FEW_CYCLES = 0.15, 4
+_PADDING = 0.1
 _FEW_ROWS, _FEW_STEPS, _FEW_SEEDS, _OTHER_MIX = 8, 100, 3, 0.03
 
 
@@ -55,20 +56,26 @@ def warnings_for(plan: Plan, settings: PlanSettings) -> Iterator[str]:
         else:
             yield (
                 f"The lengths trained on move the mix of sources: {moved} and {meant[most]:.0%} of the corpus. "
-                "Give the sources weights to hold the mix."
+                "To hold the mix, give the sources weights, or use the `natural` mixture."
             )
     through = mix_through_cycle(plan)
-    if plan.steps >= 8 * plan.cycles and abs(through[0] - through[-1]).sum() / 2 > _DRIFT:
+    few_cycles = plan.cycles < _FEW_CYCLES and plan.steps >= 8 * plan.cycles  # many even out the order
+    if few_cycles and abs(through[0] - through[-1]).sum() / 2 > _DRIFT:
         most = int(abs(through[0] - through[-1]).argmax())
         yield (
             f"The curriculum orders sources too: {names[most]} goes from {through[0, most]:.0%} of a cycle's "
-            f"first quarter to {through[-1, most]:.0%} of its last."
+            f"first quarter to {through[-1, most]:.0%} of its last. Raise schedule.cycles."
         )
-    idle = [str(bucket.length) for bucket in plan.buckets if not bucket.steps]
-    if idle := [length for length in idle if not schedule.shares or int(length) in schedule.shares]:
+    wanted = schedule.shares or [bucket.length for bucket in plan.buckets if bucket.length > plan.max_length]
+    if idle := [str(bucket.length) for bucket in plan.buckets if not bucket.steps and bucket.length in wanted]:
         yield f"No step has length {', '.join(idle)}: the corpus or the budget is too small to give it one."
     if ledger.too_short > 0.2 * ledger.read:
-        yield f"{ledger.too_short / ledger.read:.0%} of all tokens are too short. A lower layout.min_length keeps more."
+        yield f"{ledger.too_short / ledger.read:.0%} of all tokens are too short. Set `layout.remainder: keep`."
+    if plan.has_remainders and (padding := ledger.padding / (plan.steps * plan.tokens_per_step)) > _PADDING:
+        yield (
+            f"{padding:.0%} of the steps' tokens are padding, since the remainders fit badly into rows of "
+            f"{plan.buckets[0].length}. Halve or double layout.min_length."
+        )
     if not ledger.held_out:
         yield "No document is held out, so there will be no held-out loss. Raise data.holdout to get one."
     if ledger.repeated:

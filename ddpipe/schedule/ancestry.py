@@ -95,15 +95,18 @@ def _index_uses(store: Store, ancestor: Ancestor) -> tuple[Snapshot, Layout, lis
 def _spans_of(use: IndexUse, store: Store) -> _Lists:
     index = read_index(store, use.index)
     starts = unpack(index["place"])[0]
-    if "row" in index:
-        rows, _ = use.drawn[0].parts()
-        used = np.repeat(np.bincount(rows, minlength=len(index["row"]) - 1) > 0, np.diff(index["row"]))
-        shard, starts, lengths = index["shard"][used], starts[used], index["length"][used]
-    else:
-        found = [(*drawn.parts(), min(drawn.length, drawn.piece_length)) for drawn in use.drawn]
-        lengths = np.concatenate([np.full(len(part), length) for _, part, length in found])
-        starts = np.concatenate([starts[entry] + part * length for entry, part, length in found])
-        shard = np.zeros(len(starts), np.int64)
+    found = []  # for each bucket: its used spans' entries, offsets in those and lengths
+    for drawn in use.drawn:
+        entries, part = drawn.parts()
+        if "row" in index and drawn.entries.start < use.index.sequences[0]:
+            is_used = np.bincount(entries, minlength=len(drawn.entries)) > 0
+            entries = np.flatnonzero(np.repeat(is_used, np.diff(index["row"])))
+            found.append((entries, np.zeros_like(entries), index["length"][entries]))
+        else:
+            length = min(drawn.length, drawn.piece_length)
+            found.append((entries + use.index.extra_spans, part * length, np.full(len(part), length)))
+    entries, offsets, lengths = map(np.concatenate, zip(*found, strict=True))
+    starts, shard = starts[entries] + offsets, index["shard"][entries] if "shard" in index else np.zeros_like(entries)
     lists: _Lists = {}
     for number in np.unique(shard).tolist():
         here = shard == number

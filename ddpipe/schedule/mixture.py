@@ -55,6 +55,8 @@ class Supply:
     lengths: list[int]
     sequences: Array
     weights: Array | None
+    corpus_shares: Array | None = None
+    """Without weights: the shares to keep, as far as the mixture allows. Unlike weights, they limit no budget."""
 
     @property
     def tokens(self) -> Array:
@@ -116,14 +118,23 @@ def fit_budget(supply: Supply, schedule: Schedule) -> Array:
     )
     steps = apportion(total, _limit(supply, schedule, passes).shares)
     rows = steps * schedule.tokens_per_step // np.array(supply.lengths)
-    if supply.weights is None:
-        return np.stack(
-            [apportion(n, supplied) for n, supplied in zip(rows.tolist(), supply.sequences.T, strict=True)], 1
-        )
+    if supply.weights is not None:
+        return _at_shares(supply.sequences * passes, supply.lengths, supply.weights * (rows @ supply.lengths), rows)
+    if supply.corpus_shares is None or len(supply.source_sets) == 1:
+        columns = zip(rows.tolist(), supply.sequences.T, strict=True)
+        return np.stack([apportion(count, supplied) for count, supplied in columns], 1)
+    # No sequence is repeated for the sake of the shares, so only each bucket's last pass is free to choose.
+    whole_passes = supply.sequences * (rows // supply.sequences.sum(0).clip(1))
+    last_pass = rows - whole_passes.sum(0)
+    owed = (supply.corpus_shares * (rows @ supply.lengths) - whole_passes @ supply.lengths).clip(0)
+    wanted = owed * (last_pass @ supply.lengths) / max(1, owed.sum())
+    return np.asarray(whole_passes + _at_shares(supply.sequences, supply.lengths, wanted, last_pass))
 
-    budgets = steps * schedule.tokens_per_step
-    table = fit(supply.tokens * passes, supply.weights * budgets.sum(), budgets) / np.array(supply.lengths)
-    columns = zip(table.T, (supply.sequences * passes).T, rows.tolist(), strict=True)
+
+def _at_shares(sequences: Array, lengths: list[int], tokens: Array, rows: Array) -> Array:
+    """Takes `rows` from each bucket, with each source set as near to its `tokens` as its `sequences` allow."""
+    table = fit(sequences * lengths, tokens, rows * lengths) / np.array(lengths)
+    columns = zip(table.T, sequences.T, rows.tolist(), strict=True)
     return np.stack([whole_sequences(*column) for column in columns], 1)
 
 

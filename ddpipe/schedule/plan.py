@@ -68,6 +68,8 @@ class Bucket(BaseModel):
     """The sequences that each source set has."""
     quotas: list[int]
     """The sequences that each source set contributes."""
+    packed_context: float | None = None
+    """If it has packed remainders: the earlier tokens that a token of its rows attends to, on average."""
 
 
 class Plan(Artifact):
@@ -159,10 +161,20 @@ class Plan(Artifact):
         passes = int((-(-taken // np.maximum(supply, 1))).max())
         return self.passes_before + passes if self.replays else max(self.passes_before, passes)
 
+    def is_packed(self, length: int) -> bool:
+        """Whether rows of this length may have several spans, which the index lists."""
+        return self.layout_kind.packed or (length == self.buckets[0].length and self.has_remainders)
+
     @property
-    def segmented(self) -> bool:
-        """Whether attention is confined to segments of a row."""
-        return self.masked or bool(self.layout_kind.window)
+    def has_remainders(self) -> bool:
+        return self.buckets[0].packed_context is not None
+
+    @property
+    def masked_context(self) -> float | None:
+        """If attention is confined to segments in the shortest rows that are trained on: their average context."""
+        if self.masked or self.layout_kind.window:
+            return self.average_context_length
+        return self.buckets[0].packed_context if self.buckets[0].steps else None
 
     @property
     def layout_kind(self) -> LayoutKind:

@@ -45,7 +45,14 @@ def supply_of(settings: PlanSettings, layout: Layout) -> Supply:
     )
     by_source = settings.weights
     weights = np.array([by_source[source_set] for source_set in layout.source_sets]) if by_source else None
-    return Supply(layout.source_sets, list(served), sequences, None if weights is None else weights / weights.sum())
+    if weights is not None:
+        return Supply(layout.source_sets, list(served), sequences, weights / weights.sum())
+    if layout.packed or not settings.schedule.keep_source_shares:
+        return Supply(layout.source_sets, list(served), sequences, None)
+    sizes = np.array(
+        [tally.placed + tally.left_over + tally.excluded.get(USED, 0) for tally in layout.sources.values()]
+    )
+    return Supply(layout.source_sets, list(served), sequences, None, sizes / max(1, sizes.sum()))
 
 
 def make_plan(
@@ -56,7 +63,7 @@ def make_plan(
     For a branch that may repeat its ancestors' tokens, `layout` has all tokens and `left` has the unused ones.
     """
     schedule, masked = settings.schedule, is_masked(settings.layout)
-    unused = {"mixture", "curriculum", "cycles", "scale_odds"} if layout.packed else set()
+    unused = {"mixture", "curriculum", "cycles", "scale_odds", "keep_source_shares"} if layout.packed else set()
     id = make_id(
         layout.id,
         schedule.model_dump(mode="json", exclude={"steps", "tokens", *unused}),
@@ -101,7 +108,11 @@ def make_plan(
     order = order_steps(steps, odds * steps if schedule.scale_odds else odds, cycles, settings.seed)
 
     snapshot = Snapshot.load(store, layout.snapshot)
-    usage = packed_usage(settings, store, snapshot, layout, buckets[0]) if layout.packed else decomposed_usage(buckets)
+    if layout.packed:
+        usage = packed_usage(settings, store, snapshot, layout, buckets[0])
+    else:
+        usage = decomposed_usage(settings.seed, layout, buckets)
+        buckets[0].packed_context = usage.packed_context
     plan = Plan(
         id=id,
         layout=layout.id,
@@ -142,6 +153,7 @@ class Usage:
     padding: Array
     sequence_length: float
     context_length: float
+    packed_context: float | None = None
 
     def ledgers(self, layout: Layout) -> dict[str, Ledger]:
         ledgers = {}
@@ -161,14 +173,42 @@ class Usage:
         return ledgers
 
 
-def decomposed_usage(buckets: list[Bucket]) -> Usage:
+def decomposed_usage(seed: int, layout: Layout, buckets: list[Bucket]) -> Usage:
+    """The ledger is exact. In the averages, a drawn row of the shortest bucket counts as its source's average one."""
     lengths = np.array([bucket.length for bucket in buckets])
     quotas, supply = np.array([b.quotas for b in buckets]).T, np.array([b.supply for b in buckets]).T
-    sequences = quotas.sum(0).astype(float)
-    tokens = sequences @ lengths
-    context = sequences @ (lengths * (lengths - 1)) / (2 * tokens)
-    distinct = np.minimum(quotas, supply) @ lengths
-    return Usage(distinct, quotas @ lengths, np.zeros(len(quotas)), tokens / sequences.sum(), context)
+    spans, pairs = quotas.astype(float), quotas * (lengths * (lengths - 1) / 2)
+    distinct, padding, packed_context = np.minimum(quotas, supply) @ lengths, np.zeros(len(quotas), np.int64), None
+    if layout.has_remainders:
+        stored = np.zeros((2, len(quotas)))
+        for group in layout.groups:
+            assert group.index.remainders
+            stored[:, group.source_set] += group.index.remainders.spans, group.index.remainders.pairs
+        spans[:, 0], pairs[:, 0] = stored * quotas[:, 0] / supply[:, 0].clip(1)
+        first_time, padding = _drawn_padding(seed, layout, buckets[0])
+        distinct, packed_context = distinct - first_time, stored[1].sum() / max(1, supply[:, 0].sum() * lengths[0])
+    targets = quotas @ lengths - padding
+    return Usage(distinct, targets, padding, targets.sum() / spans.sum(), pairs.sum() / targets.sum(), packed_context)
+
+
+def _drawn_padding(seed: int, layout: Layout, bucket: Bucket) -> tuple[Array, Array]:
+    """By source: the padding of the rows that are drawn from the shortest bucket, once each and with their repeats."""
+    found, rows_before = np.zeros((2, len(layout.source_sets)), np.int64), [0] * len(layout.source_sets)
+    for group in layout.groups:
+        source_set, packed = group.source_set, group.index.remainders
+        if packed and packed.padding and bucket.quotas[source_set]:
+            padding = np.repeat(packed.padding, packed.padded_rows)
+            uses = _uses(seed, layout, bucket, source_set, rows_before[source_set] + np.arange(len(padding)))
+            found[:, source_set] += padding @ (uses > 0), padding @ uses
+        rows_before[source_set] += group.index.sequences[0]
+    return found[0], found[1]
+
+
+def _uses(seed: int, layout: Layout, bucket: Bucket, source_set: int, rows: Array) -> Array:
+    """How often the plan draws each of these rows of a source set."""
+    passes, rest = divmod(bucket.quotas[source_set], bucket.supply[source_set])
+    key = shuffle_key(seed, layout.source_sets[source_set], bucket.length, passes)
+    return np.asarray(passes + (permute(rows, bucket.supply[source_set], key, inverse=True) < rest))
 
 
 def packed_usage(settings: PlanSettings, store: Store, snapshot: Snapshot, layout: Layout, bucket: Bucket) -> Usage:
@@ -183,11 +223,8 @@ def packed_usage(settings: PlanSettings, store: Store, snapshot: Snapshot, layou
         if not rows:
             continue
         index = read_index(store, group.index)
-        passes, rest = divmod(bucket.quotas[source_set], bucket.supply[source_set])
-        key = shuffle_key(settings.seed, layout.source_sets[source_set], bucket.length, passes)
-        position = permute(rows_before[source_set] + np.arange(rows), bucket.supply[source_set], key, inverse=True)
+        row_uses = _uses(settings.seed, layout, bucket, source_set, rows_before[source_set] + np.arange(rows))
         rows_before[source_set] += rows
-        row_uses = passes + (position < rest)
         uses = np.repeat(row_uses, np.diff(index["row"]))
         source, length = source_of[group.shards][index["shard"]], index["length"].astype(np.int64)
         padding = (bucket.length - np.add.reduceat(length, index["row"][:-1])) * row_uses

@@ -47,12 +47,37 @@ class Rows:
         # Groups lie in order of source set, so a source set's sequences are one run of each bucket's numbering.
         self._group_ends = np.ascontiguousarray(np.cumsum(counts, 0).T)
         self._to_index = np.cumsum(counts, 1) - self._group_ends.T
+        self._to_index[:, 1:] += np.array([[group.index.extra_spans] for group in layout.groups])
         self._pieces = layout.supply()
         self._source_set_starts = np.cumsum(self._pieces, 0) - self._pieces
-        self._first_shard = np.array([group.shards[0] for group in layout.groups])
+        self._shards = np.array([shard for group in layout.groups for shard in group.shards])
+        self._first_member = np.cumsum([0, *(len(group.shards) for group in layout.groups)])
 
     def spans(self, step: int, rank: int = 0, world_size: int = 1) -> Spans:
         self.plan.check_step(step)
+        bucket = self.plan.buckets[self.plan.step_buckets[step]]
+        group, entry, part = self._entries(step, rank, world_size)
+        if self.plan.is_packed(bucket.length):
+            return self._packed(group, entry)
+        start, first, checksum = unpack(self.access.places(group, entry))
+        length = min(bucket.length, bucket.piece_length)
+        return Spans(
+            row=np.arange(len(start)) // (bucket.length // length),
+            shard=self._shards[self._first_member[group]],
+            start=start + part * length,
+            length=np.full(len(start), length),
+            first=first & (part == 0),
+            checksum=checksum,
+            skipped=part * length,
+            whole=np.full(len(start), bucket.piece_length),
+        )
+
+    def packed_targets(self, step: int) -> int:
+        """The tokens in a step of packed rows, over all ranks and without padding."""
+        return int(self.access.packed_rows(*self._entries(step, 0, 1)[:2], "length")[1].sum())
+
+    def _entries(self, step: int, rank: int, world_size: int) -> tuple[Array, Array, Array]:
+        """For each sequence that a rank draws: its group, its entry in that index, and its part under a transform."""
         bucket = self.plan.buckets[self.plan.step_buckets[step]]
         rows = self.plan.tokens_per_step // bucket.length
         source_set, position = _draws(bucket, int(self.plan.step_positions[step]) * rows, rows)
@@ -72,21 +97,7 @@ class Rows:
 
         number = self._source_set_starts[source_set, column] + piece
         group = np.searchsorted(self._group_ends[column], number, "right")
-        entry = number + self._to_index[group, column]
-        if self.layout.packed:
-            return self._packed(group, entry)
-        start, first, checksum = unpack(self.access.places(group, entry))
-        length = bucket.length // joined
-        return Spans(
-            row=np.arange(len(start)) // joined,
-            shard=self._first_shard[group],
-            start=start + part * length,
-            length=np.full(len(start), length),
-            first=first & (part == 0),
-            checksum=checksum,
-            skipped=part * length,
-            whole=np.full(len(start), bucket.piece_length),
-        )
+        return group, number + self._to_index[group, column], part
 
     def tokens(self, spans: Spans) -> tuple[Array, Array]:
         """Returns the tokens read, and for each span the position in them of the token before it."""
@@ -100,14 +111,10 @@ class Rows:
         return np.asarray(np.array(keys, np.uint64)[repeat - first, source_set])
 
     def _packed(self, groups: Array, entries: Array) -> Spans:
-        parts = []
-        for group, entry in zip(groups.tolist(), entries.tolist(), strict=True):
-            index = self.access.indexes[group]
-            in_row = slice(*index["row"][entry : entry + 2])
-            shards = np.array(self.layout.groups[group].shards)[index["shard"][in_row]]
-            parts.append((shards, index["place"][in_row], index["length"][in_row]))
-        shard, places, length = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-        row = np.repeat(np.arange(len(parts)), [len(part[0]) for part in parts])
+        names = "place", "length", *["shard"] * self.layout.packed
+        counts, places, length, *member = self.access.packed_rows(groups, entries, *names)
+        row = np.repeat(np.arange(len(counts)), counts)
+        shard = self._shards[self._first_member[groups][row] + sum(member)]
         (start, first, checksum), length = unpack(places), length.astype(np.int64)
         return Spans(row, shard, start, length, first, checksum, np.zeros_like(start), length)
 

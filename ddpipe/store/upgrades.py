@@ -28,11 +28,11 @@ _DEFAULTS: dict[str, Json] = {
     },
     "layout": {
         "kind": "decompose", "min_length": 256, "max_length": 8192, "mask": None, "long_documents": "longest",
-        "lead": "previous", "transform": None,
+        "lead": "previous", "transform": None, "remainder": "drop",
     },
     "schedule": {
         "tokens_per_step": 2**19, "steps": None, "tokens": None, "mixture": "natural", "curriculum": "grow-p2",
-        "cycles": None, "scale_odds": True, "max_repeats": 0,
+        "cycles": None, "scale_odds": True, "max_repeats": 0, "keep_source_shares": False,
     },
     "model": {
         "preset": None, "from_pretrained": None, "architecture": "paper", "width": None, "layers": None, "heads": None,

@@ -34,7 +34,7 @@ def of_step(record: Record, digits: int = 0) -> dict[str, float]:
 
 
 def of_held_out(record: Record, digits: int = 0) -> dict[str, float]:
-    values = {f"held_out/{key}": record.get(key) for key in ("loss", "bits_per_byte")}
+    values = {f"held_out/{key}": record.get(key) for key in ("loss", "bits_per_byte", "eos_loss")}
     for source, scores in record.get("by_source", {}).items():
         values[f"held_out_by_source/{sanitize(source)}"] = scores["loss"]
     for name, scores in record.get("validation", {}).items():

@@ -91,6 +91,7 @@ def calibrate(recipe: Recipe, work: Work, site: Site, world: World, progress: Pr
         progress("calibrate", done + 1, ROUNDS)
     *plain, masked = map(statistics.median, times)
     unmasked = replace(train_step.estimate, work=replace(work, masked_context=None))
+    longest_masked = replace(train_step.estimate, work=replace(work, steps={work.longest: 1}))
     return {
         "device": world.device_name,
         "ranks": world.size,
@@ -99,6 +100,6 @@ def calibrate(recipe: Recipe, work: Work, site: Site, world: World, progress: Pr
         "masked": masked,
         "estimated": {
             "seconds": {length: unmasked.seconds_at(length) for length in lengths},
-            "masked": train_step.estimate.seconds_at(work.longest),
+            "masked": longest_masked.seconds_at(work.longest),
         },
     }

@@ -81,12 +81,12 @@ class Estimate:
         local_heads = heads_per_rank(model.heads, model.kv_heads, ranks)
         heads, kv_heads = (ranks * count * model.head_size for count in local_heads)
         # Attention's inputs and output. Masked rows may be gathered and padded, or need keys for every head.
-        attention = 2 * heads + 2 * (heads if self.work.masked else kv_heads)
+        attention = 2 * heads + 2 * (heads if self.work.is_masked(length) else kv_heads)
         # On a CPU, sdpa works on fp32 copies of them.
         on_sdpa = not self.gpu.cuda and not (setup.compiled and size < 4)
         attention *= 4 // size if on_sdpa else 1
         # The output projection's input is attention's output itself, unless that was moved or cast in between.
-        moved = queries * (ranks > 1 or (on_sdpa and (self.work.masked or size < 4)))
+        moved = queries * (ranks > 1 or (on_sdpa and (self.work.is_masked(length) or size < 4)))
         # The norms' inputs, the matmuls' inputs and SwiGLU's two halves. QK-norm keeps the values alive too.
         normed = 2 * width + model.qk_norm * (queries + keys)
         dense = normed + 2 * width + (2 + model.gated) * model.hidden + model.qk_norm * keys * bool(ranks > 1 or tile)

@@ -72,7 +72,7 @@ class Loader:
         length = int(plan.lengths[step])
         cp_size = self.setup.ranks_at(length) if self.setup else 1
         spans = self.rows.spans(step, self.rank // cp_size, self.world_size // cp_size)
-        if plan.layout_kind.packed:
+        if plan.is_packed(length):
             longest_first = np.lexsort((-spans.length, spans.row))
             leading = longest_first[np.flatnonzero(np.diff(spans.row, prepend=-1))]
             return replace(
@@ -96,13 +96,14 @@ class Loader:
             inputs[at : at + count] = tokens[lead : lead + count]
             targets[at : at + count] = tokens[lead + 1 : lead + 1 + count]
         inputs[edges[spans.first | (plan.lead == "start")]] = plan.tokenizer.start
-        count = int(self.rows.spans(step).length.sum()) if plan.layout_kind.padded else plan.tokens_per_step
+        count = int(spans.length.sum()) if size == plan.tokens_per_step else self._targets(step)
         batch = Batch(step, _tensor(inputs, length), _tensor(targets, length), count, length, cp_size=cp_size)
-        if not plan.segmented:
+        if plan.masked_context is None:
             return batch
 
+        by_document = plan.masked or plan.has_remainders
         windows = np.arange(0, size, length)[:, None] + np.arange(0, length, plan.window(step))
-        cuts = np.union1d(np.append(windows, size), edges + spans.length if plan.masked else np.empty(0, np.int64))
+        cuts = np.union1d(np.append(windows, size), edges + spans.length if by_document else np.empty(0, np.int64))
         sizes = np.diff(cuts)
         return replace(
             batch,
@@ -110,6 +111,11 @@ class Loader:
             cu_seqlens=torch.from_numpy(cuts.astype(np.int32)),
             position_ids=_tensor(np.arange(size) - np.repeat(cuts[:-1], sizes), length),
         )
+
+    def _targets(self, step: int) -> int:
+        """Over all ranks."""
+        padded = self.plan.layout_kind.padded or self.plan.has_remainders
+        return self.rows.packed_targets(step) if padded else self.plan.tokens_per_step
 
     def iterate(self, start_step: int = 0, pin: bool = False, stride: int = 1) -> Iterator[Batch]:
         """The batches from a step on, made a few ahead by a thread."""

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import orjson
 import torch
 
@@ -59,9 +60,7 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
             log.info(origin)
 
         loader = stack.enter_context(Loader(plan, site, world.rank, world.size, train_step.setup))
-        # Sampled from all through the run, since SkyLadder's windows grow.
-        masked = [loader.batch(plan.steps * eighth // 8) for eighth in (1, 3, 5, 7) if plan.segmented]
-        fit(train_step, site.attention, masked)
+        fit(train_step, site.attention, [loader.batch(step) for step in _masked_samples(plan)])
         world.on_rank_0(lambda: _open_metrics(checkpoints, train_step, run, site, done))
 
         prune = functools.partial(_prune, checkpoints, run)
@@ -100,6 +99,12 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
 
         evaluator.sample()
         return world.on_rank_0(lambda: _finish(checkpoints, run, done))
+
+
+def _masked_samples(plan: Plan) -> list[int]:
+    """A few of the steps whose rows are masked, from all through the run, since SkyLadder's windows grow."""
+    steps = np.flatnonzero(plan.lengths == min(plan.bucket_steps)).tolist()
+    return [] if plan.masked_context is None else [steps[len(steps) * eighth // 8] for eighth in (1, 3, 5, 7)]
 
 
 def _choose_dtype(run: Run, plan: Plan, work: Work, site: Site, world: World) -> torch.dtype:

@@ -51,24 +51,27 @@ def probe_batch(train_step: TrainStep, length: int, rows: int | None = None, edg
 
 
 def fit(train_step: TrainStep, attention: str = "auto", masked: Sequence[Batch] = ()) -> None:
-    """Readies a train step. If the run's rows are masked, `masked` has sample batches to time the kernels on."""
-    train_step.backend = _choose_backend(train_step, attention, masked)
-    lengths = [train_step.work.longest] if masked else sorted(train_step.work.steps, reverse=True)
+    """Readies a train step. If the rows of one length are masked, `masked` has samples to time the kernels on."""
+    # Longest first, since a kernel that is compiled for all shapes is tuned for the first that it meets.
+    lengths, masked_length = sorted(train_step.work.steps, reverse=True), masked[0].inputs.size(1) if masked else 0
+    plain: backends.Trials = {length: train_step.work.steps[length] for length in lengths if length != masked_length}
+    kinds = filter(None, [plain, masked_trials(masked, train_step.world.device)])
+    chosen = [_choose_backend(train_step, attention, trials, masked_length) for trials in kinds]
+    name = ", ".join(dict.fromkeys(backend.name for backend in chosen))
+    train_step.backend = Backend(name, chosen[0].rows, chosen[-1].segments)
     _check_kernels(train_step, lengths)
-    _probe_memory(train_step, lengths, bool(masked))
+    _probe_memory(train_step, lengths, masked_length)
 
 
-def _choose_backend(train_step: TrainStep, attention: str, masked: Sequence[Batch]) -> Backend:
-    work, setup, world = train_step.work, train_step.setup, train_step.world
+def _choose_backend(train_step: TrainStep, attention: str, trials: backends.Trials, masked_length: int) -> Backend:
+    setup, world = train_step.setup, train_step.world
 
     def cp_size(within: int | Segments) -> int:
-        return setup.ranks_at(within if isinstance(within, int) else work.longest)
+        return setup.ranks_at(within if isinstance(within, int) else masked_length)
 
     def fastest() -> str:
-        # Longest first, since a kernel that is compiled for all shapes is tuned for the first that it meets.
-        trials = masked_trials(masked, world.device) or dict(sorted(work.steps.items(), reverse=True))
         options = world.device, setup.compiled, cp_size, train_step.dtype
-        return backends.choose_backend(attention, work.model, trials, *options).name
+        return backends.choose_backend(attention, train_step.work.model, trials, *options).name
 
     # Rank 0 decides for all, since close timings could give the ranks different backends.
     return backends.load(world.on_rank_0(fastest), world.device)
@@ -90,7 +93,7 @@ def _check_kernels(train_step: TrainStep, lengths: Sequence[int]) -> None:
         train_step.verify(sizes)
 
 
-def _probe_memory(train_step: TrainStep, lengths: Sequence[int], masked: bool) -> None:
+def _probe_memory(train_step: TrainStep, lengths: Sequence[int], masked_length: int) -> None:
     """Runs forward and backward at each length. An eager CPU builds nothing for a shape, so it tries the longest."""
     work, setup = train_step.work, train_step.setup
     shapes_matter = setup.compiled or train_step.world.device.type == "cuda"
@@ -100,7 +103,8 @@ def _probe_memory(train_step: TrainStep, lengths: Sequence[int], masked: bool) -
         second = rows % first or (first if length == work.longest else 0)
         rows = min(rows, first + second * shapes_matter)
         with _as_user_error(train_step, length):
-            train_step.accumulate(probe_batch(train_step, length, rows, np.array([0]) if masked else None))
+            edges = np.array([0]) if length == masked_length else None
+            train_step.accumulate(probe_batch(train_step, length, rows, edges))
         train_step.zero_grad()
 
 

@@ -30,7 +30,7 @@ class Work:
     steps: Mapping[int, float]
     """The number of steps at each row length."""
     masked_context: float | None = None
-    """If rows have a document mask: the earlier tokens that a token attends to, on average."""
+    """If the shortest rows have a document mask: the earlier tokens that a token of theirs attends to, on average."""
     muon: bool = False
     fp8: bool = False
     compile_as: float | None = None
@@ -44,7 +44,7 @@ class Work:
 
     @classmethod
     def planned(cls, recipe: Recipe, model: ModelConfig, plan: Plan) -> Self:
-        return cls.of(recipe, model, plan.bucket_steps, plan.average_context_length if plan.segmented else None)
+        return cls.of(recipe, model, plan.bucket_steps, plan.masked_context)
 
     @property
     def longest(self) -> int:
@@ -56,12 +56,11 @@ class Work:
         flops = sum(steps * self.model.flops_per_token(self.context(length)) for length, steps in self.steps.items())
         return self.tokens * flops / self.model.width
 
-    @property
-    def masked(self) -> bool:
-        return self.masked_context is not None
+    def is_masked(self, length: int) -> bool:
+        return self.masked_context is not None and length == min(self.steps)
 
     def context(self, length: int) -> float:
-        return (length - 1) / 2 if self.masked_context is None else self.masked_context
+        return (self.masked_context or 0) if self.is_masked(length) else (length - 1) / 2
 
 
 @dataclass(frozen=True)

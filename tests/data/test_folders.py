@@ -189,14 +189,17 @@ SPLITS = {
 
 
 @pytest.mark.parametrize("layout", SPLITS)
-def test_init_takes_only_the_train_split_and_prepare_warns_of_the_others(layout, c, init, site, caplog):
+def test_init_and_a_bare_recipe_take_only_the_train_split(layout, c, init, site, caplog):
+    caplog.set_level("INFO")
     for name, text in zip(SPLITS[layout], TEXTS, strict=False):
         write(c / f"{name}.jsonl", jsonl([text]))
-    tokenized = prepare(init(), site).tokenized
-    assert (stored_documents(site, tokenized.snapshot), tokenized.rejects.warnings) == (encoded(TEXTS[:2]), [])
+    written = init()
     assert "Left out, as test or validation data" in caplog.text
-    for sources in ([c], list(c.iterdir())[:9] if layout == "saved" else [c / "*"]):
-        [warning] = prepare(recipe_for(*sources), site).tokenized.rejects.warnings
+    for recipe in (written, recipe_for(c), recipe_for(c / "*")):
+        tokenized = prepare(recipe, site).tokenized
+        assert (stored_documents(site, tokenized.snapshot), tokenized.rejects.warnings) == (encoded(TEXTS[:2]), [])
+    if layout == "saved":
+        [warning] = prepare(recipe_for(*c.iterdir()), site).tokenized.rejects.warnings
         assert "named as test or validation data" in warning
 
 

@@ -125,10 +125,10 @@ def test_it_gives_the_local_snapshot_pins_its_commit_and_fetches_only_what_chang
     assert (first.id, first.revisions) == (snapshot(tmp_path / "local", site).id, {"a": hub.refs["main"]})
 
     hub.requests.clear()
-    later = hub.commit(FILES | {"data/test-0.jsonl": jsonl(["One.", "Two."])})
+    later = hub.commit(FILES | {"data/more.jsonl": jsonl(["One."])})
     second = snapshot("hf://datasets/me/texts", site)
     assert (second.documents, second.revisions) == (first.documents + 1, {"a": later})
-    assert [path.rpartition("/")[2] for path in hub.requests if "/resolve/" in path] == ["test-0.jsonl"]
+    assert [path.rpartition("/")[2] for path in hub.requests if "/resolve/" in path] == ["more.jsonl"]
     assert len([path for path in hub.requests if "/revision/" in path]) == 1
     assert snapshot("hf://datasets/me/texts@refs/pr/1/data/test-0.jsonl", site).documents == 1
     assert snapshot("hf://datasets/me/texts/*/t*.parquet", site).documents == 2000
@@ -156,8 +156,8 @@ def test_a_gated_dataset_needs_its_token(hub, site, monkeypatch):
     assert snapshot("hf://datasets/me/texts/data/test-0.jsonl", site).documents == 1
 
 
-def test_init_takes_the_train_split_and_leaves_the_branch_free(hub):
+def test_init_leaves_the_branch_free(hub):
     done = ddpipe("init", "hf://datasets/me/texts/data")
     assert yaml.safe_load(done.stdout)["data"]["sources"] == [
-        {"path": "hf://datasets/me/texts/data/train*", "name": "data"}
+        {"path": "hf://datasets/me/texts/data", "name": "data"}
     ], done.stderr

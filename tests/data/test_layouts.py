@@ -1,13 +1,15 @@
+import itertools
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
 
 from ddpipe.jobs.pipeline import prepare
 from ddpipe.layout.access import Access
-from ddpipe.layout.decompose import decompose, spread
+from ddpipe.layout.decompose import decompose, shuffled_offsets, spread
 from ddpipe.layout.holdout import held_out_documents
-from ddpipe.layout.pack import best_fit, concat_and_chunk
+from ddpipe.layout.pack import best_fit, concat_and_chunk, pack_remainders
 from ddpipe.store.files import Store
 from tests.helpers import counting_corpus, counting_tokenizer, jsonl, recipe_for, write
 
@@ -54,6 +56,33 @@ def test_pieces_tile_each_document_from_its_start(seed, even):
         assert even or cuts == sorted(cuts, reverse=True)
 
 
+def test_shuffled_pieces_tile_their_documents_in_every_order_equally_often():
+    count, offsets, lengths = 6000, [0, 512, 768], [512, 256, 84]
+    documents, keys = np.repeat(np.arange(count), 3), np.random.default_rng(0).integers(0, 2**63, count)
+    found = shuffled_offsets(documents, np.tile(offsets, count), np.tile(lengths, count), keys).reshape(-1, 3)
+    orders = Counter(map(tuple, found.tolist()))
+    expected = {tuple(sum(order[: order.index(n)]) for n in lengths) for order in itertools.permutations(lengths)}
+    assert set(orders) == expected and list(orders.values()) == pytest.approx([1000] * 6, rel=0.12)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_remainders_are_packed_once_each_and_cut_only_as_far_as_padding_requires(seed):
+    rng = np.random.default_rng(seed)
+    sizes, may_cut = np.ceil(63 * rng.beta(1 + seed / 2, 2, 300)).astype(int), rng.random(300) < 0.7
+    for most_padding in (10**6, 200):
+        packed = pack_remainders(sizes, may_cut, 64, most_padding)
+        tokens = sorted(
+            (span, offset + at) for _, span, offset, length in zip(*packed, strict=True) for at in range(length)
+        )
+        assert tokens == [(span, at) for span, size in enumerate(sizes) for at in range(size)]
+        fills, cut = np.bincount(packed.row, packed.length), np.bincount(packed.document) > 1
+        assert (
+            list(fills) == sorted(fills) and 0 < fills[0] <= fills[-1] <= 64 and list(packed.row) == sorted(packed.row)
+        )
+        assert (64 - fills).sum() <= most_padding and not (cut & ~may_cut).any()
+        assert not cut.any() or (64 - fills).sum() > most_padding - 64
+
+
 def test_spreading_gives_each_bucket_the_same_tokens_and_leaves_shorter_documents_alone():
     pieces = spread(np.array([0]), np.array([10**8]), LENGTHS, np.array([1]))
     assert [length * len(starts) for length, starts in pieces.items()] == pytest.approx([10**8 / 6] * 6, rel=0.07)
@@ -83,7 +112,7 @@ def test_held_out_documents_follow_content_alone_and_respect_the_cap(tmp_path, s
     texts = [f"text {number} " * 20 for number in range(400)]
     found = []
     for name, held in (("a", texts), ("b", random.Random(0).sample(texts * 2, 800))):
-        recipe = recipe_for(write(tmp_path / f"{name}.jsonl", jsonl(held)), data__holdout=0.1)
+        recipe = recipe_for(write(tmp_path / f"{name}.jsonl", jsonl(held)), data__holdout=0.1, data__deduplicate=False)
         prepared = prepare(recipe, site)
         documents = held_out_documents(Store.of(site), prepared.tokenized.snapshot.id, 0.1, 10**6)
         found.append([document.tokens.tolist() for document in documents])

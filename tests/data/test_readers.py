@@ -141,10 +141,10 @@ def test_an_unquoted_tsv_keeps_its_quotes(texts, format, tmp_path, documents):
     assert documents(path, data__sources__0__format=format) == encoded(texts)
 
 
-def test_a_file_that_is_reached_twice_is_warned_of(tmp_path, documents, caplog):
+def test_a_file_that_is_reached_twice_is_warned_of_if_copies_are_kept(tmp_path, documents, caplog):
     (tmp_path / "c").mkdir()
     (tmp_path / "c" / "latest").symlink_to(write(tmp_path / "c" / "v2" / "a.jsonl", CLEAN).parent)
-    assert documents(tmp_path / "c") == 2 * encoded(TEXTS)
+    assert documents(tmp_path / "c", data__deduplicate=False) == 2 * encoded(TEXTS)
     assert "1 files are read more than once" in caplog.text
 
 

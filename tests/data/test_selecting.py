@@ -49,12 +49,12 @@ def test_the_first_copy_stays_and_nothing_is_tokenized_again(passes, tmp_path, s
     first = {text: (name, "x.jsonl", at + 1) for name in "edcba" for at, text in reversed(list(enumerate(texts[name])))}
     extra = Counter(text for held in texts.values() for text in held) - Counter(list(first))
 
-    found = prepare(every_token(*paths), site, spawn=False)
+    found = prepare(every_token(*paths, data__deduplicate=False), site, spawn=False)
     assert found.duplicates.documents == extra.total()
-    assert not plan_recipe(every_token(*paths), site).ledger.excluded["duplicate"]
+    assert not plan_recipe(every_token(*paths, data__deduplicate=False), site).ledger.excluded["duplicate"]
     assert "leaves them out" in dataset_report(site, found.tokenized.snapshot, *found[1:]).html
     for order in (paths, paths[::-1]):
-        recipe = every_token(*order, data__deduplicate=True)
+        recipe = every_token(*order)
         assert prepare(recipe, site).tokenized.built == 0
         assert trained_on(plan := plan_recipe(recipe, site), site) == set(first.values())
     assert plan.ledger.excluded["duplicate"] == found.duplicates.tokens == sum(map(len, encoded(extra.elements())))

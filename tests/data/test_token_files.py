@@ -68,7 +68,7 @@ def test_nanogpt(tmp_path, documents):
 def test_documents_run_across_numbered_files_wherever_those_are_cut(save, suffix, tmp_path, documents):
     stream = [token for ids in DOCUMENTS for token in [0, *ids]]
     for cut in range(1, len(stream)):
-        write(tmp_path / "s" / f"web_val_000000.{suffix}", save(stream[:cut]))
+        write(tmp_path / "s" / f"web_train_000000.{suffix}", save(stream[:cut]))
         write(tmp_path / "s" / f"web_train_000001.{suffix}", save(stream[cut:]))
         assert sorted(documents(tmp_path / "s")) == sorted(STORED), cut
 

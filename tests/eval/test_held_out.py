@@ -37,6 +37,9 @@ def test_the_figures_are_those_of_each_document_alone(batch_tokens, checkpoint):
         nats = torch.cat(losses[some])
         assert figures["tokens"] == len(nats) and figures["loss"] == pytest.approx(nats.mean().item())
         assert figures["bits_per_byte"] == pytest.approx(nats.sum().item() / math.log(2) / sum(sizes[some]))
+    ends = [loss[-1].item() for loss, row in zip(losses, rows, strict=True) if row[-1] == END]
+    assert len(ends) == 9 and found["eos_loss"] == pytest.approx(np.mean(ends))
+    assert scored(token_losses, DOCUMENTS[1:2])["eos_loss"] is None  # it does not end within 512 tokens
     assert [span["end"] for span in found["by_position"]] == [16, 32, 64, 128, 256, 512]
     for span in found["by_position"]:
         nats = torch.cat([loss[span["start"] : span["end"]] for loss in losses])

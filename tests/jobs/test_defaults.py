@@ -25,7 +25,7 @@ TEXTS = [topics[name] for name in sorted(topics)]
 
 @contextmanager
 def a_later_release():
-    """Its defaults are Muon, a lower rate, another curriculum and deduplication."""
+    """Its defaults are Muon, a lower rate, another curriculum and no deduplication."""
 
     def rebuild():
         for model in (TrainSettings, Schedule, Data):
@@ -34,7 +34,7 @@ def a_later_release():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TrainSettings.model_fields["optimizer"], "default", "muon")
         patch.setattr(Schedule.model_fields["curriculum"], "default", "uniform")
-        patch.setattr(Data.model_fields["deduplicate"], "default", True)
+        patch.setattr(Data.model_fields["deduplicate"], "default", False)
         patch.setitem(PRESETS, "tiny", PRESETS["tiny"]._replace(lr=0.003))
         rebuild()
         patch.setattr(Recipe.model_fields["train"], "default", TrainSettings())
@@ -49,7 +49,7 @@ def improved(run):
     return recipe.train.optimizer, recipe.train.lr, recipe.schedule.curriculum, recipe.data.deduplicate
 
 
-OLD, NEW = ("adamw", 0.01, "grow-p2", False), ("muon", 0.003, "uniform", True)
+OLD, NEW = ("adamw", 0.01, "grow-p2", True), ("muon", 0.003, "uniform", False)
 
 
 @pytest.fixture

@@ -56,7 +56,7 @@ def test_overrides_reach_any_value_and_replace_the_other_kind_of_budget(tmp_path
     [
         ("layout: {max_lenght: 512}", "unknown key 'max_lenght'; did you mean 'max_length'"),
         ("layout: {max_length: 1000}", "layout.max_length: 1000 is not a power of two; use 512 or 1024"),
-        ("layout: {mask: true}", "takes no mask"),
+        ("layout: {mask: true}", "is for baselines"),
         ("schedule: {tokens_per_step: 1000}", "multiple of layout.max_length"),
         ("schedule: {steps: 5, tokens: 1B}", "not both"),
         ("schedule: {steps: yes}", "not a number"),

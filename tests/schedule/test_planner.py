@@ -92,7 +92,9 @@ def test_a_budget_that_does_not_fit_is_refused_with_each_shortfall_and_the_large
 def test_a_bucket_too_small_for_a_step_is_left_in_the_ledger(mixture, plan_of):
     plan = plan_of({"web": {128: 0, 256: 256, 512: 2048}}, schedule__mixture=mixture)
     assert (plan.bucket_steps, plan.ledger.unused) == ({512: 4}, 256)
-    assert any("No step has length 128, 256" in warning for warning in plan.warnings)
+    assert not any("No step has length" in warning for warning in plan.warnings)
+    plan = plan_of({"web": {128: 0, 256: 2048, 512: 0}}, schedule__mixture=mixture)
+    assert any("No step has length 512:" in warning for warning in plan.warnings)
 
 
 def test_repeats_are_allowed_but_not_taken_when_the_budget_fits_without(plan_of):
@@ -113,8 +115,9 @@ def test_a_mixture_or_curriculum_that_moves_the_sources_is_warned_of(plan_of):
 
     assert "move the mix of sources" in warnings(NEWS_AND_BOOKS, schedule__mixture={256: 1, 512: 9})
     assert "move the mix" not in warnings(NEWS_AND_BOOKS)
-    assert "curriculum orders sources" in warnings(NEWS_AND_BOOKS)
-    assert "curriculum orders" not in warnings({name: {256: 10**6, 512: 10**6} for name in "ab"})
+    assert "curriculum orders sources" in warnings(NEWS_AND_BOOKS, schedule__cycles=1)
+    assert "curriculum orders" not in warnings(NEWS_AND_BOOKS)
+    assert "curriculum orders" not in warnings({name: {256: 10**6, 512: 10**6} for name in "ab"}, schedule__cycles=1)
 
 
 def test_sources_take_turns_evenly_even_beyond_64_bit_products():
@@ -177,3 +180,18 @@ def test_tokens_move_between_sources_along_the_path_that_a_plain_search_finds():
         assert _path(table * 1.0, room, excess) == expected
         lengths.add(len(expected))
     assert lengths >= {0, 1, 2, 3, 4}
+
+
+def test_sources_without_weights_keep_their_shares_as_far_as_the_mixture_allows(plan_of):
+    supply = {"news": {64: 900_000, 1024: 100_000}, "books": {64: 500_000, 1024: 2_500_000}}
+
+    def news(steps, **changes):
+        plan = plan_of(supply, schedule__mixture={64: 3, 1024: 1}, schedule__steps=steps, **changes)
+        assert list(plan.bucket_steps.values()) == [steps * 3 // 4, steps // 4]
+        return plan.sources["news"].trained / plan.ledger.trained, plan.ledger.repeated
+
+    assert news(400) == (pytest.approx(0.25, abs=0.005), 0)
+    assert news(400, schedule__keep_source_shares=False)[0] == pytest.approx(0.75 * 9 / 14 + 0.25 / 26, abs=0.005)
+    # The books have too few short pieces, and none is repeated to make up for that.
+    least = (1200 * 1024 - 500_000) / (1600 * 1024)
+    assert news(1600, schedule__max_repeats=3) == (pytest.approx(least, abs=0.005), 0)

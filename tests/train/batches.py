@@ -6,6 +6,8 @@ START = 999_999
 LAYOUTS = {
     "decompose": {},
     "spread": {"layout__long_documents": "spread"},
+    "drop": {"layout__remainder": "drop"},
+    "drop-spread": {"layout__remainder": "drop", "layout__long_documents": "spread"},
     "concat": {"layout__kind": "concat"},
     "concat-masked": {"layout__kind": "concat", "layout__mask": True},
     "best-fit": {"layout__kind": "best-fit"},

@@ -46,6 +46,18 @@ def train_until(step, recipe, site):
     return run.folder(site)
 
 
+def plain_loss(model, batch):
+    """The objective and the cross-entropy, with each segment of a masked batch run alone."""
+    if batch.cu_seqlens is None:
+        logits = model(batch.inputs).flatten(0, 1)
+    else:
+        segments = batch.inputs.flatten().tensor_split(batch.cu_seqlens[1:-1].tolist())
+        logits = torch.cat([model(segment[None])[0] for segment in segments])
+    real = batch.targets.flatten() >= 0
+    loss = torch.nn.functional.cross_entropy(logits[real], batch.targets.flatten()[real])
+    return loss + 1e-4 * logits[real].logsumexp(1).square().mean(), loss
+
+
 def lines(run_dir, name="metrics.jsonl"):
     path = run_dir / name
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []

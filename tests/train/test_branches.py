@@ -27,7 +27,16 @@ from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import Store
 from tests.helpers import counting_corpus, jsonl, write
 from tests.train.batches import LAYOUTS, served
-from tests.train.runs import assert_identical, assert_near, lines, saved_steps, small_recipe, train, train_until
+from tests.train.runs import (
+    assert_identical,
+    assert_near,
+    lines,
+    plain_loss,
+    saved_steps,
+    small_recipe,
+    train,
+    train_until,
+)
 
 
 def tokens_of(batches):
@@ -55,10 +64,10 @@ def regroup(tmp_path, documents, generation):
     write(tmp_path / "short" / "ids.ds.index", np.cumsum(list(map(len, short))).astype("<u8").tobytes())
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(20))
 def test_no_branch_trains_on_a_token_of_its_ancestors_whatever_changes(seed, counted, site, tmp_path):
     (documents, make), rng = counted(seed), random.Random(seed)
-    used, branch, names = set(), None, [list(LAYOUTS)[seed % 8], *rng.choices(list(LAYOUTS), k=2)]
+    used, branch, names = set(), None, [list(LAYOUTS)[seed % len(LAYOUTS)], *rng.choices(list(LAYOUTS), k=2)]
     for generation, name in enumerate(names):
         changes = {"seed": rng.randrange(2), "schedule__steps": 16, "data__holdout": 0.1, **LAYOUTS[name]}
         changes |= {"layout__min_length": rng.choice([4, 8]), "layout__max_length": rng.choice([64, 128, 256])}
@@ -84,8 +93,8 @@ def test_a_branch_with_no_budget_takes_all_that_its_parent_left(counted, site):
     make = counted()[1]
     _, whole = as_if_trained(make(name="trunk"), site, 40)
     rest = plan_recipe(make(train__branch={"run": "trunk"}), site)
-    assert rest.steps == whole.steps - 40
-    assert rest.ledger.too_short == whole.ledger.too_short
+    assert rest.steps == pytest.approx(whole.steps - 40, abs=3)  # each bucket may end in a part of a step
+    assert rest.ledger.unused - rest.ledger.ancestors < 4 * 256 and rest.ledger.too_short == 0
     assert trained_plan(make(train__branch={"run": "trunk"}), site, None).id == rest.id
     served_there = ddpipe.batches(make(train__branch={"run": "trunk"}), site.workspace)
     assert tokens_of(served_there) == tokens_of(served(rest, site))
@@ -96,7 +105,9 @@ def test_max_repeats_counts_the_passes_of_the_whole_chain(counted, site, caplog)
     steps = plan_recipe(make(), site).steps
     _, first = as_if_trained(make(name="first"), site, steps)
     second = make(name="second", schedule__steps=steps, train__branch={"run": "first"})
-    with pytest.raises(UserError, match=f"leaves out the {256 * steps:,} tokens that its ancestors trained on"):
+    with pytest.raises(
+        UserError, match=f"leaves out the {first.ledger.trained:,} tokens that its ancestors trained on"
+    ):
         plan_recipe(second, site)
     _, again = as_if_trained(override(second, {"schedule.max_repeats": 1}), site, steps)
     assert again.ledger.ancestors == first.ledger.trained
@@ -208,7 +219,7 @@ def test_a_branch_goes_on_as_one_optimizer_would_through_both_runs(trunk_recipe,
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
     for batch, line in zip(batches, steps, strict=True):
-        (model.loss(batch.inputs, batch.targets, 1e-4)[0] / 512).backward()
+        plain_loss(model, batch)[0].backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         for group in optimizer.param_groups:
             group["lr"] = line["lr"]
@@ -218,7 +229,7 @@ def test_a_branch_goes_on_as_one_optimizer_would_through_both_runs(trunk_recipe,
 
     assert Results.load(run, site).curve()[0].tolist() == [512 * (4 + 4), 512 * (4 + 6)]
     assert f"{trunk} at 4" in experiment_report("branch", [Run.load(store, trunk), run], site).html
-    listed = [(own["state"], own["checkpoints"], own["with_optimizer"], own["parent"]) for own in list_runs(site)]
+    listed = [(run["state"], run["checkpoints"], run["with_optimizer"], run["parent"]) for run in list_runs(site)]
     assert listed == [("finished", [4, 12], [4, 12], None), ("finished", [6], [], trunk)]
 
 
@@ -244,7 +255,7 @@ def test_a_parent_keeps_the_checkpoint_that_a_branch_waits_for(trunk_recipe, sit
 def test_only_a_branch_that_asks_for_it_warms_up(tmp_path):
     parent = write(tmp_path / "parent.yaml", "data: {sources: [c]}\ntrain: {warmup: 0.05}")
     child = write(tmp_path / "child.yaml", "extends: parent.yaml\ntrain: {branch: {run: parent}}")
-    assert [load_recipe(own).train.warmup for own in (parent, child)] == [0.05, 0]
+    assert [load_recipe(path).train.warmup for path in (parent, child)] == [0.05, 0]
     assert load_recipe(parent, ["train.branch.run=parent"]).train.warmup == 0
     assert override(load_recipe(child, ["train.warmup=0.05"]), {"seed": 1}).train.warmup == 0.05
 
@@ -281,7 +292,7 @@ def test_the_ways_round_a_branch_are_warned_of(trunk_recipe, trunk, site, caplog
     assert "takes the place of model.preset (tiny), which is ignored" in replaying
     other = write(tmp_path / "other.jsonl", jsonl(f"Other words {number} " * 99 for number in range(99)))
     elsewhere = {"model.preset": None, "model.from_pretrained": checkpoint, "data.sources": [{"path": str(other)}]}
-    assert "model." not in said(elsewhere)
+    assert "model." not in said(elsewhere | {"schedule.steps": 4})
 
 
 def test_milestones_and_validation_sets_are_no_part_of_a_runs_id(trunk_recipe, trunk, site, corpus):

@@ -13,6 +13,7 @@ import torch
 from ddpipe.errors import UserError
 from ddpipe.jobs.pipeline import choose_run, plan_recipe
 from ddpipe.layout.holdout import held_out_documents
+from ddpipe.recipe import parse_recipe
 from ddpipe.schedule.rows import trace_step
 from ddpipe.store.files import Store
 from ddpipe.train.loader import Loader
@@ -51,6 +52,9 @@ def test_every_target_follows_its_own_input_once_and_the_ledger_adds_up(name, se
     missed = sum(token not in seen for ids in documents for token in ids[:-1]) + len(documents) - ends_seen
     assert (ledger.too_short + ledger.unused, min(ledger.too_short, ledger.unused) >= 0) == (missed, True)
     if name in ("decompose", "spread"):
+        assert ledger.too_short == 0 and ledger.padding < 0.01 * ledger.trained
+        assert more or ledger.unused < 4 * 256  # less than a step of each bucket
+    if name.startswith("drop"):
         assert ledger.too_short == sum(len(ids) % 8 for ids in documents) - sum(len(d.tokens) % 8 for d in held)
     if seed == 2:
         assert plan.sources["long"].trained == pytest.approx(0.75 * ledger.trained, abs=4 * 256)
@@ -71,13 +75,55 @@ def test_lead_start_puts_the_marker_before_every_piece_and_changes_nothing_else(
         assert after.inputs.equal(torch.where(firsts & (before.targets >= 0), START, before.inputs))
 
 
-@pytest.mark.parametrize("name", ["decompose", "spread", "cut"])
-def test_no_decomposed_row_crosses_a_document(name, counted, site):
+@pytest.mark.parametrize("name", ["decompose", "spread", "drop", "cut"])
+def test_no_unmasked_decomposed_row_crosses_a_document(name, counted, site):
     for batch in served(plan_recipe(counted()[1](**LAYOUTS[name]), site), site):
         assert batch.inputs.dtype == batch.targets.dtype == torch.int64
+        if name in ("decompose", "spread") and batch.inputs.size(1) == 8:
+            continue
         assert batch.inputs[:, 1:].equal(batch.targets[:, :-1])
         assert (batch.targets[:, :-1] != 0).all()
         assert batch.cu_seqlens is batch.position_ids is None
+
+
+@pytest.mark.parametrize("name", ["decompose", "spread"])
+def test_each_segment_of_a_row_of_remainders_lies_in_one_document(name, counted, site):
+    plan = plan_recipe(counted()[1](**LAYOUTS[name]), site)
+    shortest, sizes = [batch for batch in served(plan, site) if batch.inputs.size(1) == 8], []
+    for batch in shortest:
+        edges = batch.cu_seqlens.tolist()
+        assert set(range(0, 257, 8)) <= set(edges) and batch.max_seqlen == np.diff(edges).max()
+        for start, end in itertools.pairwise(edges):
+            inputs, targets, positions = (
+                t.ravel()[start:end] for t in (batch.inputs, batch.targets, batch.position_ids)
+            )
+            assert positions.tolist() == list(range(end - start))
+            if (targets != -100).any():
+                assert inputs[1:].equal(targets[:-1]) and (targets[:-1] > 0).all()
+                sizes.append(end - start)
+    assert len(sizes) > 1.2 * 32 * len(shortest)
+    assert plan.masked_context == pytest.approx(np.dot(sizes, np.array(sizes) - 1) / 2 / sum(sizes), rel=0.03)
+
+
+def test_documents_begin_and_end_in_rows_of_every_length_and_nearly_every_eos_is_a_target(counted, site):
+    documents, recipe = counted()
+    begin, end = Counter(), Counter()
+    for batch in served(plan_recipe(recipe(), site), site):
+        begin[batch.inputs.size(1)] += int((batch.inputs == START).sum())
+        end[batch.inputs.size(1)] += int((batch.targets == 0).sum())
+    assert min(counts[length] for counts in (begin, end) for length in (8, 16, 32, 64)) > 10
+    assert end.total() > 0.93 * len(documents)
+
+
+def test_a_corpus_of_short_records_needs_no_setting_and_each_is_served_whole(tmp_path, site):
+    documents = counting_corpus(tmp_path / "c", np.random.default_rng(0).integers(5, 70, 3000))
+    data = {"tokenizer": counting_tokenizer(tmp_path), "bos": START, "sources": [{"path": str(tmp_path / "c")}]}
+    plan = plan_recipe(parse_recipe({"data": data}), site)
+    ledger, whole = plan.ledger, set(map(tuple, documents))
+    assert ledger.trained > 0.9 * ledger.read and ledger.padding < 0.01 * ledger.trained
+    for batch in served(plan, site):
+        for segment in np.split(batch.targets.ravel().numpy(), batch.cu_seqlens[1:-1]):
+            assert tuple(segment) in whole or set(segment) == {-100}
 
 
 @pytest.mark.parametrize("name", ["concat-masked", "best-fit", "skyladder"])
@@ -115,7 +161,8 @@ def test_a_transform_serves_only_the_pieces_of_its_bucket(counted, site):
     _, recipe = counted()
 
     def rows(length, **changes):
-        plan = plan_recipe(recipe(schedule__mixture={length: 1}, schedule__tokens_per_step=64, **changes), site)
+        changes |= {"schedule__mixture": {length: 1}, "schedule__tokens_per_step": 64, **LAYOUTS["drop"]}
+        plan = plan_recipe(recipe(**changes), site)
         return [row for batch in served(plan, site) for row in batch.targets.tolist()]
 
     cut = rows(16, **LAYOUTS["cut"])
@@ -159,6 +206,18 @@ def test_repeats_come_after_the_first_pass_freshly_shuffled_and_are_reported(nam
     )
 
 
+@pytest.mark.parametrize("repeats", [0, 2])
+def test_the_ledger_counts_the_padding_of_just_the_rows_of_remainders_that_are_drawn(repeats, tmp_path, site):
+    counting_corpus(tmp_path / "c", np.random.default_rng(0).integers(20, 60, 200))
+    settings = {"data__tokenizer": counting_tokenizer(tmp_path), "layout__min_length": 64, "data__bos": START}
+    settings |= {"schedule__tokens_per_step": 256, "schedule__steps": 11 + 30 * repeats}
+    plan = plan_recipe(recipe_for(tmp_path / "c", schedule__max_repeats=repeats, **settings), site)
+    pairs, ledger = pairs_of(served(plan, site)), plan.ledger
+    assert pairs.pop((0, -100)) == ledger.padding
+    assert (len(pairs), pairs.total()) == (ledger.trained, ledger.trained + ledger.repeated)
+    assert any("are padding" in warning for warning in plan.warnings)
+
+
 def test_a_changed_mixture_or_weights_under_the_same_name_is_a_new_run(counted, site):
     _, recipe = counted()
     changes = [
@@ -180,7 +239,7 @@ def test_trace_names_the_record_behind_each_row(name, counted, site):
     for batch in served(plan, site)[::9]:
         spans = trace_step(plan, site, batch.step)
         traced = [id for s in spans for id in by_source[s.source][s.record - 1][s.offset : s.offset + s.tokens]]
-        assert traced == batch.targets.ravel().tolist()
+        assert traced == batch.targets[batch.targets >= 0].tolist()
         assert {span.file for span in spans} == {"ids.ds"}
 
 

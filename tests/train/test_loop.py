@@ -9,7 +9,6 @@ import time
 
 import pytest
 import torch
-from torch.nn import functional as F
 
 from ddpipe.data.progress import silent
 from ddpipe.errors import UserError
@@ -29,7 +28,17 @@ from ddpipe.train.launch import launch, ranks_for
 from ddpipe.train.loader import Loader
 from ddpipe.train.setup import Work
 from tests.helpers import ddpipe_json
-from tests.train.runs import CPU, assert_identical, assert_near, lines, saved_steps, small_recipe, train, train_until
+from tests.train.runs import (
+    CPU,
+    assert_identical,
+    assert_near,
+    lines,
+    plain_loss,
+    saved_steps,
+    small_recipe,
+    train,
+    train_until,
+)
 
 
 @pytest.fixture(scope="module")
@@ -56,9 +65,8 @@ def test_a_run_matches_a_plain_pytorch_loop(recipe, unbroken, site):
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
     with Loader(plan_of(recipe, site), site) as loader:
         for batch, line in zip(loader.iterate(0), lines(unbroken.run_dir), strict=True):
-            logits = model(batch.inputs).flatten(0, 1)
-            loss = F.cross_entropy(logits, batch.targets.flatten())
-            (loss + 1e-4 * logits.logsumexp(1).square().mean()).backward()
+            objective, loss = plain_loss(model, batch)
+            objective.backward()
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
             for group in optimizer.param_groups:
                 group["lr"] = line["lr"]

@@ -4,15 +4,18 @@
 data:
   sources:
     - path: corpus
+  deduplicate: false
 layout:
   min_length: 64
   max_length: 8192
+  remainder: drop
 schedule:
   tokens_per_step: 2^19
   tokens: 96*2^30
   mixture: paper-ge-256
   curriculum: uniform
   cycles: 1
+  keep_source_shares: false
 model:
   preset: 1b
 train:
