@@ -40,7 +40,7 @@ def test_a_run_is_started_from_the_form_and_browsed_in_both_uis(up, page, tmp_pa
     recipe = write_recipe(tmp_path, "typed", corpus, schedule={"mixture": {64: 1, 256: 2}})
     deployment = ddpipe_json("deploy", recipe, "--workspace", up.workspace)["id"]
     page.goto(f"{up.prefect_url}/v2/deployments/deployment/{deployment}/run")
-    see("Names the runs, and their experiment in MLflow.", "The parts of the corpus.", screenshot="form")
+    see("The name of the runs, and of their experiment in MLflow.", "The parts of the corpus.", screenshot="form")
     page.locator("textarea").first.fill("browsed")
     page.get_by_label("Run Name").fill("browsed-by-me")
     [share] = [field for field in page.get_by_label("256 (Optional)").all() if field.input_value() == "2"]
