@@ -9,6 +9,7 @@ from prefect.client.schemas.objects import State
 from prefect.states import Completed
 
 from ddpipe.data.progress import Progress
+from ddpipe.errors import UserError
 from ddpipe.flows import artifacts
 from ddpipe.flows.artifacts import report_files
 from ddpipe.flows.follow import train_on_gpu
@@ -16,8 +17,8 @@ from ddpipe.flows.prepare import recipe_name
 from ddpipe.flows.site import SiteFlags
 from ddpipe.flows.supervision import current_flow_run, retry_prefect, run_as_task, run_name, supervised
 from ddpipe.flows.tracking import check_mlflow, mark_running, retry_mlflow
-from ddpipe.jobs.comparison import arm_recipes, design
-from ddpipe.jobs.pipeline import pipeline
+from ddpipe.jobs.comparison import Design, arm_recipes, design
+from ddpipe.jobs.pipeline import Pipeline, pipeline
 from ddpipe.recipe import Recipe, Site
 from ddpipe.runs.run import Comparison, Run, is_done
 from ddpipe.store.files import Store
@@ -53,33 +54,45 @@ def compare(
     worker_site, url, recipes = site.resolve(), site.tracking_url(), arm_recipes(recipe, arms or (), seeds)
     flags = site.model_copy(update={"store": Store.of(worker_site).address})
 
-    def train(comparison: Comparison, progress: Progress) -> "TrackedRun":
+    def train(comparison: Comparison, progress: Progress, may_fail: bool = False) -> "TrackedRun":
         retry_prefect(lambda: client.update_flow_run_labels(flow_run.id, {COMPARISON_LABEL: comparison.id}))
         name = f"compare-{comparison.id}"
         parent = retry_mlflow(lambda: TrackedRun.open(url, comparison.name, name, None, flow_run.id))
         retry_mlflow(lambda: mark_running(parent, flow_run.id))
         if link := parent.ui_url():
             artifacts.show_link(client, flow_run.id, link)
-        _train_arms(comparison, flags, parent, progress)
+        _train_arms(comparison, flags, parent, progress, may_fail)
         return parent
+
+    def trial(planned: Design, stages: Pipeline, may_fail: bool = False) -> Comparison:
+        """Trains runs that only inform the comparison."""
+        parent = train(comparison := planned.start(stages), stages.progress, may_fail)
+        retry_mlflow(lambda: parent.set_status("FINISHED"))
+        return comparison
+
+    def in_equal_time(planned: Design, stages: Pipeline) -> Design:
+        log.info("Training a short pilot run of each arm first, to measure its step time.")
+        return planned.in_equal_time(trial(planned.pilots(stages), stages), stages)
 
     check_mlflow(url, recipe.name, export=False)
     with artifacts.live_progress() as progress:
         with pipeline(worker_site, progress, run_as_task) as stages:
-            planned = design(recipe, recipes, stages)
+            planned, by_time = design(recipe, recipes, stages), recipe.compare.match == "time"
             planned.announce(worker_site)
-            if recipe.compare.match == "time":
-                log.info("Training a short pilot run of each arm first, to measure its step time.")
-                pilot_parent = train(pilots := planned.pilots(stages).start(stages), progress)
-                retry_mlflow(lambda: pilot_parent.set_status("FINISHED"))
-                planned = planned.in_equal_time(pilots, stages)
-                planned.announce(worker_site)
+            if by_time:
+                (planned := in_equal_time(planned, stages)).announce(worker_site)
+            if recipe.compare.tune:
+                sweep = planned.sweep(stages)
+                sweep = in_equal_time(sweep, stages) if by_time and planned.tuning_changes_speed else sweep
+                planned = planned.tuned(sweep, trial(sweep, stages, may_fail=True), stages)
             comparison = planned.start(stages)
         parent = train(comparison, progress)
     return Completed(message=run_as_task("report", lambda: _report(comparison, worker_site, parent)))
 
 
-def _train_arms(comparison: Comparison, site: SiteFlags, parent: "TrackedRun", progress: Progress) -> None:
+def _train_arms(
+    comparison: Comparison, site: SiteFlags, parent: "TrackedRun", progress: Progress, may_fail: bool
+) -> None:
     store, jobs = Store.of(site.resolve()), list(comparison.in_order())
 
     def nest_in_mlflow(run: Run, arm: str) -> None:
@@ -92,8 +105,13 @@ def _train_arms(comparison: Comparison, site: SiteFlags, parent: "TrackedRun", p
         finished = is_done(store, run, export=False)
         log.info(f"Run {done + 1} of {len(jobs)}: {arm}, seed {run.recipe.seed}{', is finished' * finished}.")
         retry_mlflow(functools.partial(nest_in_mlflow, run, arm))
-        if not finished:
-            train_on_gpu(run, site, mlflow_parent=parent.id, export=False)
+        try:
+            if not finished:
+                train_on_gpu(run, site, mlflow_parent=parent.id, export=False)
+        except UserError as error:
+            if not may_fail:
+                raise
+            log.warning(f"{arm} failed, so it is not chosen: {error}")
     progress("runs", len(jobs), len(jobs))
 
 

@@ -23,15 +23,29 @@ def init(
     ],
     tokenizer: Annotated[str | None, typer.Option(help="A hub name, a tokenizer.json or builtin-4k.")] = None,
     text_field: Annotated[str | None, typer.Option(help="The field with the text. Default: guessed.")] = None,
-    model: Annotated[str | None, typer.Option("--from", metavar="MODEL", help="Extend this model's context.")] = None,
+    model: Annotated[
+        str | None, typer.Option("--from", metavar="MODEL", help="Start from this pretrained model.")
+    ] = None,
+    budget: Annotated[
+        str | None, typer.Option(help="A training time, such as 90s, 30m or 12h, or tokens, such as 50M or 10B.")
+    ] = None,
+    gpus: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=2**16, help="Size the recipe for N GPUs that are not here.")
+    ] = None,
+    gpu: Annotated[str | None, typer.Option(metavar="NAME", help="Their model, such as a100. Default: h100.")] = None,
+    length: Annotated[
+        str | None,
+        typer.Option(metavar="N", help="The longest rows. With --from, a length within its context only adapts it."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Print a commented recipe that suits the corpus at PATH and this machine."""
     import yaml
 
-    from ddpipe.jobs.init import suggest_recipe
+    from ddpipe.jobs.init import Wishes, suggest_recipe
 
-    text = suggest_recipe(path, site, tokenizer, text_field, model)
+    with progress() as update:
+        text = suggest_recipe(path, site, tokenizer, text_field, model, Wishes(budget, gpus, gpu, length), update)
     print_result(True, yaml.safe_load(text)) if as_json else print(text, end="")
 
 

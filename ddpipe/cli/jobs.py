@@ -147,7 +147,7 @@ def compare(
     from ddpipe.jobs.comparison import arm_recipes, design
     from ddpipe.jobs.pipeline import pipeline
     from ddpipe.recipe.defaults import given_values
-    from ddpipe.report.comparison import arm_summaries, comparison_report, load_arms
+    from ddpipe.report.comparison import arm_summaries, best_candidates, comparison_report, load_arms
     from ddpipe.runs.run import Comparison
     from ddpipe.store.files import Store
 
@@ -175,5 +175,7 @@ def compare(
     report = comparison_report(comparison, results)
     path = report.save(site.workspace / "reports" / f"{recipe.name}-comparison-{comparison.id}.html")
     result = {"report": path, "arms": arm_summaries(results), "verdict": report.sections[0].text}
-    result["warnings"] = report.warnings
-    print_result(as_json, result, *render_report(report, "Verdict", "Results", "Long context"), f"Report: {path}")
+    result |= {"warnings": report.warnings, "tuning": comparison.tuning, "tuned": best_candidates(comparison)}
+    print_result(
+        as_json, result, *render_report(report, "Verdict", "Tuning", "Results", "Long context"), f"Report: {path}"
+    )

@@ -401,7 +401,7 @@ class Checker:
 
     def new_train_step(self, work: Work) -> TrainStep:
         train_step = TrainStep(work, self.site, self.world, dtype=self.dtype)
-        train_step.load_weights(train_step.model.initial_weights(0, self.device))
+        train_step.initialize(0)
         return train_step
 
     def seconds(self, work: Callable[[], object], repeats: int = 2) -> float:

@@ -1,5 +1,6 @@
 """A comparison: several arms, each trained with several seeds on one snapshot, for equal tokens or equal time."""
 
+import itertools
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,10 +16,12 @@ from ddpipe.layout.holdout import long_documents
 from ddpipe.recipe import Recipe, Site, override
 from ddpipe.recipe.ids import make_key
 from ddpipe.recipe.recipe import BUILT_IN_ARMS, DEFAULT_ARMS
+from ddpipe.report.comparison import scored
 from ddpipe.report.cost import CostEstimate
 from ddpipe.report.page import duration, short
 from ddpipe.report.results import Results, step_times
 from ddpipe.runs.branches import Origin, origin_of, with_parents_defaults
+from ddpipe.runs.models import model_config
 from ddpipe.runs.run import Comparison, Run
 from ddpipe.runs.settings import for_corpus
 from ddpipe.schedule.advice import design_warnings
@@ -34,6 +37,7 @@ log = logging.getLogger(__name__)
 Arms = dict[str, list[Recipe]]
 PILOT_STEPS = 32
 _USUAL_MFU = 0.4
+_SPEED_SETTINGS = "train.optimizer", "train.weights", "train.precision"
 
 
 @contextmanager
@@ -51,8 +55,10 @@ def arm_recipes(recipe: Recipe, names: Sequence[str] = (), seeds: int | None = N
     if unknown := [name for name in names if name not in BUILT_IN_ARMS and given.get(name) is None]:
         known = ", ".join(dict.fromkeys([*BUILT_IN_ARMS, *(name for name in given if given[name] is not None)]))
         raise UserError(f"there is no arm {unknown[0]!r}. Use {known}, or give its overrides under compare.arms.")
-    if len(names) < 2:
-        raise UserError("a comparison needs two arms at least, such as --arms decompose,concat-masked")
+    if len(names) < 2 and not recipe.compare.tune:
+        raise UserError("a comparison needs two arms, such as --arms decompose,concat-masked, or compare.tune")
+    if (baseline := recipe.compare.baseline) and baseline not in {*given, *BUILT_IN_ARMS}:
+        raise UserError(f"compare.baseline: there is no arm {baseline!r}. The arms are {', '.join(names)}.")
     if recipe.compare.match == "time" and not recipe.schedule.budget:
         raise UserError("matching by time needs a budget that leaves text for the faster arms. Set schedule.steps.")
     if not recipe.data.holdout:
@@ -63,7 +69,20 @@ def arm_recipes(recipe: Recipe, names: Sequence[str] = (), seeds: int | None = N
         changes: dict[str, Any] = BUILT_IN_ARMS.get(name, {}) | (given.get(name) or {}) | {"compare": {}}
         with _naming(name):
             arms[name] = [override(recipe, changes | {"seed": seed}) for seed in [recipe.seed, *later]]
+            _candidates(arms[name][0], recipe.compare.tune)  # so that a bad value is refused before any work
     return arms
+
+
+def _candidates(recipe: Recipe, tune: Mapping[str, list[Any]]) -> dict[str, Recipe]:
+    """An arm's recipe with each combination of the values, by a label, on a seed that is used for nothing else."""
+    seed, found = make_key("tune", recipe.seed) % 10**9 + 10**9, {}
+    if (steps := recipe.schedule.steps) and "schedule.tokens_per_step" in tune:  # all must get the same tokens
+        recipe = override(recipe, {"schedule.tokens": steps * recipe.schedule.tokens_per_step})
+    for values in itertools.product(*tune.values()):
+        changes = dict(zip(tune, values, strict=True))
+        label = ", ".join(f"{key} {value}" for key, value in changes.items())
+        found[label] = override(recipe, changes | {"seed": seed})
+    return found
 
 
 class Design(NamedTuple):
@@ -77,10 +96,16 @@ class Design(NamedTuple):
     """By arm, as its pilot measured."""
     workload: float | None = None
     """The baseline's workload. It decides for all runs and pilots alike whether they are compiled."""
+    seconds: float | None = None
+    """If arms are matched by time: what each run should take."""
+    tuning: Mapping[str, dict[str, float | None]] = {}
+    """By arm and candidate, the final held-out loss in the sweep. None is a run that failed."""
 
     def summary(self, site: Site) -> dict[str, Any]:
         """Estimates the cost, and warns of what may keep the comparison from deciding anything."""
-        every = [(name, *run) for name, runs in self.runs.items() for run in runs]
+        tune = {} if self.tuning else self.recipe.compare.tune  # a candidate counts as costing what its arm does
+        sweep = math.prod(map(len, tune.values())) if tune else 0
+        every = [(name, *run) for name, runs in self.runs.items() for run in runs + runs[:1] * sweep]
         flops = sum(CostEstimate.of(recipe, plan, site).summary()["cost"]["plan"]["flops"] for _, recipe, plan in every)
         plans = {name: runs[0][1] for name, runs in self.runs.items()}
         return {
@@ -114,7 +139,9 @@ class Design(NamedTuple):
                 run.save(stages.store)
                 names.setdefault(arm, []).append(run.name)
         match = "time" if self.step_seconds else "tokens"
-        comparison = Comparison(name=self.recipe.name, baseline=self.baseline, arms=names, match=match)
+        comparison = Comparison(
+            name=self.recipe.name, baseline=self.baseline, arms=names, match=match, tuning=dict(self.tuning)
+        )
         comparison.save(stages.store)
         return comparison
 
@@ -141,12 +168,44 @@ class Design(NamedTuple):
             arm: _mean_step(plan, results.steps["length"], times)
             for (arm, plan), results, times in zip(plans.items(), timed, step_times(timed)[0], strict=True)
         }
-        total = seconds[self.baseline] * plans[self.baseline].steps
+        total = self.seconds or seconds[self.baseline] * plans[self.baseline].steps
         arms = {
             arm: [override(recipe, {"schedule.steps": max(1, round(total / seconds[arm]))}) for recipe, _ in runs]
             for arm, runs in self.runs.items()
         }
-        return self._replace(step_seconds=seconds)._planned(arms, stages)
+        return self._replace(step_seconds=seconds, seconds=total)._planned(arms, stages)
+
+    def sweep(self, stages: Pipeline) -> "Design":
+        """Each candidate of each arm, as an arm with one seed."""
+        arms, origins = {}, {}
+        for arm, [(recipe, _), *_] in self.runs.items():
+            for label, candidate in _candidates(recipe, self.recipe.compare.tune).items():
+                arms[f"{arm}: {label}"], origins[f"{arm}: {label}"] = [candidate], origin_of(candidate, stages.site)
+                model_config(candidate.model, 1, candidate.layout.max_length)
+        swept = self._replace(origins=origins, step_seconds={})._planned(arms, stages)
+        return swept._replace(baseline=next(iter(arms)))
+
+    @property
+    def tuning_changes_speed(self) -> bool:
+        return any(not key.startswith("train.") or key in _SPEED_SETTINGS for key in self.recipe.compare.tune)
+
+    def tuned(self, sweep: "Design", trained: Comparison, stages: Pipeline) -> "Design":
+        """Each arm takes the candidate with the lowest loss, on the positions that all its candidates reach."""
+        arms, origins, tuning = {}, {}, dict[str, dict[str, float | None]]()
+        for arm, runs in self.runs.items():
+            names = {name.removeprefix(f"{arm}: "): name for name in sweep.runs if name.startswith(f"{arm}: ")}
+            results = {
+                label: Results.load(Run.load(stages.store, trained.arms[name][0]), stages.site)
+                for label, name in names.items()
+            }
+            length = min(result.plan.max_length for result in results.values())
+            finished = {label: result for label, result in results.items() if result.run.finished and result.final}
+            if not (losses := {label: scored(result.final, length)[0] for label, result in finished.items()}):
+                raise UserError(f"arm {arm}: no candidate of compare.tune trained to its end. Their logs say why.")
+            best = names[min(losses, key=losses.__getitem__)]
+            arms[arm] = [override(sweep.runs[best][0][0], {"seed": recipe.seed}) for recipe, _ in runs]
+            origins[arm], tuning[arm] = sweep.origins[best], {label: losses.get(label) for label in names}
+        return self._replace(origins=origins, tuning=tuning)._planned(arms, stages)
 
     def _planned(self, arms: Arms, stages: Pipeline) -> "Design":
         snapshot = Snapshot.load(stages.store, self.runs[self.baseline][0][1].snapshot)
@@ -176,7 +235,10 @@ def design(recipe: Recipe, arms: Arms, stages: Pipeline) -> Design:
     runs = stages.stage("plan", lambda: _plan_arms(arms, snapshot, origins, stages))
     baseline = next(name for name in (recipe.compare.baseline, "concat", *arms) if name in arms)
     workload = CostEstimate.of(*runs[baseline][0], stages.site).works["plan"].workload
-    return Design(recipe, baseline, runs, origins, workload=workload)
+    planned = Design(recipe, baseline, runs, origins, workload=workload)
+    if recipe.compare.tune:
+        planned.sweep(stages)  # so that a candidate that cannot be planned is refused before anything is trained
+    return planned
 
 
 def _shared_settings(recipe: Recipe, arms: Arms, snapshot: Snapshot, store: Store) -> dict[str, Any]:

@@ -2,73 +2,189 @@
 
 import logging
 import math
+import re
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import jinja2
 import yaml
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
-from ddpipe.data.tokenizer import Tokenizer, find_tokenizer
+from ddpipe.data.progress import Progress, silent
+from ddpipe.data.tokenizer import Tokenizer, TokenizerSpec, find_tokenizer
 from ddpipe.errors import UserError
+from ddpipe.jobs.corpus_estimate import Documents
 from ddpipe.jobs.sampling import sample_corpus
-from ddpipe.jobs.sizing import Documents, choose_extension, choose_settings
+from ddpipe.jobs.sizing import Budget, Machine, Suggestion, for_new_model, for_pretrained_model
 from ddpipe.ranks.launch import gpu_memory
 from ddpipe.recipe import Site
 from ddpipe.recipe.data import HUB_TOKENIZER, Data, Source, name_for
-from ddpipe.recipe.values import absolute, explain
+from ddpipe.recipe.files import recipe_of
+from ddpipe.recipe.values import Count, Length, absolute, explain
+from ddpipe.report.page import duration, short
 from ddpipe.runs.models import pretrained_config
 from ddpipe.store.files import Store
+from ddpipe.train.gpus import GPUS, gpu_named
+from ddpipe.train.launch import time_steps
 
 log = logging.getLogger(__name__)
 
-_BYTES_PER_TOKEN = 4.3
+_BYTES_PER_TOKEN, _HUB_VOCABULARY = 4.3, 50_277
+_DURATION = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?(s|m|min|h|d)")
+_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
+_CALIBRATIONS, _SPEED_TOLERANCE = 3, 1.6
+
+
+class Wishes(NamedTuple):
+    """The flags that size the recipe."""
+
+    budget: str | None = None
+    gpus: int | None = None
+    gpu: str | None = None
+    length: str | None = None
+
+
+def parse_budget(text: str | None) -> Budget:
+    """A small `m` is minutes, and a capital one millions of tokens."""
+    if text is None:
+        return Budget()
+    if (time := _DURATION.fullmatch(text.strip())) and float(time[1]):
+        return Budget(seconds=float(time[1]) * _SECONDS[time[2]])
+    with suppress(ValidationError):
+        if (tokens := TypeAdapter(Count).validate_python(text)) >= 1000:
+            return Budget(tokens=tokens)
+    raise UserError(
+        f"--budget {text[:40]}: give a training time, such as 90s, 30m or 12h, or a count of at least 1,000 tokens, "
+        "such as 50M or 10B"
+    )
+
+
+def _parse_length(text: str | None) -> int | None:
+    try:
+        return None if text is None else TypeAdapter(Length).validate_python(text)
+    except ValidationError as error:
+        raise UserError(f"--length: {explain(error)}") from None
+
+
+def _machine(wishes: Wishes) -> Machine:
+    """This machine's GPUs are estimated as H100s with their own memory, until their steps have been timed."""
+    if wishes.gpus or wishes.gpu:
+        return Machine(wishes.gpus or 1, gpu_named(wishes.gpu or "h100"))
+    sizes = gpu_memory()
+    return Machine(len(sizes), GPUS["h100"]._replace(name="GPU", memory=min(sizes)) if sizes else None)
 
 
 def suggest_recipe(
-    path: str, site: Site, tokenizer: str | None, text_field: str | None, model: str | None = None
+    path: str,
+    site: Site,
+    tokenizer: str | None,
+    text_field: str | None,
+    model: str | None = None,
+    wishes: Wishes = Wishes(),  # noqa: B008
+    progress: Progress = silent,
 ) -> str:
-    """Returns a recipe as YAML. It trains a new model, or extends the context of the pretrained `model`."""
+    """Returns a recipe as YAML. It trains a new model, or extends or adapts the pretrained `model`."""
+    budget, length, machine = parse_budget(wishes.budget), _parse_length(wishes.length), _machine(wishes)
     model = model and (str(absolute(model)) if Path(model).exists() else model)
-    config, tokenizer = model and pretrained_config(model), tokenizer or model
+    pretrained, tokenizer = pretrained_config(model) if model else None, tokenizer or model
     try:
         samples = sample_corpus(path, Store.of(site).own_folders(site), text_field)
     except ValidationError as error:
         raise UserError(explain(error)) from None
-    gpus, has_token_files = gpu_memory(), any(sample.token_bytes for sample in samples)
+    has_token_files = any(sample.token_bytes for sample in samples)
     if has_token_files and not tokenizer:
         log.warning("Token files do not name their tokenizer. Set data.tokenizer to the one that wrote them.")
-    tokenizer = tokenizer or (HUB_TOKENIZER if gpus or has_token_files else "builtin-4k")
-    documents = Documents.of(samples, _token_counter(tokenizer, samples[0].source, download=bool(model)))
-    if not len(documents.lengths):
+    tokenizer = tokenizer or (HUB_TOKENIZER if machine.gpu or has_token_files else "builtin-4k")
+    spec, count_tokens = _token_counter(tokenizer, samples[0].source, download=bool(model))
+    if not len((documents := Documents.of(samples, count_tokens)).lengths):
         raise UserError(f"{path} holds no text. Check the path, or give --text-field.")
+
+    def suggest(machine: Machine) -> Suggestion:
+        if pretrained:
+            return for_pretrained_model(documents, pretrained, machine, budget, length)
+        return for_new_model(documents, spec.vocab_size if spec else _HUB_VOCABULARY, machine, budget, length)
+
+    def render(choice: Suggestion) -> str:
+        return _template().render(
+            name=name_for(path if "://" in path else str(absolute(path))),
+            sources=[sample.source for sample in samples],
+            tokenizer=str(absolute(tokenizer)) if Path(tokenizer).exists() else tokenizer,
+            has_token_files=has_token_files,
+            has_bos=bool(pretrained and spec and spec.start != spec.eos),
+            model=model,
+            machine=machine,
+            mixture=dict(zip(choice.lengths, choice.shares, strict=True)),
+            corpus_tokens=documents.tokens,
+            choice=choice,
+        )
+
+    if budget.seconds and not (wishes.gpus or wishes.gpu):
+        choice, machine = _calibrated(suggest, render, machine, budget.seconds, site, progress)
+    else:
+        choice = suggest(machine)
+    _report(choice, machine, budget)
+    return render(choice)
+
+
+def _calibrated(
+    suggest: Callable[[Machine], Suggestion],
+    render: Callable[[Suggestion], str],
+    machine: Machine,
+    seconds: float,
+    site: Site,
+    progress: Progress,
+) -> tuple[Suggestion, Machine]:
+    """Times the suggestion's own steps. It is made again if the machine's speed is far from what it assumed."""
+    choice = suggest(machine)
+    for attempt in range(1, _CALIBRATIONS + 1):
+        log.info(f"Timing steps of a model of {choice.model.parameters:,} parameters, to meet the budget.")
+        work, assumed = choice.work, machine.speed
+        timed = time_steps(recipe_of(yaml.safe_load(render(choice))), work, site, progress)
+        measured = sum(steps * timed["seconds"][length] for length, steps in work.steps.items())
+        machine = replace(machine, speed=assumed * machine.seconds(work) / measured)
+        choice, other = choice.for_seconds(seconds, machine), suggest(machine)
+        far_off = max(machine.speed / assumed, assumed / machine.speed) > _SPEED_TOLERANCE
+        # A run that has become longer or shorter may no longer be compiled as the timed one was.
+        compiling = {one.repays_compiling(timed["precision"], timed["ranks"]) for one in (work, choice.work)}
+        resized = other.model != choice.model or other.tokens_per_step != choice.tokens_per_step
+        if (other.lengths, other.natural) != (choice.lengths, choice.natural) or (far_off and resized):
+            choice = other
+        elif machine.gpu or len(compiling) == 1 or attempt == _CALIBRATIONS:
+            break
+    return choice, machine
+
+
+def _report(choice: Suggestion, machine: Machine, budget: Budget) -> None:
+    time = duration(machine.seconds(choice.work))
+    if choice.tokens >= choice.supply and (budget.seconds or (budget.tokens or 0) > choice.supply):
+        log.warning(
+            f"The corpus is too small for this budget: it gives about {short(choice.supply)} tokens"
+            + f", which take about {time}" * bool(budget.seconds)
+            + ". The recipe trains on them once. Add text, or set schedule.max_repeats."
+        )
+    elif machine.gpu or budget.seconds:
+        size = f"{short(choice.model.parameters)} parameters on {short(choice.tokens)} tokens"
+        log.info(f"The recipe trains {size}, in an estimated {time}. Compiling, saving and scoring are not counted.")
+
+
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters["quoted"] = lambda text: yaml.safe_dump(
         text, default_style='"', allow_unicode=True, width=math.inf
     ).strip()
-    chosen: dict[str, Any] = choose_settings(documents, gpus)._asdict()
-    if config:
-        spec = find_tokenizer(Data(tokenizer=tokenizer, sources=[samples[0].source]))[0]
-        chosen |= choose_extension(config, documents, gpus) | {
-            "model": model,
-            "has_bos": spec.start != spec.eos,
-            "pretrained": config,
-        }
-    return environment.from_string(Path(__file__).with_name("init.yaml.jinja").read_text()).render(
-        name=name_for(path if "://" in path else str(absolute(path))),
-        sources=[sample.source for sample in samples],
-        tokenizer=str(absolute(tokenizer)) if Path(tokenizer).exists() else tokenizer,
-        has_token_files=has_token_files,
-        machine=f"{len(gpus)} GPU{'s' * (len(gpus) > 1)}" if gpus else "a machine with no GPU",
-        tokens=f"{float(f'{documents.tokens:.2g}'):,.0f}",
-        **chosen,
-    )
+    environment.filters["rounded"] = lambda number: int(float(f"{number:.2g}"))
+    return environment.from_string(Path(__file__).with_name("init.yaml.jinja").read_text())
 
 
-def _token_counter(tokenizer: str, source: Source, download: bool) -> Callable[[list[str]], float]:
-    """Without `download`, a tokenizer on the hub is stood in for by an average."""
+def _token_counter(
+    tokenizer: str, source: Source, download: bool
+) -> tuple[TokenizerSpec | None, Callable[[list[str]], float]]:
+    """Without `download`, an average stands in for a tokenizer on the hub, so that `init` needs no network."""
     if not (download or tokenizer == "builtin-4k" or Path(tokenizer).exists()):
-        return lambda texts: sum(len(text.encode(errors="replace")) for text in texts) / _BYTES_PER_TOKEN
-    encode = Tokenizer(find_tokenizer(Data(tokenizer=tokenizer, sources=[source]))[1]).encode
-    return lambda texts: sum(map(len, encode([text.encode(errors="replace").decode() for text in texts])))
+        return None, lambda texts: sum(len(text.encode(errors="replace")) for text in texts) / _BYTES_PER_TOKEN
+    spec, data = find_tokenizer(Data(tokenizer=tokenizer, sources=[source]))
+    encode = Tokenizer(data).encode
+    return spec, lambda texts: sum(map(len, encode([text.encode(errors="replace").decode() for text in texts])))

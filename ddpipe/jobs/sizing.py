@@ -1,171 +1,220 @@
-"""Chooses the lengths, the mixture, the model and the budget that `ddpipe init` writes."""
+"""Chooses what `ddpipe init` writes: the lengths, the mixture, the model's shape, the batch size and the steps."""
 
+import bisect
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
-
-import numpy as np
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ddpipe.errors import UserError
-from ddpipe.jobs.sampling import Sample
-from ddpipe.model.config import PRESETS, ModelConfig
+from ddpipe.jobs.corpus_estimate import MARGIN, Documents
+from ddpipe.jobs.scaling import batch_size, optimal_tokens, shapes
+from ddpipe.model.config import ModelConfig
+from ddpipe.recipe import Site
 from ddpipe.recipe.training import ModelSettings
 from ddpipe.runs.models import with_positions
-from ddpipe.schedule.quotas import fit
-from ddpipe.store.arrow import Array
+from ddpipe.train.estimate import choose, no_room
+from ddpipe.train.gpus import Gpu
+from ddpipe.train.setup import Work
 
-_CPU_TOKENS = 2**21  # a few minutes of the tiny model
-_TOKENS_PER_PARAMETER = 20
-_BYTES_PER_PARAMETER = 32  # weights, gradients and AdamW's moments take 16; activations need the rest
-_FEWEST_STEPS = 150
+_CPU_TOKENS, _CPU_PRETRAINED_TOKENS, _GPU_PRETRAINED_TOKENS = 2**21, 2**18, 2**30
+"""The budgets where none is given. On GPUs, a new model gets the whole corpus."""
+_FEWEST_STEPS, _SMALLEST_STEP, _NARROWEST_ON_GPU = 150, 2048, 256
 _SHORT_RECORDS = 256
-_HELD_OUT_DOCUMENTS, _LONG_HELD_OUT_DOCUMENTS = 200, 6
-_MARGIN = 1.2
-"""For the error of a sample's estimates."""
+_HELD_OUT_DOCUMENTS, _LONG_HELD_OUT_DOCUMENTS, _LONG_DOCUMENTS = 200, 6, 20
 
 
-class Documents(NamedTuple):
-    """A corpus as its sample shows it. The arrays have an entry for each sampled document."""
+class Budget(NamedTuple):
+    """At most one is given."""
 
-    lengths: Array
-    """In tokens."""
-    counts: Array
-    """How many of the corpus's documents it stands for."""
-    sources: Array
+    seconds: float | None = None
+    tokens: int | None = None
 
-    @classmethod
-    def of(cls, samples: Sequence[Sample], count_tokens: Callable[[list[str]], float]) -> Self:
-        found = []
-        for source, sample in enumerate(samples):
-            per_character = count_tokens(sample.excerpts) / max(1, sum(map(len, sample.excerpts)))
-            found += [(length * per_character + 1, sample.scale, source) for length in sample.lengths]
-            if sample.token_bytes:  # token files are not sampled: assume 4-byte ids, and the lengths of web pages
-                sizes = np.geomspace(64, 12_000, 64)
-                found += [(size, sample.token_bytes / 4 / len(sizes) / size, source) for size in sizes]
-        lengths, counts, sources = np.array(found).reshape(-1, 3).T
-        return cls(lengths.round().astype(np.int64), counts, sources.astype(np.int64))
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: int = 0
+    gpu: Gpu | None = None
+    speed: float = 1.0
+    """Its measured speed, over the estimated one."""
+
+    def seconds(self, work: Work) -> float:
+        """On a CPU this is only a first guess: attention counts three times, and the softmax as 400 FLOPs a logit."""
+        if self.gpu:
+            return choose(work, self.gpu, self.gpus, Site()).seconds / self.speed
+        flops = {n: work.model.flops_per_token(3 * work.context(n)) + 400 * work.model.vocab_size for n in work.steps}
+        return work.tokens * sum(steps * flops[n] for n, steps in work.steps.items()) / 2e11 / self.speed
+
+    def fits(self, work: Work) -> bool:
+        return not self.gpu or choose(work, self.gpu, self.gpus, Site()).fits
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    model: ModelConfig
+    lengths: list[int]
+    shares: list[float]
+    """The relative tokens of each length."""
+    natural: bool
+    """Whether those are the corpus's own."""
+    spread: bool
+    holdout: float
+    tokens_per_step: int
+    tokens: float
+    """To train on."""
+    supply: float
+    """The most tokens that the corpus is expected to give these lengths."""
+    muon: bool = True
 
     @property
-    def tokens(self) -> float:
-        return float(self.lengths @ self.counts)
+    def steps(self) -> int | None:
+        """None takes all that there is, where a number might turn out not to fit."""
+        return max(1, int(self.tokens // self.tokens_per_step)) if self.tokens * MARGIN < self.supply else None
 
-    def length_at(self, share: float) -> float:
-        """The length below which documents hold this share of the tokens."""
-        order = np.argsort(self.lengths)
-        running = np.cumsum((self.lengths * self.counts)[order])
-        return float(self.lengths[order][np.searchsorted(running, share * running[-1])])
+    @property
+    def work(self) -> Work:
+        steps = self.tokens / self.tokens_per_step / sum(self.shares)
+        by_length = {length: steps * share for length, share in zip(self.lengths, self.shares, strict=True) if share}
+        return Work(self.model, self.tokens_per_step, by_length, muon=self.muon)
 
-    def longer_than(self, length: float) -> float:
-        return float(self.counts[self.lengths > length].sum())
-
-    def supply(self, lengths: Sequence[int]) -> Array:
-        """The tokens to expect by source and bucket, where long documents are spread and remainders kept."""
-        spread = (self.lengths - 2 * lengths[-1]).clip(0)
-        # What is left of a spread document ends anywhere, so it has each shorter piece half of the time.
-        pieces = [np.where(spread, length / 2, self.lengths & length) for length in lengths]
-        pieces[0] = pieces[0] + np.where(spread, lengths[0] / 2, self.lengths % lengths[0])
-        pieces[-1] = self.lengths - spread - sum(pieces[:-1])
-        return np.stack(
-            [np.bincount(self.sources, (tokens + spread / len(lengths)) * self.counts) for tokens in pieces], 1
-        )
-
-    def can_fill(self, mixture: dict[int, int], tokens: float) -> bool:
-        """Whether so many tokens can have this mixture while the sources keep their shares."""
-        room, shares = self.supply(sorted(mixture)) / _MARGIN, np.array([mixture[n] for n in sorted(mixture)])
-        by_source, by_bucket = tokens * room.sum(1) / room.sum(), tokens * shares / shares.sum()
-        return bool((by_bucket < room.sum(0)).all()) and (
-            abs(fit(room, by_source, by_bucket).sum(1) - by_source).sum() / 2 < 0.03 * tokens
-        )
-
-
-class Suggestion(NamedTuple):
-    preset: str
-    min_length: int
-    max_length: int
-    tokens_per_step: int
-    steps: int | None
-    holdout: float
-    mixture: dict[int, int] | None = None
+    def for_seconds(self, seconds: float, machine: Machine) -> "Suggestion":
+        return replace(self, tokens=min(self.supply, self.tokens * seconds / machine.seconds(self.work)))
 
 
 def _floor_power_of_two(value: float) -> int:
     return 1 << max(0, math.floor(math.log2(max(value, 1))))
 
 
-def choose_settings(documents: Documents, gpus: list[int]) -> Suggestion:
-    """Chooses the model size, sequence lengths and batch size. `gpus` has each GPU's memory in bytes."""
-    tokens, preset = documents.tokens, "tiny"
-    for name in list(PRESETS)[1:] if gpus else ():
-        parameters = ModelConfig.preset(name, 50_277, 8192).parameters
-        enough_data = tokens >= (_TOKENS_PER_PARAMETER * parameters if name != "160m" else 10**7)
-        preset = name if enough_data and _BYTES_PER_PARAMETER * parameters <= sum(gpus) else preset
-
-    most = max(8, _floor_power_of_two(tokens / _FEWEST_STEPS / _MARGIN))
-    shortest, longest = _lengths(documents, min(most, 8192 if gpus else 2048))
-    step = min(_floor_power_of_two(tokens / 1000), 2**19) if gpus else min(most, 4096)
-    step = max(step, longest * (_floor_power_of_two(len(gpus)) if tokens > 10**7 else 1))
-    steps = _CPU_TOKENS // step if not gpus and tokens > 3 * _CPU_TOKENS else None
-    # The mixture that did best at equal time in benchmarks/layouts.py.
-    short_rows = {longest >> bit: 1 + (bit > 1) for bit in reversed(range(6)) if longest >> bit}
-    mixture = short_rows if steps and shortest < longest and documents.can_fill(short_rows, steps * step) else None
-    return Suggestion(
-        preset=preset,
-        mixture=mixture,
-        min_length=min(mixture or [shortest]),
-        max_length=longest,
-        tokens_per_step=step,
-        steps=steps,
-        holdout=_holdout(documents, longest if shortest < longest else 0),
-    )
+def _powers(shortest: int, longest: int) -> list[int]:
+    return [1 << bit for bit in range(shortest.bit_length() - 1, longest.bit_length())]
 
 
-def _lengths(documents: Documents, most: int) -> tuple[int, int]:
-    """The shortest and the longest length."""
-    if (usual := documents.length_at(0.8)) < _SHORT_RECORDS:  # they are packed whole, several to a row
-        return (length := min(most, 8 * _floor_power_of_two(usual))), length
-    longest, enough = min(most, _floor_power_of_two(usual / _MARGIN)), 10 * _LONG_HELD_OUT_DOCUMENTS
-    while longest > 64 and documents.longer_than(_MARGIN * longest) < min(enough, documents.counts.sum() / 2):
-        longest //= 2  # or no held-out document might show what such rows teach
-    return min(256, max(1, longest // 8)), longest
+def _step(tokens: float, longest: int, machine: Machine) -> int:
+    """A multiple of the longest length and of the GPUs. Where the run is long enough, each GPU gets a whole row."""
+    wanted = max(batch_size(tokens), min(_SMALLEST_STEP, _floor_power_of_two(tokens / _FEWEST_STEPS / MARGIN)))
+    rows = machine.gpus if tokens > _FEWEST_STEPS * MARGIN * machine.gpus * longest else 1
+    unit = math.lcm(longest * max(1, rows), max(1, machine.gpus))
+    return unit * max(1, round(wanted / unit))
 
 
 def _holdout(documents: Documents, longest: int) -> float:
     usual = min(0.1, max(0.005, _HELD_OUT_DOCUMENTS / documents.counts.sum()))
-    for_long = min(0.25, _LONG_HELD_OUT_DOCUMENTS / max(1, documents.longer_than(_MARGIN * longest)))
+    for_long = min(0.25, _LONG_HELD_OUT_DOCUMENTS / max(1, documents.longer_than(MARGIN * longest)))
     return float(f"{max(usual, for_long):.2g}")
 
 
-_MIN_LONG_DOCUMENTS = 20
-_EXTENSION_TOKENS = {"cpu": 2**18, "gpu": 2**30}
-
-
-def choose_extension(config: ModelConfig, documents: Documents, gpus: list[int]) -> dict[str, Any]:
-    """Chooses settings that extend the context up to 16 times (4 on a CPU), if enough documents are that long."""
-    old, (lengths, counts, _) = _floor_power_of_two(config.max_length), documents
-    with_positions(config, ModelSettings(), 2 * max(old, config.window or 0))  # refuses a sliding window
-    wanted = [old << bit for bit in range(1, 5 if gpus else 3)]
-    supplied = [length for length in wanted if documents.longer_than(1.1 * length) >= _MIN_LONG_DOCUMENTS]
-    if not supplied:
+def _lengths(documents: Documents, most: int, wanted: int | None) -> list[int]:
+    """Short records get one length, into which they are packed whole."""
+    usual = documents.length_at(0.8)
+    if wanted and wanted > 8 * _SHORT_RECORDS and not documents.longer_than(wanted):
         raise UserError(
-            f"the model has a context of {config.max_length:,} tokens, and this corpus has fewer than "
-            f"{_MIN_LONG_DOCUMENTS} documents of {2 * old:,} tokens, the next length. "
-            "Add longer documents, such as books or code."
+            f"--length {wanted}: the longest document found has about {documents.lengths.max():,} tokens, so no row "
+            "would be that long. Give a shorter length, or add longer documents."
+        )
+    if usual < _SHORT_RECORDS and not (wanted and documents.longer_than(wanted)):
+        return [wanted or min(most, 8 * _floor_power_of_two(usual))]
+    longest, enough = wanted or min(most, _floor_power_of_two(usual / MARGIN)), 10 * _LONG_HELD_OUT_DOCUMENTS
+    while (
+        not wanted
+        and longest > 64
+        and documents.longer_than(MARGIN * longest) < min(enough, documents.counts.sum() / 2)
+    ):
+        longest //= 2  # or no held-out document might show what such rows teach
+    return _powers(min(256, max(1, longest // 8)), longest) if documents.longer_than(longest) else [longest]
+
+
+def _on_own_lengths(
+    model: ModelConfig, documents: Documents, tokens: float, lengths: list[int], machine: Machine
+) -> Suggestion:
+    """With the corpus's own mixture. A CPU spreads long documents, since it takes long over long rows."""
+    spread, longest = not machine.gpu and len(lengths) > 1, lengths[-1]
+    shares = documents.supply(lengths, spread).sum(0).tolist() if len(lengths) > 1 else [1.0]
+    holdout = _holdout(documents, longest if len(lengths) > 1 else 0)
+    tokens = min(tokens, supply := documents.tokens * (1 - holdout))
+    return Suggestion(model, lengths, shares, True, spread, holdout, _step(tokens, longest, machine), tokens, supply)
+
+
+def for_new_model(
+    documents: Documents, vocab_size: int, machine: Machine, budget: Budget, length: int | None = None
+) -> Suggestion:
+    def for_tokens(model: ModelConfig, tokens: float) -> Suggestion:
+        most = max(8, _floor_power_of_two(min(tokens, documents.tokens) / _FEWEST_STEPS / MARGIN))
+        lengths = _lengths(documents, min(most, 8192 if machine.gpu else 2048), length)
+        natural = _on_own_lengths(model, documents, tokens, lengths, machine)
+        # On a small budget short rows teach the most, and a few long ones are enough for the later positions.
+        mixture = {n: 6 if n <= 256 else 2 if n == 512 else 1 for n in _powers(128, lengths[-1])}
+        enough_steps = natural.tokens > 2 * natural.tokens_per_step * sum(mixture.values())
+        wanted = natural.spread and len(mixture) > 2 and enough_steps
+        if wanted and documents.can_fill(mixture, natural.tokens / (1 - natural.holdout)):
+            return replace(natural, lengths=list(mixture), shares=list(mixture.values()), natural=False)
+        return natural
+
+    @functools.cache
+    def sized(number: int) -> tuple[Suggestion, float]:
+        """That shape, and the tokens that the budget allows it, which may be more than the corpus has."""
+        tokens: float = budget.tokens or (documents.tokens if machine.gpu else _CPU_TOKENS)
+        choice = for_tokens(models[number], tokens)
+        for _ in range(2 if budget.seconds else 0):  # the lengths and the batch size depend on the tokens in turn
+            tokens = choice.tokens * (budget.seconds or 0) / machine.seconds(choice.work)
+            choice = for_tokens(models[number], tokens)
+        return choice, tokens
+
+    def largest(suits: Callable[[Suggestion, float], bool]) -> int:
+        """The last shape that fits in memory and suits, or else the first."""
+
+        def too_large(number: int) -> bool:
+            return not (suits(*sized(number)) and machine.fits(sized(number)[0].work))
+
+        return max(0, bisect.bisect_left(range(len(models)), True, key=too_large) - 1)
+
+    models = [model for model in shapes(vocab_size, 1) if not machine.gpu or model.width >= _NARROWEST_ON_GPU]
+    # A small shape needs about twice the tokens of the one before it, so a little too few may be the nearest.
+    best = largest(lambda choice, _: choice.tokens >= optimal_tokens(choice.model) / 1.3)
+    if budget.seconds:  # if time is left over, a larger model makes more of the same text
+        best = max(best, largest(lambda choice, tokens: tokens >= choice.supply >= optimal_tokens(choice.model) / 4))
+    return sized(best)[0].for_seconds(budget.seconds, machine) if budget.seconds else sized(best)[0]
+
+
+def for_pretrained_model(
+    documents: Documents, model: ModelConfig, machine: Machine, budget: Budget, length: int | None = None
+) -> Suggestion:
+    """A length within the model's context adapts it to the corpus. Otherwise its context is extended."""
+    tokens: float = budget.tokens or (_GPU_PRETRAINED_TOKENS if machine.gpu else _CPU_PRETRAINED_TOKENS)
+    if length and length <= model.max_length:
+        with_positions(model, ModelSettings(), length)  # refuses rows beyond a sliding window
+        choice = _on_own_lengths(model, documents, tokens, _lengths(documents, length, length), machine)
+    else:
+        choice = _extension(documents, model, machine, tokens, length)
+    choice = replace(choice, muon=False)
+    if machine.gpu and not machine.fits(choice.work):
+        raise UserError(no_room(choose(choice.work, machine.gpu, machine.gpus, Site()), Site()))
+    if budget.seconds:
+        choice = choice.for_seconds(budget.seconds, machine)
+        choice = replace(choice, tokens_per_step=_step(choice.tokens, choice.lengths[-1], machine))
+        return choice.for_seconds(budget.seconds, machine)
+    return choice
+
+
+def _extension(
+    documents: Documents, model: ModelConfig, machine: Machine, tokens: float, length: int | None
+) -> Suggestion:
+    """Without a `length`, extends the context up to 16 times (4 on a CPU), if enough documents are that long."""
+    old = _floor_power_of_two(model.max_length)
+    with_positions(model, ModelSettings(), 2 * max(old, model.window or 0))  # refuses a sliding window
+    wanted = _powers(2 * old, length or old * (16 if machine.gpu else 4))
+    supplied = [n for n in wanted if documents.longer_than(1.1 * n) >= _LONG_DOCUMENTS]
+    if not supplied or (length and supplied != wanted):
+        raise UserError(
+            f"the model has a context of {model.max_length:,} tokens, and this corpus has fewer than {_LONG_DOCUMENTS} "
+            f"documents of {length or 2 * old:,} tokens. Add longer documents, such as books or code. Or give "
+            f"--length {old} to adapt the model to the corpus, and leave its context as it is."
         )
     longest, short = supplied[-1], [max(1, old // 4), max(1, old // 2), old]
     # Two fifths of the tokens stay within the old context, as in ProLong (arXiv 2410.02660).
     mixture = dict.fromkeys(short, 2 * len(supplied) + 2) | dict.fromkeys(supplied, 9) | {longest: 18}
-    # With `spread`, the long documents give every bucket an equal share.
-    long = lengths > 1.1 * longest
-    tokens = (lengths * counts)[long].sum() / len(mixture) * sum(mixture.values()) / max(mixture.values())
-    budget = min(tokens, _EXTENSION_TOKENS["gpu" if gpus else "cpu"])
-    step = max(longest, min(_floor_power_of_two(budget / 500), 2**21))
-    return {
-        "min_length": short[0],
-        "max_length": longest,
-        "tokens_per_step": step,
-        "steps": int(budget // step) if tokens > 3 * budget else None,
-        "mixture": mixture,
-        "small_budget": not gpus,
-        "rope_base": int(float(f"{config.base_for(longest):.2g}")),
-        "holdout": float(f"{min(0.15, max(0.005, _MIN_LONG_DOCUMENTS / counts[long].sum())):.2g}"),
-    }
+    holdout = float(f"{min(0.15, max(0.005, _LONG_DOCUMENTS / documents.longer_than(1.1 * longest))):.2g}")
+    by_bucket = zip(documents.supply(list(mixture)).sum(0).tolist(), mixture.values(), strict=True)
+    supply = min(held / share for held, share in by_bucket) * sum(mixture.values()) * (1 - holdout) / MARGIN
+    step = _step(tokens := min(tokens, supply), longest, machine)
+    return Suggestion(model, list(mixture), list(mixture.values()), False, True, holdout, step, tokens, supply)

@@ -16,14 +16,17 @@ from ddpipe.model import loss
 from ddpipe.model.attention import KVCache, Segments
 from ddpipe.model.config import loss_chunk_size
 from ddpipe.model.execution import EAGER, Execution
+from ddpipe.model.parameter_groups import UNIFORM, Groups, Role
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes queries, keys and values, each [tokens, heads, head size]."""
 
 
 class ParameterGroups(NamedTuple):
-    """The parameters that training treats specially, by name."""
+    """What the optimizers need to know of the parameters, by name."""
 
+    roles: Mapping[str, Role]
+    """Every parameter's, which decides its learning rate and weight decay."""
     matrices: Mapping[str, list[int]]
     """The blocks' 2-D weights, which Muon updates, each with the row counts of the matrices that are fused in it."""
     rotary_rows: Mapping[str, Tensor]
@@ -70,7 +73,9 @@ class TrainableModel(nn.Module, ABC):
         """Training FLOPs per token, when a token attends to `context` earlier ones on average."""
 
     @abstractmethod
-    def initial_weights(self, seed: int, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    def initial_weights(
+        self, seed: int, device: torch.device, groups: Groups = UNIFORM
+    ) -> Iterator[tuple[str, Tensor]]:
         """Yields each parameter's initial value, unsharded and one at a time, so that sharding changes none."""
 
     def logits(self, hidden: Tensor) -> Tensor:

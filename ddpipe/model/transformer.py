@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from ddpipe.model.attention import KVCache, Segments, attend
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.execution import EAGER, Execution
+from ddpipe.model.parameter_groups import UNIFORM, Groups, Role
 from ddpipe.model.protocol import Attention, ParameterGroups, TrainableModel
 from ddpipe.model.rope import Rope, rotate
 from ddpipe.recipe.ids import make_key
@@ -150,19 +151,29 @@ class Transformer(TrainableModel):
         rotated[: -config.kv_heads, : config.rotary_size] = True
         qkv = (name for name, _ in self.named_parameters() if ".qkv." in name)
         return ParameterGroups(
+            roles={name: self._role(name, weight) for name, weight in self.named_parameters()},
             matrices={f"blocks.{layer}.{name}.weight": rows for name, rows in fused.items() for layer in layers},
             rotary_rows={name: rotated.flatten() for name in qkv if int(name.split(".")[1]) not in config.no_rope},
         )
 
+    def _role(self, name: str, weight: Tensor) -> Role:
+        if weight.ndim == 1:
+            return "qk_norm" if ".query_norm." in name or ".key_norm." in name else "norm"
+        if name.startswith("blocks.") or self.config.tied:
+            return "matrix"
+        return "head" if name == "head.weight" else "embedding"
+
     def flops_per_token(self, context: float) -> float:
         return self.config.flops_per_token(context)
 
-    def initial_weights(self, seed: int, device: torch.device) -> Iterator[tuple[str, Tensor]]:
-        """The paper's initialization: truncated normals, scaled by fan-in, and output projections also by depth."""
+    def initial_weights(
+        self, seed: int, device: torch.device, groups: Groups = UNIFORM
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Truncated normals. The paper scales them by fan-in, and output projections also by depth."""
         for name, parameter in self.named_parameters():
             weight = torch.full(parameter.shape, float(name.endswith("weight")), device=device)
             if weight.ndim == 2:
-                deviation = weight.size(1) ** -0.5
+                deviation = groups[self._role(name, weight)].deviation or weight.size(1) ** -0.5
                 if name.endswith((".out.weight", ".down.weight")):
                     deviation /= math.sqrt(2 * (int(name.split(".")[1]) + 1))
                 generator = torch.Generator(device).manual_seed(make_key("weights", seed, name))

@@ -1,7 +1,8 @@
 """The whole recipe, and those of its sections that do not affect a run's id."""
 
+import math
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -62,6 +63,7 @@ BUILT_IN_ARMS: dict[str, dict[str, Any]] = {
     "iclm": {"layout.kind": "iclm", "layout.mask": False, **_PACKED},
 }
 DEFAULT_ARMS = [name for name in BUILT_IN_ARMS if name != "iclm"]  # which needs an extra
+MOST_CANDIDATES = 64
 _MAY_DIFFER = r"(layout|schedule|model|train)\.\w.*|data\.sources\.\d+\.weight"
 
 
@@ -79,6 +81,18 @@ class CompareSettings(Settings):
     run of each arm sets the other budgets."""
     same_mix: bool = False
     """Weight the sources by their shares of the corpus, unless they have weights, so that no layout shifts the mix."""
+
+    tune: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field({})
+    """Values to try, by `key.path`, such as `{train.lr: [0.005, 0.01, 0.02]}`. Each arm first trains every combination
+    on a seed that the comparison does not use, and takes its best. With one arm, this is a plain sweep."""
+
+    @field_validator("tune")
+    @classmethod
+    def _tunable(cls, tune: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        cls._comparable({"it": tune})
+        if (count := math.prod(map(len, tune.values()))) > MOST_CANDIDATES:
+            raise ValueError(f"it has {count:,} combinations of values, and the limit is {MOST_CANDIDATES}")
+        return tune
 
     @field_validator("arms")
     @classmethod
@@ -117,6 +131,12 @@ class Recipe(Settings):
             case {"model": {"from_pretrained": str(name)}, "data": dict(data)} if "tokenizer" not in data:
                 return values | {"data": data | {"tokenizer": name}}
         return values
+
+    @model_validator(mode="after")
+    def _pretrained_weights_keep_their_scale(self) -> Self:
+        if self.model.from_pretrained and self.train.parameter_groups == "scaled":
+            raise ValueError("`train.parameter_groups: scaled` is for its own initialization, not a pretrained model's")
+        return self
 
     @model_validator(mode="after")
     def _schedule_fits_layout(self) -> Self:

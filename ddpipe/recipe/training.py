@@ -21,8 +21,8 @@ class ModelSettings(Settings):
     """The size of the paper's model. Default: `160m`, unless `from_pretrained` is given."""
     from_pretrained: str | None = None
     """A model to continue: a hub name with an optional `@REVISION`, a model's folder, or a ddpipe checkpoint."""
-    architecture: Literal["paper", "qwen3"] = "paper"
-    """The preset's architecture: the paper's, or one with RMSNorm and per-head QK-norm that exports as plain Qwen3."""
+    architecture: Literal["paper", "qwen3"] | None = None
+    """The preset's architecture. Default: `qwen3`, with RMSNorm and per-head QK-norm, which exports as plain Qwen3."""
     width: Count | None = Field(None, le=2**20)
     """Overrides the preset's hidden size. It must be a multiple of the preset's head size, unless `heads` is given."""
     layers: Count | None = Field(None, le=10_000)
@@ -45,7 +45,7 @@ class ModelSettings(Settings):
             raise ValueError("give `preset` or `from_pretrained`, not both")
         if self.from_pretrained and (self.width or self.layers or self.heads or self.kv_heads or self.tied):
             raise ValueError("a pretrained model keeps its own `width` and `layers`, `heads`, `kv_heads` and `tied`")
-        if self.from_pretrained and self.architecture != "paper":
+        if self.from_pretrained and self.architecture == "qwen3":
             raise ValueError("a pretrained model keeps its own `architecture`")
         return self
 
@@ -67,26 +67,31 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 class TrainSettings(Settings):
     """The optimizer and checkpoints."""
 
-    optimizer: Literal["adamw", "muon"] = "adamw"
-    """`muon` updates the blocks' weight matrices, and AdamW the rest. Both use the same learning rate and weight
-    decay."""
+    optimizer: Literal["adamw", "muon"] | None = None
+    """`muon` updates the blocks' weight matrices, and AdamW the rest. Default: `muon`, or `adamw` for a pretrained
+    model."""
+    parameter_groups: Literal["scaled", "uniform"] | None = None
+    """`scaled` gives the embedding, the output head and the norms their own initialization, learning rate and weight
+    decay. `uniform` treats all weights as the paper does. Default: `scaled` for a new model that Muon trains."""
     weights: Literal["all", "rotary"] = "all"
     """Which weights are trained. `rotary` trains only the query and key projection rows that RoPE applies to, for a
     brief context extension."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     """AdamW's betas."""
     lr: Positive | None = None
-    """The peak learning rate. Default: the preset's, or 3e-5 for a pretrained model."""
-    lr_schedule: Literal["cosine", "wsd"] = "cosine"
+    """The peak learning rate of the blocks' matrices. The other parameter groups have multiples of it. Default: by the
+    model's width and the batch size, or 3e-5 for a pretrained model."""
+    lr_schedule: Literal["cosine", "wsd"] = "wsd"
     """The learning rate after the warm-up: one cosine, or `wsd` (warmup-stable-decay), which holds it and then cools
     down linearly."""
     warmup: Amount = 0.05
     """The warm-up: a fraction of the run if below 1, and otherwise a number of steps. A branch has none unless this is
     given."""
-    cooldown: Amount = 0.2
+    cooldown: Amount = 0.5
     """The cool-down of `wsd`, given as `warmup` is and rounded to whole cycles. With 0, the run never cools down."""
     weight_decay: Amount | None = None
-    """Decoupled weight decay. Default: the preset's, or 0.1 for a pretrained model. None with `weights: rotary`."""
+    """Decoupled weight decay. Default: 0.1, or the preset's for a new model that AdamW trains. There is none
+    with `weights: rotary`."""
     clip: Positive | None = 1.0
     """The gradient norm to clip at, or `null` for no clipping."""
     z_loss: Amount = 1e-4

@@ -215,7 +215,8 @@ def comparison_report(comparison: Comparison, arms: Arms) -> Report:
     )
     positions = "Means over seeds. Only long documents reach the later positions, so compare arms, not positions."
     sections = [
-        Section("Verdict", list(verdict(arms, comparison.baseline))),
+        Section("Verdict", [*verdict(arms, comparison.baseline), *_tuned(comparison)]),
+        *_tuning(comparison),
         _results(arms, comparison.baseline, method),
         _long_context(arms, comparison.baseline),
         Section("Loss by position", [positions], functools.partial(_draw_positions, arms, comparison.baseline)),
@@ -236,6 +237,31 @@ def comparison_report(comparison: Comparison, arms: Arms) -> Report:
         {name: arm.runs[0].plan for name, arm in arms.items()}, len(arms[comparison.baseline].runs)
     )
     return Report(f"Comparison {comparison.name}", facts, sections, warnings)
+
+
+def best_candidates(comparison: Comparison) -> dict[str, str]:
+    return {
+        arm: min((label for label in losses if losses[label] is not None), key=lambda label: losses[label] or 0)
+        for arm, losses in comparison.tuning.items()
+    }
+
+
+def _tuned(comparison: Comparison) -> Iterator[str]:
+    for arm, best in best_candidates(comparison).items():
+        labels = list(comparison.tuning[arm])
+        edge = " That is at the end of the sweep, so a value beyond it may be better." * (
+            best in (labels[0], labels[-1])
+        )
+        yield f"{arm} did best in the sweep with {best}.{edge}"
+
+
+def _tuning(comparison: Comparison) -> list[Section]:
+    if not (tuning := comparison.tuning):
+        return []
+    labels = next(iter(tuning.values()))
+    rows = [[label, *(losses[label] or "failed" for losses in tuning.values())] for label in labels]
+    text = "Held-out loss of each candidate, on one seed that the comparison itself does not use."
+    return [Section("Tuning", [text], header=["Candidate", *tuning], rows=rows)]
 
 
 def _results(arms: Arms, baseline: str, method: str) -> Section:

@@ -12,12 +12,12 @@ from ddpipe.errors import UserError
 from ddpipe.layout.holdout import longest_held_out
 from ddpipe.recipe import Recipe, Site
 from ddpipe.recipe.data import Source
-from ddpipe.recipe.defaults import decides_run, decides_weights
+from ddpipe.recipe.defaults import decides_run, decides_weights, left_out
 from ddpipe.recipe.training import Branch
 from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.models import model_config, pretrained_config, run_config, with_positions
 from ddpipe.runs.run import Run, find_run, runs_of
-from ddpipe.runs.settings import peak_lr
+from ddpipe.runs.settings import peak_lr, resolved
 from ddpipe.schedule.learning_rate import in_steps, lr_schedule
 from ddpipe.schedule.plan import Ancestor, Plan
 from ddpipe.store.files import Store
@@ -100,16 +100,18 @@ def _step(parent: Run, branch: Branch, site: Site) -> int:
 
 def _check_alike(recipe: Recipe, parent: Run, site: Site) -> None:
     store, remedy = Store.of(site), "Give the branch its parent's settings, as `extends` does."
+    recipe = resolved(recipe)
     if recipe.train.optimizer != parent.recipe.train.optimizer:
         raise UserError(
             f"train.branch: {parent.name} has the optimizer {parent.recipe.train.optimizer}, whose state "
             f"{recipe.train.optimizer} cannot use. {remedy} Or take its weights alone, with model.from_pretrained."
         )
-    if recipe.train.weights != parent.recipe.train.weights:
-        raise UserError(
-            f"train.branch: {parent.name} has `train.weights: {parent.recipe.train.weights}`, and optimizer state for "
-            f"just those. {remedy} Or take its weights alone, with model.from_pretrained."
-        )
+    for key, reason in (("weights", "optimizer state for just those"), ("parameter_groups", "weights of that scale")):
+        if getattr(recipe.train, key) != (value := getattr(parent.recipe.train, key)):
+            raise UserError(
+                f"train.branch: {parent.name} has `train.{key}: {value}`, and {reason}. {remedy} Or take its weights "
+                "alone, with model.from_pretrained."
+            )
     spec: TokenizerSpec = Plan.load(store, parent.plan).tokenizer
     if resolve_tokenizer(recipe.data, store) != spec:
         raise UserError(
@@ -170,14 +172,14 @@ def _on_training(recipe: Recipe, plan: Plan) -> Iterator[str]:
     train = recipe.train
     cooling = lr_schedule(train, recipe.schedule, plan, peak_lr(recipe)).cooldown
     asked = in_steps(train.cooldown, plan.steps)
-    if cooling and abs(cooling - asked) > max(1, asked / 2):
+    if cooling and "train.cooldown" not in left_out(recipe) and abs(cooling - asked) > max(1, asked / 2):
         yield (
             f"The cool-down takes {cooling:,} steps and not {asked:,}, since it spans whole cycles of the curriculum. "
             "Raise schedule.cycles to come closer."
         )
     if train.warmup >= plan.steps > 1:
         yield f"The warm-up of {train.warmup:,.0f} steps is as long as the run, which never holds its peak train.lr."
-    if cooling is None and train.cooldown != type(train)().cooldown:
+    if cooling is None and "train.cooldown" not in left_out(recipe) and train.cooldown != type(train)().cooldown:
         yield "train.cooldown has no effect without `train.lr_schedule: wsd`."
     if late := [str(step) for step in train.milestones if step > plan.steps and not train.branch]:
         yield f"The run ends at step {plan.steps:,}, before the milestones {', '.join(late[:9])}."

@@ -34,7 +34,7 @@ def model_config(settings: ModelSettings, vocab_size: int, max_length: int) -> M
         config = ModelConfig.preset(settings.preset or DEFAULT_PRESET, vocab_size, max_length)
         size = settings.width or config.width, settings.layers or config.layers
         config = config.resized(*size, settings.heads, settings.kv_heads, settings.tied)
-        config = config.as_qwen3() if settings.architecture == "qwen3" else config
+        config = config if settings.architecture == "paper" else config.as_qwen3()
     return with_positions(config, settings, max_length)
 
 

@@ -327,6 +327,8 @@ class Comparison(Artifact):
     arms: dict[str, list[str]]
     """Each arm's runs, by seed."""
     match: str = "tokens"
+    tuning: dict[str, dict[str, float | None]] = {}
+    """By arm and candidate of `compare.tune`, the held-out loss that chose among them. None is a run that failed."""
 
     @property
     def id(self) -> str:

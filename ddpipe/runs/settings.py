@@ -1,20 +1,39 @@
 """Works out the defaults that depend on other settings, so that a run can store their values."""
 
+from typing import cast
+
 from ddpipe.model.config import PRESETS
 from ddpipe.recipe import Recipe
 from ddpipe.recipe.defaults import left_out, with_defaults
 from ddpipe.recipe.training import DEFAULT_PRESET
 
-PRETRAINED_LR, PRETRAINED_WEIGHT_DECAY = 3e-5, 0.1
+PRETRAINED_LR, WEIGHT_DECAY = 3e-5, 0.1
+MUON_LR, MUON_WIDTH = 0.0036, 768
+"""At steps of `REFERENCE_STEP` tokens. This is nanochat's rate, on the scale of our Muon's updates."""
+REFERENCE_STEP, STEP_EXPONENT = 2**19, 0.15
 FEWEST_STEPS = 200
 
 
 def resolved(recipe: Recipe) -> Recipe:
-    """With its preset, learning rate and weight decay. Those that it left out still count as left out."""
+    """With values for the defaults that depend on other settings. Those still count as left out."""
+    model, train, new = recipe.model, recipe.train, not recipe.model.from_pretrained
+    preset = PRESETS[model.preset or DEFAULT_PRESET]
+    optimizer = train.optimizer or ("muon" if new else "adamw")
+    muon, width = new and optimizer == "muon", model.width or preset.width
+    # An update has about the same size for each weight. So a layer's output changes in proportion to its width, unless
+    # the rate falls as much.
+    step_factor = (recipe.schedule.tokens_per_step / REFERENCE_STEP) ** STEP_EXPONENT
+    lr = MUON_LR * MUON_WIDTH / width * step_factor if muon else preset.lr * preset.width / width * min(1, step_factor)
+    weight_decay = preset.weight_decay if new and not muon else WEIGHT_DECAY
     defaults = {
-        "model.preset": recipe.model.preset or (None if recipe.model.from_pretrained else DEFAULT_PRESET),
-        "train.lr": peak_lr(recipe),
-        "train.weight_decay": weight_decay(recipe),
+        "model.preset": model.preset or (DEFAULT_PRESET if new else None),
+        "model.architecture": model.architecture or ("qwen3" if new else None),
+        "train.optimizer": optimizer,
+        "train.parameter_groups": train.parameter_groups or ("scaled" if muon else "uniform"),
+        "train.lr": train.lr or (float(f"{lr:.2g}") if new else PRETRAINED_LR),
+        "train.weight_decay": weight_decay * (train.weights == "all")
+        if train.weight_decay is None
+        else train.weight_decay,
     }
     return with_defaults(recipe, defaults)
 
@@ -28,12 +47,4 @@ def for_corpus(recipe: Recipe, tokens: int) -> Recipe:
 
 
 def peak_lr(recipe: Recipe) -> float:
-    default = PRETRAINED_LR if recipe.model.from_pretrained else PRESETS[recipe.model.preset or DEFAULT_PRESET].lr
-    return recipe.train.lr or default
-
-
-def weight_decay(recipe: Recipe) -> float:
-    if recipe.train.weight_decay is not None or recipe.train.weights == "rotary":
-        return recipe.train.weight_decay or 0.0
-    preset = PRESETS[recipe.model.preset or DEFAULT_PRESET]
-    return PRETRAINED_WEIGHT_DECAY if recipe.model.from_pretrained else preset.weight_decay
+    return recipe.train.lr or cast(float, resolved(recipe).train.lr)

@@ -43,6 +43,7 @@ def lr_schedule(train: TrainSettings, schedule: Schedule, plan: Plan, peak: floa
     if train.lr_schedule == "cosine":
         return LrSchedule(steps, peak, warmup)
     asked = max(1, in_steps(train.cooldown, steps)) if train.cooldown else 0
+    asked = min(asked, max(0, steps - warmup)) if train.cooldown < 1 else asked  # a long warm-up leaves less
     if asked and warmup + asked > steps:
         after = f", {warmup:,} of which warm up" if warmup else ""
         raise UserError(

@@ -42,6 +42,7 @@ _DEFAULTS: dict[str, Json] = {
         "optimizer": "adamw", "weights": "all", "betas": [0.9, 0.95], "lr": None, "lr_schedule": "cosine",
         "warmup": 0.05, "cooldown": 0.2, "weight_decay": None, "clip": 1.0, "z_loss": 1e-4, "precision": "bf16",
         "checkpoint_every": 1000, "keep_checkpoints": 2, "milestones": [], "branch": None,
+        "parameter_groups": "uniform",
     },
 }  # fmt: skip
 _LR_AND_DECAY = {

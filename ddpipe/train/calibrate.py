@@ -1,6 +1,7 @@
 """Measures step times on this machine, for the cost estimate of `ddpipe plan --calibrate`."""
 
 import statistics
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -22,7 +23,8 @@ from ddpipe.train.precision import fastest_dtype, measured_dtype
 from ddpipe.train.setup import Work
 from ddpipe.train.train_step import TrainStep
 
-ROUNDS = 3
+ROUNDS, MOST_ROUNDS, SECONDS = 3, 15, 4
+"""Quick steps are timed for more rounds, up to so many seconds."""
 
 
 def mixture_edges(steps: Mapping[int, float], tokens: int, seed: int = 0) -> NDArray[np.int64]:
@@ -63,11 +65,11 @@ def _choose_dtype(recipe: Recipe, work: Work, site: Site, world: World) -> torch
 def calibrate(recipe: Recipe, work: Work, site: Site, world: World, progress: Progress) -> dict[str, Any]:
     """Measures the seconds for a step on these ranks: on plain rows of each length, and on masked rows of the longest.
 
-    `work` has the plan's steps and the masked rows' average context.
+    `work` has the plan's steps, and the masked rows' average context if those are to be timed.
     """
     train_step = TrainStep.for_recipe(recipe, work, site, world, _choose_dtype(recipe, work, site, world))
     lengths = sorted(work.steps)
-    train_step.load_weights(train_step.model.initial_weights(recipe.seed, world.device))
+    train_step.initialize(recipe.seed)
     progress("calibrate", 0, ROUNDS)
 
     def sample(length: int, masked: bool) -> Batch:
@@ -78,26 +80,29 @@ def calibrate(recipe: Recipe, work: Work, site: Site, world: World, progress: Pr
 
     fit(train_step, site.attention)
     samples = [(train_step.backend, sample(length, masked=False)) for length in lengths]
-    documents = sample(work.longest, masked=True)
-    fit(train_step, site.attention, [documents])
-    samples.append((train_step.backend, documents))
+    if work.masked_context is not None:
+        fit(train_step, site.attention, [documents := sample(work.longest, masked=True)])
+        samples.append((train_step.backend, documents))
 
     # The samples alternate, so that a spell of load on the machine does not fall on just one of them.
     times: list[list[float]] = [[] for _ in samples]
-    for done in range(ROUNDS):
+    started = time.perf_counter()
+    for done in range(MOST_ROUNDS):
+        if done >= ROUNDS and world.any(time.perf_counter() - started > SECONDS):
+            break
         for seconds, (backend, batch) in zip(times, samples, strict=True):
             train_step.backend = backend
             seconds.append(step_seconds(train_step, batch))
-        progress("calibrate", done + 1, ROUNDS)
-    *plain, masked = map(statistics.median, times)
+        progress("calibrate", min(done + 1, ROUNDS), ROUNDS)
+    medians = list(map(statistics.median, times))
     unmasked = replace(train_step.estimate, work=replace(work, masked_context=None))
     longest_masked = replace(train_step.estimate, work=replace(work, steps={work.longest: 1}))
     return {
         "device": world.device_name,
         "ranks": world.size,
         "precision": train_step.precision,
-        "seconds": dict(zip(lengths, plain, strict=True)),
-        "masked": masked,
+        "seconds": dict(zip(lengths, medians, strict=False)),
+        "masked": None if work.masked_context is None else medians[-1],
         "estimated": {
             "seconds": {length: unmasked.seconds_at(length) for length in lengths},
             "masked": longest_masked.seconds_at(work.longest),

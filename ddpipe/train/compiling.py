@@ -24,16 +24,13 @@ EAGER_TOKENS = 4096
 MIX_ORDER = "triton.mix_order_reduction"
 """Inductor fuses the two reductions of a norm's backward pass, on a GPU and from 4,096 tokens. That has run out of
 shared memory, and has given wrong gradients with no error (pytorch/pytorch#193061, in 2.10 to 2.13)."""
-MIN_CPU_WORKLOAD = {torch.bfloat16: 6e10, torch.float32: 2e11}
-"""The `Work.workload` from which a CPU compiles. Compiling takes about 5 seconds, or 30 with an empty cache. At these
-workloads, compiled steps save about 20 seconds in bf16 and 50 in fp32."""
 
 
 def by_default(work: Work, dtype: torch.dtype, world: World) -> bool:
     """Whether to compile. This looks at the whole run and not at the cache, so a resumed run gets the same kernels."""
     if world.device.type == "cuda":
         return True
-    if (work.compile_as or work.workload) / world.size < MIN_CPU_WORKLOAD[dtype]:
+    if not work.repays_compiling(str(dtype).removeprefix("torch."), world.size):
         return False
     if fault := next(filter(None, world.all_gather(_compiler_fault())), None):
         log.warning(f"Training is not compiled, so it is slower. Compiling needs g++ and Python's headers: {fault}")

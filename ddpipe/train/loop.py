@@ -22,7 +22,7 @@ from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.lease import RunLease
 from ddpipe.runs.models import run_config
 from ddpipe.runs.run import Run, waiting_branches
-from ddpipe.runs.settings import peak_lr, weight_decay
+from ddpipe.runs.settings import peak_lr
 from ddpipe.runs.weights import check_tokenizer, pretrained_weights
 from ddpipe.schedule.learning_rate import lr_schedule
 from ddpipe.schedule.plan import Plan
@@ -133,7 +133,7 @@ class _Start(NamedTuple):
 
 def _load(train_step: TrainStep, run: Run, plan: Plan, site: Site) -> _Start:
     """Loads the weights and optimizer state: from the newest intact checkpoint, or else those for step 0."""
-    world, store = train_step.world, Store.of(site)
+    store = Store.of(site)
     if restored := restore(train_step, Checkpoints(run, site)):
         done = restored[0]
         return _Start(done, restored[1] - done, f"Resuming from the checkpoint at step {done}.")
@@ -157,7 +157,7 @@ def _load(train_step: TrainStep, run: Run, plan: Plan, site: Site) -> _Start:
         check_tokenizer(name, tokenizer_json(store, plan.tokenizer))
         train_step.load_weights(pretrained_weights(name).items())
         return _Start(origin=f"Starting from the weights of {name}.")
-    train_step.load_weights(train_step.model.initial_weights(run.recipe.seed, world.device))
+    train_step.initialize(run.recipe.seed)
     return _Start()
 
 
@@ -188,7 +188,8 @@ def _open_metrics(checkpoints: Checkpoints, train_step: TrainStep, run: Run, sit
         "parameters": train_step.work.model.parameters,
         "optimizer": run.recipe.train.optimizer,
         "lr": peak_lr(run.recipe),
-        "weight_decay": weight_decay(run.recipe),
+        "weight_decay": run.recipe.train.weight_decay,
+        "parameter_groups": run.recipe.train.parameter_groups,
         "resumed_from": done,
         "torch": str(torch.__version__),
     }

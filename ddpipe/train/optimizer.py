@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from ddpipe.model.parameter_groups import Group
 from ddpipe.ranks.fsdp import local_shard
 from ddpipe.ranks.world import ProcessGroup
 
@@ -15,8 +16,18 @@ class AdamW:
     """torch's fused AdamW kernel. Called directly, it clips gradients in the same pass, and its state is plain
     tensors that already exist when the memory probe runs."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], weight_decay: float, betas: tuple[float, float]) -> None:
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        groups: Mapping[str, Group],
+        weight_decay: float,
+        betas: tuple[float, float],
+    ) -> None:
+        """`groups` has each parameter's multiples of the learning rate and of `weight_decay`."""
         self.parameters, self.weight_decay, self.betas = parameters, weight_decay, betas
+        self._names: dict[Group, list[str]] = {}
+        for name in parameters:
+            self._names.setdefault(groups[name], []).append(name)
         self.exp_avg = {name: torch.zeros_like(local_shard(weight)) for name, weight in parameters.items()}
         self.exp_avg_sq = {name: torch.zeros_like(average) for name, average in self.exp_avg.items()}
         self.step_counts = {name: average.new_zeros(()) for name, average in self.exp_avg.items()}
@@ -32,9 +43,8 @@ class AdamW:
             count.fill_(updates)
 
     def update(self, lr: float, divisor: Tensor | None) -> None:
-        """Updates the weights with their gradients divided by `divisor`. 1-D weights get no weight decay."""
-        for axes, weight_decay in ((2, self.weight_decay), (1, 0.0)):
-            names = [name for name, average in self.exp_avg.items() if average.ndim == axes]
+        """Updates the weights with their gradients divided by `divisor`."""
+        for group, names in self._names.items():
             adamw(
                 [local_shard(self.parameters[name]) for name in names],
                 [local_shard(self.parameters[name].grad) for name in names],
@@ -44,11 +54,11 @@ class AdamW:
                 [self.step_counts[name] for name in names],
                 fused=True,
                 grad_scale=divisor,
-                lr=lr,
+                lr=lr * group.lr,
                 beta1=self.betas[0],
                 beta2=self.betas[1],
                 eps=1e-8,
-                weight_decay=weight_decay,
+                weight_decay=self.weight_decay * group.weight_decay,
                 amsgrad=False,
                 maximize=False,
             )
@@ -79,6 +89,7 @@ class Muon(AdamW):
     def __init__(
         self,
         parameters: Mapping[str, Tensor],
+        groups: Mapping[str, Group],
         weight_decay: float,
         betas: tuple[float, float],
         matrices: Mapping[str, list[int]],
@@ -86,7 +97,7 @@ class Muon(AdamW):
         dtype: torch.dtype,
     ) -> None:
         others = {name: weight for name, weight in parameters.items() if name not in matrices}
-        super().__init__(others, weight_decay, betas)
+        super().__init__(others, groups, weight_decay, betas)
         self.group, self.dtype = group, dtype
         self.matrices = {name: parameters[name] for name in matrices}
         self.momenta = {name: torch.zeros_like(local_shard(weight)) for name, weight in self.matrices.items()}

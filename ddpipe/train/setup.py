@@ -17,7 +17,12 @@ from ddpipe.errors import UserError
 from ddpipe.model.config import ModelConfig, divisors
 from ddpipe.ranks.launch import ranks_per_row
 from ddpipe.recipe import Recipe, Site
+from ddpipe.runs.settings import resolved
 from ddpipe.schedule.plan import Plan
+
+MIN_CPU_WORKLOAD = {"bfloat16": 2.5e10, "float32": 1e11}
+"""The `Work.workload` from which a CPU compiles. Compiling takes about 5 seconds, or 30 with an empty cache. At these
+workloads, compiled steps save about 8 seconds in bf16 and 25 in fp32."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Work:
 
     @classmethod
     def of(cls, recipe: Recipe, model: ModelConfig, steps: Mapping[int, float], context: float | None = None) -> Self:
-        train = recipe.train
+        train = resolved(recipe).train
         muon, fp8 = train.optimizer == "muon", train.precision == "fp8"
         return cls(model, recipe.schedule.tokens_per_step, steps, context, muon, fp8)
 
@@ -49,6 +54,10 @@ class Work:
     @property
     def longest(self) -> int:
         return max(self.steps)
+
+    def repays_compiling(self, precision: str, ranks: int) -> bool:
+        """On CPUs."""
+        return (self.compile_as or self.workload) / ranks >= MIN_CPU_WORKLOAD[precision]
 
     @property
     def workload(self) -> float:

@@ -14,13 +14,14 @@ from ddpipe.model.activation_checkpoint import ActivationCheckpointing
 from ddpipe.model.attention import SDPA, Segments, to_device
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.execution import Execution
+from ddpipe.model.parameter_groups import UNIFORM, Groups, scaled
 from ddpipe.model.protocol import TrainableModel
 from ddpipe.model.transformer import Transformer
 from ddpipe.ranks import context_parallel, fsdp
 from ddpipe.ranks.mixed_precision import LowPrecisionCopies, apply_fp8
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Recipe, Site
-from ddpipe.runs.settings import weight_decay
+from ddpipe.runs.settings import resolved
 from ddpipe.train import compiling
 from ddpipe.train.estimate import MEMORY_ERROR, Estimate, choose, no_room
 from ddpipe.train.gpus import CPU, UNKNOWN, Gpu, recognise
@@ -76,8 +77,9 @@ class TrainStep:
         dtype: torch.dtype | None = None,
         betas: tuple[float, float] = (0.9, 0.95),
         rotary_only: bool = False,
+        groups: Groups = UNIFORM,
     ) -> None:
-        self.work, self.world, self.clip, self.z_loss = work, world, clip, z_loss
+        self.work, self.world, self.clip, self.z_loss, self.groups = work, world, clip, z_loss, groups
         self.dtype = dtype or world.fastest_dtype()
         self.estimate = _plan_parallelism(work, site, world, self.dtype)
         self.setup = setup = self.estimate.setup
@@ -101,31 +103,34 @@ class TrainStep:
         self.compiled_error: float | None = None
         self.mix_order_off = False
 
-        groups = self.model.parameter_groups()
-        masks = groups.rotary_rows if rotary_only else {}
+        roles, matrices, rotary_rows = self.model.parameter_groups()
+        masks = rotary_rows if rotary_only else {}
         self._frozen_rows = {
             name: ~mask[self.shard_group.shard_rows(len(mask))].to(world.device) for name, mask in masks.items()
         }
         self.trainable = {name: self.parameters[name] for name in masks or self.parameters}
         for name, weight in self.model.named_parameters():
             weight.requires_grad_(name in self.trainable)
-        matrices = {name: rows for name, rows in groups.matrices.items() if name in self.trainable}
-        common = self.trainable, weight_decay, betas
+        matrices = {name: rows for name, rows in matrices.items() if name in self.trainable}
+        common = self.trainable, {name: groups[role] for name, role in roles.items()}, weight_decay, betas
         self.optimizer = Muon(*common, matrices, self.shard_group, self.dtype) if work.muon else AdamW(*common)
 
     @classmethod
     def for_recipe(cls, recipe: Recipe, work: Work, site: Site, world: World, dtype: torch.dtype) -> Self:
         check_ranks(work.tokens, recipe.layout.max_length, world.size, site)
+        train = resolved(recipe).train
+        assert train.weight_decay is not None
         return cls(
             work,
             site,
             world,
-            weight_decay=weight_decay(recipe),
-            clip=recipe.train.clip,
-            z_loss=recipe.train.z_loss,
+            weight_decay=train.weight_decay,
+            clip=train.clip,
+            z_loss=train.z_loss,
             dtype=dtype,
-            betas=recipe.train.betas,
-            rotary_only=recipe.train.weights == "rotary",
+            betas=train.betas,
+            rotary_only=train.weights == "rotary",
+            groups=scaled(work.model.width) if train.parameter_groups == "scaled" else UNIFORM,
         )
 
     @property
@@ -148,6 +153,9 @@ class TrainStep:
 
     def load_weights(self, unsharded: Iterable[tuple[str, Tensor]]) -> None:
         fsdp.copy_to_shards(self.weights(), unsharded, self.shard_group)
+
+    def initialize(self, seed: int) -> None:
+        self.load_weights(self.model.initial_weights(seed, self.world.device, self.groups))
 
     def step(self, batch: Batch, lr: float) -> Tensor:
         """Trains on this rank's rows of a step. Returns the whole step's loss and gradient norm."""

@@ -19,5 +19,6 @@ model:
   rope_base: 1000000 # the model's own is 100,000
 train:
   lr: 3.0e-5
+  lr_schedule: cosine
 eval:
   tasks: [passkey]

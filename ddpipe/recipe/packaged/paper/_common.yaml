@@ -18,7 +18,10 @@ schedule:
   keep_source_shares: false
 model:
   preset: 1b
+  architecture: paper
 train:
+  optimizer: adamw
+  lr_schedule: cosine
   warmup: 20000
 eval:
   tasks: [regular, long]
@@ -31,6 +34,7 @@ sizes:
     schedule.tokens_per_step: 8192
     schedule.steps: 288
     model.preset: tiny
+    train.lr: 0.01
     train.warmup: 0.05
     eval.tasks: []
     eval.held_out_tokens: 100K

@@ -1,0 +1,41 @@
+"""How each group of a new model's parameters is initialized, and how fast it learns. Does not import torch.
+
+An embedding's row changes only when its token occurs, so it needs large values and large steps. The output head starts
+near zero, so that the first predictions are uniform. The multiples were tuned at widths of 64 and 128, and their powers
+of the width lead to about nanochat's learning rates at its width of 768.
+"""
+
+from typing import Literal, NamedTuple
+
+Role = Literal["matrix", "embedding", "head", "norm", "qk_norm"]
+"""A table that is both the embedding and the head counts as a matrix, and a bias as a norm."""
+
+
+class Group(NamedTuple):
+    lr: float = 1.0
+    """As a multiple of `train.lr`."""
+    weight_decay: float = 1.0
+    """As a multiple of `train.weight_decay`."""
+    deviation: float | None = None
+    """The standard deviation of its initial values, if that is not the paper's."""
+
+
+Groups = dict[Role, Group]
+UNIFORM: Groups = {
+    "matrix": Group(),
+    "embedding": Group(),
+    "head": Group(),
+    "norm": Group(1, 0),
+    "qk_norm": Group(1, 0),
+}
+
+
+def scaled(width: int) -> Groups:
+    return {
+        "matrix": Group(),
+        "embedding": Group(width / 8, 0, deviation=0.8),
+        "head": Group(width**0.5 / 10, 0, deviation=0.001),
+        "norm": Group(0.2, 0),
+        # These gains set how sharp attention is. Unless they can grow, a long context only dilutes it.
+        "qk_norm": Group(32 / width**0.5, 0),
+    }
