@@ -23,7 +23,7 @@ from prefect.states import Cancelled, Crashed, Failed, Suspended
 from prefect.types import KeyValueLabels
 from tenacity import RetryCallState, Retrying, retry_if_exception
 
-from ddpipe.errors import UserError
+from ddpipe.errors import UserError, printable
 from ddpipe.services import flow_runs
 from ddpipe.services.environment import redact
 from ddpipe.services.exit_with_parent import WORKER_PID_VARIABLE, exit_with_parent, terminate_self
@@ -144,7 +144,7 @@ def _state_for(error: Exception) -> State[Any]:
         return error.state
     if isinstance(error, UserError):
         return Failed(message=redact(str(error)))
-    return Crashed(message=redact(f"{type(error).__name__}: {error}"))
+    return Crashed(message=printable(redact(f"{type(error).__name__}: {error}")))
 
 
 class _PrefectLogHandler(logging.Handler):
@@ -155,7 +155,7 @@ class _PrefectLogHandler(logging.Handler):
         self.target = logging.LoggerAdapter(logging.getLogger(LOGGER), getattr(get_run_logger(), "extra", {}))
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.target.log(record.levelno, "%s", redact(record.getMessage()))
+        self.target.log(record.levelno, "%s", printable(redact(record.getMessage())))
 
 
 def _drop_redundant_traceback(record: logging.LogRecord) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ddpipe.errors import printable
 from ddpipe.recipe.ids import content_id, make_id
 from ddpipe.store.files import file_id, replacing
 
@@ -55,8 +56,7 @@ class Report:
         import jinja2
 
         templates = jinja2.FileSystemLoader(Path(__file__).with_name("dashboards"))
-        environment = jinja2.Environment(loader=templates, autoescape=True, trim_blocks=True)
-        environment.filters["cell"] = cell
+        environment = jinja2.Environment(loader=templates, autoescape=True, trim_blocks=True, finalize=cell)
         return environment.get_template("report.html.jinja").render(report=self)
 
     @property
@@ -106,7 +106,7 @@ def _code_id() -> str:
 def cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3f}"
-    return "–" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+    return "–" if value is None else f"{value:,}" if isinstance(value, int) else printable(str(value))
 
 
 def percent(part: float, whole: float = 1) -> str:
@@ -179,7 +179,9 @@ def binary(length: int) -> str:
 def legend(figure: Any, axes: Any, title: str | None = None) -> None:
     handles = axes.containers or axes.lines
     labelled = [handle for handle in handles if not handle.get_label().startswith("_child")]
-    figure.legend(labelled, [handle.get_label() for handle in labelled], loc="outside right upper", title=title)
+    figure.legend(
+        labelled, [printable(handle.get_label()) for handle in labelled], loc="outside right upper", title=title
+    )
 
 
 def stacked_bars(axes: Any, labels: Sequence[object], series: Mapping[str, ArrayLike]) -> None:
