@@ -135,7 +135,7 @@ def test_a_deployment_continues_its_model_as_that_release_would_have(with_histor
 def test_a_half_done_branch_resumes_and_its_groups_are_not_joined_again(with_history, fresh, monkeypatch):
     site, expected = with_history
     monkeypatch.delattr("ddpipe.data.grouping._join")
-    monkeypatch.delattr("ddpipe.data.units._tokenize")
+    monkeypatch.delattr("ddpipe.data.tokenizer.Tokenizer.encode_documents")
     assert choose_run((as_released if fresh else parse_recipe)(history.BRANCH), site, fresh).name == expected["branch"]
     folder = train(parse_recipe(history.BRANCH), site).run_dir
     assert json.loads((folder / "trainer.json").read_text())["resumed_from"] == 2

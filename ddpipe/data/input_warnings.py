@@ -122,9 +122,9 @@ def missing_field_warnings(lacking: Mapping[str, set[str]]) -> Iterator[str]:
     for field in sorted(set().union(*lacking.values())):
         files = [file for file, fields in lacking.items() if field in fields]
         yield (
-            f"{_files_are(files)} without the field {field!r} in any record, so `where` filters those records out, "
-            "and `group_by` and `order_by` cannot place them. If the field has another name in those files, put them "
-            "in a separate source."
+            f"{_files_are(files)} without the field {field!r} in any record, so those records are filtered, grouped "
+            "and joined as if it were empty. If the field has another name in those files, put them in a separate "
+            "source."
         )
 
 

@@ -21,7 +21,7 @@ from ddpipe.data.input_warnings import (
     missing_field_warnings,
 )
 from ddpipe.data.listing import list_source, real_addresses
-from ddpipe.data.readers.fields import Fields
+from ddpipe.data.readers.fields import SHOWN_VALUES, Fields
 from ddpipe.data.readers.records import Rejected
 from ddpipe.data.shard import Shard
 from ddpipe.data.snapshot import Head, OfSnapshot, Snapshot
@@ -160,7 +160,7 @@ def list_corpus(data: Data, site: Site, test_splits: bool = False) -> Corpus:
     corpus.warnings.extend(file_name_warnings([] if test_splits else addresses))
     corpus.warnings.extend(ignored_text_warnings(corpus.left_out))
     for warning in corpus.warnings:  # before the costly work
-        log.warning(warning)
+        log.warning(printable(warning, lines=False))
     return corpus
 
 
@@ -187,7 +187,7 @@ def tokenize(executor: Executor, data: Data, corpus: Corpus, listing: Path) -> T
         filtered=sum(manifest.filtered for manifest in manifests),
     )
     for warning in (*many_documents_warnings(input_warnings), *missing_field_warnings(_missing_fields(pairs))):
-        log.warning(warning)
+        log.warning(printable(warning, lines=False))
         rejects.warnings.append(warning)
 
     shards: dict[str, list[Shard]] = {source.name: [] for source in data.sources}
@@ -215,12 +215,13 @@ def tokenize(executor: Executor, data: Data, corpus: Corpus, listing: Path) -> T
     records = {}
     for source in data.sources:
         if runs := [run for manifest in by_source[source.name] for run in manifest.runs]:
-            write_runs = functools.partial(read_units, [unit for unit in units if unit.source == source], True)
-            joined = grouping.join_source(executor, runs, bases[source.name], spec, write_runs)
+            grouped = [unit for unit in units if unit.source == source]
+            files = grouping.Files(sorted({unit.parts[-1].file.name for unit in grouped}), bases[source.name])
+            write_runs = functools.partial(read_units, grouped, True)
+            joined = grouping.join_source(executor, source, runs, files, spec, write_runs)
             shards[source.name], records[source.name] = joined.shards, joined.records
         if not shards[source.name]:
-            what = "no text that passes its `where`. Check those values" if source.where else "no text. Check its path"
-            raise UserError(f"source {source.name!r}: {source.path} holds {what} and text_field.")
+            raise UserError(f"source {source.name!r}: {source.path} {_no_text(source, by_source[source.name])}")
     snapshot = Snapshot.of(spec, shards)
     snapshot.records, snapshot.revisions = records, corpus.revisions
     rejects.save(store, snapshot.id)
@@ -233,6 +234,20 @@ def tokenize(executor: Executor, data: Data, corpus: Corpus, listing: Path) -> T
     Head(snapshot=snapshot.id).save(store, head)
     _log_summary(rejects, listing)
     return Tokenized(snapshot, rejects, built, len(units) - built, listing if rejects.records else None)
+
+
+def _no_text(source: Source, manifests: list[UnitManifest]) -> str:
+    """Says why a source has no documents."""
+    if not any(manifest.filtered for manifest in manifests):
+        return "holds no text. Check its path and text_field."
+    causes = []
+    for name, condition in source.where.items():
+        if all(name in manifest.unmet for manifest in manifests):
+            values = list(dict.fromkeys(value for manifest in manifests for value in manifest.unmet[name]))
+            found = ", ".join(values[:SHOWN_VALUES]) + " and others" * (len(values) > SHOWN_VALUES)
+            causes.append(f"No record has {name}: {condition!r:.200}. The values found are: {found}.")
+    together = f"No record with text meets all of {source.where!r:.400}."
+    return f"holds no text that passes its `where`. {' '.join(causes) or together} Change the condition."
 
 
 def _unseen_field(source: Source, manifests: list[UnitManifest]) -> str | None:
@@ -306,4 +321,5 @@ def _log_summary(rejects: Rejects, listing: Path) -> None:
         counts = ", ".join(
             f"{n:,} {reason}" for reason, n in rejects.counts.items() if reason != Rejected.filtered.name
         )
-        log.info(f"Rejected records: {counts} (first: {rejects.examples(1)[0]}). {rejects.listed_in(listing)}")
+        first = printable(rejects.examples(1)[0], lines=False)
+        log.info(f"Rejected records: {counts} (first: {first}). {rejects.listed_in(listing)}")

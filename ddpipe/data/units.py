@@ -16,7 +16,7 @@ from ddpipe.data.grouping import RunWriter
 from ddpipe.data.input_warnings import check_file_start
 from ddpipe.data.listing import stat_file
 from ddpipe.data.readers import format_of, naming_errors, read
-from ddpipe.data.readers.fields import Fields
+from ddpipe.data.readers.fields import SHOWN_VALUES, Fields
 from ddpipe.data.readers.records import MAX_RECORD_BYTES, File, Part, Rejected
 from ddpipe.data.readers.streams import HEAD_BYTES, chunks, is_splittable, open_raw
 from ddpipe.data.readers.tables import split_parquet
@@ -67,17 +67,27 @@ class Unit:
 def make_units(source: Source, parts: list[Part], store: Store) -> Iterator[Unit]:
     group: list[Part] = []
     pieces = _pieces(source, [part for part in parts if part.file.size > UNIT_BYTES // 4], store)
+    group_bytes = _group_bytes(len(parts)) if source.group_by else GROUP_BYTES
     for part in parts:
         if part.file.size >= TINY_BYTES:
             yield from (Unit(source, (piece,)) for piece in pieces.get(part, [part]))
             continue
         group.append(part)
         # A hash of the name ends a group, so a new file changes one group and not all that follow.
-        if make_key(part.file.name) % GROUP_BYTES < part.file.size + _OPENING_COST:
+        if make_key(part.file.name) % group_bytes < part.file.size + _OPENING_COST:
             yield Unit(source, tuple(group))
             group = []
     if group:
         yield Unit(source, tuple(group))
+
+
+def _group_bytes(files: int) -> int:
+    """With `group_by`, a unit that changes is joined and stored again. So each file is a unit while there are at most
+    1,024, and units grow sixteenfold only when their number has."""
+    size = _OPENING_COST
+    while files > 1024 and size < GROUP_BYTES:
+        size, files = 16 * size, files // 16
+    return min(size, GROUP_BYTES)
 
 
 class Memo(Artifact):
@@ -176,6 +186,8 @@ class UnitManifest(Artifact):
     """If any are unseen: some of the fields that the records did have."""
     lacking: dict[str, list[str]] = {}
     """The same as `unseen`, for each file that has records."""
+    unmet: dict[str, list[str]] = {}
+    """The fields whose `where` condition no record passed, with some of their values."""
     runs: list[Run] = []
     """With `group_by`: its texts, in place of shards."""
     texts: int = 0
@@ -199,6 +211,11 @@ class UnitManifest(Artifact):
     def note_fields(self, file: str, read: Fields) -> None:
         self.unseen = sorted(read.unseen.intersection(self.unseen))
         self.fields = list(dict.fromkeys(self.fields) | read.other_fields)[:40] if self.unseen else []
+        self.unmet = {
+            name: list(dict.fromkeys(values) | read.unmet[name])[: SHOWN_VALUES + 1]
+            for name, values in self.unmet.items()
+            if name in read.unmet
+        }
         if read.unseen and read.other_fields:
             self.lacking[file] = sorted(read.unseen)
 
@@ -246,7 +263,8 @@ def _build(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: floa
 
 
 def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: float) -> UnitManifest:
-    manifest, writer = UnitManifest(unseen=unit.source.fields), ShardWriter(store, spec)
+    manifest = UnitManifest(unseen=unit.source.fields, unmet={name: [] for name in unit.source.where})
+    writer = ShardWriter(store, spec)
     batch: list[tuple[Part, int, str]] = []
     empty, grouped = Rejected.empty.name, RunWriter(store)
 

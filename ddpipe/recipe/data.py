@@ -1,5 +1,6 @@
 """The recipe's `data` section: which files to read, and with which tokenizer."""
 
+import math
 import re
 from collections import Counter
 from contextlib import suppress
@@ -34,15 +35,15 @@ class Source(Settings):
     """A file, folder or glob. It may also be an s3://, gs:// or hf://datasets/ address."""
     name: Name = ""
     """The source's name in reports. Default: taken from the path."""
-    text_field: str = "text"
-    """The field or column that holds the text. `meta.body` reaches into nested records, and `2` is the second
-    column of a CSV with no header."""
+    text_field: str | list[str] = "text"
+    """The field or column that holds the text, or a list of them to join with a blank line. `meta.body` reaches into
+    nested records, and `2` is the second column of a CSV with no header."""
     format: Format = "auto"
     """The files' format. `auto` detects it from their content."""
     separator: str | None = Field(None, min_length=1, max_length=1000)
     """For the `text` format: the string between documents. Default: each file is one document."""
     where: dict[str, Any] = Field({})
-    """Keep only records whose fields all match, such as `{language: en, meta.kind: [a, b], score: {min: 3}}`."""
+    """Keep only records whose fields all match, such as `{meta.kind: [a, b], score: {min: 3}, url: {not: c}}`."""
     group_by: str | None = Field(None, min_length=1)
     """Records that have the same value in this field are joined into one document, with a blank line between them. Text
     files have the fields `folder` and `path`."""
@@ -63,18 +64,22 @@ class Source(Settings):
     def _no_secret(cls, path: str) -> str:
         return without_credentials(path)
 
+    @field_validator("text_field")
+    @classmethod
+    def _distinct_fields(cls, names: str | list[str]) -> str | list[str]:
+        if isinstance(names, list) and not 0 < len(names) == len(set(names)):
+            raise ValueError("give one or more fields, each of them once")
+        return names[0] if isinstance(names, list) and len(names) == 1 else names
+
     @field_validator("where")
     @classmethod
     def _conditions(cls, where: dict[str, Any]) -> dict[str, Any]:
-        where = {
-            field: {end: _as_number(value) for end, value in wanted.items()} if isinstance(wanted, dict) else wanted
-            for field, wanted in where.items()
-        }
+        where = {field: _with_numbers(wanted) for field, wanted in where.items()}
         for field, wanted in where.items():
             if not _is_condition(wanted):
                 raise ValueError(
-                    f"{field}: {wanted!r:.80} is not a condition. Give a value, a list of values, or a range such as "
-                    "{min: 3, max: 5}. A nested field is written meta.kind"
+                    f"{field}: {wanted!r:.80} is not a condition. Give a value, a list of values, a range such as "
+                    "{min: 3, max: 5}, or {not: VALUES}. A nested field is written meta.kind"
                 )
         return where
 
@@ -90,13 +95,33 @@ class Source(Settings):
     def reading(self) -> tuple[str, ...]:
         """The settings that decide how its files are read. They go into work units' ids. A setting that is not given is
         left out, so that adding one to ddpipe tokenizes no corpus again."""
-        by_fields = self.fields and make_id(self.where, self.group_by, self.order_by)
-        return self.text_field, self.format, *filter(None, [self.separator, by_fields or None])
+        selection = [self.where, self.group_by, self.order_by]
+        # Earlier releases compared dates as texts and large numbers as floats. What they stored for a source that may
+        # have either is not reused.
+        if self.group_by or any(re.search(r"[\d{]", repr(wanted)) for wanted in self.where.values()):
+            selection.append("exact")
+        by_fields = make_id(*selection) if self.where or self.group_by else None
+        text_field = self.text_field if isinstance(self.text_field, str) else make_id(self.text_field)
+        return text_field, self.format, *filter(None, [self.separator, by_fields])
+
+    @property
+    def text_fields(self) -> list[str]:
+        return [self.text_field] if isinstance(self.text_field, str) else self.text_field
 
     @property
     def fields(self) -> list[str]:
-        """The fields that are read besides the text."""
-        return list(dict.fromkeys([*self.where, *filter(None, [self.group_by, self.order_by])]))
+        """The fields that a record may lack, but that some record must have. A single text field is not among them."""
+        joined = self.text_field if isinstance(self.text_field, list) else []
+        return list(dict.fromkeys([*self.where, *filter(None, [self.group_by, self.order_by]), *joined]))
+
+
+def _with_numbers(wanted: Any) -> Any:
+    """Parses a range's ends. An integer beyond 64 bits becomes a string, since ids and stored records hold no such."""
+    if isinstance(wanted, dict):
+        return {key: _with_numbers(value if key == "not" else _as_number(value)) for key, value in wanted.items()}
+    if isinstance(wanted, list):
+        return list(map(_with_numbers, wanted))
+    return str(wanted) if isinstance(wanted, int) and abs(wanted) >= 2**63 else wanted
 
 
 def _as_number(end: Any) -> Any:
@@ -111,13 +136,19 @@ def _as_number(end: Any) -> Any:
 
 def _is_condition(wanted: Any) -> bool:
     def plain(value: Any) -> bool:
-        return abs(value) < 2**63 if isinstance(value, int | float) else isinstance(value, str | None)
+        return math.isfinite(value) if isinstance(value, float) else isinstance(value, int | str | None)
 
     if not isinstance(wanted, dict):
         return bool(wanted) and all(map(plain, wanted)) if isinstance(wanted, list) else plain(wanted)
-    ends = [wanted[end] for end in ("min", "max") if wanted.get(end) is not None and plain(wanted[end])]
-    alike = {type(end) for end in ends} <= {int, float} or {type(end) for end in ends} == {str}
-    return 0 < len(ends) == len(wanted) and alike and ends[0] <= ends[-1]
+    if "not" in wanted:
+        rest = {key: value for key, value in wanted.items() if key != "not"}
+        return _is_condition(wanted["not"]) and (not rest or _is_condition(rest))
+    ends = [wanted[end] for end in ("min", "max") if type(wanted.get(end)) in (int, float, str) and plain(wanted[end])]
+    if not 0 < len(ends) == len(wanted):
+        return False
+    if any(isinstance(end, str) and re.search(r"\d", end) for end in ends):  # a date or a long number
+        return True
+    return isinstance(ends[0], str) == isinstance(ends[-1], str) and ends[0] <= ends[-1]
 
 
 def without_credentials(address: str) -> str:

@@ -66,6 +66,8 @@ def test_every_format_filters_and_joins_alike(kind, tmp_path, site):
         ({"lang": "en", "score": {"min": 1, "max": 2.5}}, [0]),
         ({"score": 10}, [1]),
         ({"lang": None}, [3]),
+        ({"lang": {"not": "en"}}, [1, 3, 4]),
+        ({"lang": {"not": ["en", None]}, "score": {"min": 2, "not": 10}}, [4]),
         ({"day": {"min": "2024", "max": "2024-01-31"}}, [0, 4]),
     ]:
         tokenized = prepare(reading(path, where=where), site, spawn=False).tokenized
@@ -79,7 +81,8 @@ def test_every_format_filters_and_joins_alike(kind, tmp_path, site):
 def test_nested_fields_and_lists_match(kind, tmp_path, site):
     records = [{"text": f"Text {n}.", "meta": {"kind": "ab"[n % 2], "tags": ["x", str(n)]}} for n in range(4)]
     where = {"meta.kind": ["b", "c"], "meta.tags": ["0", "3"]}
-    assert documents(site, saved(tmp_path, kind, records), where=where) == encoded(["Text 3."])
+    assert documents(site, path := saved(tmp_path, kind, records), where=where) == encoded(["Text 3."])
+    assert documents(site, path, where={"meta.tags": {"not": ["0", "3"]}}) == encoded(["Text 1.", "Text 2."])
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -95,11 +98,17 @@ def test_a_field_may_be_in_only_some_files_and_a_filter_that_leaves_nothing_says
     saved(tmp_path / "c", "parquet", [{"text": "Other."}], "b")
     assert len(documents(site, tmp_path / "c", where={"lang": "en"})) == 2
     assert len(documents(site, tmp_path / "c", group_by="lang")) == 5
-    with pytest.raises(UserError, match="no text that passes its `where`"):
-        documents(site, tmp_path / "c", where={"lang": "eng"})
+    found = r"`where`\. No record has lang: 'eng'\. The values found are: 'en', 'no', null, 'sv'\. Change"
+    for _rerun in range(2):
+        with pytest.raises(UserError, match=found):
+            documents(site, tmp_path / "c", where={"score": 3, "lang": "eng"})
+    with pytest.raises(UserError, match=r"No record with text meets all of \{'score': 3, 'lang': 'sv'\}"):
+        documents(site, tmp_path / "c", where={"score": 3, "lang": "sv"})
 
 
-@pytest.mark.parametrize("wanted", [{"least": 3}, {}, [], {"min": 5, "max": 1}, {"min": "a", "max": 1}, [[1]]])
+@pytest.mark.parametrize(
+    "wanted", [{"least": 3}, {}, [], {"min": 5, "max": 1}, {"min": "a", "max": 1}, [[1]], {"not": []}]
+)
 def test_a_wrong_condition_is_refused(wanted):
     with pytest.raises(UserError, match="is not a condition"):
         reading("corpus", where={"score": wanted})
@@ -193,8 +202,8 @@ def test_sorted_texts_are_needed_again_only_when_the_source_changes_and_damage_i
         file.unlink()
     assert documents(site, tmp_path / "c", group_by="thread") == first
 
-    [text], [shard] = site.workspace.glob("texts/*"), site.workspace.glob("shards/*")
-    shard.unlink()
+    text = next(site.workspace.glob("texts/*"))
+    next(site.workspace.glob("shards/*")).unlink()
     write(text, text.read_bytes().replace(b"Post", b"Past"))
     with pytest.raises(UserError, match="is damaged"):
         prepare(recipe, site)
@@ -230,7 +239,7 @@ def test_an_empty_value_joins_nothing(tmp_path, site):
 @pytest.mark.parametrize("spelt", ["1,250", "1 250", "1.250,5"])
 def test_a_number_in_a_local_spelling_is_refused_and_not_passed_over(spelt, tmp_path, site):
     path = saved(tmp_path, "csv", [{"text": "One.", "score": 5}, {"text": "Two.", "score": spelt}])
-    with pytest.raises(UserError, match=f"which number '{spelt}' in 'score'"):
+    with pytest.raises(UserError, match=f"cannot compare 'score': it is not clear which number '{spelt}' is"):
         documents(site, path, where={"score": {"min": 3}})
 
 
@@ -253,3 +262,101 @@ def test_a_field_in_only_one_part_of_a_large_file_is_not_lacking(tmp_path, site,
     path = saved(tmp_path, "jsonl", [{"text": "Some words."}] * 300 + RECORDS)
     tokenized = prepare(reading(path, where={"lang": "en"}), site, spawn=False).tokenized
     assert tokenized.built > 2 and tokenized.rejects.warnings == []
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_several_text_fields_are_joined_and_a_misspelt_one_is_refused(kind, tmp_path, site):
+    records = [{"out": "Yellow.", "in": given, "task": "Name the colour."} for given in ("A lemon", "", None)]
+    path, both = saved(tmp_path, kind, records), "Name the colour.\n\nYellow."
+    wanted = encoded(["Name the colour.\n\nA lemon\n\nYellow.", both, both])
+    assert documents(site, path, text_field=["task", "in", "out"]) == wanted
+    with pytest.raises(UserError, match=r"field 'output'\. .*fields.* 'out', 'in', 'task'"):
+        documents(site, path, text_field=["task", "output"])
+    documents(site, path, text_field="out")
+    assert prepare(reading(path, text_field=["out"]), site).tokenized.built == 0
+
+
+def timed(folder, times):
+    """One group, whose records have these values. They are JSON, so that a number keeps its digits."""
+    lines = (f'{{"text": "Text {at}.", "group": 1, "time": {time}}}\n' for at, time in enumerate(times))
+    return write(folder / "a.jsonl", "".join(lines))
+
+
+ASCENDING = [
+    ['"2024-03-01T10:00:00Z"', '"2024-03-01T10:00:00.5Z"', '"2024-03-01 10:00:00.500000001"'],
+    ['"2024-03-01T12:00:00+05:00"', '"2024-03-01T08:00:00Z"', '"Fri, 1 Mar 2024 03:30:00 EST"', "1709290000"],
+    ['"Wed Oct 11 06:55:44 +0000 2017"', '"Fri Oct 13 06:55:44 +0000 2017"', '"14/Oct/2017:01:00:00 -0700"'],
+    ['"Fri Mar 01 2024 12:00:00 GMT+0500 (Pakistan Standard Time)"', '"2024-03-01 09:00:00 +0100 CET"'],
+    ['"1850-02"', '"December 31, 2023"', '"13/01/2024"', '"2/14/2024 9:00 AM"', '"2/14/2024 1:00 PM"', '"April 2024"'],
+    ["-1e400", "-10", "-9.5", "-9", "0", "0.001", "1", f'"{"9" * 399}8"', "9" * 400],
+    [str(2**64 + 1), str(2**64 + 2), str(10**39), str(10**39 + 1)],
+    ["1700000000.000000001", "1700000000.000000002"],
+    ['"1.2.9"', '"1.2.10"', '"1.10.1"'],
+]
+
+
+@pytest.mark.parametrize("times", ASCENDING)
+def test_dates_are_ordered_as_instants_and_numbers_by_all_their_digits(times, tmp_path, site):
+    found = documents(site, timed(tmp_path, times[::-1]), group_by="group", order_by="time")
+    assert found == encoded(["\n\n".join(f"Text {at}." for at in reversed(range(len(times))))])
+
+
+@pytest.mark.parametrize(
+    ("times", "condition", "kept"),
+    [
+        (['"2024-03-01T10:00:00.5Z"', '"2024-03-01T11:00:00Z"'], {"min": "2024-03-01T10:00:00Z"}, [0, 1]),
+        (['"2024-03-01T12:00:00+05:00"', '"2024-03-01T11:00:00Z"'], {"min": "2024-03-01T10:00:00Z"}, [1]),
+        (['"2024-03-01T12:00:00+05:00"', '"2024-03-01T12:00:00Z"'], "2024-03-01T07:00:00Z", [0]),
+        (['"Wed Oct 11 06:55:44 +0000 2017"', '"Mon Oct 11 06:55:44 +0000 2021"'], {"min": "2020-01-01"}, [1]),
+        (["1500000000", "1700000000", "1500000000000", "20191231"], {"max": "2020-01-01"}, [0, 2, 3]),
+        (["1500000000", '"1700000000"', '"unknown"', "2021"], {"min": "2020-01-01"}, [1, 3]),
+        (['"2020-12-31T23:59:59.9Z"', '"2021-01-01"', '"2019-12-31"'], {"min": "Mar 2020", "max": 2020}, [0]),
+        (['"2017-01-01"', '"2018-01-01"'], {"min": 1500000000}, [1]),
+        ([2**64 + 1, 2**64 + 2, 9], {"min": 2**64 + 2}, [1]),
+        ([2**64 + 1, 2**64 + 2], 2**64 + 1, [0]),
+    ],
+)
+def test_where_compares_dates_as_instants_and_numbers_by_all_their_digits(times, condition, kept, tmp_path, site):
+    found = documents(site, timed(tmp_path, times), where={"time": condition})
+    assert found == encoded(f"Text {at}." for at in kept)
+
+
+def test_groups_are_told_apart_by_value_and_not_by_spelling(tmp_path, site):
+    times = [2**64 + 1, 2**64 + 2, f'"{2**64 + 1}"', '"2024-03-01T12:00+05:00"', '"2024-03-01T07:00:00.0Z"']
+    found = documents(site, timed(tmp_path, [*times, '"03/04/2024"']), group_by="time")
+    assert sorted(found) == sorted(encoded(["Text 0.\n\nText 2.", "Text 1.", "Text 3.\n\nText 4.", "Text 5."]))
+
+
+@pytest.mark.parametrize(
+    ("time", "settings", "message"),
+    [
+        ('"03/04/2024"', {"group_by": "group", "order_by": "time"}, "may be 2024-03-04 or 2024-04-03"),
+        ('"03.04.2024 10:00"', {"where": {"time": {"min": "2024"}}}, "may be 2024-03-04 or 2024-04-03"),
+        ('"2024-03-01"', {"where": {"time": {"min": "03/04/24"}}}, "'03/04/24' may be"),
+        ('"1 Mar 2024 10:00 IST"', {"where": {"time": {"min": "2024"}}}, "time zone IST"),
+        ("45352", {"where": {"time": {"min": "2024-01-01"}}}, "only one of '45352' and '2024-01-01'"),
+        ('"2024-03-01"', {"where": {"time": {"min": 3}}}, "only one of '2024-03-01' and 3"),
+    ],
+)
+def test_an_ambiguous_date_is_refused(time, settings, message, tmp_path, site):
+    with pytest.raises(UserError, match=f"cannot compare 'time': .*{message}"):
+        documents(site, timed(tmp_path, [time]), **settings)
+
+
+def test_a_new_file_of_a_grouped_source_costs_no_more_storage_as_the_source_grows(tmp_path, site):
+    def stored():
+        folders = "shards", "sums", "texts", "joins", "receipts"
+        return sum(file.stat().st_size for folder in folders for file in site.workspace.glob(f"{folder}/*"))
+
+    sizes, threads = [0], {}
+    for night in range(12):  # each has ten new threads, and a reply to one of the night before
+        posts = [{"text": f"Post {n} of {night}. " * 20, "thread": n} for n in range(10 * night - 1, 10 * night + 10)]
+        saved(tmp_path / "c", "jsonl", posts, f"{night:02}")
+        for post in posts:
+            threads.setdefault(post["thread"], []).append(post["text"])
+        snapshot = prepare(recipe := reading(tmp_path / "c", group_by="thread"), site, spawn=False).tokenized.snapshot
+        sizes.append(stored())
+    assert sizes[12] - sizes[11] < 1.3 * (sizes[3] - sizes[2])
+    assert sorted(stored_documents(site, snapshot)) == sorted(encoded(map("\n\n".join, threads.values())))
+    elsewhere = site.model_copy(update={"workspace": tmp_path / "fresh"})
+    assert prepare(recipe, elsewhere, spawn=False).tokenized.snapshot.id == snapshot.id

@@ -4,16 +4,18 @@ A record is a text, an array of token ids, or the reason why it was rejected. `r
 decompresses and decodes the file, `formats` detects its format, and that format's module parses it.
 """
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from ddpipe.data.readers.csv import read_csv
+from ddpipe.data.readers.csv import first_csv_records, read_csv
 from ddpipe.data.readers.fields import Fields
 from ddpipe.data.readers.formats import BINARY_FORMATS, TOKEN_FORMATS, detect_binary_format, detect_text_format
-from ddpipe.data.readers.json import read_json, read_jsonl
+from ddpipe.data.readers.json import parse_lines, parse_values, read_json, read_jsonl
 from ddpipe.data.readers.records import File, Part, Records, Rejected
 from ddpipe.data.readers.streams import HEAD_BYTES, READ_ERRORS, Stream, as_utf8, open_bytes
-from ddpipe.data.readers.tables import read_arrow, read_parquet
+from ddpipe.data.readers.tables import first_table_records, read_arrow, read_parquet
 from ddpipe.data.readers.text import read_lines, read_text, read_wet
 from ddpipe.data.readers.tokens import read_tokens
 from ddpipe.data.tokenizer import TokenizerSpec
@@ -38,7 +40,7 @@ def open_part(part: Part, source: Source) -> Iterator[tuple[str, Stream]]:
         kind = detect_binary_format(stream.peek(HEAD_BYTES), part) if source.format == "auto" else source.format
         if kind not in BINARY_FORMATS:
             stream = as_utf8(stream, part.file.address)
-        yield kind or detect_text_format(stream.peek(HEAD_BYTES)[:HEAD_BYTES], part, source.text_field), stream
+        yield kind or detect_text_format(stream.peek(HEAD_BYTES)[:HEAD_BYTES], part, source.text_fields[0]), stream
 
 
 def format_of(part: Part, source: Source) -> str:
@@ -46,9 +48,25 @@ def format_of(part: Part, source: Source) -> str:
         return kind
 
 
+def first_records(part: Part, source: Source, count: int = 50) -> list[dict[str, Any]]:
+    """Returns a file's first records with all their fields, or none for a format that has no fields."""
+    records: list[Any] = []
+    with open_part(part, source) as (kind, stream):
+        match kind:
+            case "jsonl":
+                records += itertools.islice(parse_lines(stream, part), count)
+            case "json":
+                records += itertools.islice(parse_values(stream, part), count)
+            case "csv" | "tsv":
+                records += first_csv_records(stream.peek(HEAD_BYTES))
+            case "parquet" | "arrow":
+                records += first_table_records(stream, part, count)
+    return [record for record in records if isinstance(record, dict)]
+
+
 def read(part: Part, source: Source, spec: TokenizerSpec | None, fields: Fields | None = None) -> Records:
     """Yields the part's records. Token files yield none without `spec`, and `where` applies only with `fields`."""
-    field = source.text_field
+    names = source.text_fields
     with open_part(part, source) as (kind, stream):
         if source.separator and kind != "text":
             raise UserError(
@@ -59,15 +77,15 @@ def read(part: Part, source: Source, spec: TokenizerSpec | None, fields: Fields 
             raise UserError(f"{part.file.address} holds token ids, but group_by needs text. Remove group_by.")
         match kind:
             case "jsonl":
-                yield from read_jsonl(stream, part, field, fields)
+                yield from read_jsonl(stream, part, names, fields)
             case "json":
-                yield from read_json(stream, part, field, fields)
+                yield from read_json(stream, part, names, fields)
             case "csv" | "tsv":
-                yield from read_csv(stream, part, field, kind == "csv", fields)
+                yield from read_csv(stream, part, names, kind == "csv", fields)
             case "parquet":
-                yield from read_parquet(part, field, fields)
+                yield from read_parquet(part, names, fields)
             case "arrow":
-                yield from read_arrow(stream, part, field, fields)
+                yield from read_arrow(stream, part, names, fields)
             case _:
                 records = _read_fieldless(kind, stream, part, source, spec)
                 if not fields or fields.keeps_file(part.file.name):

@@ -17,6 +17,7 @@ from ddpipe.data.readers.records import (
     Records,
     Rejected,
     check_value_count,
+    join_texts,
     reject_surrogates,
     too_large,
 )
@@ -126,14 +127,28 @@ def is_table(head: bytes, field: str) -> bool:
     return len(rows) > 1 and {len(row) for row in complete} == {len(header.names)}
 
 
-def read_csv(stream: Stream, part: Part, field: str, quoted: bool, fields: Fields | None) -> Records:
-    head = stream.peek(HEAD_BYTES)
+def _header_with(head: bytes, field: str, file: File) -> Header:
     header = (field.isdigit() and _header_by_position(head, field)) or _find_header(head, field)
     if not header:
         found = _first_rows(head)[1][0]
-        raise NoSuchFieldError(part.file, field, found, ": a name, or with no header the column's number, from 1")
+        raise NoSuchFieldError(file, field, found, ": a name, or with no header the column's number, from 1")
     if header.names.count(header.names[header.column]) > 1:
-        raise UserError(f"{part.file.address} has two columns named {field!r}. Rename one.")
+        raise UserError(f"{file.address} has two columns named {field!r}. Rename one.")
+    return header
+
+
+def first_csv_records(head: bytes) -> list[dict[str, str]]:
+    """The first row is taken for the header. If there is no other, it is a record too."""
+    names, *rows = _first_rows(head)[1]
+    return [dict(zip(names, row, strict=False)) for row in rows or [names]]
+
+
+def read_csv(stream: Stream, part: Part, names: list[str], quoted: bool, fields: Fields | None) -> Records:
+    head = stream.peek(HEAD_BYTES)
+    headers = [_header_with(head, name, part.file) for name in names]
+    header = headers[0]
+    if any(other.line != header.line for other in headers):
+        raise UserError(f"{part.file.address} has no header row with all of {names}. Check the source's text_field.")
     csv.field_size_limit(MAX_RECORD_BYTES)
     width = len(header.names)
     rows = csv.reader(
@@ -157,7 +172,8 @@ def read_csv(stream: Stream, part: Part, field: str, quoted: bool, fields: Field
                 ):
                     yield line, Rejected.filtered
                 else:
-                    yield line, reject_surrogates(row[header.column], Rejected.invalid_utf8)
+                    text = join_texts([row[each.column] for each in headers])
+                    yield line, reject_surrogates(text, Rejected.invalid_utf8)
             line = header.line + 2 + rows.line_num
     except csv.Error as error:
         if "limit" in str(error):

@@ -7,6 +7,7 @@ import operator
 import re
 import shlex
 from collections.abc import Iterator
+from decimal import Decimal
 from typing import Any
 
 import orjson
@@ -21,26 +22,31 @@ from ddpipe.data.readers.records import (
     Rejected,
     as_text,
     check_value_count,
+    join_texts,
     reject_surrogates,
     too_large,
 )
 from ddpipe.data.readers.streams import HEAD_BYTES, Stream
 from ddpipe.data.readers.text import numbered_lines
+from ddpipe.data.readers.values import EXACT_FROM, parse_number
 from ddpipe.errors import UserError
 
-# Accepts NaN and raw control characters, which orjson refuses, and integers too long for `int`.
-_DECODER = json.JSONDecoder(strict=False, parse_int=lambda digits: int(digits) if len(digits) < 40 else float(digits))
+# Accepts NaN and raw control characters, which orjson refuses, and keeps the digits of numbers that it would round.
+_DECODER = json.JSONDecoder(
+    strict=False, parse_float=parse_number, parse_int=lambda digits: (int if len(digits) < 40 else Decimal)(digits)
+)
 # Besides spaces and commas: byte-order marks, DOS's end-of-file character and RFC 7464's record separator.
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a\x1e]*")
 _VALUE_SEPARATORS = b",:[{"
-_BLANK = object()
+_BLANK, _REFUSED = object(), object()
 
 
 class _TextField:
     """Extracts each record's text, and raises an error if the whole file lacks the text field."""
 
-    def __init__(self, name: str, part: Part, fields: Fields | None) -> None:
-        self.name, self.path, self.part, self.fields = name, name.split("."), part, fields
+    def __init__(self, names: list[str], part: Part, fields: Fields | None) -> None:
+        self.names, self.part, self.fields = names, part, fields
+        self.single = names[0] if len(names) == 1 else None
         self.found, self.missed = False, 0
         self.other_fields: dict[str, None] = {}
         self.records, self.wrapper = 0, ""
@@ -50,18 +56,19 @@ class _TextField:
         if self.fields and not self.fields.keeps(
             [_value(record, name) for name in self.fields.names], lambda: _field_names(record)
         ):
-            self.found = self.found or _value(record, self.name) is not ABSENT
+            self.found = self.found or any(_value(record, name) is not ABSENT for name in self.names)
             return Rejected.filtered
-        if type(record) is dict and type(plain := record.get(self.name)) is str:  # nearly every record
+        if type(record) is dict and type(plain := record.get(self.single)) is str:  # nearly every record
             self.found = True
             return plain
         text = self._nested_or_rejected(record)
         if self.records == 1 and text in (Rejected.missing, Rejected.not_text) and isinstance(record, dict):
-            self.wrapper = _describe_wrapper(record, self.path[0])
+            self.wrapper = _describe_wrapper(record, self.names[0].split(".")[0])
         return text
 
     def _nested_or_rejected(self, record: Any) -> str | Rejected:
-        if (value := _value(record, self.name)) is ABSENT:
+        values = [_value(record, name) for name in self.names]
+        if all(value is ABSENT for value in values):
             self.missed += 1
             if self.missed <= 100:
                 self.other_fields |= dict.fromkeys(_field_names(record))
@@ -69,14 +76,18 @@ class _TextField:
                 self.check()
             return Rejected.missing
         self.found = True
-        return as_text(value)
+        return join_texts([Rejected.missing if value is ABSENT else as_text(value) for value in values])
+
+    def is_rounded(self, record: Any) -> bool:
+        """Whether a number that is compared may have lost digits: orjson parses integers beyond 64 bits as floats."""
+        return bool(self.fields and any(_has_large_float(_value(record, name)) for name in self.fields.names))
 
     def check(self) -> None:
         if self.records == 1 and self.wrapper:
             raise UserError(f"{self.part.file.address} is one JSON object that {self.wrapper}.")
         conclusive = not self.part.bytes or self.missed >= 1000  # the last range of a file may be a few lines
         if self.missed and not self.found and conclusive:
-            raise NoSuchFieldError(self.part.file, self.name, list(self.other_fields))
+            raise NoSuchFieldError(self.part.file, self.names[0], list(self.other_fields))
 
 
 def _value(record: Any, name: str) -> Any:
@@ -84,6 +95,12 @@ def _value(record: Any, name: str) -> Any:
         return record[name] if name in record else functools.reduce(operator.getitem, name.split("."), record)
     except (KeyError, TypeError):
         return ABSENT
+
+
+def _has_large_float(value: Any) -> bool:
+    if type(value) in (list, dict):
+        return any(map(_has_large_float, value.values() if type(value) is dict else value))
+    return type(value) is float and abs(value) >= EXACT_FROM
 
 
 def _describe_wrapper(record: dict[str, Any], field: str) -> str:
@@ -117,18 +134,30 @@ def _field_names(record: Any, depth: int = 3) -> Iterator[str]:
         yield from [f"{key}.{name}" for name in inner] or [key]
 
 
-def read_jsonl(stream: Stream, part: Part, text_field: str, fields: Fields | None) -> Records:
-    field = _TextField(text_field, part, fields)
+def read_jsonl(stream: Stream, part: Part, names: list[str], fields: Fields | None) -> Records:
+    field = _TextField(names, part, fields)
     for number, line in numbered_lines(stream, part):
         if len(line) > HEAD_BYTES:
             check_value_count(line, _VALUE_SEPARATORS, part.file, number)
         try:
             record = _BLANK if line.isspace() else orjson.loads(line)
         except orjson.JSONDecodeError:
+            record = _REFUSED
+        if record is _REFUSED or (fields and field.is_rounded(record)):
             yield from ((number, text) for text in _read_leniently(line, field))
         else:
             yield number, None if record is _BLANK else field.text(record)
     field.check()
+
+
+def parse_lines(stream: Stream, part: Part) -> Iterator[Any]:
+    """Yields each line's value, or None if it does not parse."""
+    for number, line in numbered_lines(stream, part):
+        check_value_count(line, _VALUE_SEPARATORS, part.file, number)
+        try:
+            yield _DECODER.decode(line.decode())
+        except (ValueError, RecursionError):
+            yield None
 
 
 def _read_leniently(line: bytes, field: _TextField) -> Iterator[str | Rejected | None]:
@@ -156,17 +185,17 @@ def _next_record(text: str, at: int) -> int:
     return _BETWEEN_RECORDS.match(text, at).end()  # type: ignore[union-attr]
 
 
-def read_json(stream: Stream, part: Part, text_field: str, fields: Fields | None) -> Records:
+def read_json(stream: Stream, part: Part, names: list[str], fields: Fields | None) -> Records:
     """Reads the elements of arrays, or objects one after another. A string element is itself the text."""
-    field = _TextField(text_field, part, fields)
-    for number, record in enumerate(_parse_values(stream, part), 1):
-        text = field.text({text_field: record} if isinstance(record, str) else record)
+    field = _TextField(names, part, fields)
+    for number, record in enumerate(parse_values(stream, part), 1):
+        text = field.text({names[0]: record} if isinstance(record, str) else record)
         escaped_byte = isinstance(text, str) and not text.isascii() and re.search("[\udc80-\udcff]", text)
         yield number, reject_surrogates(text, Rejected.invalid_utf8 if escaped_byte else Rejected.lone_surrogate)
     field.check()
 
 
-def _parse_values(stream: Stream, part: Part) -> Iterator[Any]:
+def parse_values(stream: Stream, part: Part) -> Iterator[Any]:
     """Parses one value at a time, and reads more of the file whenever a value may be incomplete."""
     decode = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode
     text, at, number, in_array, ended = "", 0, 1, False, False

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ddpipe.data.tokenizer import Ids
-from ddpipe.errors import UserError
+from ddpipe.errors import UserError, printable
 from ddpipe.store import hub
 
 MAX_LEADING_REJECTS = 20_000
@@ -16,6 +16,13 @@ MAX_LEADING_REJECTS = 20_000
 MAX_RECORD_BYTES = 2**28
 MAX_RECORD_VALUES = 10**7
 """A parsed value takes up to a hundred bytes, so a record's size alone does not bound its memory."""
+SEPARATOR = "\n\n"
+"""Comes between a record's text fields, and between the records of a group."""
+CONVERSATIONS = (
+    "ddpipe cannot read conversations yet. Render each one as text, as with a tokenizer's apply_chat_template, and "
+    "save it in the field `text`."
+)
+_CONVERSATION_FIELDS = {"messages", "conversation", "conversations"}
 
 
 @dataclass(frozen=True)
@@ -98,10 +105,10 @@ class NoSuchFieldError(UserError):
 
     def __str__(self) -> str:
         listed = ", ".join(repr(name[:60]) for name in self.found[:40]) or "none"
-        return (
-            f"{self.file.address} has no field {self.field!r}. Its fields are: {listed}. "
-            f"Set the source's text_field{self.hint}."
-        )
+        remedy = f"Set the source's text_field{self.hint}."
+        if _CONVERSATION_FIELDS.intersection(self.found):
+            remedy = CONVERSATIONS
+        return printable(f"{self.file.address} has no field {self.field!r}. Its fields are: {listed}. {remedy}")
 
 
 def as_text(value: Any) -> str | Rejected:
@@ -113,6 +120,16 @@ def as_text(value: Any) -> str | Rejected:
     if isinstance(value, str):
         return value
     return Rejected.null if value is None else Rejected.not_text
+
+
+def join_texts(texts: Sequence[str | Rejected]) -> str | Rejected:
+    """Joins a record's text fields. Those that are blank, null or missing are skipped."""
+    if len(texts) == 1:
+        return texts[0]
+    present = [text for text in texts if text not in (Rejected.null, Rejected.missing)] or texts
+    if reasons := [text for text in present if isinstance(text, Rejected)]:
+        return reasons[0]
+    return SEPARATOR.join(text for text in present if isinstance(text, str) and text.strip())
 
 
 def reject_surrogates(text: str | Rejected, reason: Rejected) -> str | Rejected:

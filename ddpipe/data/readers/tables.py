@@ -1,12 +1,23 @@
 """Reads Parquet and Arrow files."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
 
 from ddpipe.data.readers.fields import ABSENT, Fields
-from ddpipe.data.readers.records import MAX_RECORD_BYTES, NoSuchFieldError, Part, Records, Rejected, as_text, too_large
+from ddpipe.data.readers.records import (
+    CONVERSATIONS,
+    MAX_RECORD_BYTES,
+    NoSuchFieldError,
+    Part,
+    Records,
+    Rejected,
+    as_text,
+    join_texts,
+    too_large,
+)
 from ddpipe.data.readers.streams import Stream, open_seekable
 from ddpipe.errors import UserError
 
@@ -19,21 +30,22 @@ def _open_parquet(file: Any) -> Any:
     return parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
 
 
-def read_parquet(part: Part, field: str, fields: Fields | None) -> Records:
+def read_parquet(part: Part, names: list[str], fields: Fields | None) -> Records:
     with open_seekable(part.file.address) as file:
         table = _open_parquet(file)
         if not table.metadata.num_rows:  # an empty DataFrame's columns are missing or untyped
             return
-        _text_column_path(table.schema_arrow, part, field)
+        for name in names:
+            _text_column_path(table.schema_arrow, part, name)
         record_number, all_columns = 0, _columns_by_name(table.schema_arrow)
-        wanted = [name for name in dict.fromkeys([field, *(fields.names if fields else ())]) if name in all_columns]
+        wanted = [name for name in dict.fromkeys([*names, *(fields.names if fields else ())]) if name in all_columns]
         for number in range(*part.row_groups or (table.num_row_groups,)):
             group = table.metadata.row_group(number)
             if group.total_byte_size > MAX_RECORD_BYTES * max(1, group.num_rows):
                 raise too_large(part.file, record_number + 1)
             rows = min(1024, max(1, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
             batches = table.iter_batches(rows, [number], wanted, use_threads=False)
-            yield from _read_batches(batches, field, part, fields, record_number, all_columns)
+            yield from _read_batches(batches, names, part, fields, record_number, all_columns)
             record_number += group.num_rows
 
 
@@ -53,19 +65,32 @@ def split_parquet(part: Part, size: int) -> Iterator[Part]:
             first, total, offsets = number + 1, 0, []
 
 
-def read_arrow(stream: Stream, part: Part, field: str, fields: Fields | None) -> Records:
+def read_arrow(stream: Stream, part: Part, names: list[str], fields: Fields | None) -> Records:
     if not stream.peek(6).startswith(b"ARROW1"):
         record_number = 0
         while stream.peek(1):  # streams may be joined by `cat`
             reader = pa.ipc.open_stream(stream)
-            for record in _read_batches(reader, field, part, fields, record_number):
+            for record in _read_batches(reader, names, part, fields, record_number):
                 record_number = record[0]
                 yield record
         return
     with open_seekable(part.file.address) as file:
         reader = pa.ipc.open_file(file)
         batches = map(reader.get_batch, range(reader.num_record_batches))
-        yield from _read_batches(batches, field, part, fields)
+        yield from _read_batches(batches, names, part, fields)
+
+
+def first_table_records(stream: Stream, part: Part, count: int) -> list[dict[str, Any]]:
+    """Reads all columns of the first rows, from Parquet or Arrow."""
+    with open_seekable(part.file.address) if stream.peek(6).startswith((b"PAR1", b"ARROW1")) else stream as file:
+        if file is stream:
+            batches = iter(pa.ipc.open_stream(stream))
+        elif stream.peek(4).startswith(b"PAR1"):
+            batches = _open_parquet(file).iter_batches(count, use_threads=False)
+        else:
+            reader = pa.ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        return next((batch.slice(0, count).to_pylist() for batch in batches if len(batch)), [])
 
 
 def _leaf_columns(fields: Iterable[Any]) -> Iterator[tuple[list[str], Any]]:
@@ -86,7 +111,8 @@ def _text_column_path(schema: Any, part: Part, field: str) -> list[str]:
         raise NoSuchFieldError(part.file, field, list(columns))
     path, kind = columns[field]
     if not str(kind).removeprefix("large_").startswith(("string", "binary", "null")):
-        raise UserError(f"{part.file.address}: {field!r} holds {kind}, not text. Set the source's text_field.")
+        remedy = CONVERSATIONS if re.search(r"struct<.*\b(role|from):", str(kind)) else "Set the source's text_field."
+        raise UserError(f"{part.file.address}: {field!r} holds {kind}, not text. {remedy}")
     return path
 
 
@@ -104,7 +130,7 @@ def _values(column: Any) -> list[Any]:
 
 def _read_batches(
     batches: Iterable[Any],
-    field: str,
+    names: list[str],
     part: Part,
     fields: Fields | None,
     record_number: int = 0,
@@ -112,19 +138,20 @@ def _read_batches(
 ) -> Records:
     """`all_columns` names the file's columns, for when the batches hold only some of them."""
     for whole in filter(len, batches):
-        path, paths = _text_column_path(whole.schema, part, field), _columns_by_name(whole.schema)
+        text_paths = [_text_column_path(whole.schema, part, name) for name in names]
+        paths = _columns_by_name(whole.schema)
         for batch in (whole.slice(start, 1024) for start in range(0, len(whole), 1024)):
             # As bytes, so that invalid UTF-8 costs one record and not the batch.
-            texts = _column(batch, path).cast(pa.large_binary()).to_pylist()
+            columns = [_column(batch, path).cast(pa.large_binary()).to_pylist() for path in text_paths]
             others = [
                 _values(_column(batch, paths[name][0])) if name in paths else [ABSENT] * len(batch)
                 for name in (fields.names if fields else ())
             ]
-            for text, *values in zip(texts, *others, strict=True):
+            for texts, *values in zip(zip(*columns, strict=True), *others, strict=True):
                 record_number += 1
                 if fields and not fields.keeps(values, (all_columns or paths).__iter__):
                     yield record_number, Rejected.filtered
-                elif text and len(text) > MAX_RECORD_BYTES:
+                elif sum(map(len, filter(None, texts))) > MAX_RECORD_BYTES:
                     raise too_large(part.file, record_number)
                 else:
-                    yield record_number, as_text(text)
+                    yield record_number, join_texts(list(map(as_text, texts)))
