@@ -102,7 +102,7 @@ def matches(files: list[Path], values: dict[str, Any], scratch: Path) -> None:
     )
     cases = [(task, form, pair) for task, pairs in solved.items() for pair in rng.sample(pairs, 100) for form in FORMS]
     around = [rng.choice(texts)[: rng.randrange(2000)] for _ in cases]
-    planted = (f"{text}\n{FORMS[form](*pair)}\n{text}" for text, (_, form, pair) in zip(around, cases, strict=True))
+    planted = (f"{text}\n{FORMS[form](*pair[:2])}\n{text}" for text, (_, form, pair) in zip(around, cases, strict=True))
     save(path := scratch / "planted.jsonl", ({"text": text} for text in planted))
     found = prepare(override(recipe, {"data.sources": [{"path": str(path)}]}), site).contamination
     missed = list(

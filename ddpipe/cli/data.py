@@ -22,7 +22,9 @@ def init(
         str, typer.Argument(metavar="PATH", help="A file, folder or glob, also at s3://, gs:// or hf://datasets/.")
     ],
     tokenizer: Annotated[str | None, typer.Option(help="A hub name, a tokenizer.json or builtin-4k.")] = None,
-    text_field: Annotated[str | None, typer.Option(help="The field with the text. Default: guessed.")] = None,
+    text_field: Annotated[
+        list[str] | None, typer.Option(help="The field with the text. Repeat it to join several. Default: detected.")
+    ] = None,
     model: Annotated[
         str | None, typer.Option("--from", metavar="MODEL", help="Start from this pretrained model.")
     ] = None,

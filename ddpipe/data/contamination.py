@@ -1,13 +1,13 @@
 """Decontamination: finds the documents that contain an example of an evaluation task.
 
-Texts are compared by their letters and digits alone, ignoring case and accents. Each example contributes a few n-grams,
-its anchors, to an index that is probed at every eighth letter of the corpus. A hit counts only if the whole example
-occurs around it, so a stock phrase that an example happens to use drops nothing.
+`task_patterns.py` reduces each example to patterns of letters. Each pattern contributes a few n-grams, its anchors, to
+an index that is probed at every eighth letter of the corpus, or at every letter for the few that have only short lines.
+A hit counts only if the whole pattern occurs around it, so a stock phrase that an example happens to use drops nothing.
 """
 
 import functools
-import re
-import unicodedata
+import itertools
+import string
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -20,70 +20,42 @@ from ddpipe.data.exclusions import ExcludedList, Exclusions
 from ddpipe.data.executor import Builder, Executor
 from ddpipe.data.shard import Shard, read_documents, read_whole
 from ddpipe.data.snapshot import Snapshot
+from ddpipe.data.task_patterns import Kind, Pattern, Solved, letters, ngram_hashes, patterns_of
 from ddpipe.data.tokenizer import Tokenizer, TokenizerSpec, load_tokenizer
 from ddpipe.recipe.ids import make_id
 from ddpipe.store.arrow import Array, bytes_column, column, deserialize, offsets_of, view
 from ddpipe.store.artifacts import Artifact
 from ddpipe.store.files import Store
 
-SHORTEST = 32
-"""An example of fewer letters cannot be told from ordinary text, and is not looked for."""
-EXACT, LENIENCY = 64, 0.2
-"""A match may miss LENIENCY of an example's letters beyond the first EXACT. A question that long matches without its
-answer."""
 SHOWN = 3
-_STRIDE, _SEED, _ANCHOR, _ANCHORS, _TILE = 8, 24, 40, 4, 12
+_SEARCH_VERSION = 2
+"""Raise it when the search would find other documents, so that its cached results are not reused."""
+_ANCHOR, _ANCHORS = 40, 4
 _BETWEEN = 400  # the letters of labels and wrong options that may come between an example's parts
-_FILTER_BITS, _CHUNK_TOKENS, _TOKENS_PER_SECOND = 25, 2**19, 3e7
-_LABEL = re.compile(r"^(?:[A-Z][\w'&]*(?: [\w'&]+){0,4}): ", re.MULTILINE)
-_SEPARATOR = 0xFF
-
-
-@functools.cache
-def _codes() -> Array:
-    """Maps each UTF-16 code unit to a byte: 0 unless it is a letter or digit, and a hash outside ASCII."""
-    plain = (unicodedata.normalize("NFKD", chr(unit).casefold())[0].lower()[0] for unit in range(1, 2**16))
-    codes = [0 if not char.isalnum() else ord(char) if char.isascii() else 128 + ord(char) % 127 for char in plain]
-    return np.array([_SEPARATOR, *codes], np.uint8)
-
-
-def letters(texts: Sequence[str]) -> list[bytes]:
-    joined = (
-        "\0".join(text.replace("\0", "") for text in texts).replace("ß", "ss").replace("ﬁ", "fi").replace("ﬂ", "fl")
-    )
-    codes = _codes()[np.frombuffer(joined.encode("utf-16-le", "surrogatepass"), "<u2")]
-    return bytes(codes).replace(b"\0", b"").split(bytes([_SEPARATOR]))[: len(texts)]
+_CHUNK_TOKENS, _TOKENS_PER_SECOND = 2**19, 2e7
 
 
 class TaskExamples(Artifact):
-    """The examples of some tasks, reduced to their letters. The workers build their n-gram index from it."""
+    """The examples of some tasks, as patterns. The workers build their n-gram index from it."""
 
     folder_name: ClassVar[str] = "examples"
 
     lines: list[str]
     """The distinct lines, as Latin-1."""
-    examples: dict[str, list[list[int]]]
-    """By task: each example's lines, of which the last is its answer. One that is too short has none."""
+    patterns: dict[str, list[list[tuple[Kind, list[int]]]]] = {}
+    """By task and example: each pattern's kind and lines. An example that is too short has none."""
 
     @classmethod
-    def of(cls, tasks: Mapping[str, Sequence[tuple[str, str]]]) -> "TaskExamples":
-        """Takes (question, answer) pairs by task. Labels such as `Question:` and repeated instructions are dropped."""
-        numbers, examples = dict[bytes, int](), {}
-        for name, pairs in tasks.items():
-            split = [question.split("\n") for question, _ in pairs]
-            counts = Counter(line for lines in split for line in set(lines))
-            texts = [*counts, *(answer for _, answer in pairs)]
-            reduced = dict(zip(texts, letters([_LABEL.sub("", f"{text} ") for text in texts]), strict=True))
-            common = max(10, len(pairs) / 2)
-            found = [
-                [*(reduced[line] for line in lines if reduced[line] and counts[line] <= common), reduced[answer]]
-                for lines, (_, answer) in zip(split, pairs, strict=True)
+    def of(cls, tasks: Mapping[str, Sequence[Solved]]) -> "TaskExamples":
+        numbers: dict[bytes, int] = {}
+        patterns = {
+            name: [
+                [(kind, [numbers.setdefault(line, len(numbers)) for line in lines]) for kind, lines in found]
+                for found in patterns_of(examples)
             ]
-            examples[name] = [
-                [numbers.setdefault(line, len(numbers)) for line in lines] if sum(map(len, lines)) >= SHORTEST else []
-                for lines in found
-            ]
-        return cls(lines=[line.decode("latin-1") for line in numbers], examples=examples)
+            for name, examples in tasks.items()
+        }
+        return cls(lines=[line.decode("latin-1") for line in numbers], patterns=patterns)
 
 
 class Match(BaseModel):
@@ -118,10 +90,11 @@ def find_contamination(
     executor: Executor,
     snapshot: Snapshot,
     tasks_id: str,
-    read_tasks: Callable[[], Mapping[str, Sequence[tuple[str, str]]]],
+    read_tasks: Callable[[], Mapping[str, Sequence[Solved]]],
 ) -> Contamination:
     """Only shards that have not been searched for these tasks are read."""
     store, shards, sources = executor.store, snapshot.shards, snapshot.shard_sources
+    tasks_id = make_id(tasks_id, _SEARCH_VERSION)
     if not store.exists(TaskExamples.key_for(tasks_id)):
         TaskExamples.of(read_tasks()).save(store, tasks_id)
     search = functools.partial(_search, store=store, spec=snapshot.tokenizer, tasks_id=tasks_id)
@@ -143,79 +116,109 @@ def _result_id(tasks_id: str, shard: Shard) -> str:
     return make_id(shard.id, tasks_id)
 
 
-def _hashes(words: Array) -> Array:
-    """Hashes every three consecutive 64-bit words along the last axis."""
-    mixed = words * np.uint64(0x9E3779B97F4A7C15)
-    mixed ^= mixed >> np.uint64(29)
-    two = mixed[..., :-2] * np.uint64(0xBF58476D1CE4E5B9) + mixed[..., 1:-1]
-    return np.asarray(two * np.uint64(0x94D049BB133111EB) + mixed[..., 2:])
-
-
-class _Example(NamedTuple):
+class _Sought(NamedTuple):
     task: str
-    number: int
-    lines: list[bytes]
+    example: int
+    pattern: Pattern
 
-    def anchors(self) -> Iterator[bytes]:
-        """Yields n-grams spread over the example. A label may come between two lines, so they avoid crossing lines."""
-        long = sorted((line for line in self.lines if len(line) >= _SEED + _STRIDE - 1), key=len)[-2:]
-        *question, answer = self.lines
-        for line in long or [b"".join([*question, label, answer]) for label in (b"", b"a", b"answer")]:
-            count = min(_ANCHORS, len(line) // _ANCHOR)
-            starts = [at * (len(line) - _ANCHOR) // (count - 1) for at in range(count)] if count > 1 else [0]
-            yield from (line[start : start + _ANCHOR] for start in starts)
 
-    def is_in(self, text: bytes) -> bool:
-        def missing_letters(line: bytes) -> int:
-            tiles = (line[at : at + _TILE] for at in range(0, len(line), _TILE))
-            return 0 if line in text else max(1, sum(len(tile) for tile in tiles if tile not in text))
-
-        *question, answer = self.lines
-        size, missing = sum(map(len, question)), sum(map(missing_letters, question))
-        if size >= EXACT and missing <= LENIENCY * (size - EXACT):
-            return True
-        if (size := size + len(answer)) >= EXACT:
-            return missing + missing_letters(answer) <= LENIENCY * (size - EXACT)
-        near = b".{0,%d}" % (_BETWEEN // 4)  # so few letters must also be close together, and in order
-        return not missing and bool(re.search(near.join(map(re.escape, self.lines)), text))
+class _Anchor(NamedTuple):
+    text: bytes
+    seed_at: int = 0
+    """Where in it the n-grams start that the index holds."""
 
 
 class _NgramIndex:
-    def __init__(self, store: Store, spec: TokenizerSpec, tasks_id: str) -> None:
-        stored = TaskExamples.load(store, tasks_id)
-        self.counts = {task: (sum(map(bool, examples)), len(examples)) for task, examples in stored.examples.items()}
-        lines, holders = [line.encode("latin-1") for line in stored.lines], dict[bytes, list[_Example]]()
-        for task, examples in stored.examples.items():
-            for example in (
-                _Example(task, n, [lines[at] for at in numbers]) for n, numbers in enumerate(examples, 1) if numbers
-            ):
-                for anchor in example.anchors():
-                    holders.setdefault(anchor, []).append(example)
-        self.anchors = list(holders.items())
-        # Wherever an anchor occurs, one of its first eight letters lies on a multiple of eight.
-        heads = np.array(list(holders), f"S{_SEED + _STRIDE}").view(np.uint8).reshape(-1, _SEED + _STRIDE)
-        seeds = np.concatenate([_hashes(heads[:, at : at + _SEED].copy().view(np.uint64)) for at in range(_STRIDE)], 1)
+    """Finds anchors by their n-grams of `size` letters. Wherever an anchor occurs, one of `stride` consecutive n-grams
+    starts on a multiple of `stride`, so only those places are probed."""
+
+    def __init__(self, anchors: dict[_Anchor, list[_Sought]], size: int, stride: int) -> None:
+        self.anchors, self.size, self.stride = list(anchors.items()), size, stride
+        width = size + stride - 1
+        heads = b"".join(text[at : at + width] for text, at in anchors)
+        places = width * np.arange(len(anchors))[:, None] + np.arange(stride)
+        seeds = ngram_hashes(heads, size)[places]
         self.order = np.argsort(seeds, None).astype(np.int32)
         self.seeds = seeds.ravel()[self.order]
-        self.filter = np.zeros(2**_FILTER_BITS, bool)
-        self.filter[self.seeds >> np.uint64(64 - _FILTER_BITS)] = True
+        bits = min(25, seeds.size.bit_length() + 6)
+        self.filter, self.shift = np.zeros(2**bits, bool), np.uint64(64 - bits)
+        self.filter[self.seeds >> self.shift] = True
+
+    def find(self, text: bytes) -> Iterator[tuple[int, list[_Sought]]]:
+        """Yields each position at which an anchor occurs, with the patterns that contain it."""
+        if not self.anchors:
+            return
+        hashes = ngram_hashes(text, self.size, self.stride)
+        likely = np.flatnonzero(self.filter.take((hashes >> self.shift).view(np.int64)))
+        firsts = np.searchsorted(self.seeds, hashes[likely])
+        found = self.seeds.take(firsts, mode="clip") == hashes[likely]
+        ends = np.searchsorted(self.seeds, hashes[likely[found]], "right")
+        for probe, first, end in zip(likely[found].tolist(), firsts[found].tolist(), ends.tolist(), strict=True):
+            for seed in self.order[first:end].tolist():
+                anchor, sought = self.anchors[seed // self.stride]
+                at = self.stride * probe - seed % self.stride - anchor.seed_at
+                if at >= 0 and text.startswith(anchor.text, at):
+                    yield at, sought
+
+
+_LONG_SEED, _STRIDE = 24, 8
+_LONG_LINE, _SHORT_SEED = _LONG_SEED + _STRIDE - 1, 12
+
+
+def _long_anchors(pattern: Pattern) -> Iterator[_Anchor]:
+    """N-grams spread over the pattern. A label may come between lines, so they cross lines only as a last resort."""
+    *question, answer = pattern.lines
+    long = sorted((line for line in pattern.lines if len(line) >= _LONG_LINE), key=len)[-2:]
+    joined = [b"".join([*question, label, answer]) for label in (b"", b"a", b"answer")]
+    if pattern.kind == "options":
+        asked, *options = pattern.lines
+        labels = ([""] * len(options), string.ascii_lowercase, map(str, itertools.count(1)))
+        joined = [asked + b"".join(map(bytes.__add__, map(str.encode, each), options)) for each in labels]
+    for line in long or [line for line in joined if len(line) >= _LONG_LINE]:
+        count = min(_ANCHORS, len(line) // _ANCHOR)
+        starts = [at * (len(line) - _ANCHOR) // (count - 1) for at in range(count)] if count > 1 else [0]
+        yield from (_Anchor(line[start : start + _ANCHOR]) for start in starts)
+
+
+def _short_seeds(pattern: Pattern) -> Iterator[tuple[bytes, _Anchor]]:
+    for line in pattern.lines:
+        yield from ((line[at : at + _SHORT_SEED], _Anchor(line, at)) for at in range(len(line) - _SHORT_SEED + 1))
+
+
+class _Search:
+    """What a worker needs to search shards for some tasks."""
+
+    def __init__(self, store: Store, spec: TokenizerSpec, tasks_id: str) -> None:
+        stored = TaskExamples.load(store, tasks_id)
+        self.counts = {task: (sum(map(bool, examples)), len(examples)) for task, examples in stored.patterns.items()}
+        lines = [line.encode("latin-1") for line in stored.lines]
+        every = [
+            _Sought(task, number, Pattern(kind, [lines[at] for at in numbers]))
+            for task, examples in stored.patterns.items()
+            for number, patterns in enumerate(examples, 1)
+            for kind, numbers in patterns
+        ]
+        long, short, seeded = dict[_Anchor, list[_Sought]](), dict[_Anchor, list[_Sought]](), []
+        for sought in every:
+            # The long lines of an exact pattern may be shared text, and would then be hit wherever that occurs.
+            longest = max(map(len, sought.pattern.lines))
+            if longest >= _SHORT_SEED and (longest < _LONG_LINE or sought.pattern.kind == "exact"):
+                seeded.append(sought)
+                continue
+            for anchor in _long_anchors(sought.pattern):
+                long.setdefault(anchor, []).append(sought)
+        counts = Counter(seed for sought in seeded for seed, _ in _short_seeds(sought.pattern))
+        for sought in seeded:
+            _, rarest = min(_short_seeds(sought.pattern), key=lambda pair: (counts[pair[0]], -len(pair[1].text)))
+            short.setdefault(rarest, []).append(sought)
+        self.indexes = _NgramIndex(long, _LONG_SEED, _STRIDE), _NgramIndex(short, _SHORT_SEED, 1)
         self.to_letters = _LetterTable(load_tokenizer(store, spec), spec)
 
-    def anchored(self, text: bytes) -> Iterator[tuple[int, list[_Example]]]:
-        """Yields each position at which an anchor occurs, with the examples that contain it."""
-        hashes = _hashes(np.frombuffer(text, np.uint64, len(text) // _STRIDE))
-        likely = np.flatnonzero(self.filter.take((hashes >> np.uint64(64 - _FILTER_BITS)).view(np.int64)))
-        firsts = np.searchsorted(self.seeds, hashes[likely])
-        found = self.seeds.take(firsts, mode="clip") == hashes[likely] if len(likely) else likely
-        ends = np.searchsorted(self.seeds, hashes[likely[found]], "right")
-        for word, first, end in zip(likely[found].tolist(), firsts[found].tolist(), ends.tolist(), strict=True):
-            for seed in self.order[first:end].tolist():
-                (anchor, examples), at = self.anchors[seed // _STRIDE], _STRIDE * word - seed % _STRIDE
-                if at >= 0 and text.startswith(anchor, at):
-                    yield at, examples
+    def anchored(self, text: bytes) -> list[tuple[int, list[_Sought]]]:
+        return sorted((hit for index in self.indexes for hit in index.find(text)), key=lambda hit: hit[0])
 
 
-_ngram_index = functools.lru_cache(1)(_NgramIndex)
+_search_for = functools.lru_cache(1)(_Search)
 
 
 class _LetterTable:
@@ -246,7 +249,7 @@ def _as_column(texts: list[str]) -> Any:
 
 
 def _search(shard: Shard, store: Store, spec: TokenizerSpec, tasks_id: str) -> Contamination:
-    index, (starts, lengths, _) = _ngram_index(store, spec, tasks_id), read_documents(store, shard)
+    index, (starts, lengths, _) = _search_for(store, spec, tasks_id), read_documents(store, shard)
     batch = deserialize(read_whole(store, shard), store.path(shard.key))
     tokens, edges = view(batch["tokens"].values), np.append(starts, shard.tokens)
     found: dict[tuple[int, str], tuple[int, int]] = {}  # by row and task: the example, and its token
@@ -254,12 +257,12 @@ def _search(shard: Shard, store: Store, spec: TokenizerSpec, tasks_id: str) -> C
     for first, last in zip(firsts, [*firsts[1:], shard.documents], strict=True):
         text, places = index.to_letters(tokens[edges[first] : edges[last]])
         ends = places[edges[first : last + 1] - edges[first]]
-        for at, examples in index.anchored(text):
+        for at, candidates in index.anchored(text):
             row = int(ends.searchsorted(at, "right")) - 1
-            for example in (candidate for candidate in examples if (first + row, candidate.task) not in found):
-                reach = sum(map(len, example.lines)) + _BETWEEN
-                if example.is_in(text[max(ends[row], at - reach) : min(ends[row + 1], at + reach)]):
-                    found[first + row, example.task] = example.number, edges[first] + places.searchsorted(at)
+            for task, example, pattern in (sought for sought in candidates if (first + row, sought.task) not in found):
+                reach = sum(map(len, pattern.lines)) + _BETWEEN
+                if pattern.is_in(text[max(ends[row], at - reach) : min(ends[row + 1], at + reach)]):
+                    found[first + row, task] = example, edges[first] + places.searchsorted(at)
 
     result = Contamination(searched=[shard.id], tasks_id=tasks_id, examples=index.counts)
     result.tasks = dict.fromkeys(index.counts, 0)

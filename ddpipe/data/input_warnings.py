@@ -10,7 +10,7 @@ import numpy as np
 
 from ddpipe.data.ignored_files import is_ignored_by_name
 from ddpipe.data.readers import open_part, read
-from ddpipe.data.readers.formats import COMPRESSION_SUFFIX, MARKUP_SUFFIXES, TOKEN_FORMATS, suffix_of
+from ddpipe.data.readers.formats import CODE_SUFFIXES, COMPRESSION_SUFFIX, MARKUP_SUFFIXES, TOKEN_FORMATS, suffix_of
 from ddpipe.data.readers.records import MAX_LEADING_REJECTS, File, Part, Rejected
 from ddpipe.data.readers.streams import HEAD_BYTES
 from ddpipe.data.readers.tokens import LLMC_TYPES, NUMPY_MAGIC, headerless_dtype
@@ -32,8 +32,8 @@ def check_file_start(part: Part, source: Source, spec: TokenizerSpec | None) -> 
         head = stream.peek(HEAD_BYTES)[:HEAD_BYTES]
     detected = source.format == "auto" and not source.separator
     if kind == "text" and not source.separator:
-        is_markup = suffix_of(part.file.name) in MARKUP_SUFFIXES
-        return _detect_many_documents(head) if detected and not is_markup else None
+        is_one_document = suffix_of(part.file.name) in MARKUP_SUFFIXES | CODE_SUFFIXES
+        return _detect_many_documents(head) if detected and not is_one_document else None
     if kind in TOKEN_FORMATS:
         if spec and detected and _is_headerless(head, part):
             _check_headerless_ids(head, part.file, spec)

@@ -1,7 +1,6 @@
 """Lists a source's files, on a disk, in a bucket or on the hub."""
 
 import errno
-import fnmatch
 import functools
 import glob
 import os
@@ -14,10 +13,13 @@ from typing import NamedTuple
 
 from pyarrow import fs
 
+from ddpipe.data.cards import CARD, select_files
+from ddpipe.data.globs import glob_regex
 from ddpipe.data.ignored_files import ALWAYS_IGNORED, without_side_files, without_working_files
 from ddpipe.data.readers.records import File, Part
 from ddpipe.data.readers.streams import open_raw
 from ddpipe.data.readers.tokens import LLMC_TYPES, NUMPY_MAGIC
+from ddpipe.data.repositories import repository_files
 from ddpipe.data.splits import unasked_test_files
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source
@@ -25,6 +27,7 @@ from ddpipe.store import hub
 from ddpipe.store.files import locate
 
 _INDEX_SUFFIXES = {".bin": [".idx"], ".ds": [".ds.index"], ".npy": [".csv.gz", ".csv"]}
+_MOST_CARDS, _CARD_LEVELS = 1000, 4
 _NUMBERED_TOKEN_FILE = re.compile(r"(.*?)(?:train|val)?_?(\d+)\.(bin|npy)")
 
 
@@ -34,12 +37,15 @@ class Listing(NamedTuple):
     ignored: list[str]
     test_files: list[str]
     """The names of those that are left out as a test or validation split."""
+    unlisted: list[str]
+    """The names of those that a dataset card leaves out of the configuration that is read."""
 
 
 def list_source(source: Source, excluded: tuple[str, ...] = (), test_splits: bool = True) -> Listing:
     """`excluded` are the folders that ddpipe writes to. They are skipped, unless the source itself lies in one.
 
-    Without `test_splits`, a test or validation split that lies beside a train split is left out.
+    Of a dataset with a card, only the default configuration is listed. Without `test_splits`, a test or validation
+    split that lies beside a train split is left out.
     """
     path = pin_revision(source.path)
     excluded = tuple(folder for folder in excluded if not real_addresses([source.path])[0].startswith(folder))
@@ -50,13 +56,20 @@ def list_source(source: Source, excluded: tuple[str, ...] = (), test_splits: boo
         raise UserError(f"source {source.name!r}: there are no files at {source.path}. Check its path.")
     is_single_file = [file.address for file in files.values()] == [path]
     kept = files if is_single_file else without_working_files(dict(sorted(files.items())))
-    parts = without_side_files(_with_indexes(kept), source)
+    is_pattern = bool(re.search(r"[*?]", path))
+    by_card = select_files(kept, [] if is_single_file else _cards(kept), is_pattern, test_splits)
+    left_out = by_card.test | by_card.unlisted
+    parts = [part for part in _with_indexes(kept) if part.file.name not in left_out]
+    if by_card.train:
+        parts = [part for part in parts if part.file.name.rpartition("/")[2] != CARD] or parts
+    parts = (not is_single_file and repository_files(parts, source)) or without_side_files(parts, source)
     if not parts:
         raise UserError(f"source {source.name!r}: {source.path} holds no data, only {', '.join(list(files)[:5])}.")
     used = {file.name for part in parts for file in (part.file, *part.sidecars)}
     tests = set() if test_splits else unasked_test_files(source.path, (part.file.name for part in parts))
+    tests = tests - by_card.train | by_card.test
     parts = _link_numbered_files([part for part in parts if part.file.name not in tests])
-    return Listing(parts, sorted(set(files) - used), sorted(tests))
+    return Listing(parts, sorted(set(files) - used - left_out), sorted(tests), sorted(by_card.unlisted - used))
 
 
 def pin_revision(address: str) -> str:
@@ -163,25 +176,34 @@ def _files_under(address: str) -> list[str]:
 def _find_remote(address: str) -> Iterator[File]:
     if not re.search(r"[*?]", address) and _is_file(address):
         return iter([stat_file(address, PurePosixPath(address).name)])
-    root, found = _glob_remote(address.rstrip("/"), r"\*\*/?|\*|\?")
+    root, found = _glob_remote(address.rstrip("/"), brackets=False)
     if not found and "[" in address:  # as on a disk, brackets are a pattern only if nothing has them in its name
-        root, found = _glob_remote(address.rstrip("/"), r"\*\*/?|\*|\?|\[!?[^/][^\]/]*\]")
+        root, found = _glob_remote(address.rstrip("/"), brackets=True)
     with ThreadPoolExecutor(32) as pool:
         return pool.map(lambda match: stat_file(match, match[len(root) + 1 :]), found)
 
 
-def _glob_remote(path: str, wildcard: str) -> tuple[str, list[str]]:
-    """Returns the folder above the first wildcard, and the files that match.
-
-    fsspec's `glob_translate` would refuse patterns such as `**.jsonl`, which are valid here.
-    """
-    known, pieces = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}, re.split(f"({wildcard})", path)
-    pattern = "".join(
-        known.get(piece) or f"({re.escape(piece)}|{fnmatch.translate(piece)[:-2]})" if at % 2 else re.escape(piece)
-        for at, piece in enumerate(pieces)
-    )
-    root = re.split(r"[*?\[]", path)[0].rpartition("/")[0] if pieces[1:] else path
+def _glob_remote(path: str, brackets: bool) -> tuple[str, list[str]]:
+    """Returns the folder above the first wildcard, and the files that match."""
+    pattern = glob_regex(path, brackets)
+    root = re.split(r"[*?\[]", path)[0].rpartition("/")[0] if pattern != re.escape(path) else path
     return root, [address for address in _files_under(root) if re.fullmatch(f"{pattern}(/.*)?", address)]
+
+
+def _cards(files: dict[str, File]) -> list[File]:
+    """The READMEs among the files, and the nearest above them, since a path may name a part of a dataset."""
+    cards = [file for name, file in files.items() if name.rpartition("/")[2] == CARD]
+    if len(cards) > _MOST_CARDS:  # a corpus of repositories
+        cards = [card for card in cards if card.name == CARD]
+    first = next(iter(files.values()), None)
+    if not first or CARD in files or ("://" in first.address and not first.immutable):
+        return cards
+    if first.immutable:
+        above = [str(hub.Address.of(first.address)._replace(path=CARD))]
+    else:
+        folders = Path(first.address).parents[first.name.count("/") :][:_CARD_LEVELS]
+        above = [str(folder / CARD) for folder in folders if os.access(folder / CARD, os.R_OK)]
+    return cards + [stat_file(address, CARD) for address in above if _is_file(address)][:1]
 
 
 def _with_indexes(files: dict[str, File]) -> list[Part]:

@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from ddpipe.data.readers.formats import SHARD_SUFFIXES, suffix_of
+from ddpipe.data.readers.formats import CODE_SUFFIXES, SHARD_SUFFIXES, suffix_of
 
 _SPLIT = re.compile(
     r"(?<![a-z])(?:(?P<train>train(?:ing)?)|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval)(?![a-z])", re.IGNORECASE
@@ -18,7 +18,8 @@ def find_test_splits(groups: Iterable[list[str]]) -> set[str]:
     if the file is a shard whose name, or whose folder's name, starts with the word.
     """
     found: set[str] = set()
-    for addresses in groups:
+    for group in groups:
+        addresses = [address for address in group if suffix_of(address) not in CODE_SUFFIXES]  # such as test.py
         shared = os.path.commonprefix(addresses).rfind("/") + 1  # noqa: RUF071  (some may be on S3)
         words = {address: last for address in addresses for last in _SPLIT.finditer(address, shared)}
         if 2 * len(words) <= len(addresses):
@@ -30,6 +31,13 @@ def find_test_splits(groups: Iterable[list[str]]) -> set[str]:
         if any(word["train"] for word in words.values()):
             found |= {address for address, word in words.items() if not word["train"]}
     return found
+
+
+def train_splits(splits: Collection[str]) -> list[str]:
+    """Of a dataset's splits: those named for training, or else all that are not named for testing."""
+    words = {split: _SPLIT.search(split) for split in splits}
+    named = [split for split, word in words.items() if word and word["train"]]
+    return named or [split for split, word in words.items() if not word]
 
 
 def unasked_test_files(path: str, names: Iterable[str]) -> set[str]:

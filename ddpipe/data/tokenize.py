@@ -22,6 +22,7 @@ from ddpipe.data.input_warnings import (
 )
 from ddpipe.data.listing import list_source, real_addresses
 from ddpipe.data.readers.fields import SHOWN_VALUES, Fields
+from ddpipe.data.readers.formats import CODE_SUFFIXES, suffix_of
 from ddpipe.data.readers.records import Rejected
 from ddpipe.data.shard import Shard
 from ddpipe.data.snapshot import Head, OfSnapshot, Snapshot
@@ -36,6 +37,8 @@ from ddpipe.store.files import Store, replacing
 
 log = logging.getLogger(__name__)
 
+UNLISTED = "as the dataset card does not list them in this configuration"
+
 
 class Reject(NamedTuple):
     source: str
@@ -48,6 +51,13 @@ class Reject(NamedTuple):
     def records(self) -> int:
         return len(self.record_numbers) + self.unlisted
 
+    @property
+    def is_bad(self) -> bool:
+        """Many repositories have a source file in an old encoding, which is no sign of damage."""
+        return self.reason != Rejected.empty.name and not (
+            self.reason == Rejected.invalid_utf8.name and suffix_of(self.file) in CODE_SUFFIXES
+        )
+
 
 class Rejects(OfSnapshot):
     folder_name: ClassVar[str] = "rejects"
@@ -57,6 +67,8 @@ class Rejects(OfSnapshot):
     """Files that are not data."""
     test_files: list[str] = []
     """Those of a test or validation split, which are not read either."""
+    unlisted_files: list[str] = []
+    """Those that a dataset card leaves out of the configuration that is read."""
     warnings: list[str] = []
     """Warnings about files that are read, but perhaps not as the user meant."""
     filtered: int = 0
@@ -71,11 +83,11 @@ class Rejects(OfSnapshot):
 
     def examples(self, most: int, bad_only: bool = False) -> list[str]:
         """Returns some rejected records as `file:line reason`, with unreadable ones before empty ones."""
-        records = sorted(self.records, key=lambda reject: reject.reason == Rejected.empty.name)
+        records = sorted(self.records, key=lambda reject: not reject.is_bad)
         return [
             f"{reject.source}/{reject.file}:{record_number} {reject.reason}"
             for reject in records[:most]
-            if not (bad_only and reject.reason == Rejected.empty.name)
+            if reject.is_bad or not bad_only
             for record_number in reject.record_numbers[:most]
         ][:most]
 
@@ -93,13 +105,11 @@ class Rejects(OfSnapshot):
         return f"{f'The first {LISTED:,} of each file and reason' if some else 'All'} are listed in {listing}"
 
     def check(self, documents: int, max_bad_fraction: float, listing: str) -> None:
-        counts = self.counts
-        total = documents + sum(counts.values())
-        counts = {
-            reason: n for reason, n in counts.items() if Rejected[reason] not in (Rejected.empty, Rejected.filtered)
-        }
+        total, counts = documents + sum(self.counts.values()), Counter[str]()
+        for reject in (reject for reject in self.records if reject.is_bad):
+            counts[reject.reason] += reject.records
         if sum(counts.values()) > max_bad_fraction * total:
-            reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
+            reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.most_common())
             raise UserError(
                 f"{sum(counts.values()):,} of {total:,} records are unreadable ({reasons}), more than "
                 f"data.max_bad_fraction ({max_bad_fraction}) allows. Nothing was committed.\n  "
@@ -135,6 +145,7 @@ class Corpus(NamedTuple):
     units: list[Unit]
     left_out: list[str]
     test_files: list[str]
+    unlisted_files: list[str]
     warnings: list[str]
 
     @property
@@ -144,15 +155,16 @@ class Corpus(NamedTuple):
 
 
 def list_corpus(data: Data, site: Site, test_splits: bool = False) -> Corpus:
-    corpus, addresses, store, counts = Corpus([], [], [], []), [], Store.of(site), Counter[tuple[str, str]]()
+    corpus, addresses, store, counts = Corpus([], [], [], [], []), [], Store.of(site), Counter[tuple[str, str]]()
     hub.commit_of.cache_clear()
     for source in sorted(data.sources, key=lambda source: source.name):
-        parts, left_out, test_files = list_source(source, store.own_folders(site), test_splits)
+        parts, left_out, test_files, unlisted = list_source(source, store.own_folders(site), test_splits)
         addresses.append([part.file.address for part in parts])
         corpus.units.extend(make_units(source, parts, store))
         counts.update(zip(real_addresses(addresses[-1]), itertools.repeat(make_id(source.where))))
         corpus.left_out.extend(f"{source.name}/{name}" for name in left_out)
         corpus.test_files.extend(f"{source.name}/{name}" for name in test_files)
+        corpus.unlisted_files.extend(f"{source.name}/{name}" for name in unlisted)
     if twice := [address for (address, _), count in counts.items() if count > 1 and not data.deduplicate]:
         corpus.warnings.append(
             f"{len(twice):,} files are read more than once, through links or by two sources: first {twice[0]}"
@@ -183,6 +195,7 @@ def tokenize(executor: Executor, data: Data, corpus: Corpus, listing: Path) -> T
     rejects = Rejects(
         files=corpus.left_out,
         test_files=corpus.test_files,
+        unlisted_files=corpus.unlisted_files,
         warnings=corpus.warnings,
         filtered=sum(manifest.filtered for manifest in manifests),
     )
@@ -315,6 +328,7 @@ def log_left_out(names: Sequence[str], reason: str) -> None:
 def _log_summary(rejects: Rejects, listing: Path) -> None:
     log_left_out(rejects.files, "as they are not data")
     log_left_out(rejects.test_files, "as test or validation data")
+    log_left_out(rejects.unlisted_files, UNLISTED)
     if rejects.filtered:
         log.info(f"Records that `where` left out: {rejects.filtered:,}")
     if rejects.records:

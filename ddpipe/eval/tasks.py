@@ -14,6 +14,7 @@ from typing import Any
 
 import httpx
 
+from ddpipe.data.task_patterns import Solved
 from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.errors import UserError
 from ddpipe.eval import examples
@@ -56,13 +57,13 @@ class ReadyTask:
                     found += examples.few_shot(path, self.task.cue, self.shots, self.limit)
         return found
 
-    def solved(self) -> list[tuple[str, str]]:
-        """Each question with its right answer, and with no shots and no retrieved passages."""
+    def solved(self) -> list[Solved]:
+        """Each question with its right answer and its options, and with no shots and no retrieved passages."""
         bare = replace(self, task=replace(self.task, cue=""), shots=0, limit=None)
         if self.task.kind == "mdqa":  # its files differ only in their passages
             bare = replace(bare, task=replace(self.task, files=self.task.files[:1]), paths=self.paths[:1])
-            return [(example.candidates[0][0].rpartition("\n\n")[2], example.answers[0]) for example in bare.examples()]
-        return [example.candidates[example.gold] for example in bare.examples()]
+            return [(each.candidates[0][0].rpartition("\n\n")[2], each.answers[0], ()) for each in bare.examples()]
+        return [(*each.candidates[each.gold], [ending for _, ending in each.candidates]) for each in bare.examples()]
 
 
 def decontamination_tasks(recipe: Recipe, site: Site) -> list[ReadyTask]:

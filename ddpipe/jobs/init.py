@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from ddpipe.data.progress import Progress, silent
 from ddpipe.data.tokenizer import Tokenizer, TokenizerSpec, find_tokenizer
-from ddpipe.errors import UserError
+from ddpipe.errors import UserError, printable
 from ddpipe.jobs.corpus_estimate import Documents
 from ddpipe.jobs.sampling import sample_corpus
 from ddpipe.jobs.sizing import Budget, Machine, Suggestion, for_new_model, for_pretrained_model
@@ -81,7 +81,7 @@ def suggest_recipe(
     path: str,
     site: Site,
     tokenizer: str | None,
-    text_field: str | None,
+    text_field: str | list[str] | None,
     model: str | None = None,
     wishes: Wishes = Wishes(),  # noqa: B008
     progress: Progress = silent,
@@ -172,9 +172,9 @@ def _report(choice: Suggestion, machine: Machine, budget: Budget) -> None:
 
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
-    environment.filters["quoted"] = lambda text: yaml.safe_dump(
-        text, default_style='"', allow_unicode=True, width=math.inf
-    ).strip()
+    environment.filters["quoted"] = lambda text: printable(
+        yaml.safe_dump(text, default_style='"', default_flow_style=True, allow_unicode=True, width=math.inf).strip()
+    )
     environment.filters["rounded"] = lambda number: int(float(f"{number:.2g}"))
     return environment.from_string(Path(__file__).with_name("init.yaml.jinja").read_text())
 

@@ -2,20 +2,23 @@
 
 import itertools
 import logging
+import shlex
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
 
 from ddpipe.data.input_warnings import check_file_start, file_name_warnings, many_documents_warnings
-from ddpipe.data.listing import list_source, pin_revision
-from ddpipe.data.readers import format_of, open_part, read
+from ddpipe.data.listing import Listing, list_source, pin_revision
+from ddpipe.data.readers import first_records, format_of, open_part, read
 from ddpipe.data.readers.csv import check_header
-from ddpipe.data.readers.formats import TOKEN_FORMATS
-from ddpipe.data.readers.records import NoSuchFieldError, Part
+from ddpipe.data.readers.formats import CODE_SUFFIXES, SHARD_SUFFIXES, TOKEN_FORMATS, suffix_of
+from ddpipe.data.readers.records import CONVERSATIONS, NoSuchFieldError, Part
 from ddpipe.data.readers.streams import HEAD_BYTES, is_splittable, open_raw
+from ddpipe.data.repositories import MANIFEST
 from ddpipe.data.splits import find_test_splits
-from ddpipe.data.tokenize import log_left_out
-from ddpipe.errors import UserError
+from ddpipe.data.text_fields import conversation_field, text_field_candidates
+from ddpipe.data.tokenize import UNLISTED, log_left_out
+from ddpipe.errors import UserError, printable
 from ddpipe.recipe.data import Source
 from ddpipe.recipe.values import absolute
 from ddpipe.store import hub
@@ -27,7 +30,6 @@ _SAMPLE_FILES = 200
 _EXCERPTS, _EXCERPT_CHARACTERS = 200, 4096
 _COMPRESSION_RATIO = 3
 _MAX_SOURCES = 64
-_LIKELY_FIELDS = ("text", "content", "contents", "raw_content", "body", "document", "passage", "article", "code")
 
 
 @dataclass(frozen=True)
@@ -45,37 +47,47 @@ class Sample:
     """The size of the source's token files."""
 
 
-def sample_corpus(path: str, excluded: tuple[str, ...], text_field: str | None) -> list[Sample]:
+def sample_corpus(path: str, excluded: tuple[str, ...], text_field: str | list[str] | None) -> list[Sample]:
     """Divides a corpus into sources, and samples each. `excluded` are the folders that ddpipe writes to."""
     path = path.rstrip("/") if "://" in path else str(absolute(path))
     samples, names, addresses = [], set(), []
-    whole = Source(path=pin_revision(path))
+    whole = Source.model_validate({"path": pin_revision(path)} | ({"text_field": text_field} if text_field else {}))
     listing = list_source(whole, excluded, test_splits=False)
     log_left_out(listing.test_files, "as test or validation data")
-    for source, parts in _split_into_sources(whole, listing.parts, excluded):
+    log_left_out(listing.unlisted, UNLISTED)
+    for source, parts in _split_into_sources(whole, listing, excluded):
         if path.startswith(hub.SCHEME):  # keep the user's revision, so that later runs see new commits
             source = source.model_copy(update={"path": hub.Address.of(source.path).written_as(path)})
         name = next(n for n in (source.name, *(f"{source.name}-{i}" for i in range(2, 99))) if n not in names)
         names.add(name)
-        source = _with_text_field(source.model_copy(update={"name": name}), parts, text_field)
+        source = _with_text_field(source.model_copy(update={"name": name}), parts)
         samples.append(_sample_source(source, parts))
         addresses.append([part.file.address for part in parts])
     for warning in file_name_warnings(addresses):
-        log.warning(warning)
+        log.warning(printable(warning, lines=False))
     return samples
 
 
-def _split_into_sources(whole: Source, parts: list[Part], excluded: tuple[str, ...]) -> list[tuple[Source, list[Part]]]:
-    """Makes a source of each subfolder, or one source if files lie beside them."""
-    files = [part.file for part in parts]
+def _split_into_sources(whole: Source, listing: Listing, excluded: tuple[str, ...]) -> list[tuple[Source, list[Part]]]:
+    """Makes a source of each subfolder, or one source if files lie beside them or they are one repository."""
+    files, one = [part.file for part in listing.parts], [(whole, listing.parts)]
     folders = sorted({file.address.removesuffix(file.name) + file.name.split("/")[0] for file in files})
-    if all("/" in file.name for file in files) and "*" not in whole.path and 1 < len(folders) <= _MAX_SOURCES:
-        sources = [Source(path=folder) for folder in folders]
-        split = [(source, list_source(source, excluded, test_splits=False).parts) for source in sources]
-        # A folder may have a test split whose train split is in another.
-        if not find_test_splits([[part.file.address for _, held in split for part in held]]):
-            return split
-    return [(whole, parts)]
+    if not all("/" in file.name for file in files) or "*" in whole.path or not 1 < len(folders) <= _MAX_SOURCES:
+        return one
+    has_code = any(suffix_of(file.name) in CODE_SUFFIXES for file in files)
+    if has_code and any(map(MANIFEST.fullmatch, listing.ignored)):
+        return one
+    sources = [
+        Source(path=folder, **whole.model_dump(include={"text_field"}, exclude_unset=True)) for folder in folders
+    ]
+    split = [(source, list_source(source, excluded, test_splits=False).parts) for source in sources]
+    # Taken alone, a folder may have files that the whole leaves out: a repository's settings, another configuration,
+    # or a test split whose train split lies elsewhere.
+    addresses = [part.file.address for _, parts in split for part in parts]
+    has_more = (has_code or listing.unlisted or listing.test_files) and set(addresses) - {
+        file.address for file in files
+    }
+    return one if has_more or find_test_splits([addresses]) else split
 
 
 def _texts(part: Part, source: Source) -> Generator[str, None, None]:
@@ -83,39 +95,46 @@ def _texts(part: Part, source: Source) -> Generator[str, None, None]:
         yield from (record for _, record in records if isinstance(record, str))
 
 
-def _with_text_field(source: Source, parts: list[Part], given: str | None) -> Source:
-    """Sets the source's text field: the given one, else `text` if the largest file has it, else a guess."""
-    source = source.model_copy(update={"text_field": given or "text"})
-    largest = max(parts, key=lambda part: part.file.size)
+def _with_text_field(source: Source, parts: list[Part]) -> Source:
+    """Checks the source's text field on its largest file of records. If none was given and `text` holds nothing, it
+    sets the field that clearly holds the text, or asks."""
+    largest = max(parts, key=lambda part: (suffix_of(part.file.name) in SHARD_SUFFIXES, part.file.size))
+    given, missing = "text_field" in source.model_fields_set, None
     try:
-        with closing(_texts(largest, source)) as texts:
-            next(texts, None)
+        with closing(read(largest, source, None)) as records:
+            first = [record for _, record in itertools.islice(records, 100)]
     except NoSuchFieldError as error:
         if given:
             raise
-        field = _guess_text_field(source, largest, error)
-        with open_part(largest, source) as (kind, stream):
-            if kind == "csv":
-                check_header(stream.peek(HEAD_BYTES), field, largest.file)
-        return source.model_copy(update={"text_field": field})
-    return source
+        first, missing = [], error
+    if not given and any(isinstance(record, str) and record.strip() for record in first):
+        return source
+    samples = first_records(largest, source)
+    conversations, address = conversation_field(samples), largest.file.address
+    if conversations and (not given or conversations in source.text_fields):
+        raise UserError(f"{address} has conversations in {conversations[:60]!r}. {CONVERSATIONS}")
+    if given or not (candidates := text_field_candidates(samples)):
+        if missing:
+            raise missing
+        return source
+    with open_part(largest, source) as (kind, stream):
+        for field in sorted(candidates, key=len, reverse=True) if kind == "csv" else ():
+            check_header(stream.peek(HEAD_BYTES), field, largest.file)
+    if len(candidates) > 1 or "[]" in candidates[0]:
+        raise _which_field(address, candidates[:20])
+    log.info(f"Source {source.name}: the text is in the field {candidates[0]!r}.")
+    return source.model_copy(update={"text_field": candidates[0]})
 
 
-def _guess_text_field(source: Source, part: Part, error: NoSuchFieldError) -> str:
-    """Picks the field with the most text, with a bias toward the usual names."""
-
-    def amount(field: str) -> int:
-        try:
-            with closing(read(part, source.model_copy(update={"text_field": field}), None)) as records:
-                size = sum(len(record) for _, record in itertools.islice(records, 100) if isinstance(record, str))
-        except UserError:
-            return 0
-        return size * (4 if field.split(".")[-1].lower() in _LIKELY_FIELDS else 1)
-
-    amounts = {field: amount(field) for field in error.found[:100]}
-    if not any(amounts.values()):
-        raise error
-    return max(amounts, key=lambda field: amounts[field])
+def _which_field(address: str, candidates: list[str]) -> UserError:
+    plain = [name for name in candidates if "[]" not in name]
+    flags = " ".join(f"--text-field {shlex.quote(name)}" for name in plain)
+    return UserError(
+        f"{address} has no one field that clearly holds the text. It may be in {', '.join(map(repr, candidates))}."
+        + f" Name the field, or several to join with a blank line, as in: {flags}" * bool(plain)
+        + "\nddpipe cannot read the texts in a list ([]). To train on them, save them joined in a field `text`."
+        * (plain != candidates)
+    )
 
 
 def _sample_source(source: Source, parts: list[Part]) -> Sample:
@@ -126,7 +145,7 @@ def _sample_source(source: Source, parts: list[Part]) -> Sample:
     for warning in many_documents_warnings(
         {part.file.address: cause for part in chosen if (cause := check_file_start(part, source, None))}
     ):
-        log.warning(warning)
+        log.warning(printable(warning, lines=False))
     lengths: dict[int, int] = {}  # by the text's hash
     excerpts: list[str] = []
     stored, quota = 0.0, _SAMPLE_CHARACTERS / len(chosen)  # the bytes on disk that the sample came from

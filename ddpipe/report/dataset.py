@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ddpipe.data.contamination import SHORTEST, Contamination
+from ddpipe.data.contamination import Contamination
 from ddpipe.data.exclusions import HELD_OUT, Exclusions
 from ddpipe.data.histogram import Histogram
 from ddpipe.data.snapshot import Snapshot
+from ddpipe.data.task_patterns import SHORTEST
 from ddpipe.data.tokenize import Rejects
 from ddpipe.layout.layout import Layout
 from ddpipe.recipe import Site
@@ -179,6 +180,8 @@ def _rejected(rejects: Rejects) -> list[Section]:
         text.append("To train on text that lies among shards, give it a source of its own.")
     if tests := rejects.test_files:
         text.append(f"Test or validation data beside a train split, so not read: {_some(tests, _LISTED, len(tests))}")
+    if other := rejects.unlisted_files:
+        text.append(f"Not in the dataset card's configuration, so not read: {_some(other, _LISTED, len(other))}")
     if text:
         sections.append(Section("Files left out", text))
     return sections

@@ -18,6 +18,7 @@ from ddpipe.errors import UserError
 from ddpipe.jobs.init import suggest_recipe
 from ddpipe.jobs.pipeline import prepare
 from ddpipe.recipe import load_recipe
+from ddpipe.report import dataset_report
 from ddpipe.store.files import Store
 from tests.helpers import ddpipe, encoded, jsonl, recipe_for, stored_documents, word_tokenizer, write
 
@@ -286,8 +287,9 @@ def test_init_names_the_column_of_a_csv_with_no_header_and_reads_it_by_that_numb
 @pytest.mark.parametrize("delimiter", ",\t;")
 def test_a_first_cell_that_equals_the_text_columns_number_is_not_taken_for_a_header(delimiter, c, init, site):
     write(c / "a.csv", "".join(f'{number}{delimiter}"{text}"\n' for number, text in enumerate(TEXTS, 2)))
-    assert init().data.sources[0].text_field == "2"
-    assert read_by(init(), site) == encoded(TEXTS)
+    with pytest.raises(UserError, match=r"may have no header.*--text-field 2"):
+        init()
+    assert read_by(init(field="2"), site) == encoded(TEXTS)
 
 
 def test_a_first_row_that_may_be_either_is_asked_about(c, init, site):
@@ -345,6 +347,15 @@ def test_a_files_name_steers_no_terminal_and_is_no_formula(c, site, tmp_path):
     bad = ddpipe("prepare", recipe, "--workspace", site.workspace)
     assert (good.returncode, bad.returncode, r"b\x1b[31m.parquet" in bad.stderr) == (0, 2, True)
     assert not set("\x1b\x07\x9b") & set(good.stdout + good.stderr + bad.stderr)
+
+
+def test_a_files_name_steers_no_report(c, site):
+    write(c / "a\x1b[31m\u202eb.jsonl", SHARD + jsonl([""]))
+    write(c / "c\x1b\u200f.png", "")
+    found = prepare(recipe_for(c), site)
+    report = dataset_report(site, found.tokenized.snapshot, *found[1:])
+    assert r"a\x1b[31m\u202eb.jsonl" in report.html and r"c\x1b\u200f.png" in report.html
+    assert not set("\x1b\u202e\u200f") & set(report.html + report.markdown)
 
 
 KEPT = {

@@ -161,3 +161,11 @@ def test_init_leaves_the_branch_free(hub):
     assert yaml.safe_load(done.stdout)["data"]["sources"] == [
         {"path": "hf://datasets/me/texts/data", "name": "data"}
     ], done.stderr
+
+
+def test_the_datasets_card_is_followed(hub, site):
+    splits = "[{split: train, path: data/a*}, {split: test, path: data/b*}]"
+    card = f"---\nconfigs:\n- {{config_name: default, data_files: {splits}}}\n---\n".encode()
+    shards = {name: jsonl([name] * n) for n, name in enumerate(["data/a.jsonl", "data/b.jsonl", "sample/a.jsonl"], 1)}
+    hub.commit(shards | {"README.md": card})
+    assert [snapshot(f"hf://datasets/me/texts{path}", site).documents for path in ("", "/data", "/sample")] == [1, 1, 3]

@@ -2,6 +2,7 @@
 
 import json
 import random
+import textwrap
 from collections import Counter
 from pydoc_data.topics import topics
 
@@ -150,3 +151,53 @@ def test_a_run_that_may_have_trained_on_a_tasks_new_examples_is_warned_of(tmp_pa
     assert choose_run(recipe, site).name == first and f"have changed since {first}" in caplog.text
     fresh = choose_run(recipe, site, fresh=True)
     assert trained_on(Plan.load(Store.of(site), fresh.plan), site) == {("a", "a.jsonl", 3)}
+
+
+def dropped(examples, texts, tmp_path, site):
+    """The texts that decontamination leaves out."""
+    task = write(tmp_path / "task.jsonl", "".join(json.dumps(example) + "\n" for example in examples))
+    recipe = every_token(write(tmp_path / "a.jsonl", jsonl([*texts, STOCK[::-1]])), data__decontaminate=[str(task)])
+    kept = {record - 1 for *_, record in trained_on(plan_recipe(recipe, site), site)}
+    return [text for at, text in enumerate(texts) if at not in kept]
+
+
+NOTICE = (
+    "Anyone may use, copy and change this file, provided that this notice stays with it. It comes with no warranty of "
+    "any kind, and its makers are not liable for any loss."
+)
+OTHERS = [{"context": random.Random(n).randbytes(40).hex(), "continuation": "x"} for n in range(100)]
+
+
+@pytest.mark.parametrize(("sharing", "others"), [(8, 0), (2, 0), (3, 100)])
+@pytest.mark.parametrize("notice", [NOTICE, textwrap.fill(3 * NOTICE, 30)], ids=["one line", "wrapped"])
+def test_a_notice_that_examples_share_is_no_evidence(notice, sharing, others, tmp_path, site):
+    examples = [{"context": f"# {notice}\ndef add{n}(x):", "continuation": f"return x + {n}"} for n in range(sharing)]
+    innocent = [f"# {notice}\nimport os", f"# {notice}\ndef add9(x):\n    return x + 9"]
+    copy = f"# {notice}\ndef add1(x):\n    return x + 1"
+    assert dropped(examples + OTHERS[:others], [*innocent, copy], tmp_path, site) == [copy]
+
+
+@pytest.mark.parametrize("prompt", [f"{NOTICE} %s", f"%s {NOTICE}", f"{NOTICE}\n%s\n{NOTICE[::-1]}"])
+def test_a_question_is_found_with_or_without_the_instruction_that_all_have(prompt, tmp_path, site):
+    names = [random.Random(n).randbytes(12).hex() for n in range(30)]
+    examples = [{"context": prompt % f"Who is {name}?", "continuation": name[::-1][:12]} for name in names]
+    copies = [f"{examples[3]['context']} {examples[3]['continuation']}", f"Who is {names[4]}? {names[4][::-1]}"]
+    assert dropped(examples, [prompt % "", prompt % "Who is Tom?", *copies], tmp_path, site) == copies
+
+
+@pytest.mark.parametrize(
+    ("query", "choices"),
+    [
+        ("磨坊的水车在冬天停转的主要原因是什么\uff1f", ["河水结冰", "木轴折断", "粮食不足", "工人放假"]),
+        ("水车为何停转\uff1f", ["河水结冰", "木轴折断", "粮食不足", "工人放假"]),
+        ("물레방아가 멈춘 이유는?", ["얼음", "고장", "흉년", "휴가"]),
+        ("Why do mills stop?", ["ice", "a broken axle", "no grain", "holidays"]),
+    ],
+)
+def test_a_short_question_is_found_with_its_options(query, choices, tmp_path, site):
+    def quiz(labels, options):
+        return "\n".join([query, *map("{} {}".format, labels, options), "答案\uff1aA"])
+
+    copies = [quiz(["A.", "B.", "C.", "D."], choices), quiz(["(i)", "(ii)", "(iii)", "(iv)"], choices[::-1])]
+    innocent = [query, " ".join(choices), f"{query} {topics['types'][:900]} {' '.join(choices)}"]
+    assert dropped([{"query": query, "choices": choices, "gold": 0}], innocent + copies, tmp_path, site) == copies

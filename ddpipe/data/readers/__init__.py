@@ -56,7 +56,8 @@ def first_records(part: Part, source: Source, count: int = 50) -> list[dict[str,
             case "jsonl":
                 records += itertools.islice(parse_lines(stream, part), count)
             case "json":
-                records += itertools.islice(parse_values(stream, part), count)
+                values = itertools.islice(parse_values(stream, part), count)
+                records += ({source.text_fields[0]: value} if isinstance(value, str) else value for value in values)
             case "csv" | "tsv":
                 records += first_csv_records(stream.peek(HEAD_BYTES))
             case "parquet" | "arrow":

@@ -10,6 +10,7 @@ from ddpipe.data.readers.values import AmbiguousError, Period, date_of, number_a
 Predicate = Callable[[Any], bool]
 
 _LOCALIZED_NUMBER = re.compile(r"\s*[-+]?\d[\d,.'\s]*")
+_STARTS_WITH_YEAR = re.compile(r"[12]\d{3}(?!\d)")  # such as the name 2024-03-01.txt, which sorts well as a text
 # YAML reads a bare `no` as false, even where it means Norwegian.
 _BOOLEAN_WORDS = {True: ("true", "yes", "on", "1"), False: ("false", "no", "off", "0")}
 
@@ -41,7 +42,7 @@ def _one_of(options: list[Any]) -> Predicate:
         if (number := number_of(option)) is not None and (type(option) is not str or abs(number) >= 2**63)
     }
     boolean_words = {word for option in options if isinstance(option, bool) for word in _BOOLEAN_WORDS[option]}
-    periods = []
+    periods: list[Period] = []
     for text in texts:
         with suppress(AmbiguousError):  # it still matches the same spelling
             periods += filter(None, [date_of(text)])
@@ -74,7 +75,7 @@ def _range_end(end: str | float, is_min: bool) -> Predicate:
             return date.start >= period.start if is_min else not period.ends_before(date.start)
         if found is not None and number is not None:
             return found >= number if is_min else found <= number
-        if date or (is_date and number is None):
+        if date or (is_date and not all(map(_STARTS_WITH_YEAR.match, (text, text_of(value))))):
             if not re.search("[1-9]", text_of(value)):  # such as "unknown" or 0000-00-00
                 return False
             raise AmbiguousError(

@@ -16,6 +16,13 @@ _HEADERLESS_FORMATS = {"bin": "nanogpt", "npy": "dolma", "ds": "datatrove"}
 SHARD_SUFFIXES = {"jsonl", "ndjson", "json", "parquet", "arrow", "csv", "tsv", "wet", "mds", *_HEADERLESS_FORMATS}
 """A shard is a file of many records, as opposed to a plain text."""
 MARKUP_SUFFIXES = {"md", "markdown", "rst"}
+CODE_SUFFIXES = {
+    "py", "pyi", "pyx", "js", "jsx", "mjs", "cjs", "ts", "tsx", "vue", "svelte", "css", "scss", "c", "h", "cc", "cpp",
+    "cxx", "hh", "hpp", "cu", "cuh", "m", "mm", "cs", "fs", "vb", "java", "kt", "kts", "scala", "groovy", "clj", "go",
+    "rs", "zig", "nim", "swift", "dart", "rb", "php", "pl", "pm", "lua", "r", "jl", "hs", "ml", "mli", "elm", "ex",
+    "exs", "erl", "lisp", "el", "scm", "rkt", "f", "f90", "pas", "adb", "cob", "asm", "s", "v", "sv", "vhd", "lean",
+    "sol", "sql", "proto", "tf", "nix", "tcl", "sh", "bash", "zsh", "ps1", "bat",
+}  # fmt: skip
 COMPRESSION_SUFFIX = re.compile(r"(\.(gz|gzip|zst|zstd|bz2|xz))+$")
 
 WEB_PAGE = re.compile(rb"\s*(<\?xml[^>]*>\s*)?<(!doctype html|html|head|error)\b", re.IGNORECASE)
@@ -78,7 +85,7 @@ def detect_text_format(head: bytes, part: Part, field: str) -> str:
         )
     if start.startswith(b"WARC/1."):
         return "wet"
-    if suffix in MARKUP_SUFFIXES:
+    if suffix in MARKUP_SUFFIXES or suffix in CODE_SUFFIXES:
         return "text"
     if _JSON_ARRAY_OR_INDENTED.match(start) or (suffix == "json" and start.startswith(b"[")):
         return "json"

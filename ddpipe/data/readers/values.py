@@ -5,7 +5,7 @@ import functools
 import re
 from contextlib import suppress
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from dateutil import parser
 from dateutil.relativedelta import relativedelta
@@ -81,7 +81,7 @@ def number_as_date(number: Decimal) -> Period | None:
     if digits not in (4, 8, 14) or number % 1:
         return None
     if digits == 4:
-        return _period(datetime.datetime(int(number), 1, 1), relativedelta(years=1))
+        return _period(datetime.datetime(int(number), 1, 1), years=1)
     text = str(int(number))
     return _parse_date(f"{text[:8]}T{text[8:]}" if text[8:] else f"{text[:4]}-{text[4:6]}-{text[6:]}")
 
@@ -102,7 +102,7 @@ def _parse_date(text: str) -> Period | None:
             raise AmbiguousError(f"{text!r} may be {first} or {second}. Write dates like 2024-03-31.")
         if not _TIME.search(text):
             has_day = moment == _parse(text, *orders[0], default_day=2)
-            return _period(moment, relativedelta(days=1) if has_day else relativedelta(months=1))
+            return _period(moment, days=1) if has_day else _period(moment, months=1)
         fraction = _FRACTION.search(text)  # a datetime has no nanoseconds
         start = _seconds(moment) + Decimal(f"0.{fraction[1] if fraction else f'{moment.microsecond:06}'}")
         return Period(start, start)
@@ -121,11 +121,12 @@ def _parse(text: str, dayfirst: bool, yearfirst: bool, default_day: int = 1) -> 
 
     plain = re.sub(r"(?<=/\d{4}):", " ", _REDUNDANT_ZONE.sub("", text))  # web servers log 10/Oct/2000:13:55:36
     default = datetime.datetime(2000, 1, default_day)
-    return parser.parse(plain, default=default, dayfirst=dayfirst, yearfirst=yearfirst, tzinfos=zone)
+    moment = parser.parse(plain, default=default, dayfirst=dayfirst, yearfirst=yearfirst, tzinfos=zone)
+    return cast(datetime.datetime, moment)
 
 
-def _period(start: datetime.datetime, length: relativedelta) -> Period:
-    end = start + length if start.year < datetime.MAXYEAR else datetime.datetime.max
+def _period(start: datetime.datetime, **length: int) -> Period:
+    end = start + relativedelta(**length) if start.year < datetime.MAXYEAR else datetime.datetime.max
     return Period(_seconds(start), _seconds(end))
 
 
