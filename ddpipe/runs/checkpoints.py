@@ -3,6 +3,7 @@
 With a remote store, the store holds the truth and the run's folder holds copies.
 """
 
+import itertools
 import json
 import os
 import re
@@ -16,7 +17,7 @@ from ddpipe.recipe import Site
 from ddpipe.runs.manifest import MANIFEST, TOKENIZER, Manifest
 from ddpipe.runs.metrics import HELD_OUT, METRICS, SAMPLES, TRAINER
 from ddpipe.runs.run import Run
-from ddpipe.store.files import Store, file_id
+from ddpipe.store.files import QUARANTINE, Store, file_id
 
 
 def _name(step: int) -> str:
@@ -100,13 +101,19 @@ class Checkpoints:
         shutil.rmtree(self.folder(step), ignore_errors=True)
 
     def set_aside(self, step: int) -> None:
-        """Most of a damaged checkpoint may be intact, so what this machine has of it is kept."""
-        kept = self.run_dir / "damaged" / self.folder(step).name
-        if self.folder(step).is_dir():
-            shutil.rmtree(kept, ignore_errors=True)
-            kept.parent.mkdir(exist_ok=True)
-            self.folder(step).rename(kept)
-        self.discard(step)
+        """Moves a checkpoint that is not whole to the run's `damaged/`, since most of it may be intact. With a remote
+        store, both the store's files and this machine's are kept. No earlier copy is replaced."""
+        folder = self.folder(step)
+        for number in itertools.count(1):
+            kept = f"{QUARANTINE}/{folder.name}" + f"-{number}" * (number > 1)
+            if not ((self.run_dir / kept).exists() or self.store.sizes(f"{self.run_key}/{kept}")):
+                break
+        keys = self.store.sizes(f"{self.run_key}/{_name(step)}") if self.store.remote else {}
+        for key in sorted(keys, key=lambda key: key != self.key(step, MANIFEST)):
+            self.store.move(key, f"{self.run_key}/{kept}/{key.rpartition('/')[2]}")
+        if folder.is_dir():
+            (self.run_dir / QUARANTINE).mkdir(exist_ok=True)
+            folder.rename(self.run_dir / kept)
 
     def with_state(self) -> list[int]:
         """The steps that a branch can start from, newest first."""
@@ -125,9 +132,10 @@ class Checkpoints:
         return {}
 
     def prune(self, keep: int, wanted: Container[int] = ()) -> None:
-        kept = [step for at, step in enumerate(self.steps(marked=True)) if at < keep or step in wanted]
-        for step in self.steps():
-            if step not in kept:
+        """Deletes what is older than the `keep` newest checkpoints whose manifests are intact, unless it is wanted."""
+        newest = list(itertools.islice(filter(self.manifest, self.steps(marked=True)), keep))
+        for step in self.steps() if len(newest) == keep else ():
+            if step < newest[-1] and step not in wanted:
                 self.discard(step)
 
     def prune_copies(self, step: int) -> None:

@@ -20,9 +20,11 @@ def append(path: Path, record: dict[str, Any]) -> None:
 
 
 def records(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
-    """Yields records up to the first line that a crash cut short. They are not held, since a run may have millions."""
-    with suppress(orjson.JSONDecodeError):
-        yield from map(orjson.loads, itertools.takewhile(lambda line: line.endswith(b"\n"), lines))
+    """Skips a line that is cut short or damaged. The records are not held, since a run may have millions."""
+    for line in lines:
+        with suppress(orjson.JSONDecodeError):
+            if line.endswith(b"\n") and isinstance(record := orjson.loads(line), dict) and "step" in record:
+                yield record
 
 
 def read(path: Path) -> Iterator[dict[str, Any]]:

@@ -26,6 +26,8 @@ from ddpipe.store.upgrades import STORE_FORMAT, upgrade
 FORMAT = 1
 """The version of every kind of file that states no other. An artifact states its own."""
 PARTIAL = ".partial"
+QUARANTINE = "damaged"
+"""Where damaged files are moved to: a folder of the store, and one of each run."""
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -192,6 +194,13 @@ class Store:
         system, path = locate(self.path(key))
         with suppress(FileNotFoundError):
             system.delete_file(path)
+
+    def move(self, key: str, new_key: str) -> None:
+        """In a bucket it is a copy and then a deletion, so an interruption loses nothing."""
+        system, path = locate(self.path(key))
+        if not self.remote:
+            Path(self.path(new_key)).parent.mkdir(parents=True, exist_ok=True)
+        system.move(path, locate(self.path(new_key))[1])
 
     def save(self, key: str, record: BaseModel) -> None:
         """Write a record as JSON, with its format version and a checksum."""

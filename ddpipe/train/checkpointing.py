@@ -22,7 +22,7 @@ from ddpipe.ranks.world import ProcessGroup, new_host_group
 from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.manifest import MANIFEST, TOKENIZER, Manifest
 from ddpipe.runs.weights import write_part
-from ddpipe.store.files import Store, file_id
+from ddpipe.store.files import QUARANTINE, Store, file_id
 from ddpipe.train.train_step import TrainStep
 
 log = logging.getLogger(__name__)
@@ -37,11 +37,12 @@ def restore(train_step: TrainStep, checkpoints: Checkpoints) -> tuple[int, int] 
         if manifest and not damaged:
             return step, _load(train_step, checkpoints, step, manifest)
         log.warning(
-            "The checkpoint at step %d is not whole (%s: missing or damaged), so it is skipped.",
+            "The checkpoint at step %d is not whole (%s: missing or damaged), so it is moved to %s/ and skipped.",
             step,
             ", ".join(damaged),
+            QUARANTINE,
         )
-        world.on_rank_0(partial(checkpoints.set_aside if manifest else checkpoints.discard, step))
+        world.on_rank_0(partial(checkpoints.set_aside, step))
     return None
 
 

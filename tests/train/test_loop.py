@@ -132,7 +132,8 @@ def test_a_damaged_checkpoint_is_passed_over_aloud(name, recipe, unbroken, site,
     assert_identical(train(recipe, site), unbroken)
     assert f"step 7 is not whole ({name}" in caplog.text
     assert "Resuming from the checkpoint at step 4" in caplog.text
-    assert name == "model.json" or (run_dir / "damaged/step-00000007" / name).read_bytes() == data
+    assert (run_dir / "damaged/step-00000007" / name).read_bytes() == data
+    assert (run_dir / "damaged/step-00000007/weights-00000.safetensors").is_file()
 
 
 def test_a_finished_run_that_lost_its_checkpoints_is_not_trained_again_unasked(recipe, unbroken, site):
