@@ -22,7 +22,7 @@ from ddpipe.recipe import Site, override, parse_recipe
 from ddpipe.recipe.defaults import left_out
 from ddpipe.runs.migration import VERSION_FILE, migrate
 from ddpipe.runs.run import Run
-from ddpipe.schedule.plan import Plan
+from ddpipe.schedule.plan import Plan, lineage
 from ddpipe.store.files import Store
 from ddpipe.train.launch import launch
 from tests.fixtures import make_history as history
@@ -125,7 +125,8 @@ def test_a_deployment_continues_its_model_as_that_release_would_have(with_histor
     history.write_texts(Path("nights/2.jsonl"), 2)
     folder = train(deployed, site).run_dir
     run = Run.load(Store.of(site), folder.name)
-    assert run.continues == expected["nightly"] and len(Plan.load(Store.of(site), run.plan).ancestors) == 2
+    assert run.continues == expected["nightly"]
+    assert len(lineage(Store.of(site), Plan.load(Store.of(site), run.plan).ancestors)) == 2
     assert history.losses(folder) == pytest.approx(expected["next night's losses"], abs=1e-4)
     assert choose_run(parse_recipe(history.NIGHTLY), site).name == run.name
 

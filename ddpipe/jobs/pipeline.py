@@ -33,7 +33,15 @@ from ddpipe.recipe.data import Data
 from ddpipe.recipe.defaults import decides_batches
 from ddpipe.recipe.ids import make_id, make_key
 from ddpipe.recipe.schedule import PlanSettings
-from ddpipe.runs.branches import Origin, continuation_of, origin_of, warnings_on, with_parents_defaults
+from ddpipe.runs.branches import (
+    Origin,
+    check_overlap,
+    check_parent,
+    continuation_of,
+    origin_of,
+    warnings_on,
+    with_parents_defaults,
+)
 from ddpipe.runs.migration import migrate
 from ddpipe.runs.models import check_model, starts_as_before
 from ddpipe.runs.pins import last_served
@@ -41,7 +49,8 @@ from ddpipe.runs.run import Run, runs_of
 from ddpipe.runs.settings import for_corpus
 from ddpipe.schedule.ancestry import used_spans
 from ddpipe.schedule.mixture import largest_budget, unbounded_steps
-from ddpipe.schedule.plan import Ancestor, Outlook, Plan
+from ddpipe.schedule.overlap import find_overlap
+from ddpipe.schedule.plan import Ancestor, Outlook, Plan, lineage
 from ddpipe.schedule.planner import BudgetError, make_plan, supply_of
 from ddpipe.store.artifacts import is_complete
 from ddpipe.store.files import Store, file_id
@@ -178,6 +187,9 @@ class Pipeline:
         snapshot, origin = new or corpus, origin or origin_of(recipe, self.site)
         self.histograms(snapshot)  # a plan's report needs them
         settings, ancestors = recipe.plan_settings, origin.ancestors if origin else []
+        if ancestors and not new and not self._has_run(recipe, snapshot):
+            overlap = self.stage("find overlap", lambda: find_overlap(self.executor, ancestors, snapshot))
+            check_overlap(overlap.shares, self._spare_repeats(recipe, ancestors) >= 0)
         left = self.layout(recipe, snapshot, ancestors, corpus)
         if not new and ancestors and (again := self._with_repeats(recipe, snapshot, left, ancestors)):
             return self.stage("plan", lambda: make_plan(self.store, *again, ancestors, left))
@@ -185,17 +197,24 @@ class Pipeline:
             settings = override(recipe, {"schedule.steps": None, "schedule.tokens": None}).plan_settings
         return self.stage("plan", lambda: make_plan(self.store, settings, left, ancestors))
 
+    def _has_run(self, recipe: Recipe, snapshot: Snapshot) -> bool:
+        return any(run.snapshot == snapshot.id for run in runs_of(self.store, recipe))
+
+    def _spare_repeats(self, recipe: Recipe, ancestors: Sequence[Ancestor]) -> int:
+        """What `max_repeats` leaves for a branch that goes over its ancestors' tokens again. Below 0, it may not."""
+        return recipe.schedule.max_repeats - Plan.load(self.store, ancestors[-1].plan).passes_by(ancestors[-1].steps)
+
     def _with_repeats(
         self, recipe: Recipe, snapshot: Snapshot, left: Layout, ancestors: Sequence[Ancestor]
     ) -> tuple[PlanSettings, Layout] | None:
         """If a branch asks for more than is left, and `max_repeats` allows a pass beyond its ancestors': the settings
         and the layout for going over all tokens again."""
         schedule, supply = recipe.schedule, supply_of(recipe.plan_settings, left)
-        spare = schedule.max_repeats - Plan.load(self.store, ancestors[-1].plan).passes_by(ancestors[-1].steps)
-        asked = schedule.budget or math.inf
+        spare, asked = self._spare_repeats(recipe, ancestors), schedule.budget or math.inf
         if spare < 0 or asked <= largest_budget(supply, schedule.model_copy(update={"max_repeats": 0})):
             return None
-        seed = make_key("again", recipe.seed, len(ancestors)) >> 1  # or it would replay its parent's order
+        generation = len(lineage(self.store, ancestors))
+        seed = make_key("again", recipe.seed, generation) >> 1  # or it would replay its parent's order
         again = override(recipe, {"schedule.max_repeats": spare, "seed": seed})
         settings, whole = again.plan_settings, self.layout(again, snapshot)
         enough = min(asked, largest_budget(supply, schedule))  # repeating just what is left may go further
@@ -257,12 +276,14 @@ class Pipeline:
         self, recipe: Recipe, corpus: Snapshot, origin: Origin | None = None, new: Snapshot | None = None
     ) -> Choice:
         origin = origin or origin_of(recipe, self.site)
+        if origin and not new and not self._has_run(recipe, corpus):
+            check_parent(origin, self.site)
         return Choice(self.start(recipe, self.plan(recipe, corpus, origin, new), corpus, origin))
 
     def start(self, recipe: Recipe, plan: Plan, corpus: Snapshot, origin: Origin | None, quiet: bool = False) -> Run:
         for warning in warnings_on(recipe, plan, self.site):
             log.log(logging.DEBUG if quiet else logging.WARNING, warning)
-        parent, (tasks, sets) = origin[:3] if origin else (), self._excluded_texts(recipe)
+        parent, (tasks, sets) = origin[:4] if origin else (), self._excluded_texts(recipe)
         data = plan.id, plan.snapshot, corpus.id
         return Run.start(self.store, recipe, *data, *parent, decontaminated=tasks, validation=sets)
 

@@ -16,10 +16,8 @@ from ddpipe.runs.checkpoints import damaged_files
 from ddpipe.runs.migration import migrate
 from ddpipe.runs.run import all_runs
 from ddpipe.store.artifacts import Artifact, Blobs, all_needs, find_artifact, generated_files, kind_of
-from ddpipe.store.files import PARTIAL, Store
+from ddpipe.store.files import PARTIAL, QUARANTINE, Store
 from ddpipe.store.locks import collecting, preparing
-
-QUARANTINE = "damaged"
 
 
 class Findings(NamedTuple):
@@ -46,6 +44,10 @@ def _stored_files(store: Store) -> dict[str, int]:
     return {key: size for folder in folders for key, size in KINDS[folder].stored_files(store).items()}
 
 
+def _expected_keys(store: Store) -> set[str]:
+    return {key for kind in KINDS.values() if not isinstance(kind, Blobs) for key in kind.expected_keys(store)}
+
+
 def _is_rebuildable(key: str) -> bool:
     return isinstance(kind := kind_of(key), Blobs) or kind.rebuildable
 
@@ -64,14 +66,14 @@ def verify(site: Site, progress: Progress) -> Findings:
             if not whole:
                 damaged.append(key)
         roots = [root for key in keys if _is_root(key) and key not in damaged and (root := find_artifact(store, key))]
-        missing = sorted({needed.key for needed in all_needs(store, roots)} - set(keys))
+        needs = {needed.key for needed in all_needs(store, roots, history=True)}
+        missing = sorted((needs | _expected_keys(store)) - set(keys))
         runs: dict[str, list[str]] = {}
         for run in all_runs(store) if damaged or missing else ():
-            for key in sorted({*damaged, *missing} & {needed.key for needed in all_needs(store, [run])}):
+            for key in sorted({*damaged, *missing} & {needed.key for needed in all_needs(store, [run], history=True)}):
                 runs.setdefault(key, []).append(run.name)
         for key in filter(_is_rebuildable, damaged):
-            store.write(f"{QUARANTINE}/{key}", store.read(key))
-            store.delete(key)
+            store.move(key, f"{QUARANTINE}/{key}")
     # A damaged checkpoint stays where it is: the trainer skips it, and resumes from the last whole one.
     checkpoints = [damaged_files(store, run) for run in all_runs(store)]
     damaged += [key for _, found in checkpoints for key in found]
@@ -98,9 +100,13 @@ def collect_garbage(site: Site, dry_run: bool) -> dict[str, int]:
     store = _opened(site)
     with collecting(site):
         files = _stored_files(store)
-        kept = _Reachable(store, [key for key in files if not key.endswith(PARTIAL)]).keys
+        quarantined = generated_files(store, QUARANTINE)
+        lost = {key.removeprefix(f"{QUARANTINE}/") for key in quarantined} - files.keys()
+        stored = [key for key in files if not key.endswith(PARTIAL)]
+        kept = _Reachable(store, stored, filter(_is_root, sorted({*stored, *lost, *_expected_keys(store)}))).keys
         garbage = {key: size for key, size in files.items() if key not in kept and _is_rebuildable(key)}
-        garbage |= generated_files(store, QUARANTINE)
+        last_copies = {f"{QUARANTINE}/{key}" for key in lost & kept}  # needed, and not rebuilt
+        garbage |= {key: size for key, size in quarantined.items() if key not in last_copies}
         for key in () if dry_run else garbage:
             store.delete(key)
     return garbage
@@ -109,9 +115,9 @@ def collect_garbage(site: Site, dry_run: bool) -> dict[str, int]:
 class _Reachable:
     """The roots, all that they refer to, and the artifacts that are kept with any of those."""
 
-    def __init__(self, store: Store, stored: list[str]) -> None:
+    def __init__(self, store: Store, stored: list[str], roots: Iterable[str]) -> None:
         self.store, self.stored, self.keys = store, set(stored), set[str]()
-        self._add(filter(_is_root, stored), required=True)
+        self._add(roots, required=True)
         waiting = {
             key: set(conditions)
             for key in stored
@@ -131,6 +137,7 @@ class _Reachable:
                 self.keys.add(key)
                 if artifact := self._read(key, needed):
                     pending += [(dependency.key, needed) for dependency in artifact.needs()]
+                    pending += [(earlier, needed) for earlier in artifact.builds_on()]
                     pending += [(retained, False) for retained in artifact.retains()]
 
     def _read(self, key: str, needed: bool) -> Artifact | None:
@@ -140,7 +147,13 @@ class _Reachable:
             return artifact
         if not needed:
             return None
-        remedy = "delete that file" if _is_root(key) else "remove the runs that use it"
+        if not _is_root(key):
+            remedy = "remove the runs that use it"
+        elif key in self.stored:
+            remedy = "delete that file"
+        else:
+            left = f"{QUARANTINE}/{key}" if _is_rebuildable(key) else key.rpartition("/")[0]
+            remedy = f"delete {self.store.path(left)}"
         raise UserError(
             f"{self.store.path(key)} is {'damaged' if key in self.stored else 'missing'}, so the data that it needs is "
             f"unknown. Run its recipe again, or {remedy} to let the data go."

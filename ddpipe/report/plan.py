@@ -13,10 +13,9 @@ from ddpipe.recipe import Recipe, Site
 from ddpipe.report.cost import CostEstimate
 from ddpipe.report.dataset import grouping_figures, grouping_sections
 from ddpipe.report.page import COLOURS, Report, Section, legend, lengths_by_step, percent, short, stacked_bars
-from ddpipe.runs.branches import origin_of, warnings_on
-from ddpipe.runs.settings import peak_lr
+from ddpipe.runs.branches import origin_of, planned_lr, warnings_on
 from ddpipe.schedule.advice import corpus_mix, mix_by_bucket, mix_through_cycle, trained_mix
-from ddpipe.schedule.learning_rate import LrSchedule, lr_schedule
+from ddpipe.schedule.learning_rate import LrSchedule
 from ddpipe.schedule.plan import Outlook, Plan
 from ddpipe.store.files import Store
 
@@ -38,7 +37,7 @@ def plan_summary(recipe: Recipe, plan: Plan | Outlook, site: Site, cost: CostEst
     }
     if isinstance(plan, Outlook):
         return {"plan": None, **common, "buckets": {length: {"steps": n} for length, n in work.steps.items()}}
-    schedule = lr_schedule(recipe.train, recipe.schedule, plan, peak_lr(recipe))
+    schedule = planned_lr(recipe, plan, site)
 
     def by_source_set(sequences: list[int], length: int) -> dict[str, int]:
         return {source_set: count * length for source_set, count in zip(plan.source_sets, sequences, strict=True)}
@@ -103,7 +102,7 @@ def plan_report(recipe: Recipe, plan: Plan | Outlook, site: Site, cost: CostEsti
     sections = [
         *grouping_sections(*_lengths(recipe, plan, site)),
         _buckets(plan),
-        *_order(plan, lr_schedule(recipe.train, recipe.schedule, plan, peak_lr(recipe))),
+        *_order(plan, planned_lr(recipe, plan, site)),
         ledger_section(plan),
         *_sources(plan),
         *cost.sections(),

@@ -1,6 +1,7 @@
 """Finds where a run starts in another: at `train.branch`, or at the last run's end under `on_new_data: continue`."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -11,30 +12,35 @@ from ddpipe.data.tokenizer import TokenizerSpec, resolve_tokenizer
 from ddpipe.errors import UserError
 from ddpipe.layout.holdout import longest_held_out
 from ddpipe.recipe import Recipe, Site
-from ddpipe.recipe.data import Source
 from ddpipe.recipe.defaults import decides_run, decides_weights, left_out
 from ddpipe.recipe.training import Branch
 from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.models import model_config, pretrained_config, run_config, with_positions
 from ddpipe.runs.run import Run, find_run, runs_of
 from ddpipe.runs.settings import peak_lr, resolved
-from ddpipe.schedule.learning_rate import in_steps, lr_schedule
-from ddpipe.schedule.plan import Ancestor, Plan
+from ddpipe.schedule.learning_rate import LrSchedule, in_steps, lr_schedule
+from ddpipe.schedule.plan import Ancestor, Plan, lineage
 from ddpipe.store.files import Store
+
+log = logging.getLogger(__name__)
+
+REFUSED_OVERLAP, NOTED_OVERLAP = 0.1, 0.01
+"""Distinct corpora share some text, through quotations and near-duplicates."""
 
 
 class Origin(NamedTuple):
     parent: str
     step: int
     tokens_before: int
+    start_lr: float | None
     ancestors: list[Ancestor]
-    """The oldest first."""
+    """As a plan stores them."""
 
 
-def origin_in(store: Store, parent: Run, step: int, skip: int = 0) -> Origin:
+def origin_in(store: Store, parent: Run, step: int, skip: int = 0, start_lr: float | None = None) -> Origin:
     plan = Plan.load(store, parent.plan)
-    ancestors = [*plan.ancestors, Ancestor(plan=plan.id, steps=min(plan.steps, step + skip))]
-    return Origin(parent.name, step, parent.tokens_before + step * plan.tokens_per_step, ancestors)
+    ancestors = [Ancestor(plan=plan.id, steps=min(plan.steps, step + skip))]
+    return Origin(parent.name, step, parent.tokens_before + step * plan.tokens_per_step, start_lr, ancestors)
 
 
 def continuation_of(store: Store, last: Run) -> Origin:
@@ -49,17 +55,18 @@ def origin_of(recipe: Recipe, site: Site) -> Origin | None:
     store = Store.of(site)
     first = _first_run(store, recipe)
     if first and first.continues and first.parent_step and (plan := Plan.find(store, first.plan)):
-        return Origin(first.continues, first.parent_step, first.tokens_before, plan.ancestors)
+        return Origin(first.continues, first.parent_step, first.tokens_before, first.start_lr, plan.ancestors)
     parent, recipe = _parent(store, recipe, branch), with_parents_defaults(recipe, site)
     step = _step(parent, branch, site)
     _check_alike(recipe, parent, site)
-    _check_read_alike(recipe, parent.lineage(store))
     if parent.lost_ancestor:
         raise UserError(
             f"{parent.name} descends from {parent.lost_ancestor}, which is gone, so the tokens that it used are "
             "unknown and a branch might repeat them. To accept that, start from the weights with model.from_pretrained."
         )
-    return origin_in(store, parent, step, branch.skip)
+    theirs, plan = parent.recipe, Plan.load(store, parent.plan)
+    lr = lr_schedule(theirs.train, theirs.schedule, plan, peak_lr(theirs), parent.start_lr).at(step - 1)
+    return origin_in(store, parent, step, branch.skip, lr if lr < peak_lr(theirs) else None)
 
 
 def with_parents_defaults(recipe: Recipe, site: Site) -> Recipe:
@@ -130,31 +137,34 @@ def _check_alike(recipe: Recipe, parent: Run, site: Site) -> None:
             )
 
 
-def _check_read_alike(recipe: Recipe, ancestors: list[Run]) -> None:
-    """Documents are recognised by their content, which another way of cutting the same files would change."""
-    for run in ancestors:
-        known = {(source.path, source.reading) for source in run.recipe.data.sources}
-        paths_by_cut: dict[tuple[object, ...], list[str]] = {}
-        for source in run.recipe.data.sources:
-            paths_by_cut.setdefault(_cut(source), []).append(source.path)
-        for source in (source for source in recipe.data.sources if (source.path, source.reading) not in known):
-            cut_otherwise = (path for cut, paths in paths_by_cut.items() if cut != _cut(source) for path in paths)
-            if any(_may_hold(path, source.path) or _may_hold(source.path, path) for path in cut_otherwise):
-                raise UserError(
-                    f"train.branch: source {source.name!r} cuts files that {run.name} trained on into other documents, "
-                    "by its `separator`, `format` or grouping, so their used tokens cannot be told. Read them as that "
-                    "run did, or start from its weights with model.from_pretrained."
-                )
+def check_overlap(shares: Mapping[str, float], may_repeat: bool) -> None:
+    """`shares` are those of an `Overlap`. Used tokens cannot be left out of text that lies in other documents."""
+    for source, share in shares.items():
+        problem = (
+            f"source {source!r} cuts text that its ancestors trained on into other documents, or edits it (an overlap "
+            f"of about {share:.0%}), so their used tokens cannot be told."
+        )
+        if share >= REFUSED_OVERLAP and not may_repeat:
+            raise UserError(
+                f"train.branch: {problem} Read that text as they did, with the same `group_by`, `separator`, `format` "
+                "and `text_field`. To accept repeats, let schedule.max_repeats allow one pass more than they made."
+            )
+        if share >= NOTED_OVERLAP:
+            log.warning(f"This branch may repeat tokens: {problem}")
 
 
-def _cut(source: Source) -> tuple[object, ...]:
-    """The settings that decide where a source's documents begin and end."""
-    return source.separator, source.format == "lines", source.group_by, source.order_by
+def check_parent(origin: Origin, site: Site) -> None:
+    """For a new run. A stored branch has checkpoints of its own, and outlives its parent."""
+    if not Run.find(Store.of(site), origin.parent):
+        raise UserError(
+            f"train.branch: the data have changed since this recipe's last run, and a new one cannot start from "
+            f"{origin.parent}, which has been removed. Branch from a run that `ddpipe runs` lists."
+        )
 
 
-def _may_hold(outer: str, inner: str) -> bool:
-    """Whether one source's path lies within another's, as far as that has no wildcard."""
-    return f"{inner}/".startswith(f"{outer}/".partition("*")[0].partition("?")[0])
+def planned_lr(recipe: Recipe, plan: Plan, site: Site) -> LrSchedule:
+    origin = origin_of(recipe, site)
+    return lr_schedule(recipe.train, recipe.schedule, plan, peak_lr(recipe), origin.start_lr if origin else None)
 
 
 def warnings_on(recipe: Recipe, plan: Plan, site: Site) -> list[str]:
@@ -196,8 +206,8 @@ def _on_context(recipe: Recipe, plan: Plan, site: Site) -> Iterator[str]:
             f"The longest held-out document found has {reach:,} tokens, so no score shows what rows of {longest} "
             "teach. Raise data.holdout, or add long documents to eval.validation."
         )
-    if origin := origin_of(recipe, site):
-        old, name = run_config(Run.load(store, origin.parent), site), origin.parent
+    if (origin := origin_of(recipe, site)) and (parent := Run.find(store, origin.parent)):
+        old, name = run_config(parent, site), parent.name
     elif model.from_pretrained and not plan.ancestors:
         old, name = pretrained_config(model.from_pretrained), model.from_pretrained
     else:
@@ -238,14 +248,13 @@ def _how_to_branch(run: Run, site: Site) -> str:
 def _on_earlier_runs(recipe: Recipe, plan: Plan, site: Site) -> Iterator[str]:
     store, source = Store.of(site), recipe.model.from_pretrained
     if plan.ancestors:
-        earlier, branch = [Plan.load(store, ancestor.plan) for ancestor in plan.ancestors], recipe.train.branch
+        earlier, branch = [other for _, other in lineage(store, plan.ancestors)], recipe.train.branch
         origin = origin_of(recipe, site) if branch and not branch.step else None
         parent = origin and Run.find(store, origin.parent)
         if origin and parent and parent.finished and origin.step < earlier[-1].steps:
             yield (
                 f"This branch starts at step {origin.step:,} of {parent.name}'s {earlier[-1].steps:,}: its last with "
-                "optimizer state. If its learning rate had fallen by then, give the branch a train.warmup or a lower "
-                "train.lr."
+                "optimizer state."
             )
         if recipe.train.branch and not plan.replays:
             yield from _on_changed_documents(plan, earlier)

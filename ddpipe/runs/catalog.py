@@ -4,7 +4,8 @@ import ddpipe.data.contamination
 import ddpipe.data.histogram
 import ddpipe.data.tokenize
 import ddpipe.runs.pins
-import ddpipe.runs.run  # noqa: F401
+import ddpipe.runs.run
+import ddpipe.schedule.overlap  # noqa: F401
 from ddpipe.store.artifacts import KINDS
 
 __all__ = ["KINDS"]

@@ -89,9 +89,13 @@ def pretrained_config(name: str) -> ModelConfig:
 def longest_trained(store: Store, run: Run) -> int:
     """The longest row that the run or an ancestor trained on. Short new documents must not shorten the model's
     context."""
-    ids = {earlier.plan for earlier in run.lineage(store)}
-    ids |= {ancestor.plan for ancestor in Plan.load(store, run.plan).ancestors}
-    return max(plan.max_length for id in ids if (plan := Plan.find(store, id)))
+    plan = Plan.load(store, run.plan)
+    longest = plan.max_length
+    while plan.ancestors and (parent := Plan.find(store, plan.ancestors[-1].plan)):
+        plan, longest = parent, max(longest, parent.max_length)
+    # In format 1, the plan of a run that continued another did not say so.
+    plans = (Plan.find(store, earlier.plan) for earlier in run.lineage(store))
+    return max([longest, *(plan.max_length for plan in plans if plan)])
 
 
 def run_config(run: Run, site: Site) -> ModelConfig:

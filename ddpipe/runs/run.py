@@ -29,7 +29,7 @@ from ddpipe.runs.manifest import MANIFEST, is_checkpoint
 from ddpipe.runs.settings import resolved
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.artifacts import Artifact, Dependency
-from ddpipe.store.files import DamagedError, Store, file_id
+from ddpipe.store.files import QUARANTINE, DamagedError, Store, file_id
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +55,8 @@ class Run(Artifact):
     """The name of the run whose checkpoint this one starts from: its parent."""
     parent_step: int | None = None
     """That checkpoint's step. None is the parent's last."""
+    start_lr: float | None = None
+    """The parent's learning rate there, if that was below its peak."""
     lost_ancestor: str | None = None
     """An ancestor that its plan does not account for, since it was gone before plans named their ancestors."""
     pretrained: str | None = None
@@ -85,6 +87,12 @@ class Run(Artifact):
         found = store.sizes(cls.folder_name)
         return {key: size for key, size in found.items() if key == cls.key_for(key.split("/")[1])}
 
+    @classmethod
+    def expected_keys(cls, store: Store) -> set[str]:
+        """Checkpoints without their run's record are damage, since `remove` deletes the record last."""
+        paths = (key.split("/") for key in store.sizes(cls.folder_name))
+        return {cls.key_for(path[1]) for path in paths if path[2:3] == ["checkpoints"]}
+
     def needs(self) -> Iterable[Dependency]:
         snapshots = filter(None, (self.snapshot, self.corpus, self.validation))
         return [Dependency(key) for key in (Plan.key_for(self.plan), *map(Snapshot.key_for, snapshots))]
@@ -103,6 +111,7 @@ class Run(Artifact):
         continues: str | None = None,
         parent_step: int | None = None,
         tokens_before: int = 0,
+        start_lr: float | None = None,
         *,
         decontaminated: str | None = None,
         validation: str | None = None,
@@ -120,6 +129,7 @@ class Run(Artifact):
             corpus=corpus or snapshot,
             continues=continues,
             parent_step=parent_step,
+            start_lr=start_lr,
             initial_weights=initial_weights,
             tokens_before=tokens_before,
             decontaminated=decontaminated,
@@ -132,6 +142,8 @@ class Run(Artifact):
             run = earlier
         elif source:
             run.pretrained = pinned(source)
+        if not earlier and store.exists(key := cls.key_for(run.name)):  # it is damaged, or a later release wrote it
+            store.move(key, f"{run.key}/{QUARANTINE}/run-{store.id_of(key)}.json")
         run.save(store)
         return run
 

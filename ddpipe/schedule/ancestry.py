@@ -7,6 +7,7 @@ moved nor a new copy of it is trained on.
 
 import functools
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,13 +17,14 @@ from ddpipe.data.exclusions import USED, ExcludedList, Exclusions, ShardExclusio
 from ddpipe.data.executor import Executor
 from ddpipe.data.shard import Shard, read_documents
 from ddpipe.data.snapshot import Snapshot
+from ddpipe.errors import UserError
 from ddpipe.layout.index import Index, read_index, unpack
 from ddpipe.layout.layout import Layout
 from ddpipe.layout.shuffling import permute
 from ddpipe.recipe.ids import make_id
-from ddpipe.schedule.plan import Ancestor, Plan, shuffle_key
+from ddpipe.schedule.plan import Ancestor, Plan, lineage, shuffle_key
 from ddpipe.store.arrow import Array
-from ddpipe.store.files import Store
+from ddpipe.store.files import DamagedError, Store
 
 _Lists = dict[str, list[ExcludedList]]
 """By shard id."""
@@ -63,10 +65,9 @@ class IndexUse:
     drawn: list[Drawn]
 
 
-def _index_uses(store: Store, ancestor: Ancestor) -> tuple[Snapshot, Layout, list[IndexUse]]:
-    plan = Plan.load(store, ancestor.plan)
+def _index_uses(store: Store, plan: Plan, steps: int) -> tuple[Snapshot, Layout, list[IndexUse]]:
     layout, snapshot = Layout.load(store, plan.layout), Snapshot.load(store, plan.snapshot)
-    taken = plan.taken_by(ancestor.steps)
+    taken = plan.taken_by(steps)
     pieces, shards = layout.supply().tolist(), snapshot.shards
     before = np.zeros_like(layout.supply())
 
@@ -139,23 +140,39 @@ def _find_again(shard: Shard, moved: Array, store: Store) -> ExcludedList | None
 def used_spans(executor: Executor, ancestors: Sequence[Ancestor], snapshot: Snapshot, corpus: Snapshot) -> Exclusions:
     """`snapshot` is the `corpus`, or its new documents."""
 
-    def build(ancestor: Ancestor) -> Exclusions:
-        lists = _used_by(executor, ancestor, snapshot, corpus)
-        by_number = {number: lists[shard.id] for number, shard in enumerate(snapshot.shards) if shard.id in lists}
-        return Exclusions(reason=USED, shards=by_number)
+    def build() -> Exclusions:
+        used, chain = Exclusions(reason=USED), lineage(executor.store, ancestors)
+        for done, (ancestor, plan) in enumerate(chain, 1):
+            lists = _used_by(executor, plan, ancestor.steps, snapshot, corpus)
+            for number, shard in enumerate(snapshot.shards):
+                if shard.id in lists:
+                    used.shards.setdefault(number, []).extend(lists[shard.id])
+            executor.progress("ancestors", done, len(chain))
+        return used
 
-    used = Exclusions(reason=USED)
-    for done, ancestor in enumerate(ancestors, 1):
-        id = make_id(ancestor.model_dump(), snapshot.id, corpus.id)
-        for number, lists in executor.cached(Exclusions, id, functools.partial(build, ancestor)).shards.items():
-            used.shards.setdefault(number, []).extend(lists)
-        executor.progress("ancestors", done, len(ancestors))
-    return used
+    if not ancestors:
+        return Exclusions(reason=USED)
+    with reading_ancestors():
+        return executor.cached(Exclusions, make_id("used", ancestors[-1].model_dump(), snapshot.id, corpus.id), build)
 
 
-def _used_by(executor: Executor, ancestor: Ancestor, snapshot: Snapshot, corpus: Snapshot) -> _Lists:
+@contextmanager
+def reading_ancestors() -> Iterator[None]:
+    """Preparing today's corpus need not bring back an ancestor's files, so their loss has other remedies."""
+    try:
+        yield
+    except DamagedError as error:
+        where, problem = error.args
+        raise UserError(
+            f"{where} is {problem}, so the tokens that this run's ancestors used cannot be told. Restore that file, or "
+            "run `ddpipe verify` and plan the ancestor's recipe on the corpus that it had. To accept repeats instead, "
+            "start from the weights with model.from_pretrained."
+        ) from None
+
+
+def _used_by(executor: Executor, plan: Plan, steps: int, snapshot: Snapshot, corpus: Snapshot) -> _Lists:
     store = executor.store
-    theirs, layout, uses = _index_uses(store, ancestor)
+    theirs, layout, uses = _index_uses(store, plan, steps)
     then, now, wanted = ({shard.id: shard for shard in version.shards} for version in (theirs, corpus, snapshot))
     # Where the ancestor dropped a copy, the branch may keep that one, so such shards are searched like new ones.
     ids = [shard.id for shard in theirs.shards]

@@ -12,18 +12,32 @@ from ddpipe.schedule.curriculum import split_into_cycles
 from ddpipe.schedule.plan import Plan
 
 FINAL_LR = 3e-5
+REWARM, FEWEST_REWARM_STEPS = 0.1, 10
+"""The fraction of a branch over which its rate returns to the peak."""
 
 
 class LrSchedule(NamedTuple):
     """A linear warm-up of `warmup` steps. Then either one cosine over all cycles, down to 3e-5 or to a tenth of a lower
-    peak, or the peak followed by a linear cool-down toward 0 over the last `cooldown` steps."""
+    peak, or the peak followed by a linear cool-down toward 0 over the last `cooldown` steps.
+
+    A branch from a point where its parent's rate had fallen starts at that rate, and rises linearly from there.
+    """
 
     steps: int
     peak: float
     warmup: int
     cooldown: int | None = None
+    start: float | None = None
+    """The parent's rate."""
 
     def at(self, step: int) -> float:
+        if self.start is None or self.start >= self.peak or self.warmup:
+            return self._scheduled(step)
+        # It stops rising where the cool-down begins.
+        risen = min(step, self.steps - (self.cooldown or 0)) / max(FEWEST_REWARM_STEPS, REWARM * self.steps)
+        return self._scheduled(step) * min(1, risen + (1 - risen) * self.start / self.peak)
+
+    def _scheduled(self, step: int) -> float:
         if step < self.warmup:
             return self.peak * (step + 1) / self.warmup
         if self.cooldown is not None:
@@ -37,7 +51,13 @@ def in_steps(amount: float, steps: int) -> int:
     return round(amount * steps if amount < 1 else amount)
 
 
-def lr_schedule(train: TrainSettings, schedule: Schedule, plan: Plan, peak: float) -> LrSchedule:
+def lr_schedule(
+    train: TrainSettings, schedule: Schedule, plan: Plan, peak: float, start: float | None = None
+) -> LrSchedule:
+    return _from_settings(train, schedule, plan, peak)._replace(start=start)
+
+
+def _from_settings(train: TrainSettings, schedule: Schedule, plan: Plan, peak: float) -> LrSchedule:
     steps = plan.steps
     warmup = in_steps(train.warmup, steps)
     if train.lr_schedule == "cosine":

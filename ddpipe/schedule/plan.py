@@ -3,7 +3,7 @@
 import base64
 import functools
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -93,6 +93,7 @@ class Plan(Artifact):
     average_context_length: float
     warnings: list[str] = []
     ancestors: list[Ancestor] = []
+    """Its parent. Formats 1 and 2 listed the older ones before it. `lineage` gives them all."""
     lead: str = "previous"
     passes_before: int = 0
     """The most times that a branch's ancestors trained on any token."""
@@ -102,7 +103,7 @@ class Plan(Artifact):
     def needs(self) -> Iterable[Dependency]:
         return [Dependency(Layout.key_for(self.layout)), Dependency(Snapshot.key_for(self.snapshot))]
 
-    def retains(self) -> Iterable[str]:
+    def builds_on(self) -> Iterable[str]:
         """A later branch must be able to tell what each ancestor used, even one whose run has been removed."""
         return (self.key_for(ancestor.plan) for ancestor in self.ancestors)
 
@@ -208,6 +209,15 @@ class Plan(Artifact):
             )
         if not 0 <= rank < world_size:
             raise UserError(f"rank {rank} is not one of {world_size} ranks, which count from 0")
+
+
+def lineage(store: Store, ancestors: Sequence[Ancestor]) -> list[tuple[Ancestor, Plan]]:
+    """A plan's `ancestors` and all of theirs, each with its plan, the oldest first."""
+    found: list[tuple[Ancestor, Plan]] = []
+    while ancestors:
+        found += [(ancestor, Plan.load(store, ancestor.plan)) for ancestor in reversed(ancestors)]
+        ancestors = found[-1][1].ancestors
+    return found[::-1]
 
 
 class Outlook(NamedTuple):

@@ -85,6 +85,11 @@ class Artifact(BaseModel):
         """The keys of further files that `gc` keeps for it, although it can be used without them."""
         return ()
 
+    def builds_on(self) -> Iterable[str]:
+        """The keys of artifacts that it can be used without, but that later ones need and cannot rebuild. `gc` keeps
+        them and `verify` misses them, with all that they need."""
+        return ()
+
     def kept_with(self, id: str) -> Iterable[str] | None:
         """`gc` keeps this artifact while it keeps all these keys. With None, only if another artifact refers to it."""
         return None
@@ -96,6 +101,11 @@ class Artifact(BaseModel):
     @classmethod
     def stored_files(cls, store: Store) -> dict[str, int]:
         return generated_files(store, cls.folder_name)
+
+    @classmethod
+    def expected_keys(cls, store: Store) -> set[str]:
+        """The records that other files show should be there."""
+        return set()
 
     @classmethod
     def load(cls, store: Store, id: str) -> Self:
@@ -121,11 +131,13 @@ def find_artifact(store: Store, key: str) -> Artifact | None:
     return None if isinstance(kind, Blobs) else store.find(key, kind)
 
 
-def all_needs(store: Store, artifacts: Iterable[Artifact]) -> Iterator[Dependency]:
-    """What these artifacts need, directly or through others, as far as the records can be read. Each is given once."""
+def all_needs(store: Store, artifacts: Iterable[Artifact], history: bool = False) -> Iterator[Dependency]:
+    """What these artifacts need, directly or through others, as far as the records can be read. Each is given once.
+    With `history`, that includes what they build on."""
     pending, seen = list(artifacts), set[str]()
     while pending:
-        for dependency in pending.pop().needs():
+        holder = pending.pop()
+        for dependency in (*holder.needs(), *map(Dependency, holder.builds_on() if history else ())):
             if dependency.key not in seen:
                 seen.add(dependency.key)
                 yield dependency

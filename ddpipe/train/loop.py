@@ -44,7 +44,7 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
     """Trains from the newest intact checkpoint to the end of the plan."""
     store, recipe, settings = Store.of(site), run.recipe, run.recipe.train
     plan, checkpoints, lease = Plan.load(store, run.plan), Checkpoints(run, site), RunLease(run, site)
-    schedule = lr_schedule(settings, recipe.schedule, plan, peak_lr(recipe))
+    schedule = lr_schedule(settings, recipe.schedule, plan, peak_lr(recipe), run.start_lr)
     milestones = {*settings.milestones, plan.steps}
     with ExitStack() as stack:
         stack.callback(lease.release)

@@ -10,7 +10,11 @@ from ddpipe.data.progress import silent
 from ddpipe.errors import UserError
 from ddpipe.jobs.pipeline import choose_run, plan_recipe, prepare, preparing
 from ddpipe.jobs.upkeep import collect_garbage, verify
+from ddpipe.model.config import ModelConfig
 from ddpipe.recipe import Site
+from ddpipe.runs import metrics
+from ddpipe.runs.checkpoints import Checkpoints
+from ddpipe.runs.manifest import Manifest
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import Store
 from ddpipe.train.loader import Loader
@@ -126,3 +130,63 @@ def test_the_catalog_has_every_kind_that_any_module_defines():
     known = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     sources = "".join(path.read_text() for path in (Path(__file__).parents[2] / "ddpipe").rglob("*.py"))
     assert set(known) == set(re.findall(r'(?:folder_name: ClassVar\[str\] = |Blobs\()"(\w+)"', sources))
+
+
+def checkpoints_at(steps, corpus, site):
+    """A run whose checkpoints each have a manifest and a file of weights."""
+    run = choose_run(recipe_for(corpus), site)
+    checkpoints, spec = Checkpoints(run, site), Plan.load(Store.of(site), run.plan).tokenizer
+    for step in steps:
+        manifest = Manifest(config=ModelConfig.preset("tiny", 9, 9), tokenizer=spec, files={})
+        checkpoints.store.save(checkpoints.key(step, "model.json"), manifest)
+        checkpoints.store.write(checkpoints.key(step, "weights"), b"%d" % step)
+    return run, checkpoints
+
+
+def test_pruning_counts_no_damaged_checkpoint_and_keeps_a_milestone_that_lost_its_manifest(corpus, site):
+    _, checkpoints = checkpoints_at(range(1, 6), corpus, site)
+    (checkpoints.folder(1) / "model.json").unlink()
+    write(checkpoints.folder(4) / "model.json", "{")
+    checkpoints.prune(2, {1})
+    assert checkpoints.steps() == [5, 4, 3, 1]
+
+
+@pytest.mark.parametrize("remote", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_checkpoint_that_is_set_aside_replaces_no_earlier_one(remote, corpus, tmp_path, request):
+    site = Site(workspace=tmp_path, store=request.getfixturevalue("s3") if remote else None)
+    for _ in range(2):
+        run, checkpoints = checkpoints_at([4], corpus, site)
+        checkpoints.set_aside(4)
+    assert not checkpoints.steps()
+    for name in ("step-00000004", "step-00000004-2"):
+        assert checkpoints.store.read(f"{run.key}/damaged/{name}/weights") == b"4"
+
+
+def test_checkpoints_without_their_runs_record_stop_gc_and_fail_verify(corpus, site):
+    run, _ = checkpoints_at([4], corpus, site)
+    (run.folder(site) / "run.json").unlink()
+    assert verify(site, silent).missing == [f"{run.key}/run.json"]
+    with pytest.raises(UserError, match=f"run.json is missing.* or delete {run.folder(site)} to"):
+        collect_garbage(site, dry_run=False)
+
+
+def test_a_runs_unreadable_record_is_kept_when_its_recipe_starts_it_again(corpus, site):
+    run = choose_run(recipe_for(corpus), site)
+    write(run.folder(site) / "run.json", "{")
+    assert choose_run(recipe_for(corpus), site).name == run.name
+    assert [path.read_text() for path in run.folder(site).glob("damaged/*")] == ["{"]
+
+
+def test_a_damaged_head_lets_no_tokens_go(corpus, site):
+    prepare(recipe_for(corpus), site)
+    write(next(site.workspace.glob("heads/*")), "{")
+    verify(site, silent)
+    with pytest.raises(UserError, match=r"is missing.* or delete .*damaged/heads/"):
+        collect_garbage(site, dry_run=False)
+
+
+def test_a_damaged_line_of_metrics_costs_no_later_one(tmp_path):
+    path = write(tmp_path / "metrics.jsonl", '{"step":0}\n{"step"?1}\n{"stEp":2}\n{"step":3}\n{"step":4}\n{"st')
+    metrics.cut(path, 4)
+    assert path.read_text().endswith('{"step":3}\n')
+    assert [line["step"] for line in metrics.read(path)] == [0, 3]

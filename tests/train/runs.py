@@ -11,9 +11,14 @@ import pytest
 import torch
 
 from ddpipe.jobs.pipeline import choose_run
+from ddpipe.model.config import ModelConfig
 from ddpipe.ranks.launch import Stopped
 from ddpipe.ranks.world import ALONE
+from ddpipe.runs.checkpoints import Checkpoints
+from ddpipe.runs.manifest import Manifest
 from ddpipe.runs.weights import load_weights
+from ddpipe.schedule.plan import Plan
+from ddpipe.store.files import Store
 from ddpipe.train import loop
 from tests.helpers import recipe_for
 
@@ -31,6 +36,15 @@ def small_recipe(corpus, **changes):
 
 def train(recipe, site):
     return loop.train(choose_run(recipe, site), site, CPU)
+
+
+def as_if_trained(recipe, site, step):
+    """A run with a checkpoint's record, which is all that planning a branch looks at."""
+    run, store = choose_run(recipe, site), Store.of(site)
+    plan = Plan.load(store, run.plan)
+    manifest = Manifest(config=ModelConfig.preset("tiny", 9, 9), tokenizer=plan.tokenizer, files={"optimizer-0": ""})
+    store.save(Checkpoints(run, site).key(step, "model.json"), manifest)
+    return run, plan
 
 
 def train_until(step, recipe, site):

@@ -19,8 +19,7 @@ from ddpipe.model.config import ModelConfig
 from ddpipe.recipe import load_recipe, override
 from ddpipe.report import experiment_report
 from ddpipe.report.results import Results
-from ddpipe.runs.checkpoints import Checkpoints
-from ddpipe.runs.manifest import Manifest, read_manifest
+from ddpipe.runs.manifest import read_manifest
 from ddpipe.runs.run import Run
 from ddpipe.runs.weights import load_model, load_weights
 from ddpipe.schedule.plan import Plan
@@ -28,6 +27,7 @@ from ddpipe.store.files import Store
 from tests.helpers import counting_corpus, jsonl, write
 from tests.train.batches import LAYOUTS, served
 from tests.train.runs import (
+    as_if_trained,
     assert_identical,
     assert_near,
     lines,
@@ -42,15 +42,6 @@ from tests.train.runs import (
 def tokens_of(batches):
     pairs = (zip(b.inputs.ravel().tolist(), b.targets.ravel().tolist(), strict=True) for b in batches)
     return [pair for pair in itertools.chain.from_iterable(pairs) if pair[1] != -100]
-
-
-def as_if_trained(recipe, site, step):
-    """A run with a checkpoint's record, which is all that planning a branch looks at."""
-    run, store = choose_run(recipe, site), Store.of(site)
-    plan = Plan.load(store, run.plan)
-    manifest = Manifest(config=ModelConfig.preset("tiny", 9, 9), tokenizer=plan.tokenizer, files={"optimizer-0": ""})
-    store.save(Checkpoints(run, site).key(step, "model.json"), manifest)
-    return run, plan
 
 
 def regroup(tmp_path, documents, generation):
@@ -135,7 +126,7 @@ def test_a_new_source_that_copies_used_documents_repeats_none_of_their_used_toke
     _, plan = as_if_trained(make(data__sources=sources, train__branch={"run": "trunk"}), site, 1)
     assert plan.sources["best"].trained and not used & set(tokens_of(served(plan, site)))
     assert "edited" not in caplog.text
-    counting_corpus(tmp_path / "long", [len(ids) + 1 for ids in documents[300:]], start=500_000)
+    counting_corpus(tmp_path / "long", [len(ids) + 1 for ids in documents[300:]], start=600_000)
     choose_run(make(train__branch={"run": "trunk"}), site)
     assert "have since been removed, edited" in caplog.text
 
@@ -252,6 +243,19 @@ def test_a_parent_keeps_the_checkpoint_that_a_branch_waits_for(trunk_recipe, sit
     assert choose_run(recipe, site, fresh=True).name == branch.name
 
 
+@pytest.mark.parametrize("cooldown", [0, 12])
+def test_a_branch_inside_a_cool_down_goes_on_from_its_parents_rate(cooldown, corpus, site):
+    settings = {"train__lr_schedule": "wsd", "train__lr": 0.001, "train__warmup": 0, "layout__kind": "concat"}
+    trunk = small_recipe(corpus, name="trunk", train__cooldown=10, train__milestones=[10], **settings)
+    last = lines(train(trunk, site).run_dir)[9]["lr"]
+    result = train(branch_of(trunk, {"run": "trunk", "step": 10}, train__cooldown=cooldown), site)
+    rates = [line["lr"] for line in lines(result.run_dir)]
+    if cooldown:
+        assert 0.9 * last < rates[0] <= last and rates == sorted(rates, reverse=True)
+    else:
+        assert rates == pytest.approx([*np.linspace(last, 0.001, 11), 0.001])
+
+
 def test_only_a_branch_that_asks_for_it_warms_up(tmp_path):
     parent = write(tmp_path / "parent.yaml", "data: {sources: [c]}\ntrain: {warmup: 0.05}")
     child = write(tmp_path / "child.yaml", "extends: parent.yaml\ntrain: {branch: {run: parent}}")
@@ -268,7 +272,6 @@ def test_only_a_branch_that_asks_for_it_warms_up(tmp_path):
         ({"run": "trunk"}, {"model__layers": 3}, "another shape: layers 2, not 3"),
         ({"run": "trunk"}, {"data__eos": 5}, "another tokenizer, or other EOS"),
         ({"run": "trunk"}, {"train__optimizer": "muon"}, "has the optimizer adamw"),
-        ({"run": "trunk"}, {"data__sources__0__format": "lines"}, "cuts files that trunk-.* into other documents"),
         ({"run": "trunk"}, {"train__cooldown": 13}, "cooldown is 13 steps, and the run has 12"),
     ],
 )
