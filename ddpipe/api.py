@@ -117,9 +117,8 @@ class Dataset(IterableDataset[Batch]):
         """The documents that ddpipe's own trainer scores, a padded row each, and the same on every rank. A batch has
         up to `batch_tokens`, by default a rank's share of a step, and `step` counts the batches."""
         plan, recipe = self.plan, self.recipe
-        documents = held_out_documents(
-            Store.of(self.site), plan.snapshot, recipe.data.holdout, recipe.eval.held_out_tokens
-        )
+        size = recipe.eval.held_out_tokens, recipe.layout.max_length
+        documents = held_out_documents(Store.of(self.site), plan.snapshot, recipe.data.holdout, *size)
         tokens = batch_tokens or plan.tokens_per_step // self.world_size
         groups = in_batches(documents, plan.max_length, lambda length: max(1, tokens // length))
         for number, (length, group) in enumerate(groups):

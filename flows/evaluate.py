@@ -7,6 +7,7 @@ from prefect import flow
 from prefect.client.schemas.objects import State
 from prefect.states import Completed
 
+from ddpipe.eval.tasks import files_id
 from ddpipe.flows import artifacts
 from ddpipe.flows.publish import final_model, publish_run
 from ddpipe.flows.site import SiteFlags
@@ -56,6 +57,9 @@ def load_run(site: Site, name: str) -> Run:
 
 
 def _score(run: Run, site: Site, result: TrainResult, tasks: list[str]) -> None:
+    if (task_files := files_id(run.recipe.eval)) != run.task_files:  # they have changed since the run was prepared
+        run.task_files = task_files
+        run.save(Store.of(site))
     with artifacts.live_progress() as progress:
         score_run(run, site, result.checkpoint, tasks, progress)
     for path in filter(Path.is_file, (result.run_dir / "eval").rglob("*")):

@@ -91,6 +91,9 @@ def _log_results(
         tags["context"] = sentence
     retry_mlflow(lambda: tracked.describe(tags=tags))
     retry_mlflow(lambda: tracked.log_metrics(scores, result.steps))
+    if Outcome.find(store, run):  # the relay sends a step only once, and the last may have been scored again
+        final = metrics.of_held_out(results.final, len(str(results.plan.max_length)))
+        retry_mlflow(lambda: tracked.log_metrics(final, result.steps))
     for length, values in metrics.by_length(results.models).items():
         retry_mlflow(functools.partial(tracked.log_metrics, values, length))
     retry_mlflow(lambda: tracked.set_status("FINISHED"))

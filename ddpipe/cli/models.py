@@ -36,9 +36,12 @@ def evaluate(
     ] = None,
     data: Annotated[str | None, Option(metavar="DIR", help="Read task files here, offline.")] = None,
     shots: Annotated[
-        int | None, Option(metavar="N", min=0, help="Solved examples before each question. Default: set by the task.")
+        int | None,
+        Option(metavar="N", min=0, max=10**6, help="Solved examples before each question. Default: set by the task."),
     ] = None,
-    limit: Annotated[int | None, Option(metavar="N", min=1, help="Score only each task's first N examples.")] = None,
+    limit: Annotated[
+        int | None, Option(metavar="N", min=1, max=10**15, help="Score only each task's first N examples.")
+    ] = None,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Where to write the results. Default: evals/ in the workspace.")
     ] = None,
@@ -47,9 +50,11 @@ def evaluate(
     ] = None,
     text: Annotated[str | None, Option(metavar="PATH", help="Documents to use instead of held-out text.")] = None,
     max_length: Annotated[
-        int | None, Option(metavar="N", min=8, help="The context length. Default: the model's.")
+        int | None, Option(metavar="N", min=8, max=2**24, help="The context length. Default: the model's.")
     ] = None,
-    rope_base: Annotated[float | None, Option(metavar="B", min=2, help="The RoPE base. Default: the model's.")] = None,
+    rope_base: Annotated[
+        float | None, Option(metavar="B", min=2, max=1e30, help="The RoPE base. Default: the model's.")
+    ] = None,
     rope_scaling: Annotated[
         str | None,
         Option(metavar="SETTINGS", help="RoPE scaling, as model.rope_scaling: '{rope_type: yarn, factor: 4}'."),
@@ -66,13 +71,15 @@ def evaluate(
     names = [name.strip() for item in tasks or ["held_out"] for name in _split(item) if name.strip()]
     if not names:
         raise UserError("--tasks is empty; give tasks, such as --tasks copa,piqa")
+    if rope_base is not None and math.isnan(rope_base):
+        raise UserError("--rope-base is not a number; give one such as 500000")
     label = re.sub(r"[^\w.-]+", "_", Path(model).name)[:80]
     out = out or site.workspace / "evals" / f"{datetime.now():%Y%m%d-%H%M%S-%f}-{label}"
     settings = EvalSettings(tasks=names, data=data, shots=shots, limit=limit)
     options: dict[str, Any] = {"dtype": dtype and dtype.value, "max_length": max_length, "rope_base": rope_base}
     options["rope_scaling"] = None if rope_scaling is None else _scaling(rope_scaling)
     with output.progress() as progress:
-        scores = score_model(model, settings, site, out, run, progress, text, **options)
+        scores = score_model(model, settings, site, out, run, progress, text, current_sets=True, **options)
     if scores:
         output.print_result(as_json, scores | {"out": out.resolve()}, *tables(scores), f"Saved in {out}")
 
@@ -82,7 +89,7 @@ def _scaling(text: str) -> dict[str, Any]:
 
     from ddpipe.model.huggingface import checked_scaling
 
-    with suppress(yaml.YAMLError):
+    with suppress(yaml.YAMLError, RecursionError, ValueError):
         if isinstance(scaling := yaml.safe_load(text), dict):
             checked_scaling(scaling, 1, "--rope-scaling")
             return scaling

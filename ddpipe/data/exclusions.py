@@ -17,6 +17,13 @@ from ddpipe.store.files import Store
 REASONS = ("duplicate", "validation", "held_out", "contaminated", "used")
 """In the order that they are applied. A token that has several counts for the first."""
 HELD_OUT, USED = "held_out", "used"
+SETTINGS = {
+    "duplicate": "data.deduplicate",
+    "validation": "eval.validation",
+    "held_out": "data.holdout",
+    "contaminated": "data.decontaminate",
+}
+"""The recipe's key that asks for each reason."""
 
 LISTS = Blobs("excluded", ".arrow")
 

@@ -30,8 +30,8 @@ class Task:
     kind: Literal["few-shot", "leval", "mdqa", "passkey", "ruler", "context-gain", "copy", "held-out"]
     files: tuple[Pinned | Path, ...] = ()
     shots: int = 0
-    cue: str = ""
-    """The text between a question and the space that starts its answer."""
+    cue: str | None = None
+    """The text between a question and the space that starts its answer. None scores a user's records as written."""
 
 
 _ANSWER = "\nAnswer:"

@@ -77,8 +77,11 @@ def evaluate(evaluation: Evaluation, world: World, progress: Progress = silent) 
                 found = score_passkey(model, text, ready.limit, batch_tokens, progress, world)
             else:
                 found = score_examples(model, ready.examples(), batch_tokens, name, progress, world)
-        except torch.OutOfMemoryError:
-            raise UserError(f"{name} does not fit in memory; lower --micro-batch or --max-length") from None
+        except (MemoryError, RuntimeError) as error:
+            # On a CPU, torch's allocator raises a plain RuntimeError.
+            if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+                raise
+            raise UserError(f"{name} does not fit in memory; lower --micro-batch, --max-length or --limit") from None
         scores["tasks"][name] = summary(found) | about
         if ready.task == TASKS.get(name):
             papers[name] = found

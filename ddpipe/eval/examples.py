@@ -16,6 +16,7 @@ import orjson
 
 from ddpipe.data.readers.streams import READ_ERRORS, as_utf8, open_bytes
 from ddpipe.errors import UserError
+from ddpipe.eval.spacing import as_written, with_one_space
 from ddpipe.recipe.ids import make_key
 
 Parsed = TypeVar("Parsed")
@@ -73,10 +74,21 @@ def _record(line: bytes) -> dict[str, Any]:
     return record
 
 
+def _published_question(record: dict[str, Any]) -> Question:
+    """As in llm-foundry, white space is stripped from texts but not from options."""
+    return parse_question({key: one.strip() if isinstance(one, str) else one for key, one in record.items()})
+
+
+def _own_question(record: dict[str, Any]) -> Question:
+    if not isinstance(delimiter := record.get("delimiter"), str | None):
+        raise ValueError(f"delimiter is {delimiter!r:.80}; give a text, in quotes")
+    candidates, gold = parse_question(record)
+    return Question(as_written(candidates, delimiter), gold)
+
+
 def parse_question(record: dict[str, Any]) -> Question:
     # Tables that were saved as JSON lines have a null for every column that a row lacks.
-    # As in llm-foundry, white space is stripped from texts but not from options.
-    record = {key: one.strip() if isinstance(one, str) else one for key, one in record.items() if one is not None}
+    record = {key: one for key, one in record.items() if one is not None}
     match record:
         case {"query": query, "choices": choices, "gold": gold}:
             context = _text(query, "query", may_be_empty=True)
@@ -90,8 +102,8 @@ def parse_question(record: dict[str, Any]) -> Question:
         case _:
             raise ValueError(f"a record needs {_FORMS}. This one has {', '.join(record) or 'no values'}.")
     # An exported table may have numbers in quotes. That is an index, unless it could be the answer's own text.
-    if isinstance(gold, str) and gold.isdecimal() and all(gold != text.strip() for pair in candidates for text in pair):
-        gold = int(gold)
+    if isinstance(gold, str) and (digits := gold.strip()).isdecimal():
+        gold = gold if any(digits == text.strip() for pair in candidates for text in pair) else int(digits)
     if isinstance(gold, bool) or gold not in range(len(candidates)):
         raise ValueError(
             f"gold is {gold!r:.80}; give the right option's index as a number from 0 to {len(candidates) - 1}"
@@ -138,8 +150,9 @@ class Example:
     """What the task's score is broken down by."""
 
 
-def few_shot(path: Path, cue: str, shots: int, limit: int | None) -> list[Example]:
-    questions = read_records(path, parse_question)
+def few_shot(path: Path, cue: str | None, shots: int, limit: int | None) -> list[Example]:
+    """`cue` is that of a `Task`."""
+    questions = read_records(path, _own_question if cue is None else _published_question)
     asked = [_asked(question) for question in questions]
     copies = Counter(asked)
     if shots > (others := len(questions) - max(copies.values())):
@@ -155,24 +168,19 @@ def few_shot(path: Path, cue: str, shots: int, limit: int | None) -> list[Exampl
             if other not in taken and asked[other] != asked[index]:
                 taken.add(other)
                 context, answer = questions[other].candidates[questions[other].gold]
-                yield f"{context}{cue} {answer}\n"
+                yield f"{context}{answer}\n" if cue is None else f"{context}{cue} {answer}\n"
 
     examples = []
     for index, question in enumerate(questions[:limit]):
         before = "".join(solved(index))
-        pairs = [_spaced(before + context, ending, cue) for context, ending in question.candidates]
-        examples.append(Example(index, pairs, question.gold))
+        pairs = [(before + context, ending) for context, ending in question.candidates]
+        examples.append(Example(index, pairs if cue is None else with_one_space(pairs, cue), question.gold))
     return examples
 
 
 def _asked(question: Question) -> object:
     """A key that is equal for duplicates of a question, since a duplicate among the shots would reveal the answer."""
     return frozenset(question.candidates) if len(question.candidates) > 1 else question.candidates[0][0]
-
-
-def _spaced(context: str, continuation: str, cue: str) -> tuple[str, str]:
-    """Joins the two with one space, at the start of the continuation, where a tokenizer expects it."""
-    return (context + cue).rstrip(), " " + continuation.removeprefix(" ")
 
 
 def leval(path: Path, limit: int | None) -> list[Example]:

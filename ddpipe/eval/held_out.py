@@ -51,6 +51,7 @@ def score_held_out(
     """
     if not documents:
         return None
+    max_length = min(max_length, _row_length(max(len(document.tokens) for document in documents)))
     sources = sorted({document.source for document in documents})
     # Rows: nats, tokens and bytes, and the first two again for short context and for the EOS token.
     by_source = torch.zeros(7, len(sources), dtype=torch.float64)
@@ -108,10 +109,14 @@ def in_batches(
     ordered = sorted(documents, key=lambda document: -len(document.tokens))
     done = 0
     while done < len(ordered):
-        length = min(max_length, max(FIRST_SPAN, 1 << (len(ordered[done].tokens) - 1).bit_length()))
+        length = min(max_length, _row_length(len(ordered[done].tokens)))
         rows = rows_at(length)
         yield length, ordered[done : done + rows]
         done += rows
+
+
+def _row_length(tokens: int) -> int:
+    return max(FIRST_SPAN, 1 << (tokens - 1).bit_length())
 
 
 def _figures(sums: Tensor) -> dict[str, Any]:

@@ -51,11 +51,13 @@ class LanguageModel:
 
     def encode_continuations(self, texts: list[str]) -> list[Ids]:
         """Encodes texts as if they followed other text. On its own, some tokenizers would add a space before each."""
-        anchor, *joined = self.encode(["a", *(f"a{text}" for text in texts)])
-        return [
-            ids[len(anchor) :] if np.array_equal(ids[: len(anchor)], anchor) else self.encode([text])[0]
-            for text, ids in zip(texts, joined, strict=True)
-        ]
+        found: dict[str, Ids] = {}
+        for before in ("a", "\n"):  # a text may merge with the letter, and then seldom with the line end
+            left = [text for text in texts if text not in found]
+            anchor, *joined = self.encode([before, *(before + text for text in left)])
+            pairs = zip(left, joined, strict=True)
+            found |= {text: ids[len(anchor) :] for text, ids in pairs if np.array_equal(ids[: len(anchor)], anchor)}
+        return [found[text] if text in found else self.encode([text])[0] for text in texts]
 
     def padded(self, rows: Sequence[Ids]) -> Tensor:
         """Padding on the right needs no mask, since no token attends to a later one."""

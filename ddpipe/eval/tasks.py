@@ -22,11 +22,14 @@ from ddpipe.eval.catalog import MEANS, TASKS, Pinned, Task, weights
 from ddpipe.eval.examples import Example, content_of
 from ddpipe.recipe import Recipe, Site
 from ddpipe.recipe.data import Source
+from ddpipe.recipe.ids import make_id
 from ddpipe.recipe.recipe import EvalSettings
 from ddpipe.runs.run import StoredRun
-from ddpipe.store.files import replacing
+from ddpipe.store.files import file_id, replacing
 
 log = logging.getLogger(__name__)
+
+MOST_TRIALS = 10_000
 
 _GROUPS = {name: list(weights(name)) for name in MEANS}
 _GROUPS["all"] = [*_GROUPS["regular"], *_GROUPS["long"], "passkey"]
@@ -59,7 +62,7 @@ class ReadyTask:
 
     def solved(self) -> list[Solved]:
         """Each question with its right answer and its options, and with no shots and no retrieved passages."""
-        bare = replace(self, task=replace(self.task, cue=""), shots=0, limit=None)
+        bare = replace(self, task=replace(self.task, cue=self.task.cue and ""), shots=0, limit=None)
         if self.task.kind == "mdqa":  # its files differ only in their passages
             bare = replace(bare, task=replace(self.task, files=self.task.files[:1]), paths=self.paths[:1])
             return [(each.candidates[0][0].rpartition("\n\n")[2], each.answers[0], ()) for each in bare.examples()]
@@ -77,6 +80,17 @@ def decontamination_tasks(recipe: Recipe, site: Site) -> list[ReadyTask]:
 def check_tasks(settings: EvalSettings, site: Site) -> list[ReadyTask]:
     """Find, download and read the tasks' files, so that nothing about them can fail after training."""
     return [_ready(task, settings, site) for task in named_tasks(settings.tasks)]
+
+
+def files_id(settings: EvalSettings) -> str | None:
+    """The content of the task files that the user provides, or None if there are none. It downloads nothing."""
+    paths = [
+        file if isinstance(file, Path) else in_folder(file, Path(settings.data or "").expanduser())
+        for task in named_tasks(settings.tasks)
+        for file in task.files
+        if isinstance(file, Path) or settings.data
+    ]
+    return make_id(list(map(file_id, paths))) if paths else None
 
 
 def named_tasks(names: Iterable[str]) -> list[Task]:
@@ -106,6 +120,11 @@ def _tasks_of(name: str) -> list[Task]:
 
 
 def _ready(task: Task, settings: EvalSettings, site: Site, read: bool = True) -> ReadyTask:
+    if task.kind == "ruler" and (settings.limit or 0) > MOST_TRIALS:
+        raise UserError(
+            f"the limit is {settings.limit:,}, and ruler makes up that many examples for each task and length. "
+            f"Give --limit, or eval.limit, up to {MOST_TRIALS:,}."
+        )
     paths, checks = [], []
     for file in task.files:
         if isinstance(file, Path):

@@ -35,9 +35,9 @@ class Texts(NamedTuple):
 
 
 def run_texts(store: Store, run: Run) -> Texts:
-    most = run.recipe.eval.held_out_tokens
-    validation = validation_documents(store, run.validation, most) if run.validation else []
-    return Texts(held_out_documents(store, run.corpus, run.recipe.data.holdout, most), validation)
+    size = run.recipe.eval.held_out_tokens, run.held_out_length
+    validation = validation_documents(store, run.validation, *size) if run.validation else []
+    return Texts(held_out_documents(store, run.corpus, run.recipe.data.holdout, *size), validation)
 
 
 def run_name(text: Text) -> str | None:

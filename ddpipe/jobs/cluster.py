@@ -76,7 +76,7 @@ class Cluster:
         if not address:
             self._stack.enter_context(dask.config.set(_QUIET_WORKERS))
             address = LocalCluster(
-                n_workers=self.site.workers or min(count, _cores()),
+                n_workers=self._local_workers(count),
                 threads_per_worker=1,
                 host="127.0.0.1",
                 dashboard_address=None,
@@ -160,6 +160,11 @@ class Cluster:
         except (OSError, AttributeError):
             pass
         raise self._gone("does not answer")
+
+    def _local_workers(self, count: int) -> int:
+        if (self.site.workers or 0) > (most := max(64, 4 * _cores())):
+            raise UserError(f"--workers {self.site.workers:,} is more than this machine can run; give up to {most}")
+        return self.site.workers or min(count, _cores())
 
     def _gone(self, how: str) -> UserError:
         where = f" at {self.site.dask_address}" if self.site.dask_address else ""

@@ -136,6 +136,7 @@ class Design(NamedTuple):
                 corpus = Snapshot.load(stages.store, plan.snapshot)
                 quietly.add_validation(run := stages.start(recipe, plan, corpus, self.origins[arm], quiet=True))
                 run.compile_as = self.workload
+                run.score_at(max(arm_runs[0][0].layout.max_length for arm_runs in self.runs.values()))
                 run.save(stages.store)
                 names.setdefault(arm, []).append(run.name)
         match = "time" if self.step_seconds else "tokens"

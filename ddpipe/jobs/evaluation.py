@@ -15,6 +15,7 @@ from ddpipe.data.listing import list_source
 from ddpipe.data.progress import Progress, silent
 from ddpipe.errors import UserError
 from ddpipe.eval.tasks import Evaluation, check_tasks
+from ddpipe.jobs.pipeline import pipeline
 from ddpipe.model import hub
 from ddpipe.model.config import Base, ModelConfig
 from ddpipe.ranks.launch import Job, count_ranks, given_rank, gpu_memory, on_ranks
@@ -47,14 +48,18 @@ def score_model(
     run: str | None,
     progress: Progress,
     path: str | None = None,
+    current_sets: bool = False,
     **options: Any,
 ) -> Any:
-    """The text is that at `path`, or else the held-out text of `run`. `options` are those of `Evaluation`."""
+    """The text is that at `path`, or else the held-out text of `run`. With `current_sets`, its validation sets are
+    read again. `options` are those of `Evaluation`."""
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file; give --out a folder")
     model, tasks = model_folder(model, site), check_tasks(settings, site)
     reading = [ready.task.name for ready in tasks if not ready.task.files]
     found = find_run(model, run, site)
+    if found and current_sets and "held_out" in reading and not path:
+        found = _with_current_sets(found, site)
     text = (text_source(path) if path else found) if reading else None
     if found and found.run.recipe.train.precision == "fp32":
         options["dtype"] = options.get("dtype") or "float32"
@@ -65,6 +70,19 @@ def score_model(
         )
     evaluation = Evaluation(model, tasks, out, text, batch_tokens=site.micro_batch, **options)
     return on_all_ranks(Job("ddpipe.eval.evaluate:evaluate", (evaluation,), ("ddpipe", "eval")), site, progress)
+
+
+def _with_current_sets(found: StoredRun, site: Site) -> StoredRun:
+    """The run's record is not changed."""
+    if not found.run.validation:
+        return found
+    try:
+        with pipeline(site.model_copy(update={"store": found.store.address})) as stages:
+            sets = stages.validation(found.run.recipe)
+    except (UserError, OSError) as error:
+        log.warning(f"The validation sets are scored as {found.run.name} stored them. Reading them failed: {error}")
+        return found
+    return found._replace(run=found.run.model_copy(update={"validation": sets and sets.id}))
 
 
 def text_source(path: str) -> Source:

@@ -22,7 +22,7 @@ from ddpipe.data.progress import Progress, silent
 from ddpipe.data.snapshot import Snapshot, new_documents
 from ddpipe.data.tokenize import Corpus, Tokenized, list_corpus, tokenize
 from ddpipe.errors import UserError
-from ddpipe.eval.tasks import ReadyTask, check_tasks, decontamination_tasks, named_tasks
+from ddpipe.eval.tasks import ReadyTask, check_tasks, decontamination_tasks, files_id, named_tasks
 from ddpipe.jobs.cluster import Cluster
 from ddpipe.layout.holdout import holdout
 from ddpipe.layout.kinds import KINDS, IndexSettings
@@ -51,7 +51,7 @@ from ddpipe.schedule.ancestry import used_spans
 from ddpipe.schedule.mixture import largest_budget, unbounded_steps
 from ddpipe.schedule.overlap import find_overlap
 from ddpipe.schedule.plan import Ancestor, Outlook, Plan, lineage
-from ddpipe.schedule.planner import BudgetError, make_plan, supply_of
+from ddpipe.schedule.planner import BudgetError, heavy_filters, make_plan, supply_of
 from ddpipe.store.artifacts import is_complete
 from ddpipe.store.files import Store, file_id
 from ddpipe.store.locks import preparing
@@ -288,7 +288,8 @@ class Pipeline:
         return Run.start(self.store, recipe, *data, *parent, decontaminated=tasks, validation=sets)
 
     def add_validation(self, run: Run) -> None:
-        """The validation sets are not part of the run's id, so they may have changed since it started."""
+        """The validation sets and task files are not part of the run's id, so they may have changed since it
+        started."""
         sets = self.validation(run.recipe)
         if sets and sets.id not in (run.validation, run.excluded_validation):
             copies = self.validation_copies(run.recipe, Snapshot.load(self.store, run.snapshot))
@@ -297,8 +298,10 @@ class Pipeline:
                     f"eval.validation has changed since {run.name} started, and its corpus has {copies.documents:,} "
                     "copies of those documents, which it may train on. --fresh trains without them."
                 )
-        if (snapshot := sets.id if sets else None) != run.validation:
-            run.validation = snapshot
+        snapshot, task_files = sets.id if sets else None, files_id(run.recipe.eval)
+        if (snapshot, task_files) != (run.validation, run.task_files):
+            run.stale_scores |= snapshot != run.validation
+            run.validation, run.task_files = snapshot, task_files
             run.save(self.store)
 
     def _fetch_tasks(self, recipe: Recipe) -> None:
@@ -365,11 +368,10 @@ def plan_or_outlook(recipe: Recipe, site: Site, progress: Progress = silent) -> 
         try:
             return stages.plan(for_corpus(recipe, snapshot.tokens), snapshot, origin)
         except BudgetError:
-            left, whole = (
-                supply_of(recipe.plan_settings, stages.layout(recipe, snapshot, ancestors))
-                for ancestors in (origin.ancestors if origin else (), ())
-            )
-            if (recipe.schedule.budget or 0) <= (filled := largest_budget(left, recipe.schedule)):
+            layouts = [stages.layout(recipe, snapshot, used) for used in (origin.ancestors if origin else (), ())]
+            left, whole = (supply_of(recipe.plan_settings, layout) for layout in layouts)
+            filled = largest_budget(left, recipe.schedule)
+            if (recipe.schedule.budget or 0) <= filled or (not filled and any(heavy_filters(layouts[0]))):
                 raise
             steps = unbounded_steps(whole, recipe.schedule)
             return Outlook(snapshot.id, snapshot.tokenizer, steps, filled)

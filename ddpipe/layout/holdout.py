@@ -1,6 +1,7 @@
 """Held-out documents. They are chosen by a hash of their tokens, so all layouts and all copies of a document agree."""
 
 import heapq
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,8 +11,6 @@ from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.tokenizer import Ids
 from ddpipe.store.files import Store
 
-# Toward the cap a document counts as at most this long, whatever length the model is scored at.
-_COUNTED_LENGTH = 8192
 _SHARDS, _MOST_SHARDS = 32, 1024
 _Document = tuple[Shard, int, int, int]  # its start, length and hash
 
@@ -25,18 +24,21 @@ def holdout(fraction: float) -> Exclusions:
     return Exclusions(reason=HELD_OUT, hash_fraction=fraction)
 
 
-def held_out_documents(store: Store, snapshot_id: str, fraction: float, max_tokens: int) -> list[HeldOut]:
-    """A sample of about `max_tokens` at most, shared among the sources by size, with one document at least."""
+def held_out_documents(
+    store: Store, snapshot_id: str, fraction: float, max_tokens: int, length: float = math.inf
+) -> list[HeldOut]:
+    """A sample of about `max_tokens` at most, shared among the sources by size, with one document at least. Only the
+    first `length` tokens of a document are scored, so only those count."""
     snapshot = Snapshot.load(store, snapshot_id)
     total, sources = snapshot.tokens, snapshot.sources.items() if fraction else ()
     quotas = {name: max_tokens * sum(shard.tokens for shard in shards) / total for name, shards in sources}
-    return _documents(store, snapshot, fraction, quotas)
+    return _documents(store, snapshot, fraction, quotas, length)
 
 
-def validation_documents(store: Store, snapshot_id: str, max_tokens: int) -> list[HeldOut]:
+def validation_documents(store: Store, snapshot_id: str, max_tokens: int, length: float) -> list[HeldOut]:
     """Returns each source whole, or a sample of about `max_tokens` of it."""
     snapshot = Snapshot.load(store, snapshot_id)
-    return _documents(store, snapshot, 1, dict.fromkeys(snapshot.sources, max_tokens))
+    return _documents(store, snapshot, 1, dict.fromkeys(snapshot.sources, max_tokens), length)
 
 
 def long_documents(store: Store, snapshot_id: str, fraction: float, length: int, count: int) -> list[HeldOut]:
@@ -71,17 +73,19 @@ def _held_out(
     return found
 
 
-def _documents(store: Store, snapshot: Snapshot, fraction: float, quotas: Mapping[str, float]) -> list[HeldOut]:
+def _documents(
+    store: Store, snapshot: Snapshot, fraction: float, quotas: Mapping[str, float], counted: float
+) -> list[HeldOut]:
     return [
         HeldOut(name, read_document(store, shard, snapshot.tokenizer, start, length, hash))
         for name, quota in quotas.items()
-        for shard, start, length, hash in _sample(store, snapshot.sources[name], fraction, quota)
+        for shard, start, length, hash in _sample(store, snapshot.sources[name], fraction, quota, counted)
     ]
 
 
-def _sample(store: Store, shards: list[Shard], fraction: float, quota: float) -> list[_Document]:
+def _sample(store: Store, shards: list[Shard], fraction: float, quota: float, counted: float) -> list[_Document]:
     candidates: dict[int, _Document] = {}  # by hash, so that a duplicate is scored once
-    seen = 0
+    seen = 0.0
     for count, shard in enumerate(sorted(shards, key=lambda shard: shard.id), 1):
         documents = read_documents(store, shard)
         held = in_hash_fraction(documents.hashes, fraction)
@@ -89,12 +93,12 @@ def _sample(store: Store, shards: list[Shard], fraction: float, quota: float) ->
         candidates |= {
             hash: (shard, start, length, hash) for start, length, hash in zip(starts, lengths, hashes, strict=True)
         }
-        seen += sum(min(length, _COUNTED_LENGTH) for length in lengths)
+        seen += sum(min(length, counted) for length in lengths)
         if count >= _SHARDS and seen >= quota:
             break
     chosen: list[_Document] = []
     for _, candidate in sorted(candidates.items()):
-        quota -= min(candidate[2], _COUNTED_LENGTH)
+        quota -= min(candidate[2], counted)
         if quota < 0 and chosen:
             break
         chosen.append(candidate)

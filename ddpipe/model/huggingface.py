@@ -4,7 +4,6 @@ Each model family is an entry of `FAMILIES`: options of the built-in transformer
 paper's model corresponds to an OLMoE with a single expert.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -165,7 +164,7 @@ def checked_scaling(scaling: dict[str, Any], length: int, where: str, strict: bo
     values = {key: value for key, value in ({_ORIGINAL: length} | given).items() if key in needed + optional}
     for key in [*needed, *values]:
         value = values.get(key)
-        if not isinstance(value, int | float) or not (key in needed) * 1e-9 <= value < math.inf:
+        if not isinstance(value, int | float) or not (key in needed) * 1e-9 <= value < 2**62:
             raise UserError(f"{where} needs a positive number for {key}, not {value!r}")
     if kind == "default":
         return None

@@ -115,6 +115,8 @@ def count_ranks(wanted: int | None, gpus: int) -> int:
     """The number of ranks to start: `wanted`, or by default one for each GPU."""
     if wanted and 0 < gpus < wanted:
         raise UserError(f"--nproc {wanted} needs {wanted} GPUs, and this machine shows {gpus}")
+    if wanted and not gpus and wanted > (most := max(64, os.cpu_count() or 1)):
+        raise UserError(f"--nproc {wanted:,} is more ranks than this machine's CPU can run; give up to {most}")
     return wanted or gpus or 1
 
 

@@ -67,6 +67,13 @@ class Run(Artifact):
     """Those that its ancestors trained on, repeats included."""
     validation: str | None = None
     """The snapshot of `eval.validation`."""
+    held_out_length: int = 8192
+    """Toward `eval.held_out_tokens`, a document counts as at most this long. Runs that are compared share it, and so
+    their documents. The default is that of formats 1 and 2."""
+    stale_scores: bool = False
+    """Whether the held-out documents or validation sets have changed since the final model was scored on them."""
+    task_files: str | None = None
+    """The id of the content of `eval.tasks`, as far as their names do not fix it."""
     decontaminated: str | None = None
     """The id of the examples that `data.decontaminate` stood for when the run started."""
     excluded_validation: str | None = None
@@ -132,9 +139,13 @@ class Run(Artifact):
             start_lr=start_lr,
             initial_weights=initial_weights,
             tokens_before=tokens_before,
+            held_out_length=recipe.layout.max_length,
             decontaminated=decontaminated,
             excluded_validation=validation,
         )
+        if continues and (parent := cls.find(store, continues)):  # so that a chain's losses compare
+            same_rows = parent.recipe.layout.max_length >= recipe.layout.max_length
+            run.held_out_length = parent.held_out_length if same_rows else run.held_out_length
         if earlier := cls.find(store, run.name) or run._stored_under_another_id(store):
             earlier.restarted, earlier.corpus, earlier.decontaminated = run.created, run.corpus, decontaminated
             earlier.excluded_validation = validation
@@ -171,8 +182,13 @@ class Run(Artifact):
 
     def follow(self, recipe: Recipe) -> None:
         """For a recipe that means this run: takes from it the settings that do not decide the run."""
-        self.recipe = resolved(self.defaults_for(recipe))
+        before, self.recipe = self.recipe, resolved(self.defaults_for(recipe))
+        self.stale_scores |= before.eval.held_out_tokens != self.recipe.eval.held_out_tokens
         self.defaults = sorted({*filter(decides_run, self.defaults), *left_out(recipe)})
+
+    def score_at(self, length: int) -> None:
+        self.stale_scores |= length != self.held_out_length
+        self.held_out_length = length
 
     @classmethod
     def named(cls, store: Store, name: str, hint: str = "", besides: Recipe | None = None) -> Self:
@@ -216,7 +232,7 @@ class Run(Artifact):
         return site.workspace / self.key if store.remote else Path(store.path(self.key))
 
     def finish(self, store: Store) -> None:
-        self.finished = True
+        self.finished, self.stale_scores = True, False
         self.save(store)
 
 
@@ -296,7 +312,7 @@ class Outcome(BaseModel):
     held_out_loss: float | None
     scores: dict[str, float]
     evaluation: str
-    """The id of the settings that gave the scores."""
+    """The id of the settings and texts that gave the scores."""
     model_version: str | None
     """In MLflow's registry, under the recipe's name."""
 
@@ -309,11 +325,11 @@ class Outcome(BaseModel):
 
 
 def evaluation_id(run: Run) -> str:
-    return make_id(
-        run.recipe.eval.model_dump(
-            mode="json", include={"tasks", "shots", "limit", *["before"] * run.recipe.eval.before}
-        )
-    )
+    """What formats 1 and 2 left out counts only where it is set, so that their runs are not all scored again."""
+    settings = run.recipe.eval
+    named = settings.model_dump(mode="json", include={"tasks", "shots", "limit", *["before"] * settings.before})
+    cap = settings.model_dump(include={"held_out_tokens"}, exclude_defaults=True)
+    return make_id(named | cap, *filter(None, (run.task_files, run.validation)))
 
 
 def is_done(store: Store, run: Run, export: bool = True) -> bool:
@@ -321,7 +337,9 @@ def is_done(store: Store, run: Run, export: bool = True) -> bool:
     outcome = Outcome.find(store, run) if run.finished else None
     if not outcome or not store.exists(f"{run.key}/{outcome.checkpoint}/{MANIFEST}"):
         return False
-    return outcome.evaluation == evaluation_id(run) and bool(outcome.model_version or not export)
+    return (
+        not run.stale_scores and outcome.evaluation == evaluation_id(run) and bool(outcome.model_version or not export)
+    )
 
 
 def _outcome_key(run: Run) -> str:

@@ -1,11 +1,11 @@
 """Makes a plan from a layout's table of counts, with a ledger for each source and the average lengths."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ddpipe.data.exclusions import USED
+from ddpipe.data.exclusions import SETTINGS, USED
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.errors import UserError
 from ddpipe.layout.index import read_index
@@ -81,12 +81,7 @@ def make_plan(
     try:
         quotas = fit_budget(supply, schedule)
     except UserError as error:
-        if not (taken := sum(tally.excluded.get(USED, 0) for tally in layout.sources.values())):
-            raise BudgetError(str(error)) from None
-        raise BudgetError(
-            f"{error}\nThis branch leaves out the {taken:,} tokens that its ancestors trained on. Add sources, or let "
-            "schedule.max_repeats allow one pass more than they made."
-        ) from None
+        raise BudgetError("\n".join([*heavy_filters(layout), str(error), *_on_ancestors(layout)])) from None
     buckets = [
         Bucket(
             length=length,
@@ -142,6 +137,23 @@ def make_plan(
         plan.warnings.append("This branch may train again on its ancestors' tokens, as schedule.max_repeats allows.")
     plan.save(store)
     return plan
+
+
+def heavy_filters(layout: Layout) -> Iterator[str]:
+    """Names the settings that left out most of a source, which adding text might not mend."""
+    for name, tally in layout.sources.items():
+        dropped = {SETTINGS[reason]: tokens for reason, tokens in tally.excluded.items() if reason in SETTINGS}
+        if 2 * sum(dropped.values()) >= tally.read > 0:
+            parts = " and ".join(f"{setting} leaves out {tokens:,}" for setting, tokens in dropped.items())
+            yield f"Source {name!r} has {tally.read:,} tokens, of which {parts}. Change that setting, or the source."
+
+
+def _on_ancestors(layout: Layout) -> Iterator[str]:
+    if taken := sum(tally.excluded.get(USED, 0) for tally in layout.sources.values()):
+        yield (
+            f"This branch leaves out the {taken:,} tokens that its ancestors trained on. Add sources, or let "
+            "schedule.max_repeats allow one pass more than they made."
+        )
 
 
 @dataclass

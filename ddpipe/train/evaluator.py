@@ -4,18 +4,24 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import orjson
 
 from ddpipe.data.tokenizer import Tokenizer, load_tokenizer
+from ddpipe.eval import loading
+from ddpipe.eval.evaluate import BATCH_TOKENS
 from ddpipe.eval.generation import continuation, decode_until_eos
-from ddpipe.eval.held_out import score_held_out, score_texts
-from ddpipe.eval.loading import language_model
+from ddpipe.eval.held_out import held_out_loss, score_held_out, score_texts
+from ddpipe.eval.precision import load_in_best_dtype
 from ddpipe.eval.texts import Texts, run_texts
 from ddpipe.ranks import context_parallel
+from ddpipe.ranks.world import World
 from ddpipe.recipe import Site
 from ddpipe.runs import metrics
+from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.models import longest_trained
 from ddpipe.runs.run import Run
 from ddpipe.schedule.plan import Plan
@@ -40,9 +46,12 @@ class Evaluator:
         return bool(has_texts) and (step % self.every == 0 or step == self.plan.steps)
 
     def catch_up(self, step: int) -> None:
-        """Scores `step` if the run stopped after saving its checkpoint and before scoring it."""
-        path = self.folder / metrics.HELD_OUT
-        scored = self.train_step.world.on_rank_0(lambda: [line["step"] for line in metrics.read(path)])
+        """Scores `step` if the run stopped after saving its checkpoint and before scoring it, or if it is the last
+        and the texts have changed."""
+        world, path = self.train_step.world, self.folder / metrics.HELD_OUT
+        if self.run.stale_scores and step == self.plan.steps:
+            world.on_rank_0(lambda: metrics.cut(path, step))
+        scored = world.on_rank_0(lambda: [line["step"] for line in metrics.read(path)])
         if step and self.due(step) and step not in scored:
             self.score(step)
 
@@ -63,21 +72,14 @@ class Evaluator:
             )
             return score_texts(texts, score)
 
-        def keep(record: dict[str, Any]) -> None:
-            metrics.append(self.folder / metrics.HELD_OUT, {"step": step} | record)
-            if "loss" in record:
-                log.info("Held-out loss after step %d: %.4f", step, record["loss"])
-            for name, figures in record.get("validation", {}).items():
-                log.info("Loss on %s after step %d: %.4f", name, step, figures["loss"])
-
-        self._attempt(f"Held-out scoring failed after step {step}", work, keep)
+        self._attempt(f"Held-out scoring failed after step {step}", work, functools.partial(_keep, self.folder, step))
 
     def sample(self) -> None:
         """Continues the beginnings of held-out documents. All ranks generate equally many tokens, as FSDP requires."""
         spec, network, config = self.plan.tokenizer, self.train_step.model, self.train_step.work.model
 
         def work(texts: Texts, tokenizer: Tokenizer, _: int) -> list[dict[str, str]]:
-            model = language_model(network, config, tokenizer, [spec.start], [spec.eos])
+            model = loading.language_model(network, config, tokenizer, [spec.start], [spec.eos])
             documents = texts.held_out[:: len(texts.held_out) // SAMPLES or 1]
             starts = [document.tokens[:-1][:PROMPT_TOKENS] for document in documents]
             samples = []
@@ -112,3 +114,34 @@ class Evaluator:
     def _inputs(self) -> tuple[Texts, Tokenizer, int]:
         store, run = self.store, self.run
         return run_texts(store, run), load_tokenizer(store, self.plan.tokenizer), longest_trained(store, run)
+
+
+def score_again(run: Run, site: Site, world: World, steps: int) -> None:
+    """Replaces a finished run's last held-out scores, as `ddpipe eval` would give them. It sets up no trainer."""
+    checkpoints = Checkpoints(run, site)
+    log.info(f"{run.name} has already been trained. It is scored again, since the texts to score have changed.")
+    world.on_all(lambda: checkpoints.model(steps))  # fetches it to each machine
+    load = functools.partial(loading.load, str(checkpoints.folder(steps)))
+    in_fp32 = run.recipe.train.precision == "fp32"
+    model = load(world.device) if in_fp32 else load_in_best_dtype(load, world)[0]
+    model = replace(model, max_length=longest_trained(checkpoints.store, run))
+    batch_tokens = site.micro_batch or BATCH_TOKENS[world.device.type]
+    texts = run_texts(checkpoints.store, run)
+    record = score_texts(texts, functools.partial(held_out_loss, model, world=world, max_local_length=batch_tokens))
+
+    def replace_last() -> None:
+        metrics.cut(checkpoints.run_dir / metrics.HELD_OUT, steps)
+        if record:
+            _keep(checkpoints.run_dir, steps, record)
+        checkpoints.store.upload(f"{run.key}/{metrics.HELD_OUT}", checkpoints.run_dir / metrics.HELD_OUT)
+        run.finish(checkpoints.store)
+
+    world.on_rank_0(replace_last)
+
+
+def _keep(folder: Path, step: int, record: dict[str, Any]) -> None:
+    metrics.append(folder / metrics.HELD_OUT, {"step": step} | record)
+    if "loss" in record:
+        log.info("Held-out loss after step %d: %.4f", step, record["loss"])
+    for name, figures in record.get("validation", {}).items():
+        log.info("Loss on %s after step %d: %.4f", name, step, figures["loss"])

@@ -43,14 +43,14 @@ def training_job(run: Run, site: Site) -> Job:
 
 def launch(run: Run, site: Site, progress: Progress = silent, apart: bool = False) -> TrainResult:
     """Trains the run to its end. `on_ranks` describes the errors."""
-    if result := finished_result(run, site):
+    if (result := finished_result(run, site)) and not run.stale_scores:
         log.info("%s has already been trained.", run.name)
     else:
         plan = Plan.load(Store.of(site), run.plan)
         count = ranks_for(run.recipe, site, len(gpu_memory()))
         progress("train", metrics.last_step(run.folder(site) / metrics.METRICS) + 1, plan.steps)
         result = on_ranks(training_job(run, site), count, progress, apart)
-    run.finished = True
+    run.finished, run.stale_scores = True, False
     return result
 
 

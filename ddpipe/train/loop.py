@@ -28,7 +28,7 @@ from ddpipe.schedule.learning_rate import lr_schedule
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import FORMAT, Store
 from ddpipe.train.checkpointing import AsyncCheckpointer, inherit, restore
-from ddpipe.train.evaluator import Evaluator
+from ddpipe.train.evaluator import Evaluator, score_again
 from ddpipe.train.launch import TrainResult, finished_result
 from ddpipe.train.loader import Loader
 from ddpipe.train.memory_probe import fit
@@ -50,6 +50,8 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
         stack.callback(lease.release)
         world.on_rank_0(lease.take)
         if result := world.on_rank_0(lambda: finished_result(run, site)):
+            if run.stale_scores:
+                score_again(run, site, world, plan.steps)
             return result
 
         config = world.on_rank_0(lambda: run_config(run, site))

@@ -7,7 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from ddpipe.cli.app import make_app
 from ddpipe.data.progress import silent
 from ddpipe.errors import UserError
 from ddpipe.eval.evaluate import evaluate
@@ -139,3 +141,24 @@ def test_an_error_on_a_rank_arrives_whole_whatever_it_says(quiz, site, tmp_path)
     with pytest.raises(UserError) as raised:
         score_model(str(model), EvalSettings(tasks=[str(quiz)]), site, tmp_path / "out", None, silent)
     assert str(raised.value).startswith(f"{model}/config.json is damaged")
+
+
+@pytest.mark.parametrize(
+    "flags, cause",
+    [
+        ("--rope-base inf", "--rope-base"),
+        ("--rope-base nan", "--rope-base"),
+        (f"--limit {10**30}", "--limit"),
+        (f"--shots {10**30}", "--shots"),
+        (f"--rope-base 10000 --max-length {10**12}", "--max-length"),
+        (f"--tasks ruler --max-length 512 --limit {10**12}", "up to 10,000"),
+        (f"--tasks passkey --nproc {10**9}", "--nproc"),
+        (f"--rope-scaling {'[' * 5000}", "--rope-scaling"),
+        (f"--rope-scaling {{rope_type:\tlinear,factor:\t{10**400}}}", "--rope-scaling"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_an_extreme_flag_is_one_message(flags, cause, checkpoint, site):
+    arguments = ["eval", str(checkpoint), "--workspace", str(site.workspace)]
+    done = CliRunner().invoke(make_app(True), [*arguments, *(flag.replace("\t", " ") for flag in flags.split(" "))])
+    assert done.exit_code == 2 and cause in done.output

@@ -68,7 +68,7 @@ def test_an_empty_or_cut_file_is_refused(data, cause, tmp_path):
         read_records(write(tmp_path / "task.jsonl", data), parse_question)
 
 
-def test_a_prompt_is_its_shots_and_its_question_with_one_space_before_each_answer(tmp_path):
+def test_a_published_prompt_is_its_shots_and_its_question_with_one_space_before_each_answer(tmp_path):
     path = task_file(
         tmp_path / "t.jsonl",
         [{"query": "A? ", "choices": ["x", " y"], "gold": 1}, {"query": "B?", "choices": ["u", "v"], "gold": 0}],
@@ -77,6 +77,52 @@ def test_a_prompt_is_its_shots_and_its_question_with_one_space_before_each_answe
     assert first.candidates == [("B? u\nA?", " x"), ("B? u\nA?", " y")]
     assert second.candidates[1] == ("A?  y\nB?", " v")
     assert examples.few_shot(path, "\nAnswer:", 1, None)[0].candidates[0] == ("B?\nAnswer: u\nA?\nAnswer:", " x")
+
+
+@pytest.mark.parametrize(
+    ("context", "continuation", "joined"),
+    [
+        ("磨坊在", "河边", ("磨坊在", "河边")),
+        ("磨坊在", " 河边", ("磨坊在", " 河边")),
+        ("答案：", "A", ("答案：", "A")),
+        ("水車は", "2つ", ("水車は", "2つ")),
+        ("แมว", "กิน", ("แมว", "กิน")),
+        ("print(", "x)", ("print(", "x)")),
+        ("return os.", "path", ("return os.", "path")),
+        ("rows[1:", "2]", ("rows[1:", "2]")),
+        ("def fo", "o():", ("def fo", "o():")),
+        ("max_", "length", ("max_", "length")),
+        ("a well-", "known", ("a well-", "known")),
+        ("It is John", "'s hat", ("It is John", "'s hat")),
+        ("Stop", ".", ("Stop", ".")),
+        ("def f():\n    ", "return 1\n", ("def f():\n   ", " return 1\n")),
+        ("A title\n", "Text", ("A title\n", "Text")),
+        ("", "Text", ("", "Text")),
+        ("The capital of France is ", "Paris", ("The capital of France is", " Paris")),
+        ("The capital of France is", "Paris", ("The capital of France is", " Paris")),
+        ("The cats", "are asleep.", ("The cats", " are asleep.")),
+        ("What is 2+2?", "4", ("What is 2+2?", " 4")),
+        ("Why?\nAnswer:", "it's cold", ("Why?\nAnswer:", " it's cold")),
+        ("He lit the stove.", "the room got warm", ("He lit the stove.", " the room got warm")),
+        ("In the U.S. it costs", "$3.50", ("In the U.S. it costs", " $3.50")),
+        ("भारत की राजधानी", "दिल्ली", ("भारत की राजधानी", " दिल्ली")),
+    ],
+)
+def test_a_users_record_is_scored_as_written_unless_two_words_would_run_together(
+    context, continuation, joined, tmp_path
+):
+    path = task_file(tmp_path / "t.jsonl", [{"context": context, "continuation": continuation}])
+    assert examples.few_shot(path, None, 0, None)[0].candidates == [joined]
+
+
+def test_a_record_that_has_a_space_or_a_delimiter_gets_no_other_in_shots_either(tmp_path):
+    records = [
+        {"query": "A bob", "choices": ["cat", " cat"], "gold": 0},
+        {"context": "import num", "continuation": "py", "delimiter": ""},
+    ]
+    first, second = examples.few_shot(task_file(tmp_path / "t.jsonl", records), None, 1, None)
+    assert first.candidates == [("import numpy\nA bob", "cat"), ("import numpy\nA bob", " cat")]
+    assert second.candidates == [("A bobcat\nimport num", "py")]
 
 
 def test_shots_are_distinct_and_never_the_question_or_a_copy_of_it(tmp_path):
