@@ -18,8 +18,7 @@ Host = Annotated[
     str, typer.Option(metavar="ADDRESS", help="The address to listen on. Any but loopback needs credentials.")
 ]
 Port = Annotated[
-    int | None,
-    typer.Option(metavar="N", min=0, max=65535, help="Default: the port that this workspace last used, or a free one."),
+    int | None, typer.Option(metavar="N", help="Default: the port that this workspace last used, or a free one.")
 ]
 
 
@@ -94,9 +93,7 @@ def serve(
     server: Annotated[Server, typer.Argument(metavar="SERVER", help="prefect or mlflow.")],
     site: "Site",
     host: Host = "127.0.0.1",
-    port: Annotated[
-        int | None, typer.Option(metavar="N", min=0, max=65535, help="Default: 4200 for Prefect, 5000 for MLflow.")
-    ] = None,
+    port: Annotated[int | None, typer.Option(metavar="N", help="Default: 4200 for Prefect, 5000 for MLflow.")] = None,
     descriptor: Annotated[int | None, typer.Option("--socket", hidden=True)] = None,
     as_json: Json = False,
 ) -> None:

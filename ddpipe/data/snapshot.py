@@ -20,6 +20,7 @@ from ddpipe.store.files import Store
 
 class Snapshot(Artifact):
     folder_name: ClassVar[str] = "snapshots"
+    shared_lists: ClassVar[tuple[str, ...]] = ("sources",)
 
     id: str
     tokenizer: TokenizerSpec

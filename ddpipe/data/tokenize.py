@@ -61,6 +61,7 @@ class Reject(NamedTuple):
 
 class Rejects(OfSnapshot):
     folder_name: ClassVar[str] = "rejects"
+    shared_lists: ClassVar[tuple[str, ...]] = ("records", "files", "test_files")
 
     records: list[Reject] = []
     files: list[str] = []

@@ -124,14 +124,22 @@ def _pieces(source: Source, large: list[Part], store: Store) -> dict[Part, list[
 
 
 def _split(part: Part, source: Source) -> list[Part]:
-    size = part.file.size
-    with naming_errors(part.file), open_raw(part.file.address) as stream:
-        kind = format_of(part, source) if is_splittable(stream.peek(HEAD_BYTES)[:HEAD_BYTES]) else None
-        if kind == "parquet":
+    if _splittable_format(part, source) == "parquet":
+        with naming_errors(part.file):
             return list(split_parquet(part, UNIT_BYTES))
-    if kind in ("jsonl", "lines") and size > UNIT_BYTES:
+    if (size := part.file.size) > UNIT_BYTES and splits_at_lines(part, source):
         return [Part(part.file, (at, min(at + UNIT_BYTES, size))) for at in range(0, size, UNIT_BYTES)]
     return [part]
+
+
+def splits_at_lines(part: Part, source: Source) -> bool:
+    """Whether any range of its file's bytes can be read alone."""
+    return _splittable_format(part, source) in ("jsonl", "lines")
+
+
+def _splittable_format(part: Part, source: Source) -> str | None:
+    with naming_errors(part.file), open_raw(part.file.address) as stream:
+        return format_of(part, source) if is_splittable(stream.peek(HEAD_BYTES)[:HEAD_BYTES]) else None
 
 
 def _hash(file: File, part: Part) -> str:

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeVar
 
+from ddpipe.data.arrivals import by_arrival
 from ddpipe.data.contamination import Contamination, find_contamination
 from ddpipe.data.duplicates import find_duplicates
 from ddpipe.data.exclusions import Exclusions
@@ -103,9 +104,11 @@ class Pipeline:
     def executor(self) -> Executor:
         return Executor(self.store, self.cluster, self.progress)
 
-    def tokenize(self, recipe: Recipe, scored: bool = False, new: Sequence[Recipe] = ()) -> Tokenized:
+    def tokenize(
+        self, recipe: Recipe, scored: bool = False, new: Sequence[Recipe] = (), continuing: bool = False
+    ) -> Tokenized:
         """First checks what could stop a run later, the cheapest first: the tasks if it will be `scored`, and the ranks
-        and models of the `new` runs."""
+        and models of the `new` runs. For `continuing` a model, new text is stored apart from the old."""
         named_tasks(recipe.eval.tasks if scored else ())
         for variant in (recipe, *new):
             KINDS[variant.layout.kind].check_installed()
@@ -120,6 +123,8 @@ class Pipeline:
         if scored:
             self._fetch_tasks(recipe)
         decontamination_tasks(recipe, self.site)
+        if continuing:
+            corpus = corpus._replace(units=by_arrival(corpus.units, self.store))
         return self._tokenize("tokenize", recipe.name, recipe.data, corpus)
 
     def _tokenize(self, stage: str, name: str, data: Data, corpus: Corpus) -> Tokenized:
@@ -235,8 +240,8 @@ class Pipeline:
         if not last or not starts_as_before(self.store, last):
             return self._start_anew(recipe, self.tokenize(recipe, scored=True, new=[recipe]).snapshot)
 
-        as_before = last.defaults_for(recipe)
-        corpus = new = self.tokenize(as_before, scored=True).snapshot
+        as_before, continuing = last.defaults_for(recipe), recipe.operations.on_new_data == "continue"
+        corpus = new = self.tokenize(as_before, scored=True, continuing=continuing).snapshot
         if last.decontaminated and last.decontaminated != self._tasks_id(as_before):
             log.warning(
                 f"The tasks of data.decontaminate have changed since {last.name} started, so it may have trained on "
@@ -244,7 +249,6 @@ class Pipeline:
             )
         if last.corpus == corpus.id:
             return Choice(self._repaired(last), f"The corpus has not changed since {last.name}.")
-        continuing = recipe.operations.on_new_data == "continue"
         if needed := recipe.operations.min_new_tokens or int(continuing):
             new = self.new_documents(as_before, corpus, last.corpus)
             if new.tokens < needed:
@@ -321,6 +325,8 @@ class Pipeline:
         if plan and is_complete(store, plan):
             return run
         recipe = run.recipe if run.excluded_validation else override(run.recipe, {"eval.validation": {}})
+        if run.snapshot != run.corpus:  # its shards were cut by when their text arrived
+            self.tokenize(recipe, continuing=True)
         rebuilt, inputs = (
             self.plan(recipe, self.tokenize(recipe).snapshot),
             (run.decontaminated, run.excluded_validation),

@@ -88,7 +88,8 @@ def _is_whole(store: Store, key: str) -> bool:
     if isinstance(kind_of(key), Blobs):
         return store.id_of(key) == PurePosixPath(key).stem
     try:
-        return find_artifact(store, key) is not None
+        nodes: list[str] = []  # a record that leads to a damaged list is itself whole
+        return find_artifact(store, key, nodes) is not None or bool(nodes)
     except UserError:  # a later release wrote it
         if _is_rebuildable(key):
             raise
@@ -143,7 +144,9 @@ class _Reachable:
     def _read(self, key: str, needed: bool) -> Artifact | None:
         if isinstance(kind_of(key), Blobs):
             return None
-        if artifact := find_artifact(self.store, key):
+        artifact = find_artifact(self.store, key, nodes := list[str]())
+        self.keys.update(nodes)
+        if artifact:
             return artifact
         if not needed:
             return None

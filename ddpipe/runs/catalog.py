@@ -1,5 +1,6 @@
 """Every kind of file in a store. A kind registers itself when it is defined, so its module must be imported here."""
 
+import ddpipe.data.arrivals
 import ddpipe.data.contamination
 import ddpipe.data.histogram
 import ddpipe.data.tokenize

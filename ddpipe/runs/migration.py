@@ -92,7 +92,7 @@ def _rewrite_record(store: Store, key: str) -> None:
         new_key, body = upgrade(key, old)
         if new_key and not isinstance(kind := kind_of(new_key), Blobs):
             if artifact := _completed(store, kind.model_validate(body), old):
-                store.save(new_key, artifact)
+                artifact.write(store, new_key)
             else:
                 new_key = None
         if new_key != key:

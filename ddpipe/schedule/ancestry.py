@@ -6,6 +6,7 @@ moved nor a new copy of it is trained on.
 """
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -123,8 +124,7 @@ def _by_document(used: tuple[Shard, list[ExcludedList]], among: Array, store: St
     _, spans = ShardExclusion(USED, [spans.file for spans in used[1]]).read(store, documents.hashes)
     document = np.searchsorted(documents.starts, spans[0], "right") - 1
     hashes = documents.hashes[document].view(np.int64)
-    wanted = among[np.searchsorted(among, hashes) % len(among)] == hashes
-    return np.stack([hashes, *(spans - documents.starts[document])])[:, wanted]
+    return np.stack([hashes, *(spans - documents.starts[document])])[:, _is_among(hashes, among)]
 
 
 def _find_again(shard: Shard, moved: Array, store: Store) -> ExcludedList | None:
@@ -180,6 +180,7 @@ def _used_by(executor: Executor, plan: Plan, steps: int, snapshot: Snapshot, cor
     added = [shard for id, shard in wanted.items() if id not in then or id in copies]
     # New documents are known to be no copies of those that the corpus still has.
     to_match = (then.keys() if snapshot.id == corpus.id else then.keys() - now.keys()) if added else set()
+    to_match = _holders(executor, [then[id] for id in sorted(to_match)], added)
     uses = [use for use in uses if any(shard.id in wanted or shard.id in to_match for shard in use.shards)]
     lists: _Lists = {}
     for found in executor.map(functools.partial(_spans_of, store=store), uses, len(uses) / 50):
@@ -191,8 +192,7 @@ def _used_by(executor: Executor, plan: Plan, steps: int, snapshot: Snapshot, cor
 
     # Each side is narrowed by the other's hashes, so that the driver holds only the spans that match.
     for batch in _batches(added):
-        hashes = np.unique(np.concatenate([read_documents(store, shard).hashes.view(np.int64) for shard in batch]))
-        among = functools.partial(_by_document, among=hashes, store=store)
+        among = functools.partial(_by_document, among=_hashes(store, batch), store=store)
         jobs = [(then[id], lists[id]) for id in sorted(to_match)]
         matches = np.unique(np.concatenate(executor.map(among, jobs, len(jobs) / 100), 1), axis=1)
         work = functools.partial(_find_again, moved=matches, store=store)
@@ -200,6 +200,27 @@ def _used_by(executor: Executor, plan: Plan, steps: int, snapshot: Snapshot, cor
             if moved:
                 used.setdefault(shard.id, []).append(moved)
     return used
+
+
+def _holders(executor: Executor, shards: list[Shard], added: list[Shard]) -> set[str]:
+    """The ids of the shards that have a document of `added`. Most nights none has, and then no index is read."""
+    found: set[str] = set()
+    for batch in _batches(added) if shards else ():
+        holds = functools.partial(_holds, among=_hashes(executor.store, batch), store=executor.store)
+        found.update(itertools.compress((shard.id for shard in shards), executor.map(holds, shards, len(shards) / 100)))
+    return found
+
+
+def _holds(shard: Shard, among: Array, store: Store) -> bool:
+    return bool(_is_among(read_documents(store, shard).hashes.view(np.int64), among).any())
+
+
+def _is_among(hashes: Array, among: Array) -> Array:
+    return np.asarray(among[np.searchsorted(among, hashes) % len(among)] == hashes)
+
+
+def _hashes(store: Store, shards: list[Shard]) -> Array:
+    return np.unique(np.concatenate([read_documents(store, shard).hashes.view(np.int64) for shard in shards]))
 
 
 def _batches(shards: list[Shard]) -> Iterator[list[Shard]]:

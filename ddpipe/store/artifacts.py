@@ -7,6 +7,7 @@ cached map follow these declarations, and know no kind by name.
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -14,7 +15,8 @@ from pydantic import BaseModel
 
 from ddpipe.recipe.ids import content_id
 from ddpipe.store.files import DamagedError, Store
-from ddpipe.store.upgrades import STORE_FORMAT
+from ddpipe.store.lists import from_trees, to_trees
+from ddpipe.store.upgrades import STORE_FORMAT, Json
 
 _GENERATED_NAME = re.compile(r"(damaged/)?\w+/\.?([0-9a-f]{12}|[0-9a-f]{32}(-[0-9a-f]{32})?)\.(arrow|json|lz4|partial)")
 
@@ -56,6 +58,9 @@ class Blobs:
         return data
 
 
+LIST_NODES = Blobs("lists", ".json")
+
+
 class Dependency(NamedTuple):
     key: str
     size: int | None = None
@@ -71,6 +76,9 @@ class Artifact(BaseModel):
     """`gc` keeps every root, and all that can be reached from one."""
     rebuildable: ClassVar[bool] = True
     """Whether running a recipe again makes it again. No other artifact is ever moved or deleted automatically."""
+    shared_lists: ClassVar[tuple[str, ...]] = ()
+    """Fields that hold a list, or a dictionary of lists, most of which the next record of this kind repeats. They are
+    stored as `store/lists.py` describes."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -109,26 +117,49 @@ class Artifact(BaseModel):
 
     @classmethod
     def load(cls, store: Store, id: str) -> Self:
-        return store.load(cls.key_for(id), cls)
+        return cls.read(store, cls.key_for(id), [])
+
+    @classmethod
+    def read(cls, store: Store, key: str, node_keys: list[str]) -> Self:
+        """Adds to `node_keys` the files that hold its shared lists, before it reads them."""
+
+        def read_nodes(ids: list[str]) -> list[bytes]:
+            node_keys.extend(map(LIST_NODES.key_for, ids))
+            return store.each(lambda id: LIST_NODES.read(store, id), ids)
+
+        def expand(body: Json) -> Json:
+            return body | {name: from_trees(body[name], read_nodes) for name in cls.shared_lists if name in body}
+
+        return store.load(key, cls, expand)
 
     @classmethod
     def find(cls, store: Store, id: str) -> Self | None:
         """None if it is missing or damaged."""
-        return store.find(cls.key_for(id), cls)
+        with suppress(DamagedError):
+            return cls.load(store, id)
+        return None
 
     def save(self, store: Store, id: str | None = None) -> None:
         """An artifact that has a field `id` needs no other."""
-        store.save(self.key_for(id or vars(self)["id"]), self)
+        self.write(store, self.key_for(id or vars(self)["id"]))
+
+    def write(self, store: Store, key: str) -> None:
+        body, nodes = self.model_dump(mode="json"), dict[str, bytes]()
+        body |= {name: to_trees(body[name], nodes) for name in self.shared_lists}
+        store.each(lambda id: store.id_of(LIST_NODES.key_for(id)) == id or LIST_NODES.write(store, nodes[id]), nodes)
+        store.write_record(key, self.format_version, body)
 
 
 def kind_of(key: str) -> "type[Artifact] | Blobs":
     return KINDS[key.partition("/")[0]]
 
 
-def find_artifact(store: Store, key: str) -> Artifact | None:
-    """None for a blob, and for a record that is missing or damaged."""
-    kind = kind_of(key)
-    return None if isinstance(kind, Blobs) else store.find(key, kind)
+def find_artifact(store: Store, key: str, node_keys: list[str] | None = None) -> Artifact | None:
+    """None for a blob, and for a record that is missing or damaged. `node_keys` is as for `Artifact.read`."""
+    if not isinstance(kind := kind_of(key), Blobs):
+        with suppress(DamagedError):
+            return kind.read(store, key, [] if node_keys is None else node_keys)
+    return None
 
 
 def all_needs(store: Store, artifacts: Iterable[Artifact], history: bool = False) -> Iterator[Dependency]:
@@ -141,8 +172,10 @@ def all_needs(store: Store, artifacts: Iterable[Artifact], history: bool = False
             if dependency.key not in seen:
                 seen.add(dependency.key)
                 yield dependency
-                if artifact := find_artifact(store, dependency.key):
+                if artifact := find_artifact(store, dependency.key, nodes := list[str]()):
                     pending.append(artifact)
+                yield from map(Dependency, set(nodes) - seen)
+                seen.update(nodes)
 
 
 class Inventory:

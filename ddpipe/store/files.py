@@ -21,7 +21,7 @@ from pydantic import BaseModel, ValidationError
 from ddpipe.errors import UserError
 from ddpipe.recipe import Site
 from ddpipe.recipe.ids import content_id
-from ddpipe.store.upgrades import STORE_FORMAT, upgrade
+from ddpipe.store.upgrades import STORE_FORMAT, Json, upgrade
 
 FORMAT = 1
 """The version of every kind of file that states no other. An artifact states its own."""
@@ -204,8 +204,10 @@ class Store:
 
     def save(self, key: str, record: BaseModel) -> None:
         """Write a record as JSON, with its format version and a checksum."""
-        body = record.model_dump(mode="json")
-        self.write(key, orjson.dumps({"format": _version(type(record)), "checksum": _checksum(body), "record": body}))
+        self.write_record(key, _version(type(record)), record.model_dump(mode="json"))
+
+    def write_record(self, key: str, version: int, body: dict[str, Any]) -> None:
+        self.write(key, orjson.dumps({"format": version, "checksum": _checksum(body), "record": body}))
 
     def read_record(self, key: str, newest: int = STORE_FORMAT) -> tuple[int, dict[str, Any]]:
         """A saved record's format version and JSON, once its version and checksum have been checked.
@@ -227,10 +229,10 @@ class Store:
                         raise
         raise DamagedError(self.path(key))
 
-    def load(self, key: str, kind: type[Record]) -> Record:
+    def load(self, key: str, kind: type[Record], expand: Callable[[Json], Json] = lambda body: body) -> Record:
         version, body = self.read_record(key, _version(kind))
         try:
-            return kind.model_validate(body if version == _version(kind) else upgrade(key, body)[1])
+            return kind.model_validate(expand(body) if version == _version(kind) else upgrade(key, body)[1])
         except (ValidationError, KeyError, TypeError):
             raise DamagedError(self.path(key), "not a record that this ddpipe can read") from None
 

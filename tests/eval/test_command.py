@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from ddpipe.cli.app import make_app
+from ddpipe.cli import load_commands
 from ddpipe.data.progress import silent
 from ddpipe.errors import UserError
 from ddpipe.eval.evaluate import evaluate
@@ -160,5 +160,5 @@ def test_an_error_on_a_rank_arrives_whole_whatever_it_says(quiz, site, tmp_path)
 )
 def test_an_extreme_flag_is_one_message(flags, cause, checkpoint, site):
     arguments = ["eval", str(checkpoint), "--workspace", str(site.workspace)]
-    done = CliRunner().invoke(make_app(True), [*arguments, *(flag.replace("\t", " ") for flag in flags.split(" "))])
+    done = CliRunner().invoke(load_commands(), [*arguments, *(flag.replace("\t", " ") for flag in flags.split(" "))])
     assert done.exit_code == 2 and cause in done.output
