@@ -22,7 +22,7 @@ from ddpipe.report.page import duration, short
 from ddpipe.report.results import Results, step_times
 from ddpipe.runs.branches import Origin, origin_of, with_parents_defaults
 from ddpipe.runs.models import model_config
-from ddpipe.runs.run import Comparison, Run
+from ddpipe.runs.run import Comparison, Run, share_held_out
 from ddpipe.runs.settings import for_corpus
 from ddpipe.schedule.advice import design_warnings
 from ddpipe.schedule.learning_rate import lr_schedule
@@ -130,15 +130,17 @@ class Design(NamedTuple):
         return summary
 
     def start(self, stages: Pipeline) -> Comparison:
-        quietly, names = _quietly(stages), dict[str, list[str]]()
+        quietly, names, started = _quietly(stages), dict[str, list[str]](), []
         for arm, runs in self.runs.items():
             for recipe, plan in runs:
                 corpus = Snapshot.load(stages.store, plan.snapshot)
                 quietly.add_validation(run := stages.start(recipe, plan, corpus, self.origins[arm], quiet=True))
                 run.compile_as = self.workload
-                run.score_at(max(arm_runs[0][0].layout.max_length for arm_runs in self.runs.values()))
-                run.save(stages.store)
+                started.append(run)
                 names.setdefault(arm, []).append(run.name)
+        share_held_out(started)
+        for run in started:
+            run.save(stages.store)
         match = "time" if self.step_seconds else "tokens"
         comparison = Comparison(
             name=self.recipe.name, baseline=self.baseline, arms=names, match=match, tuning=dict(self.tuning)

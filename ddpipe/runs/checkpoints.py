@@ -16,7 +16,7 @@ from typing import Any
 from ddpipe.recipe import Site
 from ddpipe.runs.manifest import MANIFEST, TOKENIZER, Manifest
 from ddpipe.runs.metrics import HELD_OUT, METRICS, SAMPLES, TRAINER
-from ddpipe.runs.run import Run
+from ddpipe.runs.run import COPY_MARK, Run
 from ddpipe.store.files import QUARANTINE, Store, file_id
 
 
@@ -86,6 +86,7 @@ class Checkpoints:
         """Byte for byte, since its hash identifies the checkpoint to runs that start from it."""
         if self.store.remote:
             self.store.download(self.key(step, MANIFEST), self.folder(step) / MANIFEST)
+            (self.run_dir / COPY_MARK).touch()
 
     def model(self, step: int) -> Path | None:
         """The checkpoint's folder, with all that loading the model needs, or None if that is not whole."""

@@ -33,6 +33,9 @@ from ddpipe.store.files import QUARANTINE, DamagedError, Store, file_id
 
 log = logging.getLogger(__name__)
 
+COPY_MARK = ".copy"
+"""Marks a workspace's copy of a run in a remote store, since that workspace may be a store itself."""
+
 
 class Run(Artifact):
     """The record `runs/NAME/run.json`, in the store. A run's working files lie in `folder`."""
@@ -97,8 +100,9 @@ class Run(Artifact):
     @classmethod
     def expected_keys(cls, store: Store) -> set[str]:
         """Checkpoints without their run's record are damage, since `remove` deletes the record last."""
-        paths = (key.split("/") for key in store.sizes(cls.folder_name))
-        return {cls.key_for(path[1]) for path in paths if path[2:3] == ["checkpoints"]}
+        entries = {tuple(key.split("/")[1:3]) for key in store.sizes(cls.folder_name)}
+        names = {entry[0] for entry in entries if entry[1:] == ("checkpoints",)}
+        return {cls.key_for(name) for name in names if (name, COPY_MARK) not in entries}
 
     def needs(self) -> Iterable[Dependency]:
         snapshots = filter(None, (self.snapshot, self.corpus, self.validation))
@@ -186,10 +190,6 @@ class Run(Artifact):
         self.stale_scores |= before.eval.held_out_tokens != self.recipe.eval.held_out_tokens
         self.defaults = sorted({*filter(decides_run, self.defaults), *left_out(recipe)})
 
-    def score_at(self, length: int) -> None:
-        self.stale_scores |= length != self.held_out_length
-        self.held_out_length = length
-
     @classmethod
     def named(cls, store: Store, name: str, hint: str = "", besides: Recipe | None = None) -> Self:
         """For a name that a user gave: the run's own, its id, or its recipe's if that has no other run."""
@@ -264,6 +264,14 @@ def runs_of(store: Store, recipe: Recipe, scope: Scope = decides_run) -> list[Ru
     """The runs that the recipe means, on any state of its corpus, in the order in which they were last started."""
     meaning = Meaning(resolved(recipe), scope)
     return [run for run in all_runs(store) if meaning.agrees(run.recipe, run.defaults)]
+
+
+def share_held_out(runs: list[Run]) -> None:
+    """Gives runs that are compared the same held-out documents, whatever their lengths."""
+    length = max(run.held_out_length for run in runs)
+    for run in runs:
+        run.stale_scores |= run.held_out_length != length
+        run.held_out_length = length
 
 
 def waiting_branches(store: Store, run: Run) -> list[Run]:

@@ -15,6 +15,7 @@ from ddpipe.recipe import Site
 from ddpipe.runs import metrics
 from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.manifest import Manifest
+from ddpipe.runs.run import COPY_MARK
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import Store
 from ddpipe.train.loader import Loader
@@ -168,6 +169,8 @@ def test_checkpoints_without_their_runs_record_stop_gc_and_fail_verify(corpus, s
     assert verify(site, silent).missing == [f"{run.key}/run.json"]
     with pytest.raises(UserError, match=f"run.json is missing.* or delete {run.folder(site)} to"):
         collect_garbage(site, dry_run=False)
+    (run.folder(site) / COPY_MARK).touch()
+    assert verify(site, silent).missing == []
 
 
 def test_a_runs_unreadable_record_is_kept_when_its_recipe_starts_it_again(corpus, site):
