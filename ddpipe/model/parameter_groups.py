@@ -1,14 +1,14 @@
 """How each group of a new model's parameters is initialized, and how fast it learns. Does not import torch.
 
-An embedding's row changes only when its token occurs, so it needs large values and large steps. The output head starts
-near zero, so that the first predictions are uniform. The multiples were tuned at widths of 64 and 128, and their powers
-of the width lead to about nanochat's learning rates at its width of 768.
+An embedding's row changes only when its token occurs, so it needs large values and large steps. The output head and the
+projections start at or near zero, so that the model starts as a uniform guess. The multiples were tuned at widths of 64
+and 128, and their powers of the width lead to about nanochat's learning rates at its width of 768.
 """
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
-Role = Literal["matrix", "embedding", "head", "norm", "qk_norm"]
-"""A table that is both the embedding and the head counts as a matrix, and a bias as a norm."""
+Role = Literal["matrix", "mlp_input", "projection", "embedding", "head", "norm", "qk_norm"]
+"""A `projection` adds to the residual stream. A table that is both the embedding and the head counts as a matrix, and a bias as a norm."""
 
 
 class Group(NamedTuple):
@@ -21,18 +21,14 @@ class Group(NamedTuple):
 
 
 Groups = dict[Role, Group]
-UNIFORM: Groups = {
-    "matrix": Group(),
-    "embedding": Group(),
-    "head": Group(),
-    "norm": Group(1, 0),
-    "qk_norm": Group(1, 0),
-}
+UNIFORM: Groups = {role: Group(weight_decay="norm" not in role) for role in get_args(Role)}
 
 
 def scaled(width: int) -> Groups:
     return {
         "matrix": Group(),
+        "mlp_input": Group(deviation=0.4 / width**0.5),
+        "projection": Group(deviation=0),
         "embedding": Group(width / 8, 0, deviation=0.8),
         "head": Group(width**0.5 / 10, 0, deviation=0.001),
         "norm": Group(0.2, 0),

@@ -159,9 +159,9 @@ class Transformer(TrainableModel):
     def _role(self, name: str, weight: Tensor) -> Role:
         if weight.ndim == 1:
             return "qk_norm" if ".query_norm." in name or ".key_norm." in name else "norm"
-        if name.startswith("blocks.") or self.config.tied:
-            return "matrix"
-        return "head" if name == "head.weight" else "embedding"
+        roles: dict[str, Role] = {"gate_up": "mlp_input", "out": "projection", "down": "projection"}
+        roles |= {} if self.config.tied else {"embedding": "embedding", "head": "head"}
+        return roles.get(name.split(".")[-2], "matrix")
 
     def flops_per_token(self, context: float) -> float:
         return self.config.flops_per_token(context)
@@ -173,9 +173,13 @@ class Transformer(TrainableModel):
         for name, parameter in self.named_parameters():
             weight = torch.full(parameter.shape, float(name.endswith("weight")), device=device)
             if weight.ndim == 2:
-                deviation = groups[self._role(name, weight)].deviation or weight.size(1) ** -0.5
-                if name.endswith((".out.weight", ".down.weight")):
-                    deviation /= math.sqrt(2 * (int(name.split(".")[1]) + 1))
-                generator = torch.Generator(device).manual_seed(make_key("weights", seed, name))
-                nn.init.trunc_normal_(weight, 0, deviation, -3 * deviation, 3 * deviation, generator)
+                role = self._role(name, weight)
+                if (deviation := groups[role].deviation) is None:
+                    depth = 2 * (int(name.split(".")[1]) + 1) if role == "projection" else 1
+                    deviation = weight.size(1) ** -0.5 / math.sqrt(depth)
+                if deviation:
+                    generator = torch.Generator(device).manual_seed(make_key("weights", seed, name))
+                    nn.init.trunc_normal_(weight, 0, deviation, -3 * deviation, 3 * deviation, generator)
+                else:
+                    weight.zero_()
             yield name, weight

@@ -76,15 +76,15 @@ class TrainSettings(Settings):
     weights: Literal["all", "rotary"] = "all"
     """Which weights are trained. `rotary` trains only the query and key projection rows that RoPE applies to, for a
     brief context extension."""
-    betas: tuple[Beta, Beta] = (0.9, 0.95)
-    """AdamW's betas."""
+    betas: tuple[Beta, Beta] | None = None
+    """AdamW's betas. Default: 0.9 and 0.95, or 0.8 and 0.95 with scaled parameter groups."""
     lr: Positive | None = None
     """The peak learning rate of the blocks' matrices. The other parameter groups have multiples of it. Default: by the
     model's width and the batch size, or 3e-5 for a pretrained model."""
     lr_schedule: Literal["cosine", "wsd"] = "wsd"
     """The learning rate after the warm-up: one cosine, or `wsd` (warmup-stable-decay), which holds it and then cools
     down linearly."""
-    warmup: Amount = 0.05
+    warmup: Amount = 0.02
     """The warm-up: a fraction of the run if below 1, and otherwise a number of steps. A branch has none unless this is
     given."""
     cooldown: Amount = 0.5

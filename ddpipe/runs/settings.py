@@ -25,11 +25,13 @@ def resolved(recipe: Recipe) -> Recipe:
     step_factor = (recipe.schedule.tokens_per_step / REFERENCE_STEP) ** STEP_EXPONENT
     lr = MUON_LR * MUON_WIDTH / width * step_factor if muon else preset.lr * preset.width / width * min(1, step_factor)
     weight_decay = preset.weight_decay if new and not muon else WEIGHT_DECAY
+    groups = train.parameter_groups or ("scaled" if muon else "uniform")
     defaults = {
         "model.preset": model.preset or (DEFAULT_PRESET if new else None),
         "model.architecture": model.architecture or ("qwen3" if new else None),
         "train.optimizer": optimizer,
-        "train.parameter_groups": train.parameter_groups or ("scaled" if muon else "uniform"),
+        "train.parameter_groups": groups,
+        "train.betas": train.betas or (0.8 if groups == "scaled" else 0.9, 0.95),
         "train.lr": train.lr or (float(f"{lr:.2g}") if new else PRETRAINED_LR),
         "train.weight_decay": weight_decay * (train.weights == "all")
         if train.weight_decay is None

@@ -119,7 +119,7 @@ class TrainStep:
     def for_recipe(cls, recipe: Recipe, work: Work, site: Site, world: World, dtype: torch.dtype) -> Self:
         check_ranks(work.tokens, recipe.layout.max_length, world.size, site)
         train = resolved(recipe).train
-        assert train.weight_decay is not None
+        assert train.weight_decay is not None and train.betas
         return cls(
             work,
             site,
