@@ -2,8 +2,8 @@
 
     python benchmarks/budgets.py CORPUS --holdout 0.01 --budgets 20s,80s --seeds 3
 
-Loss is on all held-out documents, up to 2,048 tokens of each. The last column is the loss on the last 256 tokens of long
-held-out documents, with 2,048 tokens of context, less that with 512. Times are the CPU seconds in `metrics.jsonl`.
+Loss is on all held-out documents, up to 2,048 tokens of each. The last column is the loss on the last 256 tokens of
+long held-out documents with 2,048 tokens of context, less that with 512. Times are the CPU seconds of the steps.
 """
 
 import argparse

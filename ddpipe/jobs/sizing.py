@@ -143,9 +143,9 @@ def for_new_model(
         lengths = _lengths(documents, min(most, 8192 if machine.gpu else 2048), length)
         natural = _on_own_lengths(model, documents, tokens, lengths, machine)
         # On a small budget short rows teach the most, and a few long ones are enough for the later positions.
-        mixture = {n: 6 if n <= 256 else 2 if n == 512 else 1 for n in _powers(128, lengths[-1])}
+        mixture = {n: {64: 4, 128: 5, 256: 3, 512: 2}.get(n, 1) for n in _powers(64, lengths[-1])}
         enough_steps = natural.tokens > 2 * natural.tokens_per_step * sum(mixture.values())
-        wanted = natural.spread and len(mixture) > 2 and enough_steps
+        wanted = natural.spread and len(mixture) > 3 and enough_steps
         if wanted and documents.can_fill(mixture, natural.tokens / (1 - natural.holdout)):
             return replace(natural, lengths=list(mixture), shares=list(mixture.values()), natural=False)
         return natural

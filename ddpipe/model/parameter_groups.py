@@ -8,7 +8,8 @@ and 128, and their powers of the width lead to about nanochat's learning rates a
 from typing import Literal, NamedTuple, get_args
 
 Role = Literal["matrix", "mlp_input", "projection", "embedding", "head", "norm", "qk_norm"]
-"""A `projection` adds to the residual stream. A table that is both the embedding and the head counts as a matrix, and a bias as a norm."""
+"""A `projection` adds to the residual stream. A table that is both the embedding and the head counts as a matrix,
+and a bias as a norm."""
 
 
 class Group(NamedTuple):

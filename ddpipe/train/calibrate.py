@@ -93,7 +93,8 @@ def calibrate(recipe: Recipe, work: Work, site: Site, world: World, progress: Pr
         for seconds, (backend, batch) in zip(times, samples, strict=True):
             train_step.backend = backend
             seconds.append(step_seconds(train_step, batch))
-        progress("calibrate", min(done + 1, ROUNDS), ROUNDS)
+        if done < ROUNDS:
+            progress("calibrate", done + 1, ROUNDS)
     medians = list(map(statistics.median, times))
     unmasked = replace(train_step.estimate, work=replace(work, masked_context=None))
     longest_masked = replace(train_step.estimate, work=replace(work, steps={work.longest: 1}))
