@@ -10,6 +10,7 @@ import argparse
 import functools
 import json
 import resource
+import shutil
 import sys
 import tempfile
 import time
@@ -30,7 +31,7 @@ from ddpipe.jobs.pipeline import Pipeline, plainly
 from ddpipe.layout import access
 from ddpipe.layout.index import Index
 from ddpipe.layout.layout import Group, Layout, Tally
-from ddpipe.recipe import Site, override, parse_recipe
+from ddpipe.recipe import Recipe, Site, override, parse_recipe
 from ddpipe.schedule.plan import Plan
 from ddpipe.schedule.planner import make_plan
 from ddpipe.schedule.rows import Rows
@@ -108,8 +109,11 @@ def multiplied(snapshot: Snapshot, store: Store, shards: int, shard_tokens: int)
 def beside_olmo(corpus: Path, tokenizer: Path, shards: int, shard_tokens: int, olmo_python: str, scratch: Path) -> None:
     from ddpipe.train.loader import Loader
 
-    data = {"tokenizer": str(tokenizer), "holdout": 0, "sources": [{"path": str(corpus)}]}
-    recipe, site = parse_recipe({"data": data, "layout": {"min_length": 64}}), Site(workspace=scratch / "w")
+    data = {"tokenizer": str(tokenizer), "holdout": 0, "deduplicate": False, "sources": [{"path": str(corpus)}]}
+    recipe, site = (
+        parse_recipe({"data": data, "layout": {"min_length": 64, "remainder": "drop"}}),
+        Site(workspace=scratch / "w"),
+    )
     store, stages = Store.of(site), Pipeline(site, Cluster(site, spawn=False), silent, plainly)
     snapshot = multiplied(stages.tokenize(recipe).snapshot, store, shards, shard_tokens)
     (scratch / "olmo").mkdir()
@@ -117,6 +121,9 @@ def beside_olmo(corpus: Path, tokenizer: Path, shards: int, shard_tokens: int, o
         ids_of(store, shard, snapshot.tokenizer).tofile(scratch / "olmo" / f"{number}.npy")
     print(f"{snapshot.documents:,} documents, {snapshot.tokens:,} tokens, {len(snapshot.shards)} shards")
 
+    with_remainders(stages, recipe, snapshot)
+    if not olmo_python:
+        return
     usage = measure(olmo_python, "-c", OLMO, snapshot.tokenizer.eos, snapshot.tokenizer.vocab_size, cwd=scratch)
     olmo = json.loads(usage.output.splitlines()[-1])
     warm(site.workspace / "shards")
@@ -144,6 +151,23 @@ def beside_olmo(corpus: Path, tokenizer: Path, shards: int, shard_tokens: int, o
         with Loader(plan, site) as loader:
             seconds.setdefault(access.MAPPINGS, []).append(timed(lambda: sum(1 for _ in loader.iterate()))[1])
     print(f"With a third of the files mapped, at 256: {min(seconds[shards // 3]) / min(seconds[shards]):.2f}x the time")
+
+
+def with_remainders(stages: Pipeline, recipe: Recipe, snapshot: Snapshot) -> None:
+    """The default layout beside the paper's, which is the one that OLMo-core has. Each is the best of three rounds."""
+    from ddpipe.train.loader import Loader
+
+    site, times = stages.site, dict[str, list[tuple[float, float]]]()
+    for remainder in ("drop", "keep") * 3:
+        changed = override(recipe, {"layout.remainder": remainder, "layout.min_length": 256, "schedule.steps": 300})
+        shutil.rmtree(site.workspace / "counts", ignore_errors=True)
+        layout, indexing = timed(functools.partial(stages.layout, changed, snapshot))
+        with Loader(make_plan(stages.store, changed.plan_settings, layout), site) as loader:
+            tokens, loading = timed(lambda: sum(batch.step_targets for batch in loader.iterate()))
+        times.setdefault(remainder, []).append((indexing, loading / tokens))
+    for remainder, rounds in times.items():
+        indexing, loading = np.min(rounds, 0)
+        print(f"Remainders, {remainder}: indexing {indexing:.3f} CPU s, loading {1 / loading:,.0f} tokens/CPU s")
 
 
 def share_of_checks(plan: Plan, site: Site) -> float:
@@ -224,7 +248,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("tokenizer", type=Path)
-    parser.add_argument("--olmo-python", required=True)
+    parser.add_argument("--olmo-python")
     parser.add_argument("--shards", type=int, default=100)
     parser.add_argument("--shard-tokens", type=int, default=16_000_000)
     arguments = parser.parse_args()

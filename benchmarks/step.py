@@ -3,8 +3,8 @@
     git worktree add /tmp/before 68f1b32
     python benchmarks/step.py CORPUS /tmp/before [--cases tiny,smol] [--threads 1]
 
-Both sides run `ddpipe train` on one recipe with no flags, at the same time, so that a drifting machine slows them
-alike. With more threads than half the cores they take turns. Times are the CPU seconds in `metrics.jsonl`.
+Both sides run `ddpipe train` on one recipe at the same time, so that a drifting machine slows them alike. With more
+threads than half the cores they take turns. Times are the CPU seconds in `metrics.jsonl`.
 """
 
 import argparse
@@ -24,12 +24,16 @@ from common import describe_machine
 from ddpipe.runs.manifest import read_manifest
 
 HERE = Path(__file__).resolve().parent.parent
+AS_BEFORE = ["layout.remainder=drop", "data.deduplicate=false", "schedule.keep_source_shares=false"]
+AS_BEFORE += ["train.parameter_groups=uniform", "train.warmup=0.05", "train.cooldown=0.2"]
+"""The defaults of 68f1b32, so that both sides train the same run."""
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 
-def recipes(corpus):
-    """`tiny` is what `ddpipe init` writes for the corpus."""
-    tiny = yaml.safe_load(subprocess.check_output([sys.executable, "-m", "ddpipe", "init", corpus]))
+def recipes(corpus, other):
+    """`tiny` is what the other checkout's `ddpipe init` writes for the corpus."""
+    command, env = [sys.executable, "-m", "ddpipe", "init", corpus.resolve()], os.environ | {"PYTHONPATH": str(other)}
+    tiny = yaml.safe_load(subprocess.check_output(command, cwd=other, env=env))
     data = {key: tiny["data"][key] for key in ("sources", "holdout")}
     layout = {"kind": "concat", "mask": True, "max_length": tiny["layout"]["max_length"]}
     smol = {
@@ -59,6 +63,9 @@ def matmul_peak(dtype):
 
 def train(checkout, recipe, workspace, threads):
     command = [sys.executable, "-m", "ddpipe", "train", recipe, "--workspace", workspace, "--json"]
+    command += [f"--set={setting}" for setting in AS_BEFORE] * (checkout == HERE)
+    command += ["--set=train.lr=0.01", "--set=train.weight_decay=0.033"] * (checkout == HERE and recipe.stem != "smol")
+    command += ["--set=train.lr_schedule=cosine"] * (recipe.stem == "smol")
     env, start = os.environ | {"PYTHONPATH": str(checkout), "OMP_NUM_THREADS": str(threads)}, time.perf_counter()
     done = subprocess.run(command, cwd=checkout, env=env, capture_output=True, text=True)
     if done.returncode:
@@ -97,7 +104,10 @@ def main():
         "\n| Case | Code | Path | CPU ms a step | Tokens/s | Of that path's peak | Held-out loss | Whole command, s |"
     )
     print("|---|---|---|--:|--:|--:|--:|--:|")
-    sides, known = {"other": arguments.other.resolve(), "this": HERE}, recipes(arguments.corpus)
+    sides, known = (
+        {"other": arguments.other.resolve(), "this": HERE},
+        recipes(arguments.corpus, arguments.other.resolve()),
+    )
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count() // arguments.threads) as pool:
         for case in arguments.cases.split(","):
             (recipe := Path(folder, f"{case}.yaml")).write_text(yaml.safe_dump(known[case]))

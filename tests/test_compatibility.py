@@ -32,12 +32,15 @@ from tests.train.runs import train
 
 FIXTURES = Path(__file__).parent / "fixtures"
 OLD_DEFAULTS = {"layout.remainder": "drop", "data.deduplicate": False, "schedule.keep_source_shares": False}
+OLD_DEFAULTS |= {"model.architecture": "paper", "train.optimizer": "adamw", "train.lr": 0.01}
+OLD_DEFAULTS |= {"train.lr_schedule": "cosine", "train.warmup": 0.05, "train.cooldown": 0.2}
 
 
 def as_released(values):
     """The recipe, with what CHANGELOG.md says to add for a new run that is the same as an old one."""
     recipe = parse_recipe(values)
-    return override(recipe, {key: value for key, value in OLD_DEFAULTS.items() if key in left_out(recipe)})
+    keys = [key for key in OLD_DEFAULTS if key in left_out(recipe) and not (recipe.train.branch and "warmup" in key)]
+    return override(recipe, {key: OLD_DEFAULTS[key] for key in keys})
 
 
 def copy_of(name, tmp_path, monkeypatch):

@@ -33,3 +33,10 @@ def test_arms_are_children_of_one_run_and_finished_ones_are_not_trained_again(up
     assert {run.info.status for run in runs} == {"FINISHED"}
     assert len(runs) == 5
     assert "reports/comparison.html" in [file.path for file in client.list_artifacts(parent.info.run_id, "reports")]
+
+
+def test_a_sweep_outlasts_a_candidate_that_diverges(up, recipe_file):
+    flags = "--arms", "decompose", "--seeds", 1, "--set", "name=swept", "--workspace", up.workspace
+    result = ddpipe_json("compare", recipe_file, *flags, "--set", "compare.tune={train.lr: [0.01, 1.0e+20]}")
+    assert result["tuned"] == {"decompose": "train.lr 0.01"}
+    assert [loss is None for loss in result["tuning"]["decompose"].values()] == [False, True]

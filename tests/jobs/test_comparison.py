@@ -211,3 +211,54 @@ def test_a_slip_in_a_packaged_recipes_name_is_met_with_the_right_one():
         load_recipe("paper/curriculum")
     with pytest.raises(UserError, match="cannot read the recipe"):
         load_recipe("paper/curricula.yaml")
+
+
+def test_each_arm_takes_its_best_candidate_by_a_seed_that_the_comparison_does_not_use(corpus, site):
+    tune = {"train.lr": [1e-6, 0.01, 1e20]}
+    recipe = small_recipe(corpus, data__holdout=0.1, eval__held_out_tokens=512, schedule__steps=6, compare__tune=tune)
+    with pipeline(site, spawn=False) as stages:
+        planned = design(recipe, arm_recipes(recipe, ["decompose"], 2), stages)
+        assert planned.summary(site)["runs"] == 3 + 2
+        sweep = planned.sweep(stages)
+        trial = sweep.start(stages)
+        swept = [Run.load(stages.store, name) for _, name in trial.in_order()]
+        for run in swept[:2]:
+            loop.train(run, site, CPU)
+        with pytest.raises(UserError, match="not finite"):
+            loop.train(swept[2], site, CPU)
+        comparison = planned.tuned(sweep, trial, stages).start(stages)
+        runs = [Run.load(stages.store, name) for _, name in comparison.in_order()]
+    losses = [lines(run.folder(site), "held_out.jsonl")[-1]["loss"] for run in swept[:2]]
+    assert list(comparison.tuning["decompose"].values()) == [*map(pytest.approx, losses), None]
+    assert [run.recipe.train.lr for run in runs] == [0.01, 0.01]
+    assert len({run.recipe.seed for run in runs + swept}) == 3
+    for run in runs:
+        loop.train(run, site, CPU)
+    report = comparison_report(comparison, load_arms(comparison, site))
+    assert (
+        report.sections[0].text == ["decompose did best in the sweep with train.lr 0.01."] and "failed" in report.html
+    )
+
+
+def test_candidates_of_another_batch_size_get_the_same_tokens_and_a_learning_rate_to_fit(corpus, site):
+    recipe = small_recipe(corpus, data__holdout=0.1, compare__tune={"schedule.tokens_per_step": [256, 1024]})
+    with pipeline(site, spawn=False) as stages:
+        sweep = design(recipe, arm_recipes(recipe, ["decompose", "concat"], 1), stages).sweep(stages)
+        runs = [Run.load(stages.store, name) for _, name in sweep.start(stages).in_order()]
+    assert [plan.steps for [(_, plan)] in sweep.runs.values()] == [24, 6, 24, 6]
+    assert runs[0].recipe.train.lr < runs[1].recipe.train.lr
+
+
+@pytest.mark.parametrize(
+    ("compare", "message"),
+    [
+        ({"baseline": "best-fti"}, "no arm 'best-fti'. The arms are decompose, concat, "),
+        ({"tune": {"data.holdout": [0.1]}}, "sets 'data.holdout'"),
+        ({"tune": {"train.lr": []}}, "at least 1 item"),
+        ({"tune": {"train.lr": [0.1, "fast"]}}, "train.lr"),
+        ({"tune": {"train.lr": [1] * 9, "train.clip": [1] * 9}}, "81 combinations"),
+    ],
+)
+def test_a_slip_in_a_comparisons_settings_is_refused_before_any_work(compare, message, corpus):
+    with pytest.raises(UserError, match=message):
+        arm_recipes(recipe_for(corpus, data__holdout=0.1, compare=compare))

@@ -25,14 +25,14 @@ TEXTS = [topics[name] for name in sorted(topics)]
 
 @contextmanager
 def a_later_release():
-    """Its defaults are Muon, a lower rate, another curriculum and no deduplication."""
+    """Its defaults are AdamW, another rate, another curriculum and no deduplication."""
 
     def rebuild():
         for model in (TrainSettings, Schedule, Data):
             model.model_rebuild(force=True)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(TrainSettings.model_fields["optimizer"], "default", "muon")
+        patch.setattr(TrainSettings.model_fields["optimizer"], "default", "adamw")
         patch.setattr(Schedule.model_fields["curriculum"], "default", "uniform")
         patch.setattr(Data.model_fields["deduplicate"], "default", False)
         patch.setitem(PRESETS, "tiny", PRESETS["tiny"]._replace(lr=0.003))
@@ -49,7 +49,7 @@ def improved(run):
     return recipe.train.optimizer, recipe.train.lr, recipe.schedule.curriculum, recipe.data.deduplicate
 
 
-OLD, NEW = ("adamw", 0.01, "grow-p2", True), ("muon", 0.003, "uniform", False)
+OLD, NEW = ("muon", 0.014, "grow-p2", True), ("adamw", 0.00096, "uniform", False)
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def recipe(tmp_path):
 def test_a_run_stores_its_settings_resolved_and_which_were_defaults(recipe, site):
     run = choose_run(recipe(train__warmup=0.05), site)
     record = json.loads((run.folder(site) / "run.json").read_text())["record"]
-    assert (record["recipe"]["train"]["lr"], record["recipe"]["train"]["weight_decay"]) == (0.01, 0.033)
+    assert (record["recipe"]["train"]["lr"], record["recipe"]["train"]["weight_decay"]) == (0.014, 0.1)
     assert {"train.lr", "train.optimizer", "data.sources.corpus.text_field", "seed"} <= set(record["defaults"])
     assert not {"train.warmup", "schedule.steps", "model.preset"} & set(record["defaults"])
 
@@ -75,17 +75,17 @@ def test_what_a_recipe_leaves_out_survives_overrides_and_the_way_to_a_flow(recip
 def test_a_half_done_run_goes_on_as_it_began_and_a_new_one_gets_the_new_defaults(recipe, site):
     first = choose_run(recipe(), site)
     with a_later_release():
-        for same in (recipe(), recipe(train__optimizer="adamw", train__lr=0.01)):
+        for same in (recipe(), recipe(train__optimizer="muon", train__lr=0.014)):
             run = choose_run(same, site)
             assert (run.name, improved(run)) == (first.name, OLD)
         assert improved(choose_run(recipe(seed=1), site)) == NEW
-        assert improved(choose_run(recipe(train__optimizer="muon"), site)) == NEW
+        assert improved(choose_run(recipe(train__optimizer="adamw"), site)) == NEW
 
 
 def test_a_setting_that_was_given_is_not_taken_for_a_default(recipe, site):
-    first = choose_run(recipe(train__optimizer="adamw"), site)
+    first = choose_run(recipe(train__optimizer="muon"), site)
     with a_later_release():
-        assert choose_run(recipe(train__optimizer="adamw"), site).name == first.name
+        assert choose_run(recipe(train__optimizer="muon"), site).name == first.name
         assert improved(choose_run(recipe(), site)) == NEW
 
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from ddpipe.data.tokenizer import BUILTIN, find_tokenizer
 from ddpipe.errors import UserError
 from ddpipe.eval import loading
-from ddpipe.jobs.init import suggest_recipe
+from ddpipe.jobs.init import Wishes, suggest_recipe
 from ddpipe.jobs.pipeline import choose_run, plan_recipe
 from ddpipe.model import hub
 from ddpipe.model.transformer import Transformer
@@ -22,6 +22,7 @@ from ddpipe.recipe.training import ModelSettings
 from ddpipe.runs.branches import warnings_on
 from ddpipe.runs.manifest import read_manifest
 from ddpipe.runs.models import model_config, starting_model
+from ddpipe.runs.settings import resolved
 from ddpipe.runs.weights import check_tokenizer, load_model, load_weights, pretrained_weights
 from ddpipe.runs.weights import export_checkpoint as export
 from ddpipe.store.files import Store
@@ -132,8 +133,19 @@ def test_plan_warns_of_rows_that_outgrow_the_positions(positions, warned, llama,
 
 
 def test_init_writes_an_extension_that_the_corpus_can_supply(llama, corpus, site, tmp_path):
-    def suggested(path):
-        return load_recipe(write(tmp_path / "r.yaml", suggest_recipe(str(path), site, None, None, str(llama))))
+    def suggested(path, **wishes):
+        text = suggest_recipe(str(path), site, None, None, str(llama), Wishes(**wishes))
+        return load_recipe(write(tmp_path / "r.yaml", text))
+
+    adapted = resolved(suggested(corpus / "paragraphs.jsonl", length="128"))
+    assert (adapted.layout.max_length, adapted.model.rope_base, adapted.model.rope_scaling) == (128, None, None)
+    assert (adapted.train.weights, adapted.train.optimizer, adapted.train.parameter_groups) == (
+        "all",
+        "adamw",
+        "uniform",
+    )
+    assert warnings_on(adapted, plan_recipe(adapted, site), site) == []
+    assert suggested(corpus, length="512").model.rope_scaling["factor"] == 2
 
     recipe = suggested(corpus)
     plan = plan_recipe(recipe, site)

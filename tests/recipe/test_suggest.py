@@ -1,15 +1,23 @@
 import json
+import math
 from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
+import yaml
 
-from ddpipe.jobs.init import suggest_recipe
+from ddpipe.errors import UserError
+from ddpipe.jobs import init
+from ddpipe.jobs.corpus_estimate import Documents
+from ddpipe.jobs.init import Wishes, parse_budget, suggest_recipe
 from ddpipe.jobs.pipeline import plan_recipe
-from ddpipe.jobs.sizing import Documents, choose_settings
-from ddpipe.recipe import load_recipe
+from ddpipe.jobs.sizing import Budget, Machine, for_new_model
+from ddpipe.recipe import Site, load_recipe, parse_recipe
 from ddpipe.runs.branches import warnings_on
-from tests.helpers import jsonl, write
+from ddpipe.train.estimate import choose
+from ddpipe.train.gpus import GPUS
+from ddpipe.train.setup import Work
+from tests.helpers import ddpipe, jsonl, write
 
 
 def test_init_writes_a_source_per_subfolder_and_finds_their_text(tmp_path, site):
@@ -33,28 +41,79 @@ def test_init_writes_a_source_per_subfolder_and_finds_their_text(tmp_path, site)
     assert plan.ledger.trained > 0.4 * plan.ledger.read  # the second source is a copy of the first
 
 
-@pytest.mark.parametrize(
-    "tokens, gpus, preset, step",
-    [
-        (1e12, 0, "tiny", 4096),
-        (1e8, 1, "160m", 2**16),
-        (1e10, 1, "410m", 2**19),
-        (1e12, 1, "1b", 2**19),
-        (1e12, 8, "7b", 2**19),
-    ],
-)
-def test_the_model_and_step_follow_the_corpus_and_the_machine(tokens, gpus, preset, step):
-    lengths = 2 ** np.arange(6, 16)
-    choice = choose_settings(Documents(lengths, tokens / 10 / lengths, 0 * lengths), [80 * 10**9] * gpus)
-    assert (choice.preset, choice.tokens_per_step) == (preset, step)
-    assert choice.tokens_per_step % (choice.max_length * max(1, gpus)) == 0
+def web(tokens):
+    lengths = np.geomspace(70, 40_000, 500).astype(int)
+    return Documents(lengths, tokens / len(lengths) / lengths, 0 * lengths)
+
+
+def test_a_token_budget_gets_nanochats_model_and_batch_size():
+    """Its model of 12 layers is 768 wide, and trains on 1.3 billion tokens in steps of 2^19."""
+    choice = for_new_model(web(1e12), 32_768, Machine(8, GPUS["h100"]), parse_budget("1.3B"))
+    assert (choice.model.width, choice.model.layers, choice.tokens_per_step, choice.steps) == (768, 12, 2**19, 2479)
+
+
+@pytest.mark.parametrize("gpus, gpu", [(1, "rtx-4090"), (6, "a100"), (8, "h100")])
+def test_more_time_buys_a_larger_model_that_fits_and_takes_that_time(gpus, gpu):
+    parameters = []
+    for budget, seconds in {"30m": 1800, "12h": 43_200, "100d": 8_640_000}.items():
+        choice = for_new_model(web(1e13), 50_277, Machine(gpus, GPUS[gpu]), parse_budget(budget))
+        steps = {
+            length: count * choice.steps / sum(choice.work.steps.values())
+            for length, count in choice.work.steps.items()
+        }
+        estimate = choose(Work(choice.model, choice.tokens_per_step, steps, muon=True), GPUS[gpu], gpus, Site())
+        assert estimate.fits and estimate.seconds == pytest.approx(seconds, rel=0.01)
+        assert choice.tokens_per_step % math.lcm(gpus, choice.lengths[-1]) == 0
+        parameters.append(choice.model.parameters)
+    assert parameters == sorted(set(parameters))
 
 
 def test_a_small_budget_gets_mostly_short_rows_only_if_the_sources_can_keep_their_shares():
-    ragged = np.arange(100, 9000, 7)
-    choice = choose_settings(Documents(ragged, np.full(len(ragged), 50.0), 0 * ragged), [])
-    assert choice.mixture == {64: 2, 128: 2, 256: 2, 512: 2, 1024: 1, 2048: 1} and choice.min_length == 64
-    assert choose_settings(Documents(np.array([3072]), np.array([1e5]), np.array([0])), []).mixture is None
+    choice = for_new_model(web(1e8), 4096, Machine(), Budget())
+    assert dict(zip(choice.lengths, choice.shares, strict=True)) == {64: 4, 128: 5, 256: 3, 512: 2, 1024: 1, 2048: 1}
+    assert for_new_model(Documents(np.array([3072]), np.array([1e5]), np.array([0])), 4096, Machine(), Budget()).natural
+
+
+def suggested(corpus, site, **wishes):
+    return parse_recipe(yaml.safe_load(suggest_recipe(str(corpus), site, "builtin-4k", None, wishes=Wishes(**wishes))))
+
+
+@pytest.mark.parametrize("step_seconds", [0.005, 0.05])
+def test_a_time_budget_follows_the_steps_that_were_timed(step_seconds, corpus, site, monkeypatch):
+    def timed(recipe, work, *_):
+        seconds = dict.fromkeys(work.steps, step_seconds * work.tokens / 256)
+        return {"seconds": seconds, "precision": "bfloat16", "ranks": 1}
+
+    monkeypatch.setattr(init, "time_steps", timed)
+    plan = plan_recipe(suggested(corpus, site, budget="1.5s"), site)
+    assert plan.steps * plan.tokens_per_step / 256 * step_seconds == pytest.approx(1.5, rel=0.05)
+
+
+def test_init_times_real_steps_and_says_when_the_corpus_is_too_small(corpus):
+    done = ddpipe("init", corpus, "--budget", "5m", "--length", 128)
+    recipe = parse_recipe(yaml.safe_load(done.stdout))
+    assert (recipe.schedule.steps, recipe.schedule.max_repeats, recipe.layout.max_length) == (None, 0, 128)
+    assert "Timing steps" in done.stderr and "too small for this budget" in done.stderr
+
+
+def test_a_token_budget_is_met_and_needs_no_timing(corpus, site, caplog):
+    plan = plan_recipe(suggested(corpus, site, budget="50K"), site)
+    assert plan.steps * plan.tokens_per_step == pytest.approx(50_000, rel=0.02) and "too small" not in caplog.text
+    assert suggested(corpus, site, budget="10B", gpus=8).schedule.steps is None and "too small" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("wishes", "message"),
+    [
+        *(({"budget": text}, "give a training time") for text in ("90", "0s", "-5m", "soon", "1e99", "9" * 400 + "h")),
+        ({"length": "1000"}, "use 512 or 1024"),
+        ({"length": "2^20"}, "no row would be that long"),
+        ({"gpu": "tpu"}, "no such GPU"),
+    ],
+)
+def test_a_wish_that_cannot_be_met_is_named(wishes, message, corpus, site):
+    with pytest.raises(UserError, match=message):
+        suggested(corpus, site, **wishes)
 
 
 WORDS = " ".join(topics.values()).split()

@@ -25,10 +25,15 @@ from tests.helpers import recipe_for
 CPU = ALONE
 
 
+DEFAULTS = {"model__architecture": None, "train__optimizer": None, "train__lr_schedule": "wsd"}
+
+
 def small_recipe(corpus, **changes):
+    """With the paper's model and optimizer, whose results are the least sensitive to rounding, unless `DEFAULTS`."""
     defaults = {"schedule__tokens_per_step": 512, "schedule__steps": 12, "schedule__mixture": "equal"}
     defaults |= {"layout__min_length": 32, "layout__max_length": 128, "schedule__cycles": 2}
     defaults |= {"schedule__max_repeats": 20, "train__precision": "fp32"}
+    defaults |= {"model__architecture": "paper", "train__optimizer": "adamw", "train__lr_schedule": "cosine"}
     if changes.get("layout__kind"):
         del defaults["schedule__mixture"], defaults["schedule__cycles"]
     return recipe_for(corpus, **defaults | changes)

@@ -178,8 +178,8 @@ def test_a_cpu_compiles_only_what_repays_it(monkeypatch):
         return compiling.by_default(work, dtype, CPU)
 
     # The demo's tokens, and those of the recipe that `init` writes.
-    assert (compiled(100), compiled(512)) == (False, True)
-    assert (compiled(512, torch.float32), compiled(10_000, torch.float32)) == (False, True)
+    assert (compiled(120), compiled(512)) == (False, True)
+    assert (compiled(300, torch.float32), compiled(10_000, torch.float32)) == (False, True)
 
 
 def long_enough(corpus, site):

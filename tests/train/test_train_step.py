@@ -80,7 +80,8 @@ class Minimal(TrainableModel):
         raise NotImplementedError
 
     def parameter_groups(self):
-        return ParameterGroups({f"blocks.{layer}.weight": [16, 16, 16] for layer in range(2)}, {})
+        roles = {name: "matrix" if weight.ndim == 2 else "norm" for name, weight in self.named_parameters()}
+        return ParameterGroups(roles, {f"blocks.{layer}.weight": [16, 16, 16] for layer in range(2)}, {})
 
     def flops_per_token(self, context):
         return 0
