@@ -150,6 +150,7 @@ def plain_logging():
     """A command that ran in this process has taken over ddpipe's log, which hides it from `caplog`."""
     logger = logging.getLogger("ddpipe")
     logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)
 
 
 LONGEST = ["faults", "up", "main_job", "rehearsal", "processes", "docs", "schedules", "reference_data", "packaging"]

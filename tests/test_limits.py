@@ -127,7 +127,7 @@ def test_any_number_gives_a_plan_that_adds_up_or_a_short_message(setting, recipe
         except UserError as error:
             assert len(str(error)) < 2000
         else:
-            assert plan.ledger.trained + plan.ledger.repeated == plan.steps * plan.tokens_per_step
+            assert plan.ledger.trained + plan.ledger.repeated + plan.ledger.padding == plan.steps * plan.tokens_per_step
 
 
 def test_a_long_runs_metrics_are_summed_up_and_drawn_in_little_memory(capped, recipe_file, site):

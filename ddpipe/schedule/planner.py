@@ -198,7 +198,8 @@ def decomposed_usage(seed: int, layout: Layout, buckets: list[Bucket]) -> Usage:
             stored[:, group.source_set] += group.index.remainders.spans, group.index.remainders.pairs
         spans[:, 0], pairs[:, 0] = stored * quotas[:, 0] / supply[:, 0].clip(1)
         first_time, padding = _drawn_padding(seed, layout, buckets[0])
-        distinct, packed_context = distinct - first_time, stored[1].sum() / max(1, supply[:, 0].sum() * lengths[0])
+        distinct = distinct - first_time
+        packed_context = float(stored[1].sum() / max(1, supply[:, 0].sum() * lengths[0]))
     targets = quotas @ lengths - padding
     return Usage(distinct, targets, padding, targets.sum() / spans.sum(), pairs.sum() / targets.sum(), packed_context)
 

@@ -18,7 +18,7 @@ from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import Store
 from ddpipe.train import compiling, loop
 from tests.helpers import recipe_for, write
-from tests.train.runs import CPU, lines, small_recipe
+from tests.train.runs import CPU, DEFAULTS, lines, small_recipe
 
 PAPER = [name for name in packaged_recipes() if name.startswith("paper/")]
 
@@ -241,7 +241,9 @@ def test_each_arm_takes_its_best_candidate_by_a_seed_that_the_comparison_does_no
 
 
 def test_candidates_of_another_batch_size_get_the_same_tokens_and_a_learning_rate_to_fit(corpus, site):
-    recipe = small_recipe(corpus, data__holdout=0.1, compare__tune={"schedule.tokens_per_step": [256, 1024]})
+    recipe = small_recipe(
+        corpus, data__holdout=0.1, compare__tune={"schedule.tokens_per_step": [256, 1024]}, **DEFAULTS
+    )
     with pipeline(site, spawn=False) as stages:
         sweep = design(recipe, arm_recipes(recipe, ["decompose", "concat"], 1), stages).sweep(stages)
         runs = [Run.load(stages.store, name) for _, name in sweep.start(stages).in_order()]

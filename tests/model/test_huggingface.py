@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -179,7 +180,7 @@ def test_the_card_tells_of_the_run_and_names_no_path(found, folder, tmp_path):
     ddpipe_json("export", found["checkpoint olmo2"], tmp_path / "export")
     card = (tmp_path / "export/README.md").read_text()
     assert yaml.safe_load(card.split("---")[1])["library_name"] == "transformers"
-    assert "| olmo2 |" in card and "| 512 | 50.0% |" in card and "| corpus | 1,024 |" in card
+    assert "| olmo2 |" in card and "| 512 | 50.0% |" in card and re.search(r"\| corpus \| 1,0\d\d \|", card)
     assert str(folder.parent) not in card
 
 

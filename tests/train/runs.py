@@ -34,6 +34,8 @@ def small_recipe(corpus, **changes):
     defaults |= {"layout__min_length": 32, "layout__max_length": 128, "schedule__cycles": 2}
     defaults |= {"schedule__max_repeats": 20, "train__precision": "fp32"}
     defaults |= {"model__architecture": "paper", "train__optimizer": "adamw", "train__lr_schedule": "cosine"}
+    if not changes.keys() & {"model__from_pretrained", "train__optimizer"}:
+        defaults["train__lr"] = 0.01
     if changes.get("layout__kind"):
         del defaults["schedule__mixture"], defaults["schedule__cycles"]
     return recipe_for(corpus, **defaults | changes)
