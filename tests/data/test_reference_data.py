@@ -15,7 +15,8 @@ NATIVE = {"c4": 10, "dolma": 10, "fineweb": 10, "parquet_contents_column": 100, 
 def test_the_corpus_has_its_known_counts_on_both_versions_of_tokenizers(shared, tmp_path, peers):
     recipe = write(tmp_path / "r.yaml", ddpipe("init", shared / "corpus").stdout)
     settings = [f"data.tokenizer={shared}/tokenizers/pythia-70m", "data.holdout=0", "layout.min_length=1"]
-    settings += ["layout.max_length=8192", "schedule.tokens_per_step=8192"]
+    settings += ["layout.max_length=8192", "layout.long_documents=longest", "data.deduplicate=false"]
+    settings += ["schedule.tokens_per_step=8192", "schedule.mixture=natural"]
     flags = [part for setting in settings for part in ("--set", setting)]
     result = ddpipe_json("prepare", recipe, *flags, "--workspace", tmp_path / "new")
     assert (result["documents"], result["tokens"], result["rejected"]) == (23_133, 28_649_061, {"empty": 1})
