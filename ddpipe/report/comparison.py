@@ -330,7 +330,7 @@ def _long_context(arms: Arms, baseline: str) -> Section:
         for name in arms
     ]
     header = ["Arm", *(cell for title in measures for cell in (title, "Against baseline"))]
-    return Section("Long context", [text], draw, header, rows)
+    return Section("Long context", [text], draw if len(arms) > 1 else None, header, rows)
 
 
 def _draw_curves(arms: Arms, figure: Any) -> None:

@@ -69,7 +69,7 @@ def check_mlflow(servers, result, steps):
     run_id, tags = run["info"]["run_id"], pairs(run["data"]["tags"])
     record = json.loads(Path(result["run_dir"], "run.json").read_text())["record"]
     assert (run_id, run["info"]["status"]) == (result["mlflow_run_id"], "FINISHED")
-    used = {"schedule.curriculum": "grow-p2", "train.lr": "0.01", "model.rope_base": "100000.0", "model.width": "64"}
+    used = {"schedule.curriculum": "grow-p2", "train.lr": "0.015", "model.rope_base": "100000.0", "model.width": "64"}
     assert used.items() <= pairs(run["data"]["params"]).items()
     charts = sorted(name for name in pairs(run["data"]["metrics"]) if name.startswith("loss_by_bucket/"))
     assert [int(name.partition("/")[2]) for name in charts] == [32, 64, 128, 256]
