@@ -27,7 +27,8 @@ def test_the_corpus_has_its_known_counts_on_both_versions_of_tokenizers(shared, 
 
 @pytest.mark.parametrize("name", NATIVE)
 def test_publishers_files_are_read_with_the_recipe_that_init_writes(name, shared, tmp_path):
-    recipe = write(tmp_path / "r.yaml", ddpipe("init", shared / "native" / name).stdout)
+    field = ["--text-field", "passage"] if name == "hf_arrow" else []  # it has questions too, so `init` asks
+    recipe = write(tmp_path / "r.yaml", ddpipe("init", shared / "native" / name, *field).stdout)
     result = ddpipe_json("prepare", recipe, "--workspace", tmp_path / "w")
     assert (result["documents"], result["rejected"]) == (NATIVE[name], {})
     assert ddpipe_json("plan", recipe, "--workspace", tmp_path / "w")["steps"] > 0
