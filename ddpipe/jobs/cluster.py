@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, Self
 from uuid import uuid4
 
@@ -119,9 +120,12 @@ class Cluster:
                     self._warn(f"Waiting up to {timeout} seconds for a Dask worker.")
             # A window of futures keeps the scheduler light, however many units there are.
             for first in itertools.islice(waiting, max(0, 4 * threads + 4 - len(running))):
-                # As bytes, since Dask would search the items for tasks, which is slow.
-                call = pickle.dumps((work, items[first : first + size]))
-                running[client.submit(_on_worker, call, pure=False, key=f"ddpipe-{uuid4()}")] = first
+                # As bytes, since Dask would search the items for tasks, which is slow. A lambda is sent as its code, so
+                # the scheduler needs no ddpipe.
+                call = pickle.dumps(partial(_on_worker, work, items[first : first + size]))
+                running[client.submit(lambda call: pickle.loads(call)(), call, pure=False, key=f"ddpipe-{uuid4()}")] = (
+                    first
+                )
             if not running:
                 return
             try:
@@ -171,8 +175,7 @@ class Cluster:
         return UserError(f"the Dask cluster{where} {how}. Start it and run again; finished work is kept.")
 
 
-def _on_worker(call: bytes) -> tuple[str, list[Any]]:
-    work, items = pickle.loads(call)
+def _on_worker(work: Callable[[Item], Result], items: Sequence[Item]) -> tuple[str, list[Result]]:
     use_one_thread()
     return LIBRARY_VERSION, list(map(work, items))
 

@@ -72,8 +72,8 @@ def test_a_lease_keeps_other_machines_out_until_its_holder_is_dead(recipe, machi
     try:
         with pytest.raises(UserError, match="another trainer is already running"):
             train(recipe, machine("b"))
-        first._holding._stopped.set()  # renews no more, like a machine that has lost its network
-        first._holding._renewer.join()
+        first._holder._stopped.set()  # renews no more, like a machine that has lost its network
+        first._holder._renewer.join()
         second = RunLease(choose_run(recipe, machine("b")), machine("b"))
         second.take()
         with pytest.raises(UserError, match="another trainer"):
