@@ -7,6 +7,7 @@ from typing import Any
 from ddpipe.errors import UserError
 from ddpipe.recipe import Site
 from ddpipe.runs import metrics
+from ddpipe.runs.base_weights import adapters_on
 from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.lease import RunLease
 from ddpipe.runs.run import Run, all_runs, waiting_branches
@@ -47,6 +48,11 @@ def remove_run(site: Site, name: str, confirm: Callable[[str, int], object]) -> 
             raise UserError(
                 f"{run.name} is needed by unfinished runs that branch from it: {', '.join(branches)}. "
                 "Finish or remove those first."
+            )
+        if adapters := adapters_on(run, site):
+            raise UserError(
+                f"{run.name} is the base model of LoRA runs, whose checkpoints lack its weights: "
+                f"{', '.join(adapters)}. Remove those first. To keep their models, export them before that."
             )
 
     check()

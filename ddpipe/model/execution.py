@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from ddpipe.model.activation_checkpoint import ActivationCheckpointing, checkpointed
+from ddpipe.model.activation_checkpoint import ActivationCheckpointing, checkpointed, offloaded
 from ddpipe.model.attention import SDPA, Backend
 from ddpipe.model.loss import CrossEntropy, eager_cross_entropy, fusable_cross_entropy
 
@@ -28,7 +28,9 @@ class Execution:
     checkpointing: ActivationCheckpointing = field(default_factory=ActivationCheckpointing)
 
     def run_block(self, block: Callable[..., Tensor], *tensors: Tensor, layer: int) -> Tensor:
-        """Runs a whole block, attention included."""
+        """Runs a whole block, attention included. The first tensor is its hidden states."""
+        if layer in self.checkpointing.offloaded:
+            return offloaded(block, *tensors)
         return cast(Tensor, checkpointed(block, *tensors)) if layer in self.checkpointing.full else block(*tensors)
 
     def run_tokenwise(self, function: Callable[..., Result], *tensors: Tensor, layer: int | None = None) -> Result:

@@ -68,12 +68,13 @@ class LinearCrossEntropy(torch.autograd.Function):
         context: Any, hidden: Tensor, weight: Tensor, targets: Tensor, z_loss: float, kernel: CrossEntropy, size: int
     ) -> tuple[Tensor, Tensor]:
         head = weight.to(hidden.dtype)
-        d_hidden, d_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
+        d_hidden = torch.empty_like(hidden)
+        d_weight = torch.zeros_like(weight, dtype=torch.float32) if context.needs_input_grad[1] else None
         sums: list[Tensor] = []
         for part, wanted, d_part in zip(*(t.split(size) for t in (hidden, targets, d_hidden)), strict=True):
             entropy, penalty, d_logits = kernel(part @ head.T, wanted, z_loss)
             torch.mm(d_logits, head, out=d_part)
-            if context.needs_input_grad[1]:
+            if d_weight is not None:
                 _add_product(d_weight, d_logits.T, part)
             sums += entropy, penalty
             del d_logits
@@ -86,8 +87,9 @@ class LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         d_hidden, d_weight = context.saved_tensors
+        d_weight = None if d_weight is None else d_weight * scale
         # Multiplying in bf16 would round the scale first, so it would differ from the one that the head gets.
-        return (d_hidden.float() * scale).to(d_hidden.dtype), d_weight * scale, None, None, None, None
+        return (d_hidden.float() * scale).to(d_hidden.dtype), d_weight, None, None, None, None
 
 
 linear_cross_entropy: Callable[[Tensor, Tensor, Tensor, float, CrossEntropy, int], tuple[Tensor, Tensor]] = (

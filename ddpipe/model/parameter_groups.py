@@ -23,6 +23,8 @@ class Group(NamedTuple):
 
 Groups = dict[Role, Group]
 UNIFORM: Groups = {role: Group(weight_decay="norm" not in role) for role in get_args(Role)}
+BESIDE_LORA = 0.1
+"""Embeddings and norms that train beside LoRA adapters have this multiple of their rate: that of full training."""
 
 
 def scaled(width: int) -> Groups:

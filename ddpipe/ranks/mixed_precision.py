@@ -29,6 +29,8 @@ class LowPrecisionCopies:
         self.masters: list[Tensor] = []
         self.copies: list[Tensor] = []
         for name, master in list(model.named_parameters()):
+            if master.dtype == dtype:  # a frozen weight has no master
+                continue
             copy = nn.Parameter(torch.empty_like(master, dtype=dtype))
             copy.register_post_accumulate_grad_hook(partial(self._move_gradient, master))
             module, _, parameter = name.rpartition(".")

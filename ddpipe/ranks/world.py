@@ -3,7 +3,7 @@
 import os
 import resource
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -125,6 +125,25 @@ class World:
     def on_rank_0(self, function: Callable[[], T]) -> T:
         """Calls `function` on rank 0 while the others wait, and returns its result on all ranks."""
         return self.on_all(lambda: function() if self.rank == 0 else cast(T, None))[0]
+
+    def broadcast(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yields named tensors on every rank, one at a time. Only rank 0 iterates `tensors`. All raise its errors."""
+        if self.size == 1:
+            yield from tensors
+            return
+        source, taken = iter(tensors), list[torch.Tensor]()
+
+        def take() -> tuple[str, torch.Size, torch.dtype] | None:
+            for name, tensor in source:
+                taken.append(tensor.to(self.device).contiguous())
+                return name, tensor.shape, tensor.dtype
+            return None
+
+        while header := self.on_rank_0(take):
+            name, shape, dtype = header
+            tensor = taken.pop() if taken else torch.empty(shape, dtype=dtype, device=self.device)
+            dist.broadcast(tensor, 0)
+            yield name, tensor
 
 
 ALONE = World(torch.device("cpu"))

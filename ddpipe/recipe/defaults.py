@@ -52,6 +52,8 @@ def settings_of(recipe: Recipe, scope: Scope = lambda path: True) -> dict[str, A
 def identity(recipe: Recipe, scope: Scope = decides_run) -> dict[str, Any]:
     """The settings to compare or to hash. `bf16` is the same run as `auto`: both leave the choice to a measurement."""
     settings = settings_of(recipe, scope)
+    if recipe.train.weights != "lora":
+        settings.pop("train.lora_rank", None)
     return settings | {"train.precision": "auto"} if settings.get("train.precision") == "bf16" else settings
 
 

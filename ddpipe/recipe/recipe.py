@@ -139,6 +139,12 @@ class Recipe(Settings):
         return self
 
     @model_validator(mode="after")
+    def _lora_adapts_a_pretrained_model(self) -> Self:
+        if self.train.weights == "lora" and not self.model.from_pretrained:
+            raise ValueError("`train.weights: lora` adapts a pretrained model, so it needs model.from_pretrained")
+        return self
+
+    @model_validator(mode="after")
     def _schedule_fits_layout(self) -> Self:
         step, longest = self.schedule.tokens_per_step, self.layout.max_length
         if step % longest:

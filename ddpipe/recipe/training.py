@@ -8,6 +8,7 @@ from ddpipe.recipe.values import Amount, Count, Positive, Settings, form_fields
 
 Preset = Literal["tiny", "160m", "410m", "1b", "3b", "7b"]
 DEFAULT_PRESET = "160m"
+DEFAULT_LORA_RANK = 16
 _FACTORS = "factor", "low_freq_factor", "high_freq_factor", "attention_factor", "beta_fast", "beta_slow"
 _SCALING = form_fields(
     {"rope_type": "string", **dict.fromkeys(_FACTORS, "number"), "original_max_position_embeddings": "integer"}
@@ -73,14 +74,16 @@ class TrainSettings(Settings):
     parameter_groups: Literal["scaled", "uniform"] | None = None
     """`scaled` gives the embedding, the output head and the norms their own initialization, learning rate and weight
     decay. `uniform` treats all weights as the paper does. Default: `scaled` for a new model that Muon trains."""
-    weights: Literal["all", "rotary"] = "all"
+    weights: Literal["all", "rotary", "lora"] = "all"
     """Which weights are trained. `rotary` trains only the query and key projection rows that RoPE applies to, for a
-    brief context extension."""
+    brief context extension. `lora` freezes a pretrained model and trains low-rank adapters, in far less memory."""
+    lora_rank: Count = Field(DEFAULT_LORA_RANK, le=4096)
+    """The rank of the adapters, with `weights: lora`."""
     betas: tuple[Beta, Beta] | None = None
     """AdamW's betas. Default: 0.9 and 0.95, or 0.8 and 0.95 with scaled parameter groups."""
     lr: Positive | None = None
     """The peak learning rate of the blocks' matrices. The other parameter groups have multiples of it. Default: by the
-    model's width and the batch size, or 3e-5 for a pretrained model."""
+    model's width and the batch size, or 3e-5 for a pretrained model, or 3e-4 with LoRA."""
     lr_schedule: Literal["cosine", "wsd"] = "wsd"
     """The learning rate after the warm-up: one cosine, or `wsd` (warmup-stable-decay), which holds it and then cools
     down linearly."""
@@ -91,7 +94,7 @@ class TrainSettings(Settings):
     """The cool-down of `wsd`, given as `warmup` is and rounded to whole cycles. With 0, the run never cools down."""
     weight_decay: Amount | None = None
     """Decoupled weight decay. Default: 0.1, or the preset's for a new model that AdamW trains. There is none
-    with `weights: rotary`."""
+    with `weights: rotary` or `lora`."""
     clip: Positive | None = 1.0
     """The gradient norm to clip at, or `null` for no clipping."""
     z_loss: Amount = 1e-4
@@ -119,6 +122,14 @@ class TrainSettings(Settings):
     def _frozen_weights_do_not_decay(self) -> Self:
         if self.weights == "rotary" and self.weight_decay:
             raise ValueError("weight_decay would shrink the rows that `weights: rotary` freezes. Remove one.")
+        return self
+
+    @model_validator(mode="after")
+    def _lora_settings_agree(self) -> Self:
+        if self.weights != "lora" and self.lora_rank != DEFAULT_LORA_RANK:
+            raise ValueError("lora_rank has no effect without `weights: lora`. Add that, or remove the rank.")
+        if self.weights == "lora" and self.optimizer == "muon":
+            raise ValueError("`optimizer: muon` updates the matrices that `weights: lora` freezes. Remove one.")
         return self
 
     def keeps_state(self, step: int, steps: int) -> bool:

@@ -113,7 +113,11 @@ def _check_alike(recipe: Recipe, parent: Run, site: Site) -> None:
             f"train.branch: {parent.name} has the optimizer {parent.recipe.train.optimizer}, whose state "
             f"{recipe.train.optimizer} cannot use. {remedy} Or take its weights alone, with model.from_pretrained."
         )
-    for key, reason in (("weights", "optimizer state for just those"), ("parameter_groups", "weights of that scale")):
+    for key, reason in (
+        ("weights", "optimizer state for just those"),
+        ("lora_rank", "adapters of that rank"),
+        ("parameter_groups", "weights of that scale"),
+    ):
         if getattr(recipe.train, key) != (value := getattr(parent.recipe.train, key)):
             raise UserError(
                 f"train.branch: {parent.name} has `train.{key}: {value}`, and {reason}. {remedy} Or take its weights "

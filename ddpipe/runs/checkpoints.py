@@ -139,10 +139,11 @@ class Checkpoints:
             if step < newest[-1] and step not in wanted:
                 self.discard(step)
 
-    def prune_copies(self, step: int) -> None:
-        """Of a remote store's checkpoints, a machine keeps only the newest."""
+    def prune_copies(self, step: int, wanted: Iterable[int] = ()) -> None:
+        """Of a remote store's checkpoints, a machine keeps only the newest and those that are wanted."""
+        kept = set(map(self.folder, wanted))
         for folder in self.folder(step).parent.glob("step-*") if self.store.remote else ():
-            if folder < self.folder(step):  # another rank may already be writing a later one
+            if folder < self.folder(step) and folder not in kept:  # another rank may already be writing a later one
                 shutil.rmtree(folder, ignore_errors=True)
 
     def secure_metrics(self) -> None:

@@ -4,6 +4,8 @@ model.json                   the manifest. Written last, it marks the folder as 
 tokenizer.json               the original file
 weights-RANK.safetensors     each rank's rows of every weight; joined in order, they are the model
 optimizer-RANK.safetensors   the same for the optimizer's state, in a checkpoint that training can resume
+
+A LoRA checkpoint has only the weights that were trained, and its manifest names the base model with the rest.
 """
 
 from pathlib import Path
@@ -19,6 +21,23 @@ MANIFEST = "model.json"
 TOKENIZER = "tokenizer.json"
 
 
+class BaseWeights(BaseModel):
+    name: str
+    """An absolute path, or a hub name with its revision."""
+    id: str
+    """The id of its content."""
+
+
+class Lora(BaseModel):
+    base: BaseWeights
+    rank: int
+    alpha: float
+    extends_context: bool
+    """If so, the embeddings and norms were trained too."""
+    transposed: list[str]
+    """The layers whose weight is [inputs, outputs]."""
+
+
 class Manifest(BaseModel):
     config: ModelConfig
     tokenizer: TokenizerSpec
@@ -26,6 +45,7 @@ class Manifest(BaseModel):
     """The content id of each other file, by name."""
     updates: int | None = None
     """The steps that the optimizer state has seen, a branch's ancestors' included. None means the checkpoint's step."""
+    lora: Lora | None = None
 
     def named(self, prefix: str) -> list[str]:
         return sorted(name for name in self.files if name.startswith(prefix) and Path(name).name == name)

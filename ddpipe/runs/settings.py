@@ -8,6 +8,8 @@ from ddpipe.recipe.defaults import left_out, with_defaults
 from ddpipe.recipe.training import DEFAULT_PRESET
 
 PRETRAINED_LR, WEIGHT_DECAY = 3e-5, 0.1
+LORA_LR = 3e-4
+"""Adapters learn best at about ten times the rate of full training."""
 MUON_LR, MUON_WIDTH = 0.0036, 768
 """At steps of `REFERENCE_STEP` tokens. This is nanochat's rate, on the scale of our Muon's updates."""
 REFERENCE_STEP, STEP_EXPONENT = 2**19, 0.15
@@ -26,13 +28,14 @@ def resolved(recipe: Recipe) -> Recipe:
     lr = MUON_LR * MUON_WIDTH / width * step_factor if muon else preset.lr * preset.width / width * min(1, step_factor)
     weight_decay = preset.weight_decay if new and not muon else WEIGHT_DECAY
     groups = train.parameter_groups or ("scaled" if muon else "uniform")
+    pretrained_lr = LORA_LR if train.weights == "lora" else PRETRAINED_LR
     defaults = {
         "model.preset": model.preset or (DEFAULT_PRESET if new else None),
         "model.architecture": model.architecture or ("qwen3" if new else None),
         "train.optimizer": optimizer,
         "train.parameter_groups": groups,
         "train.betas": train.betas or (0.8 if groups == "scaled" else 0.9, 0.95),
-        "train.lr": train.lr or (float(f"{lr:.2g}") if new else PRETRAINED_LR),
+        "train.lr": train.lr or (float(f"{lr:.2g}") if new else pretrained_lr),
         "train.weight_decay": weight_decay * (train.weights == "all")
         if train.weight_decay is None
         else train.weight_decay,

@@ -1,25 +1,31 @@
 """Reads and writes weights, in safetensors only: a checkpoint's, or those of a pretrained model."""
 
 import json
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.errors import UserError
-from ddpipe.model import hub
+from ddpipe.model import adapter, hub
 from ddpipe.model.config import Base
 from ddpipe.model.export import check_replaceable, export, regrouped
-from ddpipe.model.huggingface import BY_HEAD, their_parts
+from ddpipe.model.huggingface import BY_HEAD, their_parts, to_transformers
+from ddpipe.model.lora import merged
 from ddpipe.model.transformer import Transformer
+from ddpipe.runs.base_weights import check_base
 from ddpipe.runs.manifest import TOKENIZER, is_checkpoint, read_manifest
 from ddpipe.store.files import FORMAT, file_id, replacing
+
+log = logging.getLogger(__name__)
 
 
 def write_part(path: Path, tensors: dict[str, Tensor]) -> None:
@@ -50,8 +56,21 @@ def _checked(folder: Path, prefix: str) -> list[Path]:
     return [folder / name for name in manifest.named(prefix)]
 
 
+def trained_weights(folder: Path) -> Iterator[tuple[str, Tensor]]:
+    """Yields what a checkpoint itself holds."""
+    return read_parts(_checked(folder, "weights"))
+
+
+def _checkpoint_weights(folder: Path) -> Iterator[tuple[str, Tensor]]:
+    if not (lora := read_manifest(folder).lora):
+        return trained_weights(folder)
+    check_base(lora.base)
+    return merged(stream_weights(lora.base.name), dict(trained_weights(folder)), lora.alpha, lora.transposed)
+
+
 def load_weights(folder: Path) -> dict[str, Tensor]:
-    return dict(read_parts(_checked(folder, "weights")))
+    """All weights of a checkpoint's model. LoRA adapters are merged into their base."""
+    return dict(_checkpoint_weights(folder))
 
 
 def load_model(folder: Path) -> tuple[Transformer, TokenizerSpec, bytes]:
@@ -68,39 +87,56 @@ _WITHOUT_EFFECT = ("rotary_emb.inv_freq", "attention.bias", "attention.masked_bi
 
 
 def pretrained_weights(name: str) -> dict[str, Tensor]:
-    """The weights of a hub model, a folder or a checkpoint, under our names and in the precision stored."""
-    if is_checkpoint(name):
-        return load_weights(Path(name))
-    config = hub.hub_config(name)
-    stored: dict[str, Tensor] = {}
+    return dict(stream_weights(name))
+
+
+def stream_weights(name: str) -> Iterator[tuple[str, Tensor]]:
+    """Yields the weights of a hub model, a folder or a checkpoint, under our names and in the precision stored.
+
+    Nothing is read until the first is asked for, and only one is in memory at a time.
+    """
+    yield from _checkpoint_weights(Path(name)) if is_checkpoint(name) else _built_in_weights(name)
+
+
+def _stored_tensors(name: str) -> dict[str, Callable[[], Tensor]]:
+    """A reader for each tensor. It maps the file anew, so that the pages of earlier tensors do not stay resident."""
+
+    def read(path: Path, part: str) -> Tensor:
+        with safe_open(path, "pt") as file:
+            return cast(Tensor, file.get_tensor(part))
+
+    stored: dict[str, Callable[[], Tensor]] = {}
     for path in hub.weight_files(name):
         try:
-            stored |= load_file(path)
+            with safe_open(path, "pt") as file:
+                stored |= {part: partial(read, path, part) for part in file.keys()}  # noqa: SIM118 (not a dict)
         except SafetensorError as error:
             raise UserError(f"{path} is damaged ({error}); copy or download it again") from None
+    return stored
+
+
+def _built_in_weights(name: str) -> Iterator[tuple[str, Tensor]]:
+    config, stored = hub.hub_config(name), _stored_tensors(name)
     [head_name], [table_name] = (their_parts(config, f"{ours}.weight", 0) for ours in ("head", "embedding"))
     if "lm_head.weight" in stored:  # transformers also accepts this name for GPT-NeoX's output head
         stored[head_name] = stored.pop("lm_head.weight")
     if config.tied and head_name in stored:
         head = stored.pop(head_name)
-        if not torch.equal(head, stored.setdefault(table_name, head)):
+        if not torch.equal(head(), stored.setdefault(table_name, head)()):
             raise UserError(f"{name} has a head of its own; set tie_word_embeddings to false in its config.json")
 
     def take(part: str, shape: tuple[int, ...]) -> Tensor:
-        if part not in stored or stored[part].shape != shape:
+        if part not in stored or (weight := stored.pop(part)()).shape != shape:
             raise UserError(f"{name} has no weight {part} of the shape {shape}, which its config.json requires")
-        weight = stored.pop(part)
         return regrouped(weight, config.heads, 3) if BY_HEAD in part else weight
 
     with torch.device("meta"):
         shapes = {ours: weight.shape for ours, weight in Transformer(config).state_dict().items()}
-    weights = {
-        ours: torch.cat([take(part, (rows, *shape[1:])) for part, rows in their_parts(config, ours, shape[0]).items()])
-        for ours, shape in shapes.items()
-    }
+    for ours, shape in shapes.items():
+        parts = their_parts(config, ours, shape[0])
+        yield ours, torch.cat([take(part, (rows, *shape[1:])) for part, rows in parts.items()])
     if unused := [part for part in stored if not part.endswith(_WITHOUT_EFFECT)]:
         raise UserError(f"{name} has the weight {unused[0]}, which its config.json does not account for")
-    return weights
 
 
 def check_tokenizer(name: str, tokenizer_json: bytes) -> None:
@@ -128,3 +164,33 @@ def export_checkpoint(
     model, spec, tokenizer_json = load_model(checkpoint)
     model.config = model.config.model_copy(update={"base": model.config.base or base})
     return export(model, spec, tokenizer_json, folder, dtype, card)
+
+
+def export_adapter(checkpoint: Path, folder: Path, dtype: str = "float32") -> dict[str, Any]:
+    """Exports a LoRA checkpoint for peft, and returns its adapter_config.json. The base's weights are not read."""
+    manifest = read_manifest(checkpoint)
+    if not (lora := manifest.lora):
+        raise UserError(f"{checkpoint} was not trained with `train.weights: lora`, so it has no adapter to export")
+    adapter.check_replaceable(folder)
+    config, (base, _, revision) = manifest.config, lora.base.name.partition("@")
+    if Path(lora.base.name).is_absolute():
+        base, revision = lora.base.name, ""
+    tensors, modules = adapter.to_peft(config, dict(trained_weights(checkpoint)))
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": revision or None,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "fan_in_fan_out": bool(lora.transposed),
+        **modules,
+    }
+    model_config = None
+    if lora.extends_context:
+        original = json.loads(hub.files_of(config.base)["config.json"]) if config.base else None
+        model_config = to_transformers(config, original)
+    adapter.write_adapter(folder, tensors, settings, model_config, dtype)
+    if is_checkpoint(base):
+        log.warning(f"The adapter's base is a ddpipe checkpoint. Export {base} too, and load the adapter on that.")
+    return settings

@@ -16,7 +16,6 @@ from ddpipe.eval.precision import probe_text
 from ddpipe.model.backends import clock
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Recipe, Site
-from ddpipe.runs.weights import pretrained_weights
 from ddpipe.train.loader import Batch
 from ddpipe.train.memory_probe import fit, probe_batch
 from ddpipe.train.precision import fastest_dtype, measured_dtype
@@ -57,9 +56,7 @@ def _choose_dtype(recipe: Recipe, work: Work, site: Site, world: World) -> torch
     [ids] = Tokenizer(find_tokenizer(recipe.data)[1]).encode([probe_text()])
     tokens = torch.tensor(ids[None, : work.longest + 1].astype(np.int64))
     rows = Batch(0, tokens[:, :-1], tokens[:, 1:], tokens.size(1) - 1, tokens.size(1) - 1)
-    return measured_dtype(
-        recipe, work, site, world, rows, lambda probe: probe.load_weights(pretrained_weights(name).items())
-    )
+    return measured_dtype(recipe, work, site, world, rows, lambda probe: probe.load_pretrained(name, recipe.seed))
 
 
 def calibrate(recipe: Recipe, work: Work, site: Site, world: World, progress: Progress) -> dict[str, Any]:

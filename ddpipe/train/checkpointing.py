@@ -18,9 +18,10 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ddpipe.data.tokenizer import TokenizerSpec, tokenizer_json
+from ddpipe.model.lora import ALPHA, conv1d_layers, is_factor
 from ddpipe.ranks.world import ProcessGroup, new_host_group
 from ddpipe.runs.checkpoints import Checkpoints
-from ddpipe.runs.manifest import MANIFEST, TOKENIZER, Manifest
+from ddpipe.runs.manifest import MANIFEST, TOKENIZER, BaseWeights, Lora, Manifest
 from ddpipe.runs.weights import write_part
 from ddpipe.store.files import QUARANTINE, Store, file_id
 from ddpipe.train.train_step import TrainStep
@@ -55,13 +56,17 @@ def inherit(train_step: TrainStep, parent: Checkpoints, step: int | None) -> int
 
 
 def _load(train_step: TrainStep, checkpoints: Checkpoints, step: int, manifest: Manifest) -> int:
-    for kind, shards in (("weights", train_step.weights()), ("optimizer", train_step.optimizer.state())):
+    # A LoRA run that extends the context trains embeddings and norms, which its parent may have left as in the base.
+    only_factors = manifest.lora and not manifest.lora.extends_context
+    for kind, shards in (("weights", train_step.master_weights()), ("optimizer", train_step.optimizer.state())):
         if names := manifest.named(kind):  # a model that has cooled down has no optimizer state
             with ExitStack() as stack:
                 opened = cache(lambda path: stack.enter_context(safe_open(path, "pt")))
                 for name, shard in shards.items():
-                    weight = train_step.parameters[name if kind == "weights" else name.rpartition(".")[0]]
-                    slices = _file_slices(len(weight), len(names), train_step.shard_group)
+                    parameter = name if kind == "weights" else name.rpartition(".")[0]
+                    if only_factors and not is_factor(parameter):
+                        continue
+                    slices = _file_slices(len(train_step.parameters[parameter]), len(names), train_step.shard_group)
                     parts = [opened(checkpoints.folder(step) / names[at]).get_slice(name)[rows] for at, rows in slices]
                     shard.copy_(torch.cat(parts).view(shard.shape) if parts else shard)
     updates = manifest.updates or step if manifest.named("optimizer") else 0
@@ -93,6 +98,14 @@ def _damaged(checkpoints: Checkpoints, step: int, manifest: Manifest, train_step
     return sorted(set().union(*world.on_all(lambda: checkpoints.fetch(step, manifest, assigned))))
 
 
+def _lora_record(train_step: TrainStep, base: BaseWeights) -> Lora:
+    work, transposed = train_step.work, conv1d_layers(train_step.model)
+    assert work.lora_rank
+    return Lora(
+        base=base, rank=work.lora_rank, alpha=ALPHA, extends_context=work.extends_context, transposed=transposed
+    )
+
+
 class AsyncCheckpointer:
     """Saves in a thread. Training waits only for the copy to host memory, and for a previous save that still runs."""
 
@@ -101,10 +114,13 @@ class AsyncCheckpointer:
         train_step: TrainStep,
         checkpoints: Checkpoints,
         tokenizer: TokenizerSpec,
-        prune: Callable[[], None],
+        base: BaseWeights | None,
+        prune: Callable[[], list[int]],
         check_lease: Callable[[], None],
     ) -> None:
+        """`base` is a LoRA run's. `prune` deletes old checkpoints, and returns the steps that other runs read."""
         self.train_step, self.checkpoints, self.tokenizer = train_step, checkpoints, tokenizer
+        self.lora = _lora_record(train_step, base) if base else None
         self.prune, self.check_lease = prune, check_lease
         # Two threads must not share a process group, since their messages would cross.
         self.world = dataclasses.replace(train_step.world, host_group=train_step.world.size > 1 and new_host_group())
@@ -113,7 +129,7 @@ class AsyncCheckpointer:
 
     def save(self, step: int, updates: int, resumable: bool) -> None:
         self.wait()
-        parts = {"weights": self.train_step.weights()}
+        parts = {"weights": self.train_step.master_weights()}
         if resumable:
             parts["optimizer"] = self.train_step.optimizer.state()
         copies = {
@@ -139,7 +155,7 @@ class AsyncCheckpointer:
         written = self.world.on_all(lambda: self._write_shards(step, parts))
         files = {name: content for by_rank in written for name, content in by_rank.items()}
         self.world.on_rank_0(lambda: self._mark(step, updates, files))
-        self.checkpoints.prune_copies(step)
+        self.checkpoints.prune_copies(step, self.world.on_rank_0(self.prune))
 
     def _write_shards(self, step: int, parts: dict[str, dict[str, Tensor]]) -> dict[str, str]:
         checkpoints, folder = self.checkpoints, self.checkpoints.folder(step)
@@ -156,6 +172,6 @@ class AsyncCheckpointer:
 
     def _mark(self, step: int, updates: int, files: dict[str, str]) -> None:
         self.check_lease()
-        manifest = Manifest(config=self.train_step.work.model, tokenizer=self.tokenizer, files=files, updates=updates)
+        config = self.train_step.work.model
+        manifest = Manifest(config=config, tokenizer=self.tokenizer, files=files, updates=updates, lora=self.lora)
         self.checkpoints.mark(step, manifest)
-        self.prune()

@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 
 from ddpipe.model.config import divisors, heads_per_rank, loss_chunk_size
 from ddpipe.recipe import Site
-from ddpipe.train.gpus import GPUS, NETWORK, Gpu
+from ddpipe.recipe.training import DEFAULT_LORA_RANK
+from ddpipe.train.gpus import GPUS, HOST_LINK, NETWORK, Gpu
 from ddpipe.train.setup import Setup, Work
 
 LARGEST_MICRO_BATCH = 2**15
@@ -38,6 +39,11 @@ class Estimate:
         return max(map(self.memory_at, self.work.steps))
 
     @property
+    def host_memory(self) -> int:
+        """The most bytes of activations that one rank offloads."""
+        return max(map(self._offloaded_bytes, self.work.steps))
+
+    @property
     def fits(self) -> bool:
         return self.memory <= self.gpu.room
 
@@ -48,18 +54,21 @@ class Estimate:
 
     def memory_at(self, length: int) -> int:
         work, setup, model, size = self.work, self.setup, self.work.model, self.gpu.itemsize
-        whole, block, table = model.parameters, model.block_parameters, model.vocab_size * model.width
-        root, share = whole - model.layers * block, whole / setup.shard_group
+        whole, block, trained = model.parameters, model.block_parameters, work.trained
+        root, all_trained = whole - model.layers * block, model.layers * trained.block + trained.root
+        share = all_trained / setup.shard_group
         micro_batches, tokens = setup.accumulation(length, work.tokens)
 
         state = 12 * share - 4 * work.muon * model.layers * block / setup.shard_group
+        if work.lora_rank:  # the frozen weights, in the precision of the matmuls
+            state += size * (whole - trained.root) / setup.shard_group
         if setup.ranks == 1:
-            copies, reducing = size * whole * (size < 4), 0.0
+            copies, reducing = size * all_trained * (size < 4), 0.0
         else:  # A block's weights are all-gathered into a buffer and copied out, while the next block's are prefetched.
             copies = size * (whole if setup.keep_unsharded else root + 2 * block * (setup.shard_group > 1))
-            reducing = 4 * (root + block)
+            reducing = 4 * (trained.root + trained.block)
         # Gradients are fp32. Only under gradient accumulation do they exist during a forward pass.
-        gradients = 4 * whole if setup.keep_unsharded and micro_batches > 1 else 4 * share
+        gradients = 4 * all_trained if setup.keep_unsharded and micro_batches > 1 else 4 * share
         accumulated = gradients * (micro_batches > 1)
 
         kept, transient = self._activations(length, tokens)
@@ -67,11 +76,17 @@ class Estimate:
         chunk_tokens = loss_chunk_size(model.vocab_size, model.width, self.gpu.cuda)
         chunk = min(chunk_tokens, setup.tile(length) or tokens) * model.vocab_size
         logits = chunk * (2 * size + 4 * (not self.gpu.cuda) if setup.compiled else 4 + 2 * size * (size < 4))
-        head = max(logits + (4 + size * (size < 4)) * table, (8 + size * (size < 4)) * table)
+        head = max(logits + (4 + size * (size < 4)) * trained.head, (8 + size * (size < 4)) * trained.head)
         at_the_loss = accumulated + kept + head
-        in_a_block = accumulated + kept + transient + size * (table + block) + 4 * block * (setup.ranks > 1)
-        at_the_end = gradients + size * root + reducing
+        in_a_block = accumulated + kept + transient + size * (trained.head + trained.block)
+        in_a_block += 4 * trained.block * (setup.ranks > 1)
+        at_the_end = gradients + size * trained.root + reducing
         return int(state + copies + max(at_the_loss, in_a_block, at_the_end))
+
+    def _offloaded_bytes(self, length: int) -> int:
+        """In one micro-batch."""
+        model, tokens = self.work.model, self.setup.accumulation(length, self.work.tokens)[1]
+        return self.setup.offloaded(length, model.layers) * tokens * model.width * self.gpu.itemsize
 
     def _activations(self, length: int, tokens: int) -> tuple[float, float]:
         """The bytes that a forward pass saves for the backward pass, and those that one block adds during that."""
@@ -94,7 +109,7 @@ class Estimate:
         extra = 0 if setup.compiled else model.hidden + normed * ((4 if model.norm == "layer" else 8) / size - 1)
         plain_block, selective_block = attention + moved + dense + extra, attention + moved + width
 
-        level = setup.recompute.get(length, 0)
+        level = min(setup.recompute.get(length, 0), 2 * model.layers)
         full = max(0, level - model.layers)
         selective = min(level, model.layers) - full
         kept = full * width + selective * selective_block + (model.layers - full - selective) * plain_block + 4 * width
@@ -102,18 +117,20 @@ class Estimate:
         transient = max(tile_share * 3 * model.hidden, attention)
         if level >= model.layers:  # otherwise the last blocks' activations are freed before the first are recomputed
             transient += tile_share * (dense + extra) if selective else plain_block
-        return size * tokens * kept, size * tokens * transient
+        return size * tokens * kept - self._offloaded_bytes(length), size * tokens * transient
 
     def seconds_at(self, length: int) -> float:
         work, setup, gpu, model = self.work, self.setup, self.gpu, self.work.model
         (micro_batches, tokens), local_tokens = setup.accumulation(length, work.tokens), work.tokens // setup.ranks
-        cp_size, level = setup.ranks_at(length), setup.recompute.get(length, 0) / model.layers
-        blocks = model.layers * model.block_parameters
+        cp_size, level = setup.ranks_at(length), min(2, setup.recompute.get(length, 0) / model.layers)
+        blocks, trained_blocks = model.layers * model.block_parameters, model.layers * work.trained.block
+        trained = trained_blocks + work.trained.root
 
         # Narrow blocks spend more of their time on norms and activations, and small micro-batches on kernel launches.
         tile = setup.tile(length) or tokens
         throughput = gpu.flops * gpu.dense * model.width / (model.width + 300) * tile / (tile + 500)
-        dense = (6 + 2 * min(level, 1)) * blocks / (1.25 if work.fp8 else 1) + 6 * model.vocab_size * model.width
+        dense = ((4 + 2 * min(level, 1)) * blocks + 2 * trained_blocks) / (1.25 if work.fp8 else 1)
+        dense += 4 * model.vocab_size * model.width + 2 * work.trained.head
         heads, kv_heads = heads_per_rank(model.heads, model.kv_heads, cp_size)
         attention = (12 + 4 * max(0, level - 1)) * model.layers * cp_size * heads * model.head_size
         attention_seconds = attention * (work.context(length) + 1) / (gpu.flops * gpu.attention)
@@ -131,20 +148,25 @@ class Estimate:
         within = gpu.link_among(group) if group <= gpu.node else min(gpu.link, gpu.node * NETWORK / 2)
         between_nodes = min(gpu.link, NETWORK * max(1, gpu.node / group / 2))
         across = gpu.link_among(setup.ranks) if setup.ranks <= gpu.node else between_nodes
-        in_group = (gathers * gpu.itemsize + 4) * model.parameters * (1 - 1 / group) / within
+        in_group = (gathers * gpu.itemsize * model.parameters + 4 * trained) * (1 - 1 / group) / within
         in_group += (gathers + 1) * model.layers * HOP_LATENCY * (group - 1)
-        all_reduce = 8 * model.parameters / group * (1 - 1 / replicas) / across
+        all_reduce = 8 * trained / group * (1 - 1 / replicas) / across
         all_reduce += 2 * model.layers * HOP_LATENCY * math.log2(replicas)  # it runs on a tree
         waits = (in_group, times - 1), (in_group + all_reduce, 1)
         exposed = sum(max(wait / 5, wait - compute / micro_batches) * count for wait, count in waits)
 
         # AdamW is memory-bound, and takes as long as this many FLOPs would. Muon's five iterations are matmuls.
-        update = (10_000 * model.parameters + work.muon * 50 * model.width * blocks) / group / gpu.flops
-        return compute + all_to_all + exposed + update
+        update = (10_000 * trained + work.muon * 50 * model.width * blocks) / group / gpu.flops
+        # Offloaded activations travel to the host and back, and no compute overlaps that.
+        offload = 2 * micro_batches * self._offloaded_bytes(length) / HOST_LINK
+        return compute + all_to_all + exposed + update + offload
 
 
 def choose(work: Work, gpu: Gpu, ranks: int, site: Site) -> Estimate:
-    """The fastest parallelism plan that fits and follows the site's settings. If none fits, the smallest."""
+    """The fastest parallelism plan that fits and follows the site's settings. If none fits, the smallest.
+
+    A plan that offloads is the last resort, since the host's memory is unknown here.
+    """
     found = []
     for setup in _candidates(work, gpu, ranks, site):
         for micro_batch in _micro_batches(work, gpu, setup, site):
@@ -153,7 +175,7 @@ def choose(work: Work, gpu: Gpu, ranks: int, site: Site) -> Estimate:
             if estimate.fits and not estimate.setup.recompute:
                 break
     if feasible := [estimate for estimate in found if estimate.fits]:
-        return min(feasible, key=lambda estimate: estimate.seconds)
+        return min(feasible, key=lambda estimate: (estimate.host_memory > 0, estimate.seconds))
     return min(found, key=lambda estimate: estimate.memory)
 
 
@@ -187,17 +209,16 @@ def _with_checkpointing(estimate: Estimate, site: Site) -> Estimate:
 
     A micro-batch of several rows gets none, since it is faster to make it smaller, unless the site fixes its size.
     """
-    setup, most, room = estimate.setup, 2 * estimate.work.model.layers, estimate.gpu.room
+    setup, layers, room = estimate.setup, estimate.work.model.layers, estimate.gpu.room
+    least, most = 2 * layers * site.recompute, (3 if estimate.gpu.cuda else 2) * layers  # a CPU has nowhere to offload
 
     def with_(recompute: dict[int, int]) -> Estimate:
         return replace(estimate, setup=replace(setup, recompute=recompute))
 
     def needed(length: int) -> int:
-        if site.recompute:
-            return most
         if estimate.memory_at(length) <= room or (setup.rows_at(length) > 1 and not site.micro_batch):
-            return 0
-        return bisect.bisect_left(range(most), True, key=lambda n: with_({length: n}).memory_at(length) <= room)
+            return least
+        return bisect.bisect_left(range(most), True, least, key=lambda n: with_({length: n}).memory_at(length) <= room)
 
     return with_({length: level for length in estimate.work.steps if (level := needed(length))})
 
@@ -209,6 +230,9 @@ def no_room(estimate: Estimate, site: Site) -> str:
     flags = " and ".join(
         f"--{name.replace('_', '-')}" for name in ("micro_batch", "shard_group") if getattr(site, name)
     )
+    with_lora = replace(work, lora_rank=DEFAULT_LORA_RANK, muon=False)
+    if work.pretrained and not work.lora_rank and choose(with_lora, gpu, ranks, free).fits:
+        ways.append("`train.weights: lora`")
     counts = [count for count in divisors(work.tokens) if ranks < count <= 4096] if gpu.cuda else []
     if counts and choose(work, gpu, counts[-1], free).fits:
         ways.append(f"{next(count for count in counts if choose(work, gpu, count, free).fits)} such GPUs")

@@ -63,6 +63,8 @@ CPU = Gpu("cpu", 0, 4e11, 1e11, 1e9, cuda=False)
 """Its throughputs serve only to rank one parallelism plan against another."""
 NETWORK = 37e9
 """Bytes a second from each GPU to other nodes: an assumed three quarters of 400 Gbit/s."""
+HOST_LINK = _PCIE_4
+"""Bytes a second between a GPU and pinned host memory. Newer links are faster, but GPUs often share one."""
 
 
 def recognise(device_name: str) -> Gpu | None:

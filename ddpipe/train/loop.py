@@ -3,6 +3,7 @@
 import functools
 import logging
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,12 +19,14 @@ from ddpipe.ranks.launch import Stopped, stop_requests
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Site
 from ddpipe.runs import metrics
+from ddpipe.runs.base_weights import adapters_on, base_weights, saved_lora
 from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.lease import RunLease
+from ddpipe.runs.manifest import BaseWeights
 from ddpipe.runs.models import run_config
 from ddpipe.runs.run import Run, waiting_branches
 from ddpipe.runs.settings import peak_lr
-from ddpipe.runs.weights import check_tokenizer, pretrained_weights
+from ddpipe.runs.weights import check_tokenizer
 from ddpipe.schedule.learning_rate import lr_schedule
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import FORMAT, Store
@@ -54,10 +57,11 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
                 score_again(run, site, world, plan.steps)
             return result
 
-        config = world.on_rank_0(lambda: run_config(run, site))
-        work = replace(Work.planned(recipe, config, plan), compile_as=run.compile_as)
-        train_step = TrainStep.for_recipe(recipe, work, site, world, _choose_dtype(run, plan, work, site, world))
-        done, inherited, origin = _load(train_step, run, plan, site)
+        base = world.on_rank_0(lambda: base_weights(run, site))
+        work = world.on_rank_0(lambda: _work(run, plan, site))
+        load = functools.partial(_load, run=run, plan=plan, site=site, base=base)
+        train_step = TrainStep.for_recipe(recipe, work, site, world, _choose_dtype(run, plan, work, site, world, load))
+        done, inherited, origin = load(train_step)
         if origin:
             log.info(origin)
 
@@ -65,14 +69,14 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
         fit(train_step, site.attention, [loader.batch(step) for step in _masked_samples(plan)])
         world.on_rank_0(lambda: _open_metrics(checkpoints, train_step, run, site, done))
 
-        prune = functools.partial(_prune, checkpoints, run)
-        checkpointer = AsyncCheckpointer(train_step, checkpoints, plan.tokenizer, prune, lease.check)
+        prune = functools.partial(_prune, run, site)
+        checkpointer = AsyncCheckpointer(train_step, checkpoints, plan.tokenizer, base, prune, lease.check)
         evaluator = Evaluator(train_step, run, plan, site)
         evaluator.catch_up(done)
         batches = iter(loader.iterate(done, pin=world.device.type == "cuda"))
         stop_requested = stack.enter_context(stop_requests(lease.announce_leaving))
         stack.callback(checkpointer.wait)  # whatever goes wrong, a checkpoint under way is finished
-        metrics_logger = MetricsLogger(checkpoints.run_dir / metrics.METRICS, train_step.model.flops_per_token, world)
+        metrics_logger = MetricsLogger(checkpoints.run_dir / metrics.METRICS, work.flops_per_token, world)
 
         while done < plan.steps:
             asked = time.perf_counter()
@@ -103,13 +107,22 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
         return world.on_rank_0(lambda: _finish(checkpoints, run, done))
 
 
+def _work(run: Run, plan: Plan, site: Site) -> Work:
+    work = replace(Work.planned(run.recipe, run_config(run, site), plan), compile_as=run.compile_as)
+    saved = saved_lora(run, site) if work.lora_rank else None
+    # Embeddings and norms that were trained once are no longer the base's, so they stay in the checkpoints.
+    return replace(work, extends_context=True) if saved and saved.extends_context else work
+
+
 def _masked_samples(plan: Plan) -> list[int]:
     """A few of the steps whose rows are masked, from all through the run, since SkyLadder's windows grow."""
     steps = np.flatnonzero(plan.lengths == min(plan.bucket_steps)).tolist()
     return [] if plan.masked_context is None else [steps[len(steps) * eighth // 8] for eighth in (1, 3, 5, 7)]
 
 
-def _choose_dtype(run: Run, plan: Plan, work: Work, site: Site, world: World) -> torch.dtype:
+def _choose_dtype(
+    run: Run, plan: Plan, work: Work, site: Site, world: World, load: Callable[[TrainStep], object]
+) -> torch.dtype:
     """A run that resumes on the same kind of device keeps its precision. A model trained from scratch starts with no
     outliers for bf16 to lose, and any other model is tested in both precisions."""
     if (dtype := fastest_dtype(run.recipe.train.precision, world)) == torch.float32:
@@ -121,7 +134,7 @@ def _choose_dtype(run: Run, plan: Plan, work: Work, site: Site, world: World) ->
         return dtype
     with Loader(plan, site) as loader:
         rows = world.on_rank_0(lambda: loader.batch(int(plan.lengths.argmax())))
-    return measured_dtype(run.recipe, work, site, world, rows, lambda train_step: _load(train_step, run, plan, site))
+    return measured_dtype(run.recipe, work, site, world, rows, load)
 
 
 class _Start(NamedTuple):
@@ -133,9 +146,11 @@ class _Start(NamedTuple):
     """Where the weights are from, for the log."""
 
 
-def _load(train_step: TrainStep, run: Run, plan: Plan, site: Site) -> _Start:
+def _load(train_step: TrainStep, run: Run, plan: Plan, site: Site, base: BaseWeights | None) -> _Start:
     """Loads the weights and optimizer state: from the newest intact checkpoint, or else those for step 0."""
     store = Store.of(site)
+    if base:  # LoRA's checkpoints lack the frozen weights
+        train_step.load_pretrained(base.name, run.recipe.seed)
     if restored := restore(train_step, Checkpoints(run, site)):
         done = restored[0]
         return _Start(done, restored[1] - done, f"Resuming from the checkpoint at step {done}.")
@@ -156,16 +171,20 @@ def _load(train_step: TrainStep, run: Run, plan: Plan, site: Site) -> _Start:
         state = " and optimizer state" * bool(updates)
         return _Start(0, updates, f"Continuing from the weights{state} of {run.continues}.")
     if name := run.source:
-        check_tokenizer(name, tokenizer_json(store, plan.tokenizer))
-        train_step.load_weights(pretrained_weights(name).items())
+        train_step.world.on_rank_0(lambda: check_tokenizer(name, tokenizer_json(store, plan.tokenizer)))
+        if not base:
+            train_step.load_pretrained(name, run.recipe.seed)
         return _Start(origin=f"Starting from the weights of {name}.")
     train_step.initialize(run.recipe.seed)
     return _Start()
 
 
-def _prune(checkpoints: Checkpoints, run: Run) -> None:
+def _prune(run: Run, site: Site) -> list[int]:
+    """Returns the steps that are the bases of LoRA runs."""
+    checkpoints, bases = Checkpoints(run, site), list(adapters_on(run, site).values())
     needed = [branch.parent_step for branch in waiting_branches(checkpoints.store, run)]
-    checkpoints.prune(run.recipe.train.keep_checkpoints, {*run.recipe.train.milestones, *filter(None, needed)})
+    checkpoints.prune(run.recipe.train.keep_checkpoints, {*run.recipe.train.milestones, *filter(None, needed), *bases})
+    return bases
 
 
 def _open_metrics(checkpoints: Checkpoints, train_step: TrainStep, run: Run, site: Site, done: int) -> None:
@@ -188,6 +207,8 @@ def _open_metrics(checkpoints: Checkpoints, train_step: TrainStep, run: Run, sit
         "recompute": bool(chosen.recompute),
         "estimated_memory": train_step.estimate.memory,
         "parameters": train_step.work.model.parameters,
+        "lora_rank": train_step.work.lora_rank,
+        "offloaded_memory": train_step.estimate.host_memory,
         "optimizer": run.recipe.train.optimizer,
         "lr": peak_lr(run.recipe),
         "weight_decay": run.recipe.train.weight_decay,
@@ -199,8 +220,10 @@ def _open_metrics(checkpoints: Checkpoints, train_step: TrainStep, run: Run, sit
     where = "the CPU, as no GPU was found" if record["device"] == "cpu" else record["device"]
     emulated = " (emulated, which is slow)" if train_step.work.fp8 and record["device"] == "cpu" else ""
     details = "".join(f" {sentence}" for sentence in chosen.describe(train_step.work))
+    trained = sum(weight.numel() for weight in train_step.trainable.values())
+    adapted = f" with LoRA ({trained:,} trainable)" if train_step.work.lora_rank else ""
     log.info(
-        f"Training {record['parameters']:,} parameters on {where}. Ranks: {record['ranks']}; "
+        f"Training {record['parameters']:,} parameters{adapted} on {where}. Ranks: {record['ranks']}; "
         f"{train_step.precision}{emulated}{', compiled' if chosen.compiled else ''}; attention: {record['attention']}; "
         f"micro-batch: {chosen.micro_batch:,} tokens.{details}"
     )

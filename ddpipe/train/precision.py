@@ -19,9 +19,10 @@ from ddpipe.model.tiled import tiled
 from ddpipe.ranks import fsdp
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Recipe, Site
+from ddpipe.train.estimate import choose
 from ddpipe.train.loader import Batch
 from ddpipe.train.setup import Work
-from ddpipe.train.train_step import TrainStep
+from ddpipe.train.train_step import TrainStep, this_machine
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,9 @@ def measured_dtype(
     """bf16 if the weights that `load` loads tolerate it on `rows`: real text, and the same on every rank."""
     precision = recipe.train.precision
     found = deviation(work, site, world, rows, load, rotary_only=recipe.train.weights == "rotary")
+    if not found:
+        log.warning("This model does not fit in memory in fp32, so it trains in bf16 with no check of that precision.")
+        return torch.bfloat16
     facts = f"its loss changes by {found.loss:+.3f} nats and its gradient by {found.gradient:.0%}"
     if found.within(AUTO if precision == "auto" else RUINOUS):
         log.info(f"The model tolerates bf16: on one batch, {facts}.")
@@ -72,13 +76,16 @@ def measured_dtype(
 
 def deviation(
     work: Work, site: Site, world: World, rows: Batch, load: Callable[[TrainStep], object], rotary_only: bool = False
-) -> Deviation:
-    """Runs both precisions. Only one model is on the device at a time, fully sharded, so this fits if training does."""
+) -> Deviation | None:
+    """Runs both precisions. Only one model is on the device at a time, fully sharded, so this fits if full training
+    does. LoRA may have room for its frozen weights only in bf16, and then there is no result."""
     length = min(rows.inputs.size(1), PROBE_TOKENS)
     inputs, targets = (part[: PROBE_TOKENS // length, :length] for part in (rows.inputs, rows.targets))
     batch = Batch(rows.step, inputs, targets, int((targets != PADDING).sum()) * world.size, length)
     probe = replace(work, tokens=inputs.numel() * world.size, steps={length: 1}, masked_context=None, fp8=False)
     site = Site(workspace=site.workspace, shard_group=world.size, micro_batch=inputs.numel(), compile=False)
+    if work.lora_rank and not choose(probe, this_machine(world, torch.float32), world.size, site).fits:
+        return None
     weights: dict[str, Tensor] = {}
 
     def loss_and_gradient(dtype: torch.dtype) -> tuple[float, list[Tensor]]:
@@ -101,4 +108,5 @@ def deviation(
     (true_loss, true), (loss, found) = results
     squares = [(float((a - b).norm()) ** 2, float(b.norm()) ** 2) for a, b in zip(found, true, strict=True)]
     errors, sizes = torch.tensor(world.all_gather(squares), dtype=torch.float64).sum(0).sqrt().T
-    return Deviation(loss - true_loss, float((errors / sizes.clamp(min=1e-30)).median()))
+    # While `lora_B` is zero, `lora_A` has no gradient in either precision, and that is no sign of agreement.
+    return Deviation(loss - true_loss, float((errors / sizes).nanmedian().nan_to_num()))

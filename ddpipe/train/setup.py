@@ -10,19 +10,31 @@ step and a `max_local_length` of 4, only the last two lengths use context parall
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 from ddpipe.errors import UserError
 from ddpipe.model.config import ModelConfig, divisors
 from ddpipe.ranks.launch import ranks_per_row
 from ddpipe.recipe import Recipe, Site
+from ddpipe.runs.models import pretrained_config
 from ddpipe.runs.settings import resolved
 from ddpipe.schedule.plan import Plan
 
 MIN_CPU_WORKLOAD = {"bfloat16": 2.5e10, "float32": 1e11}
 """The `Work.workload` from which a CPU compiles. Compiling takes about 5 seconds, or 30 with an empty cache. At these
 workloads, compiled steps save about 8 seconds in bf16 and 25 in fp32."""
+
+
+class Trained(NamedTuple):
+    """Counts of the parameters that have gradients and optimizer state."""
+
+    block: int
+    """In each block."""
+    root: int
+    """Outside the blocks."""
+    head: int
+    """Those of the root's that are the output head."""
 
 
 @dataclass(frozen=True)
@@ -40,12 +52,23 @@ class Work:
     fp8: bool = False
     compile_as: float | None = None
     """Stands in for `workload` in deciding whether a CPU compiles."""
+    pretrained: bool = False
+    """Whether the run starts from a pretrained model, so that it could use LoRA."""
+    lora_rank: int | None = None
+    """None without LoRA."""
+    extends_context: bool = False
+    """Whether RoPE changes or the rows outgrow the model's context. With LoRA, embeddings and norms then train too."""
 
     @classmethod
     def of(cls, recipe: Recipe, model: ModelConfig, steps: Mapping[int, float], context: float | None = None) -> Self:
         train = resolved(recipe).train
         muon, fp8 = train.optimizer == "muon", train.precision == "fp8"
-        return cls(model, recipe.schedule.tokens_per_step, steps, context, muon, fp8)
+        source, rank = recipe.model.from_pretrained, train.lora_rank if train.weights == "lora" else None
+        extends = bool(recipe.model.rope_base) or recipe.model.rope_scaling is not None
+        if source and rank and not extends:  # any other run may outlive its pretrained model's files
+            extends = model.max_length > pretrained_config(source).max_length
+        work = cls(model, recipe.schedule.tokens_per_step, steps, context, muon, fp8)
+        return replace(work, pretrained=bool(source), lora_rank=rank, extends_context=extends)
 
     @classmethod
     def planned(cls, recipe: Recipe, model: ModelConfig, plan: Plan) -> Self:
@@ -54,6 +77,21 @@ class Work:
     @property
     def longest(self) -> int:
         return max(self.steps)
+
+    @property
+    def trained(self) -> Trained:
+        model, table = self.model, self.model.vocab_size * self.model.width
+        if not self.lora_rank:
+            return Trained(model.block_parameters, model.parameters - model.layers * model.block_parameters, table)
+        # An adapter has `rank` parameters for each input and each output of its layer. The norms are too few to count.
+        sides = 4 * model.width + 2 * (model.heads + model.kv_heads) * model.head_size
+        sides += (2 + model.gated) * model.hidden
+        embedding = table * self.extends_context
+        return Trained(self.lora_rank * sides, embedding, embedding * model.tied)
+
+    def flops_per_token(self, context: float) -> float:
+        """Frozen weights get no gradient, which saves a third of their matmuls."""
+        return self.model.flops_per_token(context) - bool(self.lora_rank) * self.model.flops_per_token(0) / 3
 
     def repays_compiling(self, precision: str, ranks: int) -> bool:
         """On CPUs."""
@@ -88,7 +126,8 @@ class Setup:
     compiled: bool
     recompute: Mapping[int, int] = field(default_factory=dict)
     """The activation checkpointing level, by length. Up to the number of layers, it counts the blocks that recompute
-    all but attention. The excess counts those that recompute attention too."""
+    all but attention. Up to twice that, the excess counts those that recompute attention too. The rest counts those
+    whose input is offloaded to host memory."""
 
     def ranks_at(self, length: int) -> int:
         """The context-parallel size: the number of ranks that split a row of this length."""
@@ -116,6 +155,10 @@ class Setup:
         needed = self.local_length(length) > self.micro_batch and (self.compiled or self.recompute.get(length))
         return 1 << (self.micro_batch.bit_length() - 1) if needed else None
 
+    def offloaded(self, length: int, layers: int) -> int:
+        """The number of blocks whose input waits in host memory."""
+        return max(0, self.recompute.get(length, 0) - 2 * layers)
+
     def describe(self, work: Work) -> Iterator[str]:
         """Sentences on what the plan does beyond plain FSDP over all ranks."""
         if split := [length for length in sorted(work.steps) if self.ranks_at(length) > 1]:
@@ -128,8 +171,9 @@ class Setup:
 
     def recomputed(self, length: int, layers: int) -> str:
         """The number of checkpointed blocks at this length, as text."""
-        level = self.recompute.get(length, 0)
-        return f"{min(level, layers)}" + f" ({level - layers} with attention)" * (level > layers)
+        level, offloaded = min(self.recompute.get(length, 0), 2 * layers), self.offloaded(length, layers)
+        details = f"{level - layers} with attention" + f", {offloaded} offloaded to host memory" * bool(offloaded)
+        return f"{min(level, layers)}" + f" ({details})" * (level > layers)
 
 
 def check_ranks(tokens: int, longest: int, ranks: int, site: Site) -> None:

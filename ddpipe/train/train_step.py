@@ -1,10 +1,12 @@
 """One training step: gradient accumulation, clipping and the update. Nothing in it makes the host wait for a GPU."""
 
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -14,7 +16,8 @@ from ddpipe.model.activation_checkpoint import ActivationCheckpointing
 from ddpipe.model.attention import SDPA, Segments, to_device
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.execution import Execution
-from ddpipe.model.parameter_groups import UNIFORM, Groups, scaled
+from ddpipe.model.lora import apply_lora, initial_factors, is_factor
+from ddpipe.model.parameter_groups import BESIDE_LORA, UNIFORM, Group, Groups, scaled
 from ddpipe.model.protocol import TrainableModel
 from ddpipe.model.transformer import Transformer
 from ddpipe.ranks import context_parallel, fsdp
@@ -22,6 +25,7 @@ from ddpipe.ranks.mixed_precision import LowPrecisionCopies, apply_fp8
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Recipe, Site
 from ddpipe.runs.settings import resolved
+from ddpipe.runs.weights import stream_weights
 from ddpipe.train import compiling
 from ddpipe.train.estimate import MEMORY_ERROR, Estimate, choose, no_room
 from ddpipe.train.gpus import CPU, UNKNOWN, Gpu, recognise
@@ -55,6 +59,14 @@ def _plan_parallelism(work: Work, site: Site, world: World, dtype: torch.dtype) 
         estimate.memory > (1 + MEMORY_ERROR) * estimate.gpu.memory
     ):  # within the estimate's error, the memory probe decides
         raise UserError(no_room(estimate, site))
+    if estimate.host_memory:
+        host = min(world.all_gather(psutil.virtual_memory().total // len(world.node_ranks)))
+        if estimate.host_memory > host:
+            raise UserError(
+                f"rows of {work.longest} tokens fit only if each rank offloads {estimate.host_memory / 1e9:,.1f} GB of "
+                f"activations to host memory, which has {host / 1e9:,.1f} GB for each. Use more GPUs or host memory, "
+                "or a lower layout.max_length."
+            )
     return estimate
 
 
@@ -90,11 +102,19 @@ class TrainStep:
             model = model_class(work.model)
         if work.fp8:
             apply_fp8(model, world)
+        roles, matrices, _ = model.parameter_groups()
+        group_of = {name: groups[role] for name, role in roles.items()}
+        if work.lora_rank:
+            apply_lora(model, work.lora_rank, work.extends_context, self.dtype)
+            group_of = {name: group._replace(lr=group.lr * BESIDE_LORA) for name, group in group_of.items()}
+            group_of |= {name: Group() for name, _ in model.named_parameters() if is_factor(name)}
+        frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
         if world.size > 1:
             fsdp.apply_fsdp(model, world, self.dtype, setup.shard_group, setup.keep_unsharded)
         self.model = model.to_empty(device=world.device)
-        # The fp32 master weights. They are taken now, since the modules will hold low-precision copies.
+        # The fp32 master weights, and those that LoRA freezes. The modules will hold low-precision copies instead.
         self.parameters = dict(self.model.named_parameters())
+        self._masters = [name for name in self.parameters if not (work.lora_rank and name in frozen)]
         needs_copies = world.size == 1 and self.dtype != torch.float32
         self._cast_weights = LowPrecisionCopies(self.model, self.dtype).refresh if needs_copies else lambda: None
 
@@ -103,16 +123,15 @@ class TrainStep:
         self.compiled_error: float | None = None
         self.mix_order_off = False
 
-        roles, matrices, rotary_rows = self.model.parameter_groups()
-        masks = rotary_rows if rotary_only else {}
+        masks = self.model.parameter_groups().rotary_rows if rotary_only else {}
         self._frozen_rows = {
             name: ~mask[self.shard_group.shard_rows(len(mask))].to(world.device) for name, mask in masks.items()
         }
-        self.trainable = {name: self.parameters[name] for name in masks or self.parameters}
+        self.trainable = {name: self.parameters[name] for name in masks or self._masters}
         for name, weight in self.model.named_parameters():
             weight.requires_grad_(name in self.trainable)
         matrices = {name: rows for name, rows in matrices.items() if name in self.trainable}
-        common = self.trainable, {name: groups[role] for name, role in roles.items()}, weight_decay, betas
+        common = self.trainable, group_of, weight_decay, betas
         self.optimizer = Muon(*common, matrices, self.shard_group, self.dtype) if work.muon else AdamW(*common)
 
     @classmethod
@@ -148,14 +167,25 @@ class TrainStep:
             self.compiler = compiler
 
     def weights(self) -> dict[str, Tensor]:
-        """This rank's shards of the master weights."""
+        """This rank's shards of all weights."""
         return {name: fsdp.local_shard(weight) for name, weight in self.parameters.items()}
+
+    def master_weights(self) -> dict[str, Tensor]:
+        """The shards that a checkpoint holds: all but those that LoRA freezes."""
+        return {name: fsdp.local_shard(self.parameters[name]) for name in self._masters}
 
     def load_weights(self, unsharded: Iterable[tuple[str, Tensor]]) -> None:
         fsdp.copy_to_shards(self.weights(), unsharded, self.shard_group)
 
+    def load_pretrained(self, name: str, seed: int) -> None:
+        """Only rank 0 reads the model, so that no other holds more than one tensor of it. `seed` is for adapters."""
+        weights = self.world.broadcast(stream_weights(name))
+        self.load_weights(itertools.chain(weights, initial_factors(self.parameters, seed)))
+
     def initialize(self, seed: int) -> None:
-        self.load_weights(self.model.initial_weights(seed, self.world.device, self.groups))
+        weights = self.model.initial_weights(seed, self.world.device, self.groups)
+        own = ((name, weight) for name, weight in weights if not is_factor(name))
+        self.load_weights(itertools.chain(own, initial_factors(self.parameters, seed)))
 
     def step(self, batch: Batch, lr: float) -> Tensor:
         """Trains on this rank's rows of a step. Returns the whole step's loss and gradient norm."""

@@ -1,17 +1,21 @@
 """What the ranks of `test_parallel.py` do."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 import torch
 import torch.distributed as dist
 
+from ddpipe.errors import UserError
 from ddpipe.model.config import ModelConfig
 from ddpipe.ranks import context_parallel, fsdp
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Site
 from ddpipe.runs.checkpoints import Checkpoints
+from ddpipe.runs.manifest import read_manifest
 from ddpipe.runs.models import run_config
 from ddpipe.train import train_step as train_steps
 from ddpipe.train.checkpointing import restore
@@ -34,7 +38,7 @@ def train_step_for(work, world, site, dtype=torch.float32, **setup):
 
     train_steps.choose = forced
     train_step = train_steps.TrainStep(work, site, world, dtype=dtype)
-    train_step.load_weights(train_step.model.initial_weights(0, world.device))
+    train_step.initialize(0)
     return train_step
 
 
@@ -93,6 +97,32 @@ def against_one_rank(world, report):
             )
             torch.testing.assert_close(found, exact.model.token_losses(whole.inputs, whole.targets), rtol=0, atol=1e-4)
     return longest
+
+
+def lora_against_one_rank(base, world, report):
+    """Returns the number of tensors that each rank read from the base."""
+    read, stream = [], train_steps.stream_weights
+    train_steps.stream_weights = lambda name: (read.append(1) or pair for pair in stream(name))
+    config = read_manifest(Path(base)).config
+    cases = [
+        (4, False, torch.float32, {"micro_batch": 64}, {"keep_unsharded": True}),
+        (1, True, torch.float32, {"micro_batch": 64, "shard_group": 1}, {"keep_unsharded": False}),
+        (4, False, torch.bfloat16, {"micro_batch": 32}, {"keep_unsharded": False, "recompute": {64: 5}}),
+    ]
+    for rank, extends, dtype, site, setup in cases:
+        work = Work(config, 256, {64: 1}, lora_rank=rank, extends_context=extends)
+        ours = train_step_for(work, world, Site(**site), dtype, **setup)
+        exact = train_step_for(work, World(world.device), Site(), dtype)
+        exact.load_pretrained(base, 0)
+        read.clear()
+        ours.load_pretrained(base, 0)
+        for _ in range(3):
+            whole = synthetic_batch(4, 64, 256)
+            results = ours.step(share_of(whole, ours), 1e-2), exact.step(whole, 1e-2)
+            torch.testing.assert_close(*results, rtol=1e-4 if dtype == torch.float32 else 0.02, atol=0)
+    with pytest.raises(UserError, match="not a folder"):
+        ours.load_pretrained(f"{base}-absent", 0)
+    return world.all_gather(len(read))
 
 
 def bytes_read_to_resume(run, site, world, report):

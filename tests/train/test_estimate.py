@@ -80,9 +80,9 @@ def test_weights_are_sharded_within_a_node_unless_they_need_more():
 
 
 def test_what_is_said_to_fit_does_and_nothing_less():
-    work, short = decomposed("3b", 2**18), [decomposed("3b", 2**16), decomposed("3b", 2**17)]
+    work, short = decomposed("3b", 2**19), [decomposed("3b", 2**17), decomposed("3b", 2**18)]
     told = no_room(choose(work, H100, 1, ANY), ANY)
-    assert told.endswith("Any of these would fit: 2 such GPUs; 1 x H200; a layout.max_length of 65536.")
+    assert told.endswith("Any of these would fit: 2 such GPUs; 1 x H200; a layout.max_length of 131072.")
     assert choose(work, H100, 2, ANY).fits and choose(work, GPUS["h200"], 1, ANY).fits
     assert [choose(shorter, H100, 1, ANY).fits for shorter in short] == [True, False]
     replicated = Site(shard_group=1)

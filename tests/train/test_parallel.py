@@ -14,10 +14,12 @@ from ddpipe.ranks.fsdp import apply_fsdp, local_shard
 from ddpipe.ranks.launch import Job, on_ranks
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Site
+from ddpipe.runs.weights import load_weights
 from ddpipe.train.launch import launch
 from ddpipe.train.setup import Work
 from ddpipe.train.train_step import TrainStep
 from tests.conftest import ROOT
+from tests.eval.helpers import checkpoint_in
 from tests.train.runs import small_recipe
 
 LARGEST = ModelConfig.preset("7b", 50_277, 8192)
@@ -62,6 +64,11 @@ def test_any_mix_of_context_parallelism_and_hsdp_gives_one_ranks_losses_and_grad
 @pytest.mark.slow
 def test_the_groups_of_replicated_shards_wait_as_long_as_all_others(ranks):
     assert ranks("timeouts_of_the_mesh", 4) == [([0, 2], timedelta(minutes=30)), ([0, 1], timedelta(minutes=30))]
+
+
+def test_lora_on_two_ranks_follows_one_and_only_the_first_reads_the_base(ranks, tmp_path):
+    base = checkpoint_in(tmp_path / "base", 64, vocab_size=4096, tied=True)
+    assert ranks("lora_against_one_rank", 2, str(base)) == [len(load_weights(base)), 0]
 
 
 def test_a_resuming_rank_reads_only_its_own_part(ranks, corpus, site):

@@ -1,3 +1,4 @@
+import weakref
 from dataclasses import replace
 from functools import partial
 
@@ -10,9 +11,10 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ddpipe.errors import UserError
+from ddpipe.model.activation_checkpoint import ActivationCheckpointing
 from ddpipe.model.attention import attend
 from ddpipe.model.config import ModelConfig
-from ddpipe.model.execution import EAGER
+from ddpipe.model.execution import EAGER, Execution
 from ddpipe.model.protocol import ParameterGroups, TrainableModel
 from ddpipe.model.transformer import Transformer
 from ddpipe.recipe import Site
@@ -46,12 +48,23 @@ def test_gradient_accumulation_and_activation_checkpointing_change_no_gradient(s
     torch.testing.assert_close(gradient(train_step_for(**site), batch), whole, atol=1e-7, rtol=1e-5)
 
 
-@pytest.mark.parametrize("blocks", [1, 2, 3])
+@pytest.mark.parametrize("blocks", [1, 2, 3, 5, 6])
 @pytest.mark.parametrize("micro_batch", [16, 128], ids=["in tiles", "whole"])
-def test_nor_does_checkpointing_some_blocks(blocks, micro_batch):
+def test_nor_does_checkpointing_or_offloading_some_blocks(blocks, micro_batch):
     batch, train_step = synthetic_batch(8, 64, 256, np.array([3, 70])), train_step_for(micro_batch=micro_batch)
     train_step.setup = replace(train_step.setup, recompute={64: blocks})
     torch.testing.assert_close(gradient(train_step, batch), gradient(train_step_for(), batch), atol=1e-7, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("level", "on_the_device"), [(4, [True, True]), (5, [False, True]), (6, [False, False])])
+def test_an_offloaded_block_lets_go_of_its_input(level, on_the_device):
+    model, inputs, batch = Transformer(CONFIG), [], synthetic_batch(2, 64, 256)
+    for block in model.blocks:
+        block.register_forward_pre_hook(lambda _, given: inputs.append(weakref.ref(given[0].untyped_storage())))
+    execution = Execution(checkpointing=ActivationCheckpointing.at_level(level, 2))
+    objective, _ = model.loss(batch.inputs, batch.targets, execution=execution)
+    assert [storage() is not None for storage in inputs] == on_the_device
+    objective.backward()
 
 
 class Minimal(TrainableModel):

@@ -1,0 +1,51 @@
+"""The base model that a LoRA run's checkpoints need, since they hold only what was trained. Needs no torch."""
+
+from pathlib import Path
+
+from ddpipe.errors import UserError
+from ddpipe.recipe import Site
+from ddpipe.runs.checkpoints import Checkpoints
+from ddpipe.runs.manifest import BaseWeights, Lora
+from ddpipe.runs.run import Run, all_runs, initial_weights_id
+from ddpipe.store.files import Store
+
+
+def check_base(base: BaseWeights) -> None:
+    """On other weights an adapter would load without an error, and give a worse model."""
+    problem = f"this LoRA checkpoint holds only what was trained, and needs its base model, {base.name}"
+    try:
+        found = initial_weights_id(base.name)
+    except UserError as error:
+        cause = "Put it back there." if Path(base.name).is_absolute() else f"The cause: {error}"
+        raise UserError(f"{problem}, which is missing. {cause}") from None
+    if found != base.id:
+        raise UserError(f"{problem}, whose weights or config have changed since. Put the original files back.")
+
+
+def saved_lora(run: Run, site: Site) -> Lora | None:
+    """What the run's newest checkpoint records, or else its parent's."""
+    for holder in run.lineage(Store.of(site))[:2]:
+        checkpoints = Checkpoints(holder, site)
+        if saved := next(filter(None, map(checkpoints.manifest, checkpoints.steps(marked=True))), None):
+            return saved.lora
+    return None
+
+
+def base_weights(run: Run, site: Site) -> BaseWeights | None:
+    """The checked base of a LoRA run: the one that it or its parent was trained on, or else its pretrained model."""
+    if run.recipe.train.weights != "lora" or not run.source:
+        return None
+    if saved := saved_lora(run, site):
+        check_base(saved.base)
+        return saved.base
+    name = str(Path(run.source).resolve()) if Path(run.source).exists() else run.source
+    return BaseWeights(name=name, id=initial_weights_id(name))
+
+
+def adapters_on(run: Run, site: Site) -> dict[str, int]:
+    """The store's LoRA runs whose base is a checkpoint of this run, each with that checkpoint's step."""
+    checkpoints = Checkpoints(run, site)
+    steps = {checkpoints.folder(step).resolve(): step for step in checkpoints.steps(marked=True)}
+    runs = (other for other in all_runs(checkpoints.store) if other.recipe.train.weights == "lora")
+    bases = {other.name: Path(other.source).resolve() for other in runs if other.source}
+    return {name: steps[base] for name, base in bases.items() if base in steps}
