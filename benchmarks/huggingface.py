@@ -53,13 +53,13 @@ def difference(ours, name, length, last=1):
     return (ours.logits(ours.hidden_states(tokens)[:, -last:]) - expected).abs().max().item()
 
 
-def trained(folder, corpus, **sections):
+def trained(folder, corpus, *flags, **sections):
     """A checkpoint and its export, made as a user would."""
     folder.mkdir()
     data = {"sources": [{"path": str(corpus.resolve())}], "holdout": 0} | sections.pop("data", {})
     (folder / "recipe.yaml").write_text(json.dumps({"data": data, **sections}))
     checkpoint = ddpipe("train", folder / "recipe.yaml", "--workspace", folder / "workspace")["checkpoint"]
-    ddpipe("export", checkpoint, folder / "export")
+    ddpipe("export", checkpoint, folder / "export", "--dtype=float32", *flags)
     return Path(checkpoint), folder / "export"
 
 
@@ -99,7 +99,7 @@ def harness(program, folder, checkpoint, export):
         "metric_list": [{"metric": "acc", "aggregation": "mean", "higher_is_better": True}],
     }
     (folder / "local.yaml").write_text(json.dumps(task))
-    command = [program, "--model", "hf", "--model_args", f"pretrained={export},dtype=float32,add_bos_token=True"]
+    command = [program, "--model", "hf", "--model_args", f"pretrained={export},dtype=float32"]
     command += ["--tasks", "local", "--include_path", folder, "--device", "cpu"]
     command += ["--log_samples", "--output_path", folder / "harness"]
     offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HOME": str(folder), "PYTHONPATH": ""}

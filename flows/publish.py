@@ -10,7 +10,7 @@ from ddpipe.flows import artifacts
 from ddpipe.flows.site import SiteFlags
 from ddpipe.flows.supervision import current_flow_run, run_as_task
 from ddpipe.flows.tracking import open_mlflow_run, retry_mlflow
-from ddpipe.jobs.evaluation import export_model
+from ddpipe.jobs.export import export_model
 from ddpipe.recipe import Site
 from ddpipe.report.context import verdict
 from ddpipe.report.results import Results

@@ -106,7 +106,7 @@ def plan(
     from ddpipe.report.cost import CostEstimate, Rental
     from ddpipe.report.plan import plan_report, plan_summary
     from ddpipe.runs.branches import with_parents_defaults
-    from ddpipe.runs.models import check_model
+    from ddpipe.runs.models import check_model, check_pretrained_weights
     from ddpipe.runs.settings import for_corpus
     from ddpipe.store.files import Store
     from ddpipe.train.gpus import gpu_named
@@ -126,6 +126,8 @@ def plan(
         recipe = with_parents_defaults(recipe, site)
     else:
         check_model(recipe)
+        if calibrate:
+            check_pretrained_weights(recipe.model)
     with progress() as update:
         planned = (plan_or_outlook if rental else plan_recipe)(recipe, site, update)
         recipe = for_corpus(recipe, Snapshot.load(Store.of(site), planned.snapshot).tokens)

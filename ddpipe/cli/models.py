@@ -26,6 +26,12 @@ class Precision(StrEnum):
     bfloat16 = "bfloat16"
 
 
+class StoredPrecision(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
 @command("nproc", "micro_batch", name="eval")
 def evaluate(
     site: "Site",
@@ -128,17 +134,22 @@ def export(
     site: "Site",
     checkpoint: Annotated[str, Argument(metavar="CHECKPOINT", help="A run, or a folder under its checkpoints/.")],
     folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder, or an earlier export.")],
-    dtype: Annotated[Precision, Option(help="The precision of the weights.")] = Precision.float32,
+    dtype: Annotated[
+        StoredPrecision | None, Option(help="The precision of the weights. Default: the base model's, or float32.")
+    ] = None,
+    llama_cpp: Annotated[
+        bool, Option("--llama-cpp", help="Write the tokenizer as llama.cpp's converter needs it.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Write a Hugging Face model folder."""
-    from ddpipe.jobs.evaluation import export_model
+    from ddpipe.jobs.export import export_model
     from ddpipe.runs.models import model_folder
 
     path = folder.resolve()
-    config = export_model(Path(model_folder(checkpoint, site, hub=False)), path, site, dtype.value)
-    architecture = config["architectures"][0]
-    output.print_result(as_json, {"path": path, "architecture": architecture}, f"Wrote {path} ({architecture})")
+    source = Path(model_folder(checkpoint, site, hub=False))
+    written = export_model(source, path, site, dtype.value if dtype else None, llama_cpp)
+    output.print_result(as_json, written._asdict(), f"Wrote {path} ({written.architecture}, {written.dtype})")
 
 
 def tables(scores: dict[str, Any]) -> Iterator[RenderableType]:

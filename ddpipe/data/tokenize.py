@@ -26,7 +26,7 @@ from ddpipe.data.readers.formats import CODE_SUFFIXES, suffix_of
 from ddpipe.data.readers.records import Rejected
 from ddpipe.data.shard import Shard
 from ddpipe.data.snapshot import Head, OfSnapshot, Snapshot
-from ddpipe.data.tokenizer import TokenizerSpec, resolve_tokenizer
+from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.data.units import LISTED, Memo, Unit, UnitManifest, make_units, unit_builder
 from ddpipe.errors import UserError, printable
 from ddpipe.recipe import Site
@@ -74,6 +74,8 @@ class Rejects(OfSnapshot):
     """Warnings about files that are read, but perhaps not as the user meant."""
     filtered: int = 0
     """Records that a source's `where` left out."""
+    chat_markers: dict[str, int] = {}
+    """How many records spell a chat marker, by one marker that they spell. They are read as plain text."""
 
     @property
     def counts(self) -> dict[str, int]:
@@ -177,10 +179,9 @@ def list_corpus(data: Data, site: Site, test_splits: bool = False) -> Corpus:
     return corpus
 
 
-def tokenize(executor: Executor, data: Data, corpus: Corpus, listing: Path) -> Tokenized:
+def tokenize(executor: Executor, data: Data, spec: TokenizerSpec, corpus: Corpus, listing: Path) -> Tokenized:
     """Rejected records are listed in the file `listing`."""
     store, units = executor.store, corpus.units
-    spec = resolve_tokenizer(data, store)
     read_units = functools.partial(_read_units, executor, spec, data.max_bad_fraction)
     manifests, built = read_units(units)
     pairs = list(zip(units, manifests, strict=True))
@@ -199,6 +200,7 @@ def tokenize(executor: Executor, data: Data, corpus: Corpus, listing: Path) -> T
         unlisted_files=corpus.unlisted_files,
         warnings=corpus.warnings,
         filtered=sum(manifest.filtered for manifest in manifests),
+        chat_markers=sum((Counter(manifest.chat_markers) for manifest in manifests), Counter[str]()),
     )
     for warning in (*many_documents_warnings(input_warnings), *missing_field_warnings(_missing_fields(pairs))):
         log.warning(printable(warning, lines=False))

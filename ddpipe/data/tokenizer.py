@@ -8,8 +8,9 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import orjson
@@ -17,6 +18,14 @@ import tokenizers
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
+from ddpipe.data.special_tokens import (
+    WELL_KNOWN_EOS,
+    chat_markers,
+    content_of,
+    end_of_document,
+    special_in,
+    with_added_tokens,
+)
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import Data
 from ddpipe.recipe.ids import content_id
@@ -76,6 +85,7 @@ class Tokenizer:
         special_ids = set(special_ids)
         for token in config.get("added_tokens", ()):
             token["special"] = token["special"] or token["id"] in special_ids
+        self.special = {token["content"]: token["id"] for token in config.get("added_tokens", ()) if token["special"]}
         loaded: Any = tokenizers.Tokenizer.from_str(orjson.dumps(config).decode())
         if FAST:
             loaded = loaded.compile()
@@ -87,6 +97,27 @@ class Tokenizer:
     def vocab_size(self) -> int:
         """One more than the largest id: a vocabulary may have gaps."""
         return int(max(self._library.get_vocab().values())) + 1
+
+    @functools.cached_property
+    def text_vocab_size(self) -> int:
+        """One more than the largest id that a text can be encoded as."""
+        return int(max(set(self._library.get_vocab().values()) - set(self.special.values()), default=0)) + 1
+
+    @functools.cached_property
+    def _chat_markers(self) -> dict[str, re.Pattern[str]]:
+        """By their first two characters, which are found many times faster than a pattern."""
+        markers = chat_markers(self.special)
+        return {
+            start: re.compile("|".join(re.escape(marker) for marker in markers if marker.startswith(start)))
+            for start in sorted({marker[:2] for marker in markers})
+        }
+
+    def chat_marker_in(self, text: str) -> str | None:
+        """A special token such as `<|im_start|>` that the text spells."""
+        for start, pattern in self._chat_markers.items():
+            if start[:1] in text and start in text and (found := pattern.search(text)):
+                return found[0]
+        return None
 
     @functools.cached_property
     def prefix(self) -> list[int]:
@@ -149,7 +180,8 @@ class Tokenizer:
 
 
 def tokenizer_json(store: Store, spec: TokenizerSpec) -> bytes:
-    """The tokenizer's original file. One that 1.0 saves again would not load in 0.23."""
+    """The tokenizer's original file, with any tokens that only its settings added. One that 1.0 saves again would
+    not load in 0.23."""
     return TOKENIZERS.read(store, spec.id)
 
 
@@ -165,22 +197,42 @@ def use_one_thread() -> None:
 
 
 BUILTIN = Path(__file__).with_name("builtin-4k.json")
-WELL_KNOWN_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<｜end▁of▁sentence｜>")
 
 
-def find_tokenizer(data: Data) -> tuple[TokenizerSpec, bytes]:
-    json, declared = _fetch(data.tokenizer)
+class TokenizerFiles(NamedTuple):
+    json: bytes
+    settings: dict[str, Any]
+    """Its tokenizer_config.json, with the chat template and the added tokens that have files of their own."""
+    declared: dict[str, Any]
+    """EOS and BOS: as the settings spell them, or the ids that a ddpipe checkpoint was trained with."""
+
+
+def find_tokenizer(data: Data, earlier: TokenizerSpec | None = None) -> tuple[TokenizerSpec, bytes]:
+    """`earlier` is the tokenizer of a run that is continued. It is kept if it is these files taken literally: with the
+    EOS that they declare, and only the tokens of tokenizer.json. Runs that began that way must go on that way."""
+    name, (json, settings, declared) = data.tokenizer, tokenizer_files(data.tokenizer)
     if not isinstance(eos := _first(data.eos, declared["eos"]), int | str | None):
         raise UserError(
-            f"{data.tokenizer}'s tokenizer_config.json gives eos_token as {eos!r:.100}, which is not one token. "
+            f"{name}'s tokenizer_config.json gives eos_token as {eos!r:.100}, which is not one token. "
             "Set data.eos to the EOS token, which ends a text."
         )
-    return _describe(data.tokenizer, json, eos, _first(data.bos, declared["bos"])), json
+    bos = _first(data.bos, declared["bos"])
+    with suppress(UserError):
+        if earlier and earlier == _describe(name, json, eos, bos):
+            return earlier, json
+    _parse(name, json)
+    try:
+        json = with_added_tokens(json, settings, (eos, bos))
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"data.tokenizer: the added tokens that {name} lists are not readable: {error!r}") from None
+    if data.eos is None and isinstance(eos, str):
+        eos = end_of_document(eos, settings, lambda token: _parse(name, json).id_of(token) is not None)
+    return _describe(name, json, eos, bos), json
 
 
-def resolve_tokenizer(data: Data, store: Store) -> TokenizerSpec:
+def resolve_tokenizer(data: Data, store: Store, earlier: TokenizerSpec | None = None) -> TokenizerSpec:
     """Fetch the recipe's tokenizer and keep it in the store, where workers and later runs find it."""
-    spec, json = find_tokenizer(data)
+    spec, json = find_tokenizer(data, earlier)
     if not store.exists(spec.key) or store.read(spec.key) != json:
         store.write(spec.key, json)
     _warn_if_slow()
@@ -197,12 +249,17 @@ def _warn_if_slow() -> None:
         log.warning(f"tokenizers {LIBRARY_VERSION} is slow. Version 1.0 gives the same ids many times faster.")
 
 
-@functools.lru_cache(maxsize=4)
-def _describe(name: str, json: bytes, eos: int | str | None, bos: int | str | None) -> TokenizerSpec:
+@functools.lru_cache(maxsize=1)
+def _parse(name: str, json: bytes) -> Tokenizer:
     try:
-        tokenizer = Tokenizer(json)
+        return Tokenizer(json)
     except Exception as error:  # the library raises no narrower kind
         raise UserError(f"data.tokenizer: {name} is not a readable tokenizer.json: {error}") from None
+
+
+@functools.lru_cache(maxsize=4)
+def _describe(name: str, json: bytes, eos: int | str | None, bos: int | str | None) -> TokenizerSpec:
+    tokenizer = _parse(name, json)
 
     def id_for(setting: str, token: int | str) -> int:
         found = tokenizer.id_of(token) if isinstance(token, str) else token
@@ -228,8 +285,7 @@ def _describe(name: str, json: bytes, eos: int | str | None, bos: int | str | No
     )
 
 
-def _fetch(name: str) -> tuple[bytes, dict[str, Any]]:
-    """Returns the tokenizer's file, and the EOS and BOS tokens that the files beside it declare."""
+def tokenizer_files(name: str) -> TokenizerFiles:
     file = BUILTIN if name == "builtin-4k" else Path(name)
     if file.is_dir():
         file /= "tokenizer.json"
@@ -237,24 +293,31 @@ def _fetch(name: str) -> tuple[bytes, dict[str, Any]]:
         file = _download(name)
     if not file.is_file():
         raise UserError(f"data.tokenizer: there is no {file}. Give a tokenizer.json, a hub name or builtin-4k.")
-    declared = declared_special_tokens({})
-    if file.name == "tokenizer.json":
-        declared = declared_special_tokens(_config(file.with_name("tokenizer_config.json")))
-        match _config(file.with_name("model.json")):
-            case {"record": {"tokenizer": dict(stored)}}:  # a ddpipe checkpoint's
-                declared |= stored
-    return file.read_bytes(), declared
+    if file.name != "tokenizer.json":
+        return TokenizerFiles(file.read_bytes(), {}, declared_special_tokens({}))
+    settings = _config(file.with_name("tokenizer_config.json"))
+    if (template := file.with_name("chat_template.jinja")).is_file():
+        settings["chat_template"] = template.read_text(encoding="utf-8", errors="replace")
+    if "added_tokens_decoder" not in settings:
+        special = special_in(settings | _config(file.with_name("special_tokens_map.json")))
+        added = _config(file.with_name("added_tokens.json")).items()
+        settings["added_tokens_decoder"] = {
+            str(id): {"content": text, "special": text in special} for text, id in added
+        }
+    declared = declared_special_tokens(settings)
+    match _config(file.with_name("model.json")):
+        case {"record": {"tokenizer": dict(stored)}}:  # a ddpipe checkpoint's
+            declared |= stored
+    return TokenizerFiles(file.read_bytes(), settings, declared)
 
 
 def declared_special_tokens(settings: dict[str, Any]) -> dict[str, Any]:
     """Reads EOS and BOS from a tokenizer_config.json. Many name a `bos_token` that they never add, which is ignored."""
-
-    def spelling(token: Any) -> Any:
-        token = token[0] if isinstance(token, list) and len(token) == 1 else token
-        return token.get("content") if isinstance(token, dict) else token
-
     added = settings.get("add_bos_token", str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"))
-    return {"eos": spelling(settings.get("eos_token")), "bos": spelling(settings.get("bos_token")) if added else None}
+    return {
+        "eos": content_of(settings.get("eos_token")),
+        "bos": content_of(settings.get("bos_token")) if added else None,
+    }
 
 
 def _config(file: Path) -> dict[str, Any]:
@@ -279,9 +342,7 @@ def _download(name: str) -> Path:
             f"data.tokenizer: cannot get {name}'s tokenizer.json from the Hugging Face hub "
             f"({str(error).strip().splitlines()[0]}). Check the name, or give a local file or builtin-4k."
         ) from None
-    try:
-        # The same commit, so that it lands beside the tokenizer.
-        hf_hub_download(repository, "tokenizer_config.json", revision=file.parent.name)
-    except EntryNotFoundError:
-        log.debug(f"{name} has no tokenizer_config.json")
+    for beside in ("tokenizer_config.json", "chat_template.jinja", "added_tokens.json", "special_tokens_map.json"):
+        with suppress(EntryNotFoundError):
+            hf_hub_download(repository, beside, revision=file.parent.name)  # the same commit, and so the same folder
     return file

@@ -201,6 +201,8 @@ class UnitManifest(Artifact):
     texts: int = 0
     filtered: int = 0
     """The number of records that `where` left out. They are not listed."""
+    chat_markers: dict[str, int] = {}
+    """How many records spell a chat marker, by one marker that they spell."""
 
     def needs(self) -> Iterable[Dependency]:
         return (shard.dependency for shard in self.shards)
@@ -274,10 +276,10 @@ def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: f
     manifest = UnitManifest(unseen=unit.source.fields, unmet={name: [] for name in unit.source.where})
     writer = ShardWriter(store, spec)
     batch: list[tuple[Part, int, str]] = []
-    empty, grouped = Rejected.empty.name, RunWriter(store)
+    empty, grouped, tokenizer = Rejected.empty.name, RunWriter(store), load_tokenizer(store, spec)
 
     def encode() -> None:
-        encoded = load_tokenizer(store, spec).encode_documents([text for _, _, text in batch], spec.eos)
+        encoded = tokenizer.encode_documents([text for _, _, text in batch], spec.eos)
         for (part, record_number, text), ids in zip(batch, encoded, strict=True):
             if len(ids):
                 writer.add(ids, len(text) if text.isascii() else len(text.encode()), part.file.name, record_number)
@@ -291,6 +293,8 @@ def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: f
         blank: list[int] = []  # a file may have millions, so they are noted in bulk
         filtered, fields = 0, Fields(unit.source) if unit.source.fields else None
         for record_number, record in read(part, unit.source, spec, fields):
+            if isinstance(record, str) and (marker := tokenizer.chat_marker_in(record)):
+                manifest.chat_markers[marker] = manifest.chat_markers.get(marker, 0) + 1
             if record is Rejected.filtered:
                 filtered += 1
             elif isinstance(record, Rejected):

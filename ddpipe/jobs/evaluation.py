@@ -5,7 +5,6 @@ Each job runs in its own processes, which release the GPUs' memory when they end
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +15,16 @@ from ddpipe.data.progress import Progress, silent
 from ddpipe.errors import UserError
 from ddpipe.eval.tasks import Evaluation, check_tasks
 from ddpipe.jobs.pipeline import pipeline
-from ddpipe.model import hub
-from ddpipe.model.config import Base, ModelConfig
 from ddpipe.ranks.launch import Job, count_ranks, given_rank, gpu_memory, on_ranks
 from ddpipe.recipe import Site
 from ddpipe.recipe.data import Source
 from ddpipe.recipe.recipe import EvalSettings
 from ddpipe.recipe.values import absolute, explain
-from ddpipe.report.card import model_card
 from ddpipe.report.results import BEFORE
 from ddpipe.runs.manifest import read_manifest
 from ddpipe.runs.models import model_folder, pretrained_config, starting_model
 from ddpipe.runs.run import Run, StoredRun, find_run
+from ddpipe.runs.tokenizers import tokenizer_of
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +75,7 @@ def _with_current_sets(found: StoredRun, site: Site) -> StoredRun:
         return found
     try:
         with pipeline(site.model_copy(update={"store": found.store.address})) as stages:
-            sets = stages.validation(found.run.recipe)
+            sets = stages.validation(found.run.recipe, tokenizer_of(found.store, found.run))
     except (UserError, OSError) as error:
         log.warning(f"The validation sets are scored as {found.run.name} stored them. Reading them failed: {error}")
         return found
@@ -133,26 +130,3 @@ def _as_stages_of(name: str, progress: Progress) -> Progress:
 def sample_model(model: str, site: Site, prompt: str, tokens: int, temperature: float, seed: int) -> Any:
     arguments = model_folder(model, site), prompt, tokens, temperature, seed
     return on_ranks(Job("ddpipe.eval.loading:sample", arguments, ("ddpipe", "sample"), alone=True), 1, silent)
-
-
-def export_model(checkpoint: Path, folder: Path, site: Site, dtype: str = "float32") -> Any:
-    """Returns the exported config.json."""
-    config, found = read_manifest(checkpoint).config, find_run(str(checkpoint), None, site)
-    base = config.base or (_base_in_record(found, config) if config.pretrained else None)
-    arguments = checkpoint, folder, dtype, model_card(checkpoint, base, found, site), base
-    return on_ranks(
-        Job("ddpipe.runs.weights:export_checkpoint", arguments, ("ddpipe", "export"), alone=True), 1, silent
-    )
-
-
-def _base_in_record(found: StoredRun | None, config: ModelConfig) -> Base | None:
-    """Checkpoints of format 1 do not hold their base model's files."""
-    source = found and found.run.lineage(found.store)[-1].source
-    with suppress(UserError):
-        free = {"max_length", "rope_base", "rope_scaling", "chat_template"}
-        if source and hub.hub_config(source).model_dump(exclude=free) == config.model_dump(exclude=free):
-            return hub.base_of(source)
-    log.warning(
-        "The base model is out of reach. Copy its tokenizer_config.json and generation_config.json into the export."
-    )
-    return None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 import yaml
@@ -19,6 +19,8 @@ from ddpipe.errors import UserError, printable
 from ddpipe.jobs.corpus_estimate import Documents
 from ddpipe.jobs.sampling import sample_corpus
 from ddpipe.jobs.sizing import Budget, Machine, Suggestion, for_new_model, for_pretrained_model
+from ddpipe.model.config import ModelConfig
+from ddpipe.model.context_length import base_for, context_length, scaling_for
 from ddpipe.ranks.launch import gpu_memory
 from ddpipe.recipe import Site
 from ddpipe.recipe.data import HUB_TOKENIZER, Data, Source, name_for
@@ -115,6 +117,8 @@ def suggest_recipe(
             has_token_files=has_token_files,
             has_bos=bool(pretrained and spec and spec.start != spec.eos),
             model=model,
+            context=pretrained and context_length(pretrained),
+            rope=_new_rope(pretrained, choice.lengths[-1]) if pretrained else None,
             machine=machine,
             mixture=dict(zip(choice.lengths, choice.shares, strict=True)),
             corpus_tokens=documents.tokens,
@@ -127,6 +131,14 @@ def suggest_recipe(
         choice = suggest(machine)
     _report(choice, machine, budget)
     return render(choice)
+
+
+def _new_rope(model: ModelConfig, length: int) -> dict[str, Any] | None:
+    """The two ways to cover `length`, if the model's context is shorter."""
+    if length <= context_length(model):
+        return None
+    scaling = yaml.safe_dump(scaling_for(model, length), default_flow_style=True, sort_keys=False, width=math.inf)
+    return {"base": base_for(model, length), "scaling": scaling.strip()}
 
 
 def _calibrated(

@@ -22,6 +22,7 @@ from ddpipe.data.listing import list_source
 from ddpipe.data.progress import Progress, silent
 from ddpipe.data.snapshot import Snapshot, new_documents
 from ddpipe.data.tokenize import Corpus, Tokenized, list_corpus, tokenize
+from ddpipe.data.tokenizer import TokenizerSpec, resolve_tokenizer
 from ddpipe.errors import UserError
 from ddpipe.eval.tasks import ReadyTask, check_tasks, decontamination_tasks, files_id, named_tasks
 from ddpipe.jobs.cluster import Cluster
@@ -40,14 +41,16 @@ from ddpipe.runs.branches import (
     check_parent,
     continuation_of,
     origin_of,
+    parents_tokenizer,
     warnings_on,
     with_parents_defaults,
 )
 from ddpipe.runs.migration import migrate
-from ddpipe.runs.models import check_model, starts_as_before
+from ddpipe.runs.models import check_model, check_pretrained_weights, starts_as_before
 from ddpipe.runs.pins import last_served
 from ddpipe.runs.run import Run, runs_of
 from ddpipe.runs.settings import for_corpus
+from ddpipe.runs.tokenizers import keep_settings, tokenizer_of
 from ddpipe.schedule.ancestry import used_spans
 from ddpipe.schedule.mixture import largest_budget, unbounded_steps
 from ddpipe.schedule.overlap import find_overlap
@@ -105,10 +108,16 @@ class Pipeline:
         return Executor(self.store, self.cluster, self.progress)
 
     def tokenize(
-        self, recipe: Recipe, scored: bool = False, new: Sequence[Recipe] = (), continuing: bool = False
+        self,
+        recipe: Recipe,
+        scored: bool = False,
+        new: Sequence[Recipe] = (),
+        continuing: bool = False,
+        like: Run | None = None,
     ) -> Tokenized:
         """First checks what could stop a run later, the cheapest first: the tasks if it will be `scored`, and the ranks
-        and models of the `new` runs. For `continuing` a model, new text is stored apart from the old."""
+        and models of the `new` runs. For `continuing` a model, new text is stored apart from the old. The
+        tokenizer is read as it was for the run `like`, or else for a branch's parent."""
         named_tasks(recipe.eval.tasks if scored else ())
         for variant in (recipe, *new):
             KINDS[variant.layout.kind].check_installed()
@@ -120,16 +129,19 @@ class Pipeline:
         for variant in new:
             if not origin_of(variant, self.site):
                 check_model(variant)
+                check_pretrained_weights(variant.model)
         if scored:
             self._fetch_tasks(recipe)
         decontamination_tasks(recipe, self.site)
         if continuing:
             corpus = corpus._replace(units=by_arrival(corpus.units, self.store))
-        return self._tokenize("tokenize", recipe.name, recipe.data, corpus)
+        earlier = tokenizer_of(self.store, like) if like else parents_tokenizer(recipe, self.site)
+        spec = resolve_tokenizer(recipe.data, self.store, earlier)
+        return self._tokenize("tokenize", recipe.name, recipe.data, spec, corpus)
 
-    def _tokenize(self, stage: str, name: str, data: Data, corpus: Corpus) -> Tokenized:
+    def _tokenize(self, stage: str, name: str, data: Data, spec: TokenizerSpec, corpus: Corpus) -> Tokenized:
         listing = self.site.workspace / "reports" / f"{name}-rejected.csv"
-        return self.stage(stage, lambda: tokenize(self.executor, data, corpus, listing))
+        return self.stage(stage, lambda: tokenize(self.executor, data, spec, corpus, listing))
 
     def histograms(self, snapshot: Snapshot) -> Histogram:
         return self.stage("histograms", lambda: histograms(self.executor, snapshot))
@@ -143,18 +155,20 @@ class Pipeline:
         work = self.executor, snapshot, _id_of(tasks), lambda: {ready.task.name: ready.solved() for ready in tasks}
         return self.stage("decontaminate", lambda: find_contamination(*work))
 
-    def validation(self, recipe: Recipe) -> Snapshot | None:
-        """The validation sets as they are today. They go through the corpus's readers, as a snapshot of their own."""
+    def validation(self, recipe: Recipe, tokenizer: TokenizerSpec | None) -> Snapshot | None:
+        """The validation sets as they are today. They go through the corpus's readers, as a snapshot of their own.
+        `tokenizer` is the corpus's."""
         if not recipe.eval.validation:
             return None
         data = recipe.data.model_copy(update={"sources": list(recipe.eval.validation.values())})
-        if (key := data.model_dump_json()) not in self._validation_sets:
+        if (key := f"{data.model_dump_json()} {tokenizer}") not in self._validation_sets:
             files, name = list_corpus(data, self.site, test_splits=True), f"{recipe.name}-validation"
-            self._validation_sets[key] = self._tokenize("tokenize validation", name, data, files).snapshot
+            spec = resolve_tokenizer(data, self.store, tokenizer)
+            self._validation_sets[key] = self._tokenize("tokenize validation", name, data, spec, files).snapshot
         return self._validation_sets[key]
 
     def validation_copies(self, recipe: Recipe, snapshot: Snapshot) -> Exclusions | None:
-        if not (sets := self.validation(recipe)):
+        if not (sets := self.validation(recipe, snapshot.tokenizer)):
             return None
         copies = self.stage("validation copies", lambda: find_duplicates(self.executor, snapshot.shards, sets.shards))
         return copies.model_copy(update={"reason": "validation"})
@@ -241,7 +255,7 @@ class Pipeline:
             return self._start_anew(recipe, self.tokenize(recipe, scored=True, new=[recipe]).snapshot)
 
         as_before, continuing = last.defaults_for(recipe), recipe.operations.on_new_data == "continue"
-        corpus = new = self.tokenize(as_before, scored=True, continuing=continuing).snapshot
+        corpus = new = self.tokenize(as_before, scored=True, continuing=continuing, like=last).snapshot
         if last.decontaminated and last.decontaminated != self._tasks_id(as_before):
             log.warning(
                 f"The tasks of data.decontaminate have changed since {last.name} started, so it may have trained on "
@@ -254,7 +268,8 @@ class Pipeline:
             if new.tokens < needed:
                 return Choice(last, f"{new.tokens:,} tokens are new since {last.name}; {needed:,} are needed.")
         if not continuing:  # a new model gets today's defaults
-            return self._start_anew(recipe, corpus if as_before.data == recipe.data else self.tokenize(recipe).snapshot)
+            unchanged = as_before.data == recipe.data and corpus.tokenizer == resolve_tokenizer(recipe.data, self.store)
+            return self._start_anew(recipe, corpus if unchanged else self.tokenize(recipe).snapshot)
         if joined := [source.name for source in recipe.data.sources if source.group_by]:
             log.warning(f"A group of {joined[0]} that has gained records is a new document, with its old text too.")
         try:
@@ -287,14 +302,16 @@ class Pipeline:
     def start(self, recipe: Recipe, plan: Plan, corpus: Snapshot, origin: Origin | None, quiet: bool = False) -> Run:
         for warning in warnings_on(recipe, plan, self.site):
             log.log(logging.DEBUG if quiet else logging.WARNING, warning)
-        parent, (tasks, sets) = origin[:4] if origin else (), self._excluded_texts(recipe)
+        parent, (tasks, sets) = origin[:4] if origin else (), self._excluded_texts(recipe, plan.tokenizer)
         data = plan.id, plan.snapshot, corpus.id
-        return Run.start(self.store, recipe, *data, *parent, decontaminated=tasks, validation=sets)
+        run = Run.start(self.store, recipe, *data, *parent, decontaminated=tasks, validation=sets)
+        keep_settings(run, self.site)
+        return run
 
     def add_validation(self, run: Run) -> None:
         """The validation sets and task files are not part of the run's id, so they may have changed since it
         started."""
-        sets = self.validation(run.recipe)
+        sets = self.validation(run.recipe, tokenizer_of(self.store, run))
         if sets and sets.id not in (run.validation, run.excluded_validation):
             copies = self.validation_copies(run.recipe, Snapshot.load(self.store, run.snapshot))
             if copies and copies.documents:
@@ -315,9 +332,9 @@ class Pipeline:
     def _tasks_id(self, recipe: Recipe) -> str | None:
         return _id_of(tasks) if (tasks := decontamination_tasks(recipe, self.site)) else None
 
-    def _excluded_texts(self, recipe: Recipe) -> tuple[str | None, str | None]:
+    def _excluded_texts(self, recipe: Recipe, tokenizer: TokenizerSpec) -> tuple[str | None, str | None]:
         """The ids of what a plan is kept free of: the tasks' examples, and the validation sets."""
-        return self._tasks_id(recipe), sets.id if (sets := self.validation(recipe)) else None
+        return self._tasks_id(recipe), sets.id if (sets := self.validation(recipe, tokenizer)) else None
 
     def _repaired(self, run: Run) -> Run:
         """Rebuilds the files that `verify` has quarantined, as far as today's corpus still has their data."""
@@ -326,12 +343,12 @@ class Pipeline:
             return run
         recipe = run.recipe if run.excluded_validation else override(run.recipe, {"eval.validation": {}})
         if run.snapshot != run.corpus:  # its shards were cut by when their text arrived
-            self.tokenize(recipe, continuing=True)
+            self.tokenize(recipe, continuing=True, like=run)
         rebuilt, inputs = (
-            self.plan(recipe, self.tokenize(recipe).snapshot),
+            self.plan(recipe, self.tokenize(recipe, like=run).snapshot),
             (run.decontaminated, run.excluded_validation),
         )
-        same_inputs = (rebuilt.snapshot, self._excluded_texts(recipe)) == (run.snapshot, inputs)
+        same_inputs = (rebuilt.snapshot, self._excluded_texts(recipe, rebuilt.tokenizer)) == (run.snapshot, inputs)
         if rebuilt.id != run.plan and same_inputs and rebuilt.layout_kind.reproducible:
             # An earlier release gave the same plan and layout other ids, by which branches know them too.
             plan = plan or rebuilt.model_copy(update={"id": run.plan})

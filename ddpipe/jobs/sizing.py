@@ -11,6 +11,7 @@ from ddpipe.errors import UserError
 from ddpipe.jobs.corpus_estimate import MARGIN, Documents
 from ddpipe.jobs.scaling import batch_size, optimal_tokens, shapes
 from ddpipe.model.config import ModelConfig
+from ddpipe.model.context_length import context_length
 from ddpipe.recipe import Site
 from ddpipe.recipe.training import ModelSettings
 from ddpipe.runs.models import with_positions
@@ -181,7 +182,7 @@ def for_pretrained_model(
 ) -> Suggestion:
     """A length within the model's context adapts it to the corpus. Otherwise its context is extended."""
     tokens: float = budget.tokens or (_GPU_PRETRAINED_TOKENS if machine.gpu else _CPU_PRETRAINED_TOKENS)
-    if length and length <= model.max_length:
+    if length and length <= context_length(model):
         with_positions(model, ModelSettings(), length)  # refuses rows beyond a sliding window
         choice = _on_own_lengths(model, documents, tokens, _lengths(documents, length, length), machine)
     else:
@@ -200,19 +201,22 @@ def _extension(
     documents: Documents, model: ModelConfig, machine: Machine, tokens: float, length: int | None
 ) -> Suggestion:
     """Without a `length`, extends the context up to 16 times (4 on a CPU), if enough documents are that long."""
-    old = _floor_power_of_two(model.max_length)
+    old = _floor_power_of_two(min(model.max_length, context_length(model)))
     with_positions(model, ModelSettings(), 2 * max(old, model.window or 0))  # refuses a sliding window
     wanted = _powers(2 * old, length or old * (16 if machine.gpu else 4))
     supplied = [n for n in wanted if documents.longer_than(1.1 * n) >= _LONG_DOCUMENTS]
     if not supplied or (length and supplied != wanted):
         raise UserError(
-            f"the model has a context of {model.max_length:,} tokens, and this corpus has fewer than {_LONG_DOCUMENTS} "
-            f"documents of {length or 2 * old:,} tokens. Add longer documents, such as books or code. Or give "
-            f"--length {old} to adapt the model to the corpus, and leave its context as it is."
+            f"the model has a context of {context_length(model):,} tokens, and this corpus has fewer than "
+            f"{_LONG_DOCUMENTS} documents of {length or 2 * old:,} tokens. Add longer documents, such as books or "
+            f"code. Or give --length {old} to adapt the model to the corpus, and leave its context as it is."
         )
     longest, short = supplied[-1], [max(1, old // 4), max(1, old // 2), old]
     # Two fifths of the tokens stay within the old context, as in ProLong (arXiv 2410.02660).
     mixture = dict.fromkeys(short, 2 * len(supplied) + 2) | dict.fromkeys(supplied, 9) | {longest: 18}
+    # Documents that are all of one length may have no pieces of some lengths.
+    filled = documents.supply(list(mixture)).sum(0) >= MARGIN * longest
+    mixture = {n: share for (n, share), fills in zip(mixture.items(), filled, strict=True) if fills or n == longest}
     holdout = float(f"{min(0.15, max(0.005, _LONG_DOCUMENTS / documents.longer_than(1.1 * longest))):.2g}")
     by_bucket = zip(documents.supply(list(mixture)).sum(0).tolist(), mixture.values(), strict=True)
     supply = min(held / share for held, share in by_bucket) * sum(mixture.values()) * (1 - holdout) / MARGIN

@@ -8,7 +8,6 @@ tied embeddings is written untied.
 
 import json
 import logging
-import re
 import shutil
 import uuid
 from contextlib import suppress
@@ -21,11 +20,11 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ddpipe.data.tokenizer import Tokenizer, TokenizerSpec
+from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.errors import UserError
-from ddpipe.model.config import ModelConfig
-from ddpipe.model.hub import SIDE_FILES, files_of, read_json
-from ddpipe.model.huggingface import BY_HEAD, their_parts, to_transformers
+from ddpipe.model.hub import SIDE_FILES, read_json
+from ddpipe.model.huggingface import BY_HEAD, as_exported, is_centred, their_parts
+from ddpipe.model.side_files import side_files
 from ddpipe.model.transformer import Transformer
 from ddpipe.store.files import FORMAT, PARTIAL, file_id
 
@@ -38,16 +37,9 @@ _MARK, _WRITTEN = "ddpipe_format", "ddpipe_files"
 def export(
     model: Transformer, spec: TokenizerSpec, tokenizer_json: bytes, folder: Path, dtype: str, card: str | None = None
 ) -> dict[str, Any]:
-    """Writes the folder and returns its config.json. No file appears until all are written.
-
-    tokenizer.json is never changed, since converters such as llama.cpp's identify a tokenizer by its output.
-    """
-    base = model.config.base
-    files = (files_of(base) if base else _side_files(model, spec, tokenizer_json)) | {"tokenizer.json": tokenizer_json}
-    settings = json.loads(files.pop("config.json"))
-    config = to_transformers(model.config, settings) if base else to_transformers(_as_written(model.config)) | settings
-    if base and (described := files.get("tokenizer_config.json")):
-        files["tokenizer_config.json"] = _with_max_length(described, model.config.max_length)
+    """Writes the folder and returns its config.json. No file appears until all are written."""
+    files = side_files(model.config, spec, tokenizer_json)
+    config: dict[str, Any] = json.loads(files.pop("config.json"))
     files |= {CARD: card.encode()} if card else {}
     # Files that the user added or edited are kept. An export that has no record of its files wrote no model card.
     earlier = _config_in(folder).get(_WRITTEN)
@@ -106,16 +98,8 @@ def _config_in(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def _centred(config: ModelConfig) -> bool:
-    return config.norm == "layer" and not config.family
-
-
-def _as_written(config: ModelConfig) -> ModelConfig:
-    return config.model_copy(update={"tied": config.tied and not _centred(config)})
-
-
 def _weights(model: Transformer) -> dict[str, Tensor]:
-    config, ours = _as_written(model.config), model.state_dict()
+    config, ours = as_exported(model.config), model.state_dict()
     if config.tied != model.config.tied:
         ours["head.weight"] = ours["embedding.weight"].clone()
     weights: dict[str, Tensor] = {}
@@ -123,7 +107,7 @@ def _weights(model: Transformer) -> dict[str, Tensor]:
         parts = their_parts(config, name, len(weight))
         for part, rows in zip(parts, weight.split(list(parts.values())), strict=True):
             weights[part] = regrouped(rows, 3, config.heads) if BY_HEAD in part else rows
-    if _centred(config):
+    if is_centred(config):
         centred = ("o_proj", "down_proj", *(("q_proj", "k_proj") if config.qk_norm else ()))
         for name, weight in weights.items():
             if (module := name.split(".")[-2]) in ("embed_tokens", *centred):
@@ -137,33 +121,3 @@ def _weights(model: Transformer) -> dict[str, Tensor]:
 def regrouped(weight: Tensor, outer: int, inner: int) -> Tensor:
     """Reorders rows from `outer` groups of `inner` slices to `inner` groups of `outer` slices."""
     return torch.unflatten(weight, 0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2)
-
-
-def _side_files(model: Transformer, spec: TokenizerSpec, tokenizer_json: bytes) -> dict[str, bytes]:
-    """The configuration and tokenizer settings of a model that has no base model to copy them from."""
-    tokenizer, special_ids = Tokenizer(tokenizer_json), {"bos_token_id": spec.start, "eos_token_id": spec.eos}
-    settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "bos_token": tokenizer.token_of(spec.start),
-        "add_bos_token": spec.bos is not None or not model.config.pretrained,
-        "eos_token": tokenizer.token_of(spec.eos),
-        "pad_token": tokenizer.token_of(spec.eos),
-        "model_max_length": model.config.max_length,
-        "model_input_names": ["input_ids", "attention_mask"],
-        "clean_up_tokenization_spaces": False,
-    }
-    if model.config.chat_template:
-        settings["chat_template"] = model.config.chat_template
-    documents = {
-        # A padding id in the model's own configuration would freeze that token's embedding.
-        "config.json": special_ids | {"pad_token_id": None},
-        "generation_config.json": special_ids | {"pad_token_id": spec.eos},
-        "tokenizer_config.json": settings,
-    }
-    return {name: orjson.dumps(document, option=orjson.OPT_INDENT_2) for name, document in documents.items()}
-
-
-def _with_max_length(tokenizer_config: bytes, length: int) -> bytes:
-    """Raises `model_max_length`, since otherwise `truncation=True` would cut texts at the old context length."""
-    pattern = rb'("model_max_length"\s*:\s*)(\d+)(?=\s*[,}])'
-    return re.sub(pattern, lambda found: b"%s%d" % (found[1], max(length, int(found[2]))), tokenizer_config)

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from ddpipe.errors import UserError
 from ddpipe.model.config import ModelConfig
+from ddpipe.model.context_length import ORIGINAL
 
 # Maps each of our modules to the transformers modules that are fused in it.
 _LLAMA = {
@@ -77,14 +78,13 @@ _FIXED = {
     "auto_map": None,
 }
 _LENGTH = "max_position_embeddings"
-_ORIGINAL = "original_max_position_embeddings"
 # For each kind of RoPE scaling, the keys that it needs and those that it may have.
 _SCALINGS = {
     "default": ((), ()),
     "linear": (("factor",), ()),
-    "llama3": (("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL), ()),
+    "llama3": (("factor", "low_freq_factor", "high_freq_factor", ORIGINAL), ()),
     "yarn": (
-        ("factor", _ORIGINAL),
+        ("factor", ORIGINAL),
         ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     ),
 }
@@ -161,7 +161,7 @@ def checked_scaling(scaling: dict[str, Any], length: int, where: str, strict: bo
     needed, optional = _SCALINGS[kind]
     if strict and (unknown := sorted(given.keys() - {*needed, *optional})):
         raise UserError(f"{where} has {unknown[0]}, which rope_type {kind} does not take")
-    values = {key: value for key, value in ({_ORIGINAL: length} | given).items() if key in needed + optional}
+    values = {key: value for key, value in ({ORIGINAL: length} | given).items() if key in needed + optional}
     for key in [*needed, *values]:
         value = values.get(key)
         if not isinstance(value, int | float) or not (key in needed) * 1e-9 <= value < 2**62:
@@ -169,6 +169,15 @@ def checked_scaling(scaling: dict[str, Any], length: int, where: str, strict: bo
     if kind == "default":
         return None
     return {"rope_type": kind} | values | {"factor": float(values["factor"])}
+
+
+def is_centred(config: ModelConfig) -> bool:
+    """Whether it has the paper's LayerNorms, which an export turns into RMSNorms by centring their inputs."""
+    return config.norm == "layer" and not config.family
+
+
+def as_exported(config: ModelConfig) -> ModelConfig:
+    return config.model_copy(update={"tied": config.tied and not is_centred(config)})
 
 
 def to_transformers(config: ModelConfig, base: dict[str, Any] | None = None) -> dict[str, Any]:

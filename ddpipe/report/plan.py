@@ -8,12 +8,14 @@ import numpy as np
 
 from ddpipe.data.histogram import Histogram
 from ddpipe.data.snapshot import Snapshot
+from ddpipe.errors import UserError
 from ddpipe.layout.kinds import is_masked
 from ddpipe.recipe import Recipe, Site
 from ddpipe.report.cost import CostEstimate
 from ddpipe.report.dataset import grouping_figures, grouping_sections
 from ddpipe.report.page import COLOURS, Report, Section, legend, lengths_by_step, percent, short, stacked_bars
 from ddpipe.runs.branches import origin_of, planned_lr, warnings_on
+from ddpipe.runs.models import check_pretrained_weights
 from ddpipe.schedule.advice import corpus_mix, mix_by_bucket, mix_through_cycle, trained_mix
 from ddpipe.schedule.learning_rate import LrSchedule
 from ddpipe.schedule.plan import Outlook, Plan
@@ -73,12 +75,21 @@ def _lengths(recipe: Recipe, plan: Plan | Outlook, site: Site) -> tuple[Snapshot
 
 def _warnings(recipe: Recipe, plan: Plan | Outlook, site: Site, cost: CostEstimate) -> list[str]:
     if isinstance(plan, Plan):
-        return [*warnings_on(recipe, plan, site), *cost.warnings()]
+        return [*warnings_on(recipe, plan, site), *_on_weights(recipe), *cost.warnings()]
     beyond = (
         f"The budget is larger than this corpus, which fills {plan.filled:,} of its steps. So these figures follow "
         "from the mixture alone, and training needs more text."
     )
-    return [beyond, *cost.warnings()]
+    return [beyond, *_on_weights(recipe), *cost.warnings()]
+
+
+def _on_weights(recipe: Recipe) -> list[str]:
+    try:
+        if not recipe.train.branch:
+            check_pretrained_weights(recipe.model)
+    except UserError as error:
+        return [f"Training needs the model's weights, though this plan does not: {error}"]
+    return []
 
 
 def plan_report(recipe: Recipe, plan: Plan | Outlook, site: Site, cost: CostEstimate | None = None) -> Report:

@@ -8,9 +8,11 @@ import numpy as np
 from pydantic import ValidationError
 
 from ddpipe.data.snapshot import Snapshot
+from ddpipe.data.tokenize import Rejects
 from ddpipe.data.tokenizer import TokenizerSpec, resolve_tokenizer
 from ddpipe.errors import UserError
 from ddpipe.layout.holdout import longest_held_out
+from ddpipe.model.context_length import uncovered
 from ddpipe.recipe import Recipe, Site
 from ddpipe.recipe.defaults import decides_run, decides_weights, left_out
 from ddpipe.recipe.training import Branch
@@ -18,6 +20,7 @@ from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.models import model_config, pretrained_config, run_config, with_positions
 from ddpipe.runs.run import Run, find_run, runs_of
 from ddpipe.runs.settings import peak_lr, resolved
+from ddpipe.runs.tokenizers import tokenizer_of
 from ddpipe.schedule.learning_rate import LrSchedule, in_steps, lr_schedule
 from ddpipe.schedule.plan import Ancestor, Plan, lineage
 from ddpipe.store.files import Store
@@ -84,6 +87,13 @@ def with_parents_defaults(recipe: Recipe, site: Site) -> Recipe:
         return recipe
 
 
+def parents_tokenizer(recipe: Recipe, site: Site) -> TokenizerSpec | None:
+    if not (branch := recipe.train.branch):
+        return None
+    store = Store.of(site)
+    return tokenizer_of(store, _first_run(store, recipe) or _parent(store, recipe, branch))
+
+
 def _first_run(store: Store, recipe: Recipe) -> Run | None:
     return min(runs_of(store, recipe), key=lambda run: run.created, default=None)
 
@@ -124,7 +134,7 @@ def _check_alike(recipe: Recipe, parent: Run, site: Site) -> None:
                 "alone, with model.from_pretrained."
             )
     spec: TokenizerSpec = Plan.load(store, parent.plan).tokenizer
-    if resolve_tokenizer(recipe.data, store) != spec:
+    if resolve_tokenizer(recipe.data, store, spec) != spec:
         raise UserError(
             f"train.branch: {parent.name} has another tokenizer, or other EOS or BOS tokens "
             f"({parent.recipe.data.tokenizer}, with the EOS id {spec.eos}). {remedy}"
@@ -176,10 +186,20 @@ def warnings_on(recipe: Recipe, plan: Plan, site: Site) -> list[str]:
     it."""
     return [
         *plan.warnings,
+        *_on_chat_markers(plan, site),
         *_on_training(recipe, plan),
         *_on_context(recipe, plan, site),
         *_on_earlier_runs(recipe, plan, site),
     ]
+
+
+def _on_chat_markers(plan: Plan, site: Site) -> Iterator[str]:
+    if (rejects := Rejects.find(Store.of(site), plan.snapshot)) and (counts := rejects.chat_markers):
+        yield (
+            f"{sum(counts.values()):,} of the records spell chat markers or other special tokens, such as "
+            f"{max(counts, key=counts.__getitem__)[:60]}. They are trained as plain text, and not as the tokens that "
+            "the model gets in a chat. Remove the markers, or give such records as token files."
+        )
 
 
 def _on_training(recipe: Recipe, plan: Plan) -> Iterator[str]:
@@ -216,14 +236,9 @@ def _on_context(recipe: Recipe, plan: Plan, site: Site) -> Iterator[str]:
         old, name = pretrained_config(model.from_pretrained), model.from_pretrained
     else:
         return
-    new = with_positions(old, model, longest)
-    factors = [(config.rope_scaling or {}).get("factor", 1) for config in (old, new)]
-    covered = old.max_length * factors[1] / factors[0]
-    if longest > covered and new.rope_base < 0.9 * (base := old.base_for(round(longest * old.max_length / covered))):
-        yield (
-            f"Rows of {longest} outgrow the {old.max_length} positions of {name}, and its RoPE is not "
-            f"scaled to fit. Set model.rope_base to {float(f'{base:.2g}'):.0f} or more, or give model.rope_scaling."
-        )
+    if short := uncovered(old, with_positions(old, model, longest), longest):
+        covered, remedy = short
+        yield f"Rows of {longest} outgrow the {covered} positions that the RoPE of {name} covers. They need {remedy}."
 
 
 def _on_changed_documents(plan: Plan, earlier: list[Plan]) -> Iterator[str]:

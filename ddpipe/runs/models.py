@@ -6,8 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ddpipe.data.tokenizer import Tokenizer, find_tokenizer
 from ddpipe.errors import UserError
 from ddpipe.model.config import ModelConfig
+from ddpipe.model.context_length import original_length
 from ddpipe.model.hub import base_of, check_weights, hub_config, need_file
 from ddpipe.model.huggingface import checked_scaling
 from ddpipe.recipe import Recipe, Site
@@ -25,11 +27,6 @@ def model_config(settings: ModelSettings, vocab_size: int, max_length: int) -> M
     """The model that a recipe asks for. A pretrained one keeps its vocabulary, and never gets shorter."""
     if name := settings.from_pretrained:
         config = pretrained_config(name)
-        if vocab_size > config.vocab_size:
-            raise UserError(
-                f"the tokenizer has {vocab_size:,} ids, and {name} only {config.vocab_size:,}. "
-                "Remove data.tokenizer, so that the model's own is used."
-            )
     else:
         config = ModelConfig.preset(settings.preset or DEFAULT_PRESET, vocab_size, max_length)
         size = settings.width or config.width, settings.layers or config.layers
@@ -50,7 +47,7 @@ def with_positions(config: ModelConfig, settings: ModelSettings, max_length: int
         "rope_base": settings.rope_base or config.rope_base,
     }
     if settings.rope_scaling is not None:
-        changes["rope_scaling"] = checked_scaling(settings.rope_scaling, config.max_length, "model.rope_scaling")
+        changes["rope_scaling"] = checked_scaling(settings.rope_scaling, original_length(config), "model.rope_scaling")
     return config.model_copy(update=changes)
 
 
@@ -149,9 +146,28 @@ def starting_model(run: Run, site: Site) -> str | None:
 
 
 def check_model(recipe: Recipe) -> None:
-    """Checks all that can be known about the model before the corpus is tokenized."""
-    model_config(recipe.model, 1, recipe.layout.max_length)
-    if (name := recipe.model.from_pretrained) and not is_checkpoint(name):
+    """Checks all that the model's configuration and tokenizer can tell, before the corpus is tokenized."""
+    rows = model_config(recipe.model, 1, recipe.layout.max_length).vocab_size
+    if not (name := recipe.model.from_pretrained):
+        return
+    spec, json = find_tokenizer(recipe.data)
+    # Some models have no row for a special token, such as one for images, which no text is encoded as.
+    if spec.vocab_size <= rows or max(Tokenizer(json).text_vocab_size, spec.eos + 1, spec.start + 1) <= rows:
+        return
+    if recipe.data.tokenizer == name:
+        raise UserError(
+            f"{name}'s own tokenizer has {spec.vocab_size:,} ids, and outgrows its embedding of {rows:,} rows. Resize "
+            "that with transformers' `resize_token_embeddings`, and give the model that `save_pretrained` then writes."
+        )
+    raise UserError(
+        f"the tokenizer has {spec.vocab_size:,} ids, and {name} only {rows:,}. "
+        "Remove data.tokenizer, so that the model's own is used."
+    )
+
+
+def check_pretrained_weights(settings: ModelSettings) -> None:
+    """Training needs them, while a plan and its cost estimate do not."""
+    if (name := settings.from_pretrained) and not is_checkpoint(name):
         check_weights(name)
 
 

@@ -92,9 +92,7 @@ found["ids"] = [
     transformers.AutoTokenizer.from_pretrained(folder / f"{name}-export")("Hello, world").input_ids
     for name in ("tied", "paper")
 ]
-asked = transformers.AutoTokenizer.from_pretrained(folder / "paper-export", add_bos_token=True)
-found["marked"] = asked("Hello, world").input_ids
 found["chat"] = exported.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
 paper = transformers.pipeline("text-generation", str(folder / "paper-export"))
-found["text"] = paper("<|endoftext|>Hello, world", max_new_tokens=5, do_sample=False)[0]["generated_text"]
+found["text"] = paper("Hello, world", max_new_tokens=5, do_sample=False)[0]["generated_text"]
 print(json.dumps(found, default=str))
