@@ -1,10 +1,12 @@
 """The estimate of memory against the real trainer's peak.
 
-    python benchmarks/memory.py
+    python benchmarks/memory.py        # pre-training
+    python benchmarks/memory.py lora   # LoRA on one GPU
 
 "traced" is rank 0's step on fake tensors, under a process group that sends nothing: the real FSDP2 and context
-parallelism, and the graphs that Inductor would compile, in bf16 and under the parallelism plan chosen for H100s. A
-storage counts while it lives. Within a graph only matmuls' operands and results do, since Inductor fuses the rest.
+parallelism, and the graphs that Inductor would compile, in bf16 and under the parallelism plan chosen for the GPU. A
+storage counts while it lives, unless it is an offloaded copy. Within a graph only matmuls' operands and results do,
+since Inductor fuses the rest.
 "measured" is the growth of a process's resident memory over real steps on the CPU.
 """
 
@@ -18,9 +20,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 from functorch.compile import make_boxed_func
@@ -29,7 +33,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves
 
-from ddpipe.model import protocol
+from ddpipe.model import activation_checkpoint, protocol
 from ddpipe.model.config import ModelConfig, loss_chunk_size
 from ddpipe.ranks.world import ALONE, World
 from ddpipe.recipe import Site
@@ -43,6 +47,7 @@ class Counting(FakeTensorMode):
     def __init__(self):
         super().__init__(allow_non_fake_inputs=True)
         self.sizes, self.now, self.peak, self.depth, self.fusing = {}, 0, 0, 0, False
+        self.on_host = set()
 
     def dispatch(self, operator, types, args=(), kwargs=None):
         self.depth += 1  # an operator's own decomposition allocates nothing on a device
@@ -61,7 +66,17 @@ class Counting(FakeTensorMode):
             if isinstance(tensor, FakeTensor) and tensor.fake_device.type != "meta":
                 self.resized(tensor.untyped_storage())
 
+    def offload(self, tensor, to_host=activation_checkpoint.to_host):
+        self.depth += 1
+        host = to_host(tensor)
+        self.depth -= 1
+        self.on_host.add(key := id(host.untyped_storage()))
+        weakref.finalize(host.untyped_storage(), self.on_host.remove, key)
+        return host
+
     def resized(self, storage):
+        if id(storage) in self.on_host:
+            return
         if id(storage) not in self.sizes:
             weakref.finalize(storage, self.forget, id(storage))
         self.now += storage.nbytes() - self.sizes.get(id(storage), 0)
@@ -90,7 +105,7 @@ def to_empty(model, device):
 
 
 @contextmanager
-def fake_h100s(ranks, mode):
+def fake_gpus(gpu, ranks, mode):
     resize = torch.UntypedStorage.resize_
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     torch.compiler.reset()
@@ -101,7 +116,9 @@ def fake_h100s(ranks, mode):
             patch.object(World, "mesh", unset_fake_temporarily()(World.mesh)),
             patch.object(protocol, "loss_chunk_size", lambda vocab, width, cuda: loss_chunk_size(vocab, width, True)),
             patch.object(World, "all_gather", lambda _, value: [value]),
-            patch.object(train_steps, "this_machine", lambda *_: GPUS["h100"]),
+            patch.object(train_steps, "this_machine", lambda *_: gpu),
+            patch.object(activation_checkpoint, "to_host", mode.offload),
+            patch.object(psutil, "virtual_memory", lambda: SimpleNamespace(total=2**50)),
             patch.object(compile_fx, "compile_fx", partial(compile_fx.compile_fx, inner_compile=mode.fused)),
             torch._inductor.config.patch(force_disable_caches=True),
             mode,
@@ -123,13 +140,38 @@ def longest_step(train_step):
 def in_bf16(*parts):
     """Attention in bf16, as on a GPU. The trainer would give a CPU's kernel fp32 copies."""
     by_head = (part.transpose(1, 2) for part in parts)
-    return torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=True).transpose(1, 2)
+    return torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True).transpose(1, 2)
 
 
-def traced(preset, length, tokens, ranks, muon=False):
+def pretraining(preset, length):
+    return Work(ModelConfig.preset(preset, 50_277, length), 2**22, {length: 1})
+
+
+def qwen3(width, layers, heads, hidden, tied):
+    sizes = {"width": width, "layers": layers, "heads": heads, "hidden": hidden, "tied": tied}
+    return ModelConfig(vocab_size=151_936, kv_heads=8, head_size=128, max_length=2**15, **sizes).as_qwen3()
+
+
+QWEN3 = {"1.7B": qwen3(2048, 28, 16, 6144, tied=True), "8B": qwen3(4096, 36, 32, 12_288, tied=False)}
+WITH_LORA = [
+    # Size, length, whether the context is extended, and GPU.
+    ("8B", 2**15, False, "h100"),
+    ("8B", 2**15, True, "h100"),
+    ("8B", 2**17, True, "h100"),
+    ("1.7B", 2**15, False, "rtx-4090"),
+    ("1.7B", 2**15, True, "rtx-4090"),
+    ("1.7B", 2**16, True, "rtx-4090"),
+    ("8B", 2**14, False, "rtx-4090"),
+]
+
+
+def adapting(size, length, extends):
+    return Work(QWEN3[size], 2**19, {length: 1}, lora_rank=16, extends_context=extends)
+
+
+def traced(work, ranks, gpu="h100"):
     """The estimate, and the peak."""
-    mode, work = Counting(), Work(ModelConfig.preset(preset, 50_277, length), tokens, {length: 1}, muon=muon)
-    with fake_h100s(ranks, mode) as world:
+    with fake_gpus(GPUS[gpu], ranks, mode := Counting()) as world:
         train_step = train_steps.TrainStep(work, Site(compile=True), world, dtype=torch.bfloat16)
         train_step.backend = train_step.backend._replace(rows=in_bf16)
         longest_step(train_step)
@@ -166,8 +208,17 @@ def measured(name):
     return tuple(map(int, subprocess.check_output([sys.executable, __file__, name], env=env).split()))
 
 
+def print_lora():
+    print("| Model | Length | Extends | GPU | Checkpointed blocks | Host, GB | Estimate, GB | Peak, GB |")
+    print("|---|--:|---|---|---|--:|--:|--:|")
+    for size, length, extends, gpu in WITH_LORA:
+        estimate, peak = traced(adapting(size, length, extends), 1, gpu)
+        blocks = estimate.setup.recomputed(length, QWEN3[size].layers)
+        sizes = " | ".join(f"{count / 1e9:.1f}" for count in (estimate.host_memory, estimate.memory, peak))
+        print(f"| Qwen3-{size} | {length} | {extends} | {estimate.gpu.name} | {blocks} | {sizes} |", flush=True)
+
+
 def main():
-    warnings.simplefilter("ignore")
     print(
         "| Case | Shard group | Context parallel | Checkpointing level | Estimate, GB | Peak, GB | Ratio |\n|---"
         + "|--:" * 6
@@ -176,7 +227,7 @@ def main():
     for preset in ("1b", "7b"):
         for length in (2**13, 2**15, 2**17):
             for ranks in (8, 64, 512):
-                estimate, peak = traced(preset, length, 2**22, ranks)
+                estimate, peak = traced(pretraining(preset, length), ranks)
                 setup, ours = estimate.setup, estimate.memory
                 print(
                     f"| traced: {preset} at {length} on {ranks} | {setup.shard_group} | {setup.ranks_at(length)} | "
@@ -189,4 +240,11 @@ def main():
 
 
 if __name__ == "__main__":
-    measure_here(sys.argv[1]) if sys.argv[1:] else main()
+    warnings.simplefilter("ignore")
+    match sys.argv[1:]:
+        case []:
+            main()
+        case ["lora"]:
+            print_lora()
+        case [name]:
+            measure_here(name)

@@ -140,15 +140,24 @@ def export(
     llama_cpp: Annotated[
         bool, Option("--llama-cpp", help="Write the tokenizer as llama.cpp's converter needs it.")
     ] = False,
+    adapter: Annotated[
+        bool, Option("--adapter", help="Write a LoRA run as a PEFT adapter, in float32 by default. Else it is merged.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Write a Hugging Face model folder."""
-    from ddpipe.jobs.export import export_model
+    from ddpipe.jobs.export import export_adapter, export_model
     from ddpipe.runs.models import model_folder
 
-    path = folder.resolve()
+    if adapter and llama_cpp:
+        raise UserError(
+            "--llama-cpp changes the tokenizer, which an adapter does not hold. Leave out one of the flags."
+        )
+    path, precision = folder.resolve(), dtype.value if dtype else None
     source = Path(model_folder(checkpoint, site, hub=False))
-    written = export_model(source, path, site, dtype.value if dtype else None, llama_cpp)
+    written = (
+        export_adapter(source, path, precision) if adapter else export_model(source, path, site, precision, llama_cpp)
+    )
     output.print_result(as_json, written._asdict(), f"Wrote {path} ({written.architecture}, {written.dtype})")
 
 

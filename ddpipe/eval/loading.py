@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -24,9 +25,9 @@ from ddpipe.model.transformer import Transformer
 from ddpipe.ranks.device import local_device
 from ddpipe.ranks.world import World
 from ddpipe.recipe.training import ModelSettings
-from ddpipe.runs.manifest import is_checkpoint
+from ddpipe.runs.manifest import is_checkpoint, read_manifest
 from ddpipe.runs.models import with_positions
-from ddpipe.runs.weights import load_model, pretrained_weights
+from ddpipe.runs.weights import stream_weights, tokenizer_file
 
 log = logging.getLogger(__name__)
 
@@ -43,19 +44,21 @@ def load(
     on the built-in transformer. `length` is the longest row that it will get."""
     new_rope = bool(rope_base) or rope_scaling is not None
 
-    def network(config: ModelConfig, weights: dict[str, Tensor]) -> Transformer:
+    def network(config: ModelConfig, weights: Iterable[tuple[str, Tensor]]) -> Transformer:
         changed = with_positions(config, ModelSettings(rope_base=rope_base, rope_scaling=rope_scaling), length or 1)
         with torch.device("meta"):
             ours = Transformer(changed.model_copy(update={"max_length": config.max_length}))
-        ours.load_state_dict(weights, assign=True)
+        # Each weight goes to the device as it is read, so that no rank's host memory holds them all.
+        ours.load_state_dict({part: weight.to(device, dtype) for part, weight in weights}, assign=True)
         return ours.to(device, dtype).eval()
 
     if is_checkpoint(name):
-        model, spec, tokenizer_json = load_model(Path(name))
+        manifest = read_manifest(Path(name))
+        config, spec = manifest.config, manifest.tokenizer
         # A continued model is prompted like its base model, so that their scores are comparable.
-        bos_ids = [] if model.config.pretrained and spec.bos is None else [spec.start]
-        tokenizer = Tokenizer(tokenizer_json, {spec.start, spec.eos})
-        ours = language_model(network(model.config, model.state_dict()), model.config, tokenizer, bos_ids, [spec.eos])
+        bos_ids = [] if config.pretrained and spec.bos is None else [spec.start]
+        tokenizer = Tokenizer(tokenizer_file(Path(name)), {spec.start, spec.eos})
+        ours = language_model(network(config, stream_weights(name)), config, tokenizer, bos_ids, [spec.eos])
         return replace(ours, tokenizer_id=spec.id)
     settings = hub.read_json(hub.need_file(name, "config.json"))
     declared = declared_special_tokens(hub.read_json(hub.find_file(name, "tokenizer_config.json")))
@@ -75,7 +78,7 @@ def load(
     stated = settings.get("eos_token_id", 2)  # Llama's default
     eos_ids = [token for token in (eos, *(stated if isinstance(stated, list) else [stated])) if token is not None]
     bos_ids = tokenizer.prefix if bos is None else [bos]
-    return language_model(network(config, pretrained_weights(name)), config, tokenizer, bos_ids, eos_ids)
+    return language_model(network(config, stream_weights(name)), config, tokenizer, bos_ids, eos_ids)
 
 
 def language_model(

@@ -51,6 +51,15 @@ def export_model(
     return Export(folder, architecture, dtype, warnings)
 
 
+def export_adapter(checkpoint: Path, folder: Path, dtype: str | None = None) -> Export:
+    """Writes a LoRA checkpoint as an adapter for peft, which keeps adapters in float32 by default."""
+    arguments = checkpoint, folder, (dtype := dtype or "float32")
+    job = Job("ddpipe.runs.weights:export_adapter", arguments, ("ddpipe", "export"), alone=True)
+    for warning in (warnings := on_ranks(job, 1, silent)):
+        log.warning(warning)
+    return Export(folder, "PeftModelForCausalLM", dtype, warnings)
+
+
 def _files_of_new_model(checkpoint: Path, manifest: Manifest, found: StoredRun | None) -> Base | None:
     """They stand in for a base model's, if the run kept its tokenizer's settings. The export reports any damage."""
     settings, path = found and kept_settings(*found), checkpoint / TOKENIZER

@@ -178,7 +178,8 @@ def _report(choice: Suggestion, machine: Machine, budget: Budget) -> None:
             + ". The recipe trains on them once. Add text, or set schedule.max_repeats."
         )
     elif machine.gpu or budget.seconds:
-        size = f"{short(choice.model.parameters)} parameters on {short(choice.tokens)} tokens"
+        adapted = " with LoRA" * bool(choice.lora_rank)
+        size = f"{short(choice.model.parameters)} parameters{adapted} on {short(choice.tokens)} tokens"
         log.info(f"The recipe trains {size}, in an estimated {time}. Compiling, saving and scoring are not counted.")
 
 

@@ -7,16 +7,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import psutil
+
 from ddpipe.errors import UserError
 from ddpipe.jobs.corpus_estimate import MARGIN, Documents
 from ddpipe.jobs.scaling import batch_size, optimal_tokens, shapes
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.context_length import context_length
 from ddpipe.recipe import Site
-from ddpipe.recipe.training import ModelSettings
+from ddpipe.recipe.training import DEFAULT_LORA_RANK, ModelSettings
 from ddpipe.runs.models import with_positions
 from ddpipe.train.estimate import choose, no_room
-from ddpipe.train.gpus import Gpu
+from ddpipe.train.gpus import CPU, Gpu
 from ddpipe.train.setup import Work
 
 _CPU_TOKENS, _CPU_PRETRAINED_TOKENS, _GPU_PRETRAINED_TOKENS = 2**21, 2**18, 2**30
@@ -67,6 +69,7 @@ class Suggestion:
     supply: float
     """The most tokens that the corpus is expected to give these lengths."""
     muon: bool = True
+    lora_rank: int | None = None
 
     @property
     def steps(self) -> int | None:
@@ -77,7 +80,8 @@ class Suggestion:
     def work(self) -> Work:
         steps = self.tokens / self.tokens_per_step / sum(self.shares)
         by_length = {length: steps * share for length, share in zip(self.lengths, self.shares, strict=True) if share}
-        return Work(self.model, self.tokens_per_step, by_length, muon=self.muon)
+        work = Work(self.model, self.tokens_per_step, by_length, muon=self.muon, lora_rank=self.lora_rank)
+        return replace(work, extends_context=self.lengths[-1] > min(self.model.max_length, context_length(self.model)))
 
     def for_seconds(self, seconds: float, machine: Machine) -> "Suggestion":
         return replace(self, tokens=min(self.supply, self.tokens * seconds / machine.seconds(self.work)))
@@ -180,7 +184,10 @@ def for_new_model(
 def for_pretrained_model(
     documents: Documents, model: ModelConfig, machine: Machine, budget: Budget, length: int | None = None
 ) -> Suggestion:
-    """A length within the model's context adapts it to the corpus. Otherwise its context is extended."""
+    """A length within the model's context adapts it to the corpus. Otherwise its context is extended.
+
+    All its weights train if that fits in memory, and otherwise LoRA adapters do.
+    """
     tokens: float = budget.tokens or (_GPU_PRETRAINED_TOKENS if machine.gpu else _CPU_PRETRAINED_TOKENS)
     if length and length <= context_length(model):
         with_positions(model, ModelSettings(), length)  # refuses rows beyond a sliding window
@@ -188,6 +195,10 @@ def for_pretrained_model(
     else:
         choice = _extension(documents, model, machine, tokens, length)
     choice = replace(choice, muon=False)
+    # Whether a CPU will train in bf16 is not known here, so it is given the room for fp32.
+    device = machine.gpu or CPU.in_fp32()._replace(memory=psutil.virtual_memory().total)
+    if not choose(choice.work, device, machine.gpus or 1, Site()).fits:
+        choice = replace(choice, lora_rank=DEFAULT_LORA_RANK)
     if machine.gpu and not machine.fits(choice.work):
         raise UserError(no_room(choose(choice.work, machine.gpu, machine.gpus, Site()), Site()))
     if budget.seconds:

@@ -1,6 +1,5 @@
 """Writes what LoRA trained as an adapter that peft loads."""
 
-import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -15,11 +14,9 @@ from torch import Tensor
 from ddpipe.errors import UserError
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.export import regrouped
-from ddpipe.model.huggingface import BY_HEAD, their_parts
+from ddpipe.model.huggingface import BY_HEAD, is_centred, their_parts
 from ddpipe.model.lora import FACTORS, is_factor
 from ddpipe.store.files import FORMAT, PARTIAL, Store
-
-log = logging.getLogger(__name__)
 
 WEIGHTS, CONFIG, MODEL_CONFIG = "adapter_model.safetensors", "adapter_config.json", "model_config.json"
 _MARK = "ddpipe_format"
@@ -27,7 +24,7 @@ _MARK = "ddpipe_format"
 
 def _in_transformers(config: ModelConfig, name: str, rows: Tensor) -> dict[str, Tensor]:
     """Maps a tensor with a row for each output of our parameter `name` to the transformers parameters that it is."""
-    if config.model_type == "olmoe" or (config.norm == "layer" and not config.family):
+    if config.model_type == "olmoe" or is_centred(config):
         raise UserError(
             "transformers has no model whose layers are those of the paper's architecture, so peft could not load an "
             "adapter for it. Leave out --adapter, to export the merged model."
@@ -89,8 +86,3 @@ def write_adapter(
         store.write(CONFIG, orjson.dumps(settings, option=orjson.OPT_INDENT_2))
     except OSError as error:
         raise UserError(f"cannot write {folder}: {error}. Fix that and export again.") from None
-    if model_config:
-        log.warning(
-            "The adapter was trained with another context length or RoPE settings, which peft does not apply. Load its "
-            f'base with `config=AutoConfig.from_pretrained("{folder / MODEL_CONFIG}")`.'
-        )

@@ -104,7 +104,7 @@ class CostEstimate:
         steps, measured = work.steps.items(), self.measured
         return {
             "context": sum(count * work.context(length) for length, count in steps) / sum(work.steps.values()),
-            "flops": sum(n * work.tokens * work.model.flops_per_token(work.context(length)) for length, n in steps),
+            "flops": sum(n * work.tokens * work.flops_per_token(work.context(length)) for length, n in steps),
             "hours": measured and sum(count * _step(measured, work, length) for length, count in steps) / 3600,
         }
 
@@ -115,6 +115,7 @@ class CostEstimate:
         return {
             "fits": estimate.fits,
             "memory": estimate.memory,
+            "host_memory": estimate.host_memory,
             "tokens_per_s": steps * work.tokens / seconds,
             "hours": seconds / 3600,
             "gpu_hours": setup.ranks * seconds / 3600,
@@ -207,12 +208,14 @@ class CostEstimate:
 
     def _lengths_section(self) -> Section:
         estimate = self.estimates["plan"]
-        work, setup = estimate.work, estimate.setup
+        work, setup, host = estimate.work, estimate.setup, estimate.host_memory
         return Section(
             "How the GPUs divide this plan",
             [
                 f"Each has {work.tokens // setup.ranks:,} tokens of a step, in micro-batches of {setup.micro_batch:,}. "
                 f"FSDP shards the weights in groups of {setup.shard_group}."
+                + f" Each offloads up to {_gigabytes(host)} of activations to host memory."
+                * bool(host)
             ],
             header=["Length", "Steps", "Context parallel ranks", "Checkpointed blocks", "Memory per GPU", "Step"],
             rows=[

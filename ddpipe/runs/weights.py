@@ -1,7 +1,6 @@
 """Reads and writes weights, in safetensors only: a checkpoint's, or those of a pretrained model."""
 
 import json
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -20,12 +19,11 @@ from ddpipe.model.config import Base
 from ddpipe.model.export import check_replaceable, export, regrouped
 from ddpipe.model.huggingface import BY_HEAD, their_parts, to_transformers
 from ddpipe.model.lora import merged
+from ddpipe.model.side_files import config_of
 from ddpipe.model.transformer import Transformer
 from ddpipe.runs.base_weights import check_base
 from ddpipe.runs.manifest import TOKENIZER, is_checkpoint, read_manifest
 from ddpipe.store.files import FORMAT, file_id, replacing
-
-log = logging.getLogger(__name__)
 
 
 def write_part(path: Path, tensors: dict[str, Tensor]) -> None:
@@ -79,7 +77,11 @@ def load_model(folder: Path) -> tuple[Transformer, TokenizerSpec, bytes]:
     with torch.device("meta"):
         model = Transformer(manifest.config)
     model.load_state_dict(load_weights(folder), assign=True)
-    return model.eval(), manifest.tokenizer, _checked(folder, TOKENIZER)[0].read_bytes()
+    return model.eval(), manifest.tokenizer, tokenizer_file(folder)
+
+
+def tokenizer_file(folder: Path) -> bytes:
+    return _checked(folder, TOKENIZER)[0].read_bytes()
 
 
 # Older models saved their rotary frequencies and masks, and a router with one expert has nothing to choose.
@@ -166,8 +168,8 @@ def export_checkpoint(
     return export(model, spec, tokenizer_json, folder, dtype, card)
 
 
-def export_adapter(checkpoint: Path, folder: Path, dtype: str = "float32") -> dict[str, Any]:
-    """Exports a LoRA checkpoint for peft, and returns its adapter_config.json. The base's weights are not read."""
+def export_adapter(checkpoint: Path, folder: Path, dtype: str = "float32") -> list[str]:
+    """Exports a LoRA checkpoint for peft, and returns warnings. The base's weights are not read."""
     manifest = read_manifest(checkpoint)
     if not (lora := manifest.lora):
         raise UserError(f"{checkpoint} was not trained with `train.weights: lora`, so it has no adapter to export")
@@ -186,11 +188,14 @@ def export_adapter(checkpoint: Path, folder: Path, dtype: str = "float32") -> di
         "fan_in_fan_out": bool(lora.transposed),
         **modules,
     }
-    model_config = None
+    model_config, warnings = None, []
     if lora.extends_context:
-        original = json.loads(hub.files_of(config.base)["config.json"]) if config.base else None
-        model_config = to_transformers(config, original)
-    adapter.write_adapter(folder, tensors, settings, model_config, dtype)
+        model_config = to_transformers(config, config_of(config.base) if config.base else None)
+        warnings.append(
+            "The adapter was trained with another context length or RoPE settings, which peft does not apply. Load its "
+            f'base with `config=AutoConfig.from_pretrained("{folder / adapter.MODEL_CONFIG}")`.'
+        )
     if is_checkpoint(base):
-        log.warning(f"The adapter's base is a ddpipe checkpoint. Export {base} too, and load the adapter on that.")
-    return settings
+        warnings.append(f"The adapter's base is a ddpipe checkpoint. Export {base} too, and load the adapter on that.")
+    adapter.write_adapter(folder, tensors, settings, model_config, dtype)
+    return warnings

@@ -107,7 +107,9 @@ class Estimate:
         dense = normed + 2 * width + (2 + model.gated) * model.hidden + model.qk_norm * keys * bool(ranks > 1 or tile)
         # Without compilation, SwiGLU also saves its activation, and a norm saves fp32 copies.
         extra = 0 if setup.compiled else model.hidden + normed * ((4 if model.norm == "layer" else 8) / size - 1)
-        plain_block, selective_block = attention + moved + dense + extra, attention + moved + width
+        # With QK-norm the values are a view of the whole projection, unless they were moved or joined from tiles.
+        viewed = model.qk_norm * (queries + keys) * (ranks == 1 and not tile and not (on_sdpa and size < 4))
+        plain_block, selective_block = attention + moved + dense + extra, attention + moved + width + viewed
 
         level = min(setup.recompute.get(length, 0), 2 * model.layers)
         full = max(0, level - model.layers)
@@ -251,7 +253,7 @@ def no_room(estimate: Estimate, site: Site) -> str:
     elif not ways:
         remedy = "Use more GPUs or a smaller model."
     return (
-        f"training {work.model.parameters:,} parameters on rows of {work.longest} tokens does not fit in memory on "
-        f"{ranks} x {gpu.name}. It takes an estimated {estimate.memory / 1e9:,.1f} GB on each, where "
-        f"{gpu.room / 1e9:,.1f} GB can be used. " + remedy
+        f"training {work.model.parameters:,} parameters{' with LoRA' * bool(work.lora_rank)} on rows of {work.longest} "
+        f"tokens does not fit in memory on {ranks} x {gpu.name}. It takes an estimated "
+        f"{estimate.memory / 1e9:,.1f} GB on each, where {gpu.room / 1e9:,.1f} GB can be used. " + remedy
     )

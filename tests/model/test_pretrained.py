@@ -25,7 +25,7 @@ from ddpipe.runs.models import model_config
 from ddpipe.runs.tokenizers import tokenizer_of
 from ddpipe.store.files import Store
 from tests.eval.helpers import END, checkpoint_in, encode
-from tests.helpers import ddpipe_json, jsonl, recipe_for, stored_documents, word_tokenizer, write
+from tests.helpers import ddpipe, ddpipe_json, jsonl, recipe_for, stored_documents, word_tokenizer, write
 from tests.train.runs import as_if_trained, small_recipe, train
 
 ORIGINAL = "original_max_position_embeddings"
@@ -214,6 +214,16 @@ def test_an_export_warns_if_it_states_more_positions_than_its_rope_covers(kind, 
     assert "covers only 256" in warning and "the factor 8" in warning
 
 
+def test_the_export_command_writes_an_adapter_and_says_how_to_load_a_longer_context(corpus, site, tmp_path):
+    recipe = continuing(llama_in(tmp_path / "base"), corpus, 256, train__weights="lora")
+    arguments = "export", train(recipe, site).run_dir, tmp_path / "adapter", "--adapter", "--workspace", site.workspace
+    [warning] = ddpipe_json(*arguments)["warnings"]
+    files = {path.name for path in (tmp_path / "adapter").iterdir()}
+    assert files == {"adapter_config.json", "adapter_model.safetensors", "model_config.json"}
+    assert str(tmp_path / "adapter" / "model_config.json") in warning
+    assert ddpipe(*arguments, "--llama-cpp").returncode == 2
+
+
 def suggested(model, corpus, site, **wishes):
     text = suggest_recipe(str(corpus), site, None, None, str(model), Wishes(**wishes))
     return load_recipe(write(model.with_name("recipe.yaml"), text))
@@ -242,6 +252,20 @@ def test_init_extends_qwen3_from_the_length_that_it_was_trained_at(tmp_path, sit
     books = write(tmp_path / "books.jsonl", jsonl([f"{book} " + "q z " * 40_000 for book in range(24)]))
     recipe = suggested(model, books, site)
     assert (recipe.layout.max_length, recipe.model.rope_scaling) == (65_536, YARN | {"factor": 2, ORIGINAL: 32_768})
+
+
+@pytest.mark.parametrize("length", ["128", "512"], ids=["adapts", "extends"])
+def test_init_chooses_lora_only_where_full_training_does_not_fit(length, tmp_path, corpus, site):
+    def weights(layers, **wishes):
+        shape = {"hidden_size": 4096, "intermediate_size": 14_336, "num_attention_heads": 32, "num_key_value_heads": 8}
+        write(model / "config.json", json.dumps(CONFIG | shape | {"num_hidden_layers": layers}))
+        return suggested(model, corpus, site, length=length, **wishes).train.weights
+
+    model = llama_in(tmp_path / "model")
+    assert [weights(32, gpus=1), weights(32, gpus=8), weights(8, gpus=1)] == ["lora", "all", "all"]
+    assert weights(2000) == "lora"  # on a CPU
+    with pytest.raises(UserError, match=r"with LoRA .* does not fit"):
+        weights(80, gpu="rtx-4090")
 
 
 def test_init_leaves_out_a_length_that_no_document_has_a_piece_of(tmp_path, site):

@@ -84,9 +84,10 @@ def test_fp8(corpus, site):
     assert_goes_on_as_a_cpu_would(small_recipe(corpus, **SIZE | SHAPE | {"train__precision": "fp8"}), site, slack=3)
 
 
-def test_the_rotary_weights_of_a_pretrained_model(corpus, site, tmp_path):
+@pytest.mark.parametrize("weights", ["rotary", "lora"])
+def test_some_weights_of_a_pretrained_model(weights, corpus, site, tmp_path):
     model = {"model__preset": None, "model__from_pretrained": str(checkpoint_in(tmp_path / "base", 256, **NEOX))}
-    model |= {"model__rope_scaling": {"rope_type": "yarn", "factor": 4}, "train__weights": "rotary"}
+    model |= {"model__rope_scaling": {"rope_type": "yarn", "factor": 4}, "train__weights": weights}
     assert_goes_on_as_a_cpu_would(small_recipe(corpus, **SIZE | model), site)
 
 

@@ -16,6 +16,7 @@ from benchmarks import memory
 from ddpipe.errors import UserError
 from ddpipe.jobs.pipeline import choose_run, plan_or_outlook, plan_recipe
 from ddpipe.model.config import ModelConfig
+from ddpipe.ranks.world import ALONE
 from ddpipe.recipe import Site, override
 from ddpipe.recipe.schedule import PAPER_MIXTURES
 from ddpipe.report.cost import CostEstimate, Rental
@@ -24,7 +25,7 @@ from ddpipe.schedule.plan import Outlook
 from ddpipe.train.estimate import choose, no_room
 from ddpipe.train.gpus import GPUS, gpu_named
 from ddpipe.train.setup import Work, check_ranks
-from ddpipe.train.train_step import this_machine
+from ddpipe.train.train_step import TrainStep, this_machine
 from tests.conftest import ROOT
 from tests.helpers import ddpipe, ddpipe_json
 from tests.train.runs import small_recipe, train
@@ -71,6 +72,30 @@ def test_only_long_steps_checkpoint_activations_and_no_more_than_they_must():
     for length, blocks in recompute.items():
         assert not replace(chosen, setup=replace(chosen.setup, recompute=recompute | {length: blocks - 1})).fits
     assert choose(chosen.work, H100, 1, Site(recompute=True)).setup.recompute[256] == 48
+
+
+def test_activations_are_offloaded_only_where_recomputing_is_not_enough_and_never_from_a_cpu():
+    work = replace(memory.adapting("8B", 2**17, extends=True), steps={2**15: 1, 2**17: 1})
+    chosen = choose(work, H100, 1, ANY)
+    assert chosen.fits and [bool(chosen.setup.offloaded(length, 36)) for length in work.steps] == [False, True]
+    assert "offloaded to host memory" in " ".join(chosen.setup.describe(work))
+    assert not replace(chosen, setup=replace(chosen.setup, recompute={2**15: 72, 2**17: 72})).fits
+    assert choose(work, H100, 2, ANY).host_memory == 0 == choose(work, H100._replace(cuda=False), 1, ANY).host_memory
+
+
+def test_offloading_more_than_the_host_has_is_refused_before_the_model_is_built(monkeypatch):
+    monkeypatch.setattr("ddpipe.train.train_step.this_machine", lambda *_: H100)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=8e9))
+    with pytest.raises(UserError, match=r"host memory, which has 8\.0 GB"):
+        TrainStep(memory.adapting("8B", 2**17, extends=True), Site(compile=True), ALONE, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize(("size", "gpu"), [("8B", "h100"), ("1.7B", "rtx-4090")])
+def test_lora_fits_32k_on_one_gpu_and_is_suggested_since_full_training_does_not(size, gpu):
+    work = memory.adapting(size, 2**15, extends=True)
+    chosen, full = (choose(one, GPUS[gpu], 1, ANY) for one in (work, replace(work, lora_rank=None, pretrained=True)))
+    assert chosen.fits and not chosen.host_memory and not full.fits
+    assert "would fit: `train.weights: lora`" in no_room(full, ANY)
 
 
 def test_weights_are_sharded_within_a_node_unless_they_need_more():
@@ -188,8 +213,17 @@ def test_times_are_within_a_quarter_of_published_runs(gpu, model, ranks, length,
 @pytest.mark.slow
 @pytest.mark.parametrize(("preset", "length", "ranks"), [("1b", 2**13, 512), ("1b", 2**17, 8), ("7b", 2**17, 64)])
 def test_the_memory_is_that_of_the_traced_trainer(preset, length, ranks):
-    estimate, peak = memory.traced(preset, length, 2**22, ranks)
+    estimate, peak = memory.traced(memory.pretraining(preset, length), ranks)
     assert estimate.memory == pytest.approx(peak, rel=0.15)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("size", "length", "extends", "gpu"), [("8B", 2**15, True, "h100"), ("8B", 2**14, False, "rtx-4090")]
+)
+def test_the_traced_trainer_fits_with_lora_and_with_offloading(size, length, extends, gpu):
+    estimate, peak = memory.traced(memory.adapting(size, length, extends), 1, gpu)
+    assert estimate.memory == pytest.approx(peak, rel=0.15) and peak < 1.02 * GPUS[gpu].room
 
 
 @pytest.mark.slow
