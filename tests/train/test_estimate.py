@@ -223,7 +223,7 @@ def test_the_memory_is_that_of_the_traced_trainer(preset, length, ranks):
 )
 def test_the_traced_trainer_fits_with_lora_and_with_offloading(size, length, extends, gpu):
     estimate, peak = memory.traced(memory.adapting(size, length, extends), 1, gpu)
-    assert estimate.memory == pytest.approx(peak, rel=0.15) and peak < 1.02 * GPUS[gpu].room
+    assert estimate.memory == pytest.approx(peak, rel=0.15) and peak < GPUS[gpu].room
 
 
 @pytest.mark.slow
