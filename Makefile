@@ -3,6 +3,7 @@ BIN := .venv/bin
 
 NODE := .venv/node
 PARALLEL := --dist loadgroup --no-loadscope-reorder --numprocesses
+WITH_TRANSFORMERS := PYTHONPATH=$(CURDIR)/.venv/peers $(BIN)/pytest tests/with_transformers --numprocesses 2
 
 # uv reads none of pip's settings. It also compiles no bytecode, so Python must be allowed to cache its own.
 UV := $(BIN)/uv pip install $(PIP_FIND_LINKS:%=--find-links %) $(PIP_INDEX_URL:%=--default-index %)
@@ -37,10 +38,12 @@ demo: .venv/usable
 
 test: install .venv/peers/installed
 	$(BIN)/pytest $(PARALLEL) 2 -m 'not slow'
+	$(WITH_TRANSFORMERS) -m 'not slow'
 
 # One more process than for the quick tests, because these often wait for a server.
 test-slow: install .venv/peers/installed
 	$(BIN)/pytest $(PARALLEL) 3 -m slow
+	$(WITH_TRANSFORMERS) -m slow
 
 # Wheels for a GPU node with no network. pip matches platform tags exactly, so every tag that they use is listed.
 bundle: install

@@ -111,7 +111,7 @@ def plan(
     from ddpipe.store.files import Store
     from ddpipe.train.gpus import gpu_named
     from ddpipe.train.launch import time_steps
-    from ddpipe.train.setup import check_ranks
+    from ddpipe.train.setup import check_ranks, check_whole_rows
 
     rental = Rental(gpus or site.nproc or 1, gpu_named(gpu or "h100")) if gpus or gpu else None
     step = recipe.schedule.tokens_per_step, recipe.layout.max_length
@@ -125,7 +125,7 @@ def plan(
     if recipe.train.branch:
         recipe = with_parents_defaults(recipe, site)
     else:
-        check_model(recipe)
+        check_whole_rows(check_model(recipe), *step, rental.gpus if rental else site.nproc or 1, site)
         if calibrate:
             check_pretrained_weights(recipe.model)
     with progress() as update:

@@ -1,5 +1,6 @@
 """The commands that start a flow and follow it from the terminal: `demo`, `run` and `compare`."""
 
+import os
 import shlex
 import time
 from collections.abc import Iterator
@@ -54,8 +55,11 @@ def run(recipe: "Recipe", site: "Site", fresh: Fresh = False, as_json: Json = Fa
 
 def _main_job(recipe: "Recipe", site: "Site", fresh: bool, as_json: bool) -> None:
     from ddpipe.eval.tasks import named_tasks
+    from ddpipe.runs.models import check_runs_here
 
     named_tasks(recipe.eval.tasks)  # report a mistyped task before the servers start
+    if not os.environ.get("PREFECT_API_URL"):  # so the workers are this machine's
+        check_runs_here(recipe.model)
     started = time.monotonic()
     with flow_services(site) as running:
         from ddpipe.flows.deployments import main_job_parameters

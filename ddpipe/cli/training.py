@@ -22,8 +22,10 @@ def train(recipe: "Recipe", site: "Site", fresh: Fresh = False, as_json: Json = 
     """Train a recipe without any server. Prepares the data if needed, and resumes an unfinished run."""
     from ddpipe.jobs.pipeline import choose_run
     from ddpipe.ranks.launch import Job, given_rank
+    from ddpipe.runs.models import check_runs_here
     from ddpipe.train.launch import launch
 
+    check_runs_here(recipe.model)
     with progress() as update:
         if rank := given_rank():  # torchrun or Slurm started this command once for each rank
             result = Job("ddpipe.cli.training:_train_as_rank", (recipe, site, fresh)).run_here(update)

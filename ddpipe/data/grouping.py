@@ -25,7 +25,7 @@ from ddpipe.data.readers.fields import Fields, natural_sort_key
 from ddpipe.data.readers.records import SEPARATOR, Part
 from ddpipe.data.shard import Shard, ShardWriter
 from ddpipe.data.sorting import SLICE_BYTES, Rows, Run, Slice, files_of, slices, write_run
-from ddpipe.data.tokenizer import BATCH_CHARACTERS, LIBRARY_VERSION, TokenizerSpec, load_tokenizer
+from ddpipe.data.tokenizer import BATCH_CHARACTERS, ENCODING_VERSION, TokenizerSpec, load_tokenizer
 from ddpipe.recipe.data import Source
 from ddpipe.recipe.ids import content_id, make_id
 from ddpipe.store.arrow import bytes_column, offsets_of
@@ -112,7 +112,7 @@ def join_source(
     write_runs: Callable[[], object],
 ) -> Joined:
     """`write_runs` makes sure that the runs' files are there, and is called only if they are needed."""
-    store, cluster, tokenizer = executor.store, executor.cluster, (spec.model_dump(), LIBRARY_VERSION)
+    store, cluster, tokenizer = executor.store, executor.cluster, (spec.model_dump(), ENCODING_VERSION)
     runs_id = make_id(sorted(files_of(runs)), *tokenizer)
     inputs = make_id(runs_id, files.last_names, sorted(files.records_before.items()))
     source_id = make_id(source.path, source.name, source.reading, *tokenizer)
@@ -126,7 +126,7 @@ def join_source(
     with slices(runs, PREFIX, store, cluster) as by_group:
         documents = executor.map(functools.partial(_join, store=store, files=files), by_group, size / 2e8, "join")
     with slices(documents, _HOME.size, store, cluster) as by_home:
-        tokenize = functools.partial(_tokenize_homes, store=store, spec=spec, library_version=LIBRARY_VERSION)
+        tokenize = functools.partial(_tokenize_homes, store=store, spec=spec, library_version=ENCODING_VERSION)
         homes = list(itertools.chain(*executor.map(tokenize, by_home, size / 4e7, "tokenize groups")))
     shards, records = [shard for home in homes for shard in home.shards], np.sum([home.records for home in homes], 0)
     joined = Joined(shards=shards, records=records.tolist(), inputs=inputs)

@@ -37,6 +37,8 @@ log = logging.getLogger(__name__)
 Ids = NDArray[np.integer[Any]]
 
 LIBRARY_VERSION: str = tokenizers.__version__
+ENCODING_VERSION = "1.0.0" if LIBRARY_VERSION.startswith(("0.23.", "1.0.")) else LIBRARY_VERSION
+"""Text is tokenized again when this changes. 0.23, which transformers needs, shares its tokens with 1.0."""
 FAST = hasattr(tokenizers, "CompiledTokenizer")
 
 # Decompressing and encoding push each other's tables out of the CPU's cache, so each gets long turns.

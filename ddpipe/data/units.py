@@ -22,7 +22,7 @@ from ddpipe.data.readers.streams import HEAD_BYTES, chunks, is_splittable, open_
 from ddpipe.data.readers.tables import split_parquet
 from ddpipe.data.shard import Shard, ShardWriter
 from ddpipe.data.sorting import Run, files_of
-from ddpipe.data.tokenizer import BATCH_CHARACTERS, LIBRARY_VERSION, TokenizerSpec, load_tokenizer
+from ddpipe.data.tokenizer import BATCH_CHARACTERS, ENCODING_VERSION, TokenizerSpec, load_tokenizer
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source
 from ddpipe.recipe.ids import make_id, make_key
@@ -234,7 +234,7 @@ def unit_builder(
     store: Store, spec: TokenizerSpec, max_bad_fraction: float, with_texts: bool
 ) -> Builder[Unit, UnitManifest]:
     """With `with_texts`, a unit of a grouped source is read again if `gc` has removed its sorted texts."""
-    id_of = partial(_manifest_id, spec, LIBRARY_VERSION)  # this process's version, even if the workers have another
+    id_of = partial(_manifest_id, spec, ENCODING_VERSION)  # this process's version, even if the workers have another
     build = partial(_build, store=store, spec=spec, max_bad_fraction=max_bad_fraction)
     return Builder(UnitManifest, id_of, build, _fingerprinted, _has_texts if with_texts else None)
 

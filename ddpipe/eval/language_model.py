@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,29 @@ from torch import Tensor
 from ddpipe.model.protocol import TrainableModel
 
 Ids = NDArray[np.integer[Any]]
+
+
+class Inference(NamedTuple):
+    """The first fields of a `LanguageModel`, which do not depend on its tokenizer."""
+
+    logits_at: Callable[[Tensor, Tensor, Any], Tensor]
+    new_cache: Callable[[Tensor, int], Any]
+    select: Callable[[Any, Tensor], None]
+
+
+def without_cache(run: Callable[[Tensor, Tensor, None], Tensor]) -> Inference:
+    """For a model that has no KV cache to offer: the earlier tokens are kept, and run again."""
+
+    def logits_at(tokens: Tensor, at: Tensor, earlier: list[Tensor] | None) -> Tensor:
+        if earlier is not None:
+            earlier[:] = [tokens := torch.cat([*earlier, tokens], dim=1)]
+            at = torch.nn.functional.pad(at, (tokens.shape[1] - at.shape[1], 0))
+        return run(tokens, at, None)
+
+    def select(earlier: list[Tensor], rows: Tensor) -> None:
+        earlier[0] = earlier[0][rows]
+
+    return Inference(logits_at, lambda first, room: [], select)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -13,15 +12,15 @@ import torch
 from torch import Tensor
 
 from ddpipe.data.tokenizer import Tokenizer, declared_special_tokens
-from ddpipe.errors import UserError
 from ddpipe.eval.generation import continuation, decode_until_eos
-from ddpipe.eval.language_model import LanguageModel
+from ddpipe.eval.language_model import Inference, LanguageModel, without_cache
 from ddpipe.eval.precision import load_in_best_dtype
 from ddpipe.model import hub
 from ddpipe.model.attention import KVCache
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.protocol import TrainableModel
 from ddpipe.model.transformer import Transformer
+from ddpipe.model.transformers_lm.config import need_transformers
 from ddpipe.ranks.device import local_device
 from ddpipe.ranks.world import World
 from ddpipe.recipe.training import ModelSettings
@@ -40,62 +39,81 @@ def load(
     rope_scaling: dict[str, Any] | None = None,
     length: int | None = None,
 ) -> LanguageModel:
-    """A Hugging Face model runs on transformers. Without that, or with new RoPE settings, one of a known family runs
-    on the built-in transformer. `length` is the longest row that it will get."""
+    """A Hugging Face model runs on transformers. Without that, or with new RoPE settings, it is built as for
+    training. `length` is the longest row that it will get."""
     new_rope = bool(rope_base) or rope_scaling is not None
 
-    def network(config: ModelConfig, weights: Iterable[tuple[str, Tensor]]) -> Transformer:
+    def built(config: ModelConfig, *tokens: Any) -> LanguageModel:
         changed = with_positions(config, ModelSettings(rope_base=rope_base, rope_scaling=rope_scaling), length or 1)
-        with torch.device("meta"):
-            ours = Transformer(changed.model_copy(update={"max_length": config.max_length}))
+        changed = changed.model_copy(update={"max_length": config.max_length})
         # Each weight goes to the device as it is read, so that no rank's host memory holds them all.
-        ours.load_state_dict({part: weight.to(device, dtype) for part, weight in weights}, assign=True)
-        return ours.to(device, dtype).eval()
+        weights = {part: weight.to(device, dtype) for part, weight in stream_weights(name)}
+        if config.transformers:
+            from ddpipe.eval.transformers_model import inference
+            from ddpipe.model.transformers_lm.network import stock_model
+
+            stock = stock_model(changed, weights, dtype).to(device)
+            return _with_tokenizer(inference(stock, name), config, device, *tokens)
+        with torch.device("meta"):
+            ours = Transformer(changed)
+        ours.load_state_dict(weights, assign=True)
+        return language_model(ours.to(device, dtype).eval(), config, *tokens)
 
     if is_checkpoint(name):
         manifest = read_manifest(Path(name))
         config, spec = manifest.config, manifest.tokenizer
+        if config.transformers:
+            need_transformers(name)
         # A continued model is prompted like its base model, so that their scores are comparable.
         bos_ids = [] if config.pretrained and spec.bos is None else [spec.start]
         tokenizer = Tokenizer(tokenizer_file(Path(name)), {spec.start, spec.eos})
-        ours = language_model(network(config, stream_weights(name)), config, tokenizer, bos_ids, [spec.eos])
-        return replace(ours, tokenizer_id=spec.id)
+        return replace(built(config, tokenizer, bos_ids, [spec.eos]), tokenizer_id=spec.id)
     settings = hub.read_json(hub.need_file(name, "config.json"))
     declared = declared_special_tokens(hub.read_json(hub.find_file(name, "tokenizer_config.json")))
+    if find_spec("transformers") or hub.hub_config(name).transformers:
+        need_transformers(name)
     if find_spec("transformers") and not new_rope:
-        try:
-            from ddpipe.eval.transformers_model import load_transformers_model
-        except ImportError as error:
-            raise UserError(f"transformers is installed, but does not import: {error}") from None
+        from ddpipe.eval.transformers_model import load_transformers_model
+
         return load_transformers_model(name, device, dtype, declared["bos"])
-    try:
-        config = hub.hub_config(name)
-    except UserError as error:
-        remedy = "leave out --rope-base and --rope-scaling" if new_rope else "install transformers"
-        raise UserError(f"{error} To score it, {remedy}.") from None
+    config = hub.hub_config(name)
     tokenizer = Tokenizer(hub.need_file(name, "tokenizer.json").read_bytes())
     eos, bos = (tokenizer.id_of(token) if isinstance(token, str) else None for token in declared.values())
     stated = settings.get("eos_token_id", 2)  # Llama's default
     eos_ids = [token for token in (eos, *(stated if isinstance(stated, list) else [stated])) if token is not None]
     bos_ids = tokenizer.prefix if bos is None else [bos]
-    return language_model(network(config, stream_weights(name)), config, tokenizer, bos_ids, eos_ids)
+    return built(config, tokenizer, bos_ids, eos_ids)
 
 
 def language_model(
     network: TrainableModel, config: ModelConfig, tokenizer: Tokenizer, bos_ids: list[int], eos_ids: list[int]
 ) -> LanguageModel:
+    def new_cache(first: Tensor, room: int) -> KVCache:
+        return KVCache(torch.full_like(first[:, 0], first.shape[1]), room)
+
+    cached = Inference(network.logits_at, new_cache, KVCache.select)
+    inference = without_cache(network.logits_at) if config.transformers else cached
+    model = _with_tokenizer(inference, config, network.head_weight.device, tokenizer, bos_ids, eos_ids)
+    return replace(model, network=network)
+
+
+def _with_tokenizer(
+    inference: Inference,
+    config: ModelConfig,
+    device: torch.device,
+    tokenizer: Tokenizer,
+    bos_ids: list[int],
+    eos_ids: list[int],
+) -> LanguageModel:
     return LanguageModel(
-        logits_at=network.logits_at,
-        new_cache=lambda first, room: KVCache(torch.full_like(first[:, 0], first.shape[1]), room),
-        select=KVCache.select,
+        *inference,
         encode=tokenizer.encode,
         # A padded vocabulary has ids that the tokenizer does not know.
         decode=lambda ids: tokenizer.decode([token for token in ids if token < tokenizer.vocab_size]),
         bos_ids=bos_ids,
         ends=eos_ids,
         max_length=min(config.max_length, config.window or config.max_length),
-        device=network.head_weight.device,
-        network=network,
+        device=device,
     )
 
 

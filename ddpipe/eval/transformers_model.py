@@ -1,48 +1,28 @@
 """Wraps any causal model of transformers as a `LanguageModel`. No remote code is run."""
 
 import inspect
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
-from safetensors import SafetensorError
 from torch import Tensor
 
 from ddpipe.errors import UserError
-from ddpipe.eval.language_model import Ids, LanguageModel
+from ddpipe.eval.language_model import Ids, Inference, LanguageModel, without_cache
 from ddpipe.model.attention import without_cudnn
-
-UNSTATED_LENGTH = 2048
-_LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length")
-
-
-@dataclass
-class _Past:
-    """The model's KV cache or, if it has none that can be copied, the tokens to run again."""
-
-    state: Any = None
+from ddpipe.model.transformers_lm.config import LENGTH_KEYS, UNSTATED_LENGTH
+from ddpipe.model.transformers_lm.network import explained, load_pretrained, located
 
 
 def load_transformers_model(
     name: str, device: torch.device, dtype: torch.dtype, bos: str | None = None
 ) -> LanguageModel:
     """`bos` is a BOS token that the model declares, which transformers may not add by itself."""
-    model, _, revision = (name, "", "") if Path(name).exists() else name.partition("@")
-    options = {"revision": revision or None, "trust_remote_code": False}
-    transformers.logging.disable_progress_bar()
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model, **options)
-        network, loading = transformers.AutoModelForCausalLM.from_pretrained(
-            model, dtype=dtype, output_loading_info=True, **options
-        )
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise UserError(f"transformers cannot load {name} as a causal language model: {cause}") from None
-    if missing := sorted(loading["missing_keys"]):
-        raise UserError(f"{name} lacks the weight {missing[0]}, which transformers would fill with random values")
+    with explained(name):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(**located(name))
+    network = load_pretrained(name, dtype)
     loaded = language_model(network.to(device).eval(), tokenizer, name)
     return replace(loaded, bos_ids=[tokenizer.convert_tokens_to_ids(bos)]) if bos else loaded
 
@@ -58,35 +38,28 @@ def language_model(network: Any, tokenizer: Any, name: str) -> LanguageModel:
     config = network.config.get_text_config()
     stated = getattr(network.generation_config, "eos_token_id", None)
     ends = [tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
-    keyword = _cache_keyword(network, name)
-
-    def logits_at(tokens: Tensor, at: Tensor, past: _Past | None) -> Tensor:
-        if past and keyword:
-            logits, output = _logits_at(network, tokens, at, use_cache=True, **{keyword: past.state})
-            past.state = output[keyword]
-            return logits
-        if past:
-            past.state = tokens = tokens if past.state is None else torch.cat([past.state, tokens], dim=1)
-            at = torch.nn.functional.pad(at, (tokens.shape[1] - at.shape[1], 0))
-        return _logits_at(network, tokens, at, use_cache=False)[0]
-
-    def select(past: _Past, rows: Tensor) -> None:
-        if keyword:
-            past.state.reorder_cache(rows)
-        else:
-            past.state = past.state[rows]
-
     return LanguageModel(
-        logits_at=logits_at,
-        new_cache=lambda first, room: _Past(),
-        select=select,
+        *inference(network, name),
         encode=encode,
         decode=lambda ids: str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)),
         bos_ids=with_special_tokens[: with_special_tokens.index(encode(["a"])[0][0])],
         ends=[end for end in ends if end is not None],
-        max_length=next(filter(None, (getattr(config, key, None) for key in _LENGTH_KEYS)), UNSTATED_LENGTH),
+        max_length=next(filter(None, (getattr(config, key, None) for key in LENGTH_KEYS)), UNSTATED_LENGTH),
         device=network.device,
     )
+
+
+def inference(network: Any, name: str) -> Inference:
+    if not (keyword := _cache_keyword(network, name)):
+        return without_cache(lambda tokens, at, _: _logits_at(network, tokens, at, use_cache=False)[0])
+
+    def logits_at(tokens: Tensor, at: Tensor, past: dict[str, Any] | None) -> Tensor:
+        logits, output = _logits_at(network, tokens, at, use_cache=past is not None, **past or {})
+        if past is not None:
+            past[keyword] = output[keyword]
+        return logits
+
+    return Inference(logits_at, lambda first, room: {}, lambda past, rows: past[keyword].reorder_cache(rows))
 
 
 @torch.no_grad()

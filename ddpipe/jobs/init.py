@@ -21,6 +21,7 @@ from ddpipe.jobs.sampling import sample_corpus
 from ddpipe.jobs.sizing import Budget, Machine, Suggestion, for_new_model, for_pretrained_model
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.context_length import base_for, context_length, scaling_for
+from ddpipe.model.transformers_lm.config import need_transformers
 from ddpipe.ranks.launch import gpu_memory
 from ddpipe.recipe import Site
 from ddpipe.recipe.data import HUB_TOKENIZER, Data, Source, name_for
@@ -92,6 +93,8 @@ def suggest_recipe(
     budget, length, machine = parse_budget(wishes.budget), _parse_length(wishes.length), _machine(wishes)
     model = model and (str(absolute(model)) if Path(model).exists() else model)
     pretrained, tokenizer = pretrained_config(model) if model else None, tokenizer or model
+    if pretrained and pretrained.transformers:
+        need_transformers(str(model))  # for its size
     try:
         samples = sample_corpus(path, Store.of(site).own_folders(site), text_field)
     except ValidationError as error:
@@ -135,7 +138,7 @@ def suggest_recipe(
 
 def _new_rope(model: ModelConfig, length: int) -> dict[str, Any] | None:
     """The two ways to cover `length`, if the model's context is shorter."""
-    if length <= context_length(model):
+    if length <= context_length(model) or not model.rope_base:
         return None
     scaling = yaml.safe_dump(scaling_for(model, length), default_flow_style=True, sort_keys=False, width=math.inf)
     return {"base": base_for(model, length), "scaling": scaling.strip()}

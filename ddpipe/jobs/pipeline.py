@@ -59,7 +59,7 @@ from ddpipe.schedule.planner import BudgetError, heavy_filters, make_plan, suppl
 from ddpipe.store.artifacts import is_complete
 from ddpipe.store.files import Store, file_id
 from ddpipe.store.locks import preparing
-from ddpipe.train.setup import check_ranks
+from ddpipe.train.setup import check_ranks, check_whole_rows
 
 log = logging.getLogger(__name__)
 
@@ -128,7 +128,8 @@ class Pipeline:
             list_source(source)
         for variant in new:
             if not origin_of(variant, self.site):
-                check_model(variant)
+                step = variant.schedule.tokens_per_step, variant.layout.max_length
+                check_whole_rows(check_model(variant), *step, self.site.nproc or 1, self.site)
                 check_pretrained_weights(variant.model)
         if scored:
             self._fetch_tasks(recipe)

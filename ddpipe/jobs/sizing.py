@@ -95,10 +95,11 @@ def _powers(shortest: int, longest: int) -> list[int]:
     return [1 << bit for bit in range(shortest.bit_length() - 1, longest.bit_length())]
 
 
-def _step(tokens: float, longest: int, machine: Machine) -> int:
-    """A multiple of the longest length and of the GPUs. Where the run is long enough, each GPU gets a whole row."""
+def _step(tokens: float, longest: int, machine: Machine, model: ModelConfig) -> int:
+    """A multiple of the longest length and of the GPUs. Each GPU gets a whole row, if the run is long enough or the
+    model's rows cannot be split."""
     wanted = max(batch_size(tokens), min(_SMALLEST_STEP, _floor_power_of_two(tokens / _FEWEST_STEPS / MARGIN)))
-    rows = machine.gpus if tokens > _FEWEST_STEPS * MARGIN * machine.gpus * longest else 1
+    rows = machine.gpus if model.transformers or tokens > _FEWEST_STEPS * MARGIN * machine.gpus * longest else 1
     unit = math.lcm(longest * max(1, rows), max(1, machine.gpus))
     return unit * max(1, round(wanted / unit))
 
@@ -137,7 +138,9 @@ def _on_own_lengths(
     shares = documents.supply(lengths, spread).sum(0).tolist() if len(lengths) > 1 else [1.0]
     holdout = _holdout(documents, longest if len(lengths) > 1 else 0)
     tokens = min(tokens, supply := documents.tokens * (1 - holdout))
-    return Suggestion(model, lengths, shares, True, spread, holdout, _step(tokens, longest, machine), tokens, supply)
+    return Suggestion(
+        model, lengths, shares, True, spread, holdout, _step(tokens, longest, machine, model), tokens, supply
+    )
 
 
 def for_new_model(
@@ -189,6 +192,8 @@ def for_pretrained_model(
     All its weights train if that fits in memory, and otherwise LoRA adapters do.
     """
     tokens: float = budget.tokens or (_GPU_PRETRAINED_TOKENS if machine.gpu else _CPU_PRETRAINED_TOKENS)
+    if not (length or model.rope_base):  # its context cannot be stretched
+        length = _floor_power_of_two(model.max_length)
     if length and length <= context_length(model):
         with_positions(model, ModelSettings(), length)  # refuses rows beyond a sliding window
         choice = _on_own_lengths(model, documents, tokens, _lengths(documents, length, length), machine)
@@ -203,7 +208,7 @@ def for_pretrained_model(
         raise UserError(no_room(choose(choice.work, machine.gpu, machine.gpus, Site()), Site()))
     if budget.seconds:
         choice = choice.for_seconds(budget.seconds, machine)
-        choice = replace(choice, tokens_per_step=_step(choice.tokens, choice.lengths[-1], machine))
+        choice = replace(choice, tokens_per_step=_step(choice.tokens, choice.lengths[-1], machine, model))
         return choice.for_seconds(budget.seconds, machine)
     return choice
 
@@ -213,7 +218,7 @@ def _extension(
 ) -> Suggestion:
     """Without a `length`, extends the context up to 16 times (4 on a CPU), if enough documents are that long."""
     old = _floor_power_of_two(min(model.max_length, context_length(model)))
-    with_positions(model, ModelSettings(), 2 * max(old, model.window or 0))  # refuses a sliding window
+    with_positions(model, ModelSettings(), 2 * max(old, model.window or 0))  # refuses a window, or learned positions
     wanted = _powers(2 * old, length or old * (16 if machine.gpu else 4))
     supplied = [n for n in wanted if documents.longer_than(1.1 * n) >= _LONG_DOCUMENTS]
     if not supplied or (length and supplied != wanted):
@@ -231,5 +236,5 @@ def _extension(
     holdout = float(f"{min(0.15, max(0.005, _LONG_DOCUMENTS / documents.longer_than(1.1 * longest))):.2g}")
     by_bucket = zip(documents.supply(list(mixture)).sum(0).tolist(), mixture.values(), strict=True)
     supply = min(held / share for held, share in by_bucket) * sum(mixture.values()) * (1 - holdout) / MARGIN
-    step = _step(tokens := min(tokens, supply), longest, machine)
+    step = _step(tokens := min(tokens, supply), longest, machine, model)
     return Suggestion(model, list(mixture), list(mixture.values()), False, True, holdout, step, tokens, supply)

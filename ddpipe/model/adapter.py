@@ -16,6 +16,7 @@ from ddpipe.model.config import ModelConfig
 from ddpipe.model.export import regrouped
 from ddpipe.model.huggingface import BY_HEAD, is_centred, their_parts
 from ddpipe.model.lora import FACTORS, is_factor
+from ddpipe.model.transformers_lm.config import need_transformers
 from ddpipe.store.files import FORMAT, PARTIAL, Store
 
 WEIGHTS, CONFIG, MODEL_CONFIG = "adapter_model.safetensors", "adapter_config.json", "model_config.json"
@@ -24,6 +25,11 @@ _MARK = "ddpipe_format"
 
 def _in_transformers(config: ModelConfig, name: str, rows: Tensor) -> dict[str, Tensor]:
     """Maps a tensor with a row for each output of our parameter `name` to the transformers parameters that it is."""
+    if config.transformers:
+        need_transformers(config.model_type)
+        from ddpipe.model.transformers_lm.network import names_in_base
+
+        return dict.fromkeys(names_in_base(config, name), rows)
     if config.model_type == "olmoe" or is_centred(config):
         raise UserError(
             "transformers has no model whose layers are those of the paper's architecture, so peft could not load an "

@@ -34,8 +34,23 @@ class Base(BaseModel):
     """Its configuration and tokenizer files, each compressed with zlib and encoded in base64."""
 
 
+class TransformersSpec(BaseModel):
+    """A model that transformers runs. Its sizes are 0 if it was described where transformers is not installed."""
+
+    settings: dict[str, Any] = Field(repr=False)
+    """The transformers configuration of its text model."""
+    parameters: int = 0
+    block_parameters: int = 0
+    """Of all blocks."""
+    active_parameters: int = 0
+    """Those of the blocks that one token meets, which are fewer in a mixture of experts."""
+
+
 class ModelConfig(BaseModel):
-    """The built-in transformer's options. The defaults are the paper's; `huggingface.FAMILIES` has other models'."""
+    """The built-in transformer's options. The defaults are the paper's; `huggingface.FAMILIES` has other models'.
+
+    For a model that `transformers` runs, the sizes only describe it, and a `rope_base` of 0 means that it has no RoPE.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -72,6 +87,7 @@ class ModelConfig(BaseModel):
     window: int | None = None
     """The sliding attention window. The built-in transformer does not implement one, so no row may be longer."""
     base: Base | None = None
+    transformers: TransformersSpec | None = None
 
     @property
     def model_type(self) -> str:
@@ -80,7 +96,7 @@ class ModelConfig(BaseModel):
     @property
     def pretrained(self) -> bool:
         """Whether the model was trained outside ddpipe. The paper's presets have LayerNorm, and others a family."""
-        return bool(self.base) or (self.norm == "rms" and not self.family)
+        return bool(self.base or self.transformers) or (self.norm == "rms" and not self.family)
 
     @property
     def rotary_size(self) -> int:
@@ -124,12 +140,16 @@ class ModelConfig(BaseModel):
 
     @property
     def _layer_weights(self) -> int:
+        if self.transformers:
+            return self.transformers.active_parameters // self.layers
         return (
             2 * self.width * self.head_size * (self.heads + self.kv_heads) + (2 + self.gated) * self.width * self.hidden
         )
 
     @property
     def block_parameters(self) -> int:
+        if self.transformers:
+            return self.transformers.block_parameters // self.layers
         gains = 2 * self.width + self.qk_norm * self.head_size * (
             2 if self.per_head_norm else self.heads + self.kv_heads
         )
@@ -139,6 +159,8 @@ class ModelConfig(BaseModel):
 
     @property
     def parameters(self) -> int:
+        if self.transformers:
+            return self.transformers.parameters
         embeddings = (1 if self.tied else 2) * self.vocab_size * self.width
         return self.layers * self.block_parameters + embeddings + self.width * (1 + (self.bias == "all"))
 

@@ -56,6 +56,8 @@ def base_for(config: ModelConfig, length: int, covered: float | None = None) -> 
 
 def uncovered(old: ModelConfig, new: ModelConfig, length: int) -> tuple[int, str] | None:
     """If `new`, which continues `old`, has a RoPE too short for `length`: the length that it covers, and the remedy."""
+    if not old.rope_base:
+        return None
     needed = factor_for(old, length, _kind(new))
     if _kind(new) == "yarn":
         needed = max(needed, length / original_length(new))

@@ -24,8 +24,8 @@ from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.errors import UserError
 from ddpipe.model.hub import SIDE_FILES, read_json
 from ddpipe.model.huggingface import BY_HEAD, as_exported, is_centred, their_parts
+from ddpipe.model.protocol import TrainableModel
 from ddpipe.model.side_files import side_files
-from ddpipe.model.transformer import Transformer
 from ddpipe.store.files import FORMAT, PARTIAL, file_id
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ _MARK, _WRITTEN = "ddpipe_format", "ddpipe_files"
 
 
 def export(
-    model: Transformer, spec: TokenizerSpec, tokenizer_json: bytes, folder: Path, dtype: str, card: str | None = None
+    model: TrainableModel, spec: TokenizerSpec, tokenizer_json: bytes, folder: Path, dtype: str, card: str | None = None
 ) -> dict[str, Any]:
     """Writes the folder and returns its config.json. No file appears until all are written."""
     files = side_files(model.config, spec, tokenizer_json)
@@ -52,7 +52,6 @@ def export(
         log.warning(f"Kept your own {', '.join(kept)} in {folder}. Delete a file to have the export write it again.")
     files = {name: content for name, content in files.items() if name not in edited}
     config |= {"dtype": dtype, "torch_dtype": dtype, _MARK: FORMAT}
-    weights = {name: weight.to(getattr(torch, dtype), copy=True) for name, weight in _weights(model).items()}
 
     target = folder.resolve()
     # A folder that exists may be a mount or the working folder, so it is filled, not replaced.
@@ -61,7 +60,7 @@ def export(
         scratch.mkdir(parents=True)
         for name, content in files.items():
             (scratch / name).write_bytes(content)
-        save_file(weights, scratch / "model.safetensors", {"format": "pt"})
+        _save_weights(model, getattr(torch, dtype), scratch / "model.safetensors")
         config[_WRITTEN] = {path.name: file_id(path) for path in sorted(scratch.iterdir())}
         (scratch / "config.json").write_bytes(orjson.dumps(config, option=orjson.OPT_INDENT_2))
         shutil.copymode(scratch / "config.json", scratch / "model.safetensors")  # else only its owner reads it
@@ -98,7 +97,18 @@ def _config_in(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def _weights(model: Transformer) -> dict[str, Tensor]:
+def _save_weights(model: TrainableModel, dtype: torch.dtype, path: Path) -> None:
+    if model.config.transformers:
+        from ddpipe.model.transformers_lm.network import save_weights, stock_model
+
+        save_weights(stock_model(model.config, model.state_dict(), dtype), path)
+    else:
+        save_file(
+            {name: weight.to(dtype, copy=True) for name, weight in _weights(model).items()}, path, {"format": "pt"}
+        )
+
+
+def _weights(model: TrainableModel) -> dict[str, Tensor]:
     config, ours = as_exported(model.config), model.state_dict()
     if config.tied != model.config.tied:
         ours["head.weight"] = ours["embedding.weight"].clone()

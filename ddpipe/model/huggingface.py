@@ -5,6 +5,7 @@ paper's model corresponds to an OLMoE with a single expert.
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
@@ -12,6 +13,7 @@ from pydantic import ValidationError
 from ddpipe.errors import UserError
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.context_length import ORIGINAL
+from ddpipe.model.transformers_lm.config import describe, settings_of
 
 # Maps each of our modules to the transformers modules that are fused in it.
 _LLAMA = {
@@ -75,7 +77,6 @@ _FIXED = {
     "clip_qkv": None,
     "rope_interleaved": False,
     "quantization_config": None,
-    "auto_map": None,
 }
 _LENGTH = "max_position_embeddings"
 # For each kind of RoPE scaling, the keys that it needs and those that it may have.
@@ -90,15 +91,22 @@ _SCALINGS = {
 }
 
 
+class UnsupportedError(UserError):
+    """The built-in transformer would compute the model differently."""
+
+
 def from_transformers(values: dict[str, Any], name: str) -> ModelConfig:
-    """Converts a config.json. A model that the built-in transformer would compute differently is refused."""
+    """Converts a config.json. A model runs on the built-in transformer if it can, and otherwise on transformers."""
     kind = str(values.get("model_type"))
-    if kind not in FAMILIES or values.get("num_experts", 1 if kind != "olmoe" else 64) != 1:
-        raise UserError(
-            f"{name} has the architecture {(values.get('architectures') or [kind])[0]} ({kind}), which is not "
-            f"supported. ddpipe continues {', '.join(family for family in FAMILIES if family != 'olmoe')}, and its own "
-            "checkpoints and exports."
-        )
+    if kind in FAMILIES and values.get("num_experts", 1 if kind != "olmoe" else 64) == 1:
+        if values.get("auto_map"):  # transformers' own class would silently stand in for that code
+            raise UserError(f"{name} has an auto_map that replaces {kind}'s code, and ddpipe runs no remote code")
+        with suppress(UnsupportedError):
+            return _built_in(values, kind, name)
+    return describe(values, name)
+
+
+def _built_in(values: dict[str, Any], kind: str, name: str) -> ModelConfig:
     family = FAMILIES[kind]
     values, neox = {**family.defaults, **values}, kind == "gpt_neox"
     rope = dict(values.get("rope_scaling") or values.get("rope_parameters") or {})
@@ -106,7 +114,7 @@ def from_transformers(values: dict[str, Any], name: str) -> ModelConfig:
     fixed = {key: (values.get(key), family.defaults.get(key, only)) for key, only in _FIXED.items()}
     for key, (value, only) in (fixed | {"partial_rotary_factor": (share, share if neox else 1)}).items():
         if value not in (only, None):
-            raise UserError(f"{name} has {key} = {value!r:.80}, which is not supported for {kind}")
+            raise UnsupportedError(f"{name} has {key} = {value!r:.80}, which is not supported for {kind}")
     try:
         heads, layers, length = (values[key] for key in ("num_attention_heads", "num_hidden_layers", _LENGTH))
         every = values["no_rope_layer_interval"] if kind == "smollm3" else None
@@ -157,7 +165,7 @@ def checked_scaling(scaling: dict[str, Any], length: int, where: str, strict: bo
     given = {key: value for key, value in scaling.items() if value is not None}
     kind = given.pop("rope_type", given.pop("type", "default"))
     if str(kind) not in _SCALINGS:
-        raise UserError(f"{where} is {kind!r}, which is not supported; {', '.join(_SCALINGS)} are")
+        raise UnsupportedError(f"{where} is {kind!r}, which is not supported; {', '.join(_SCALINGS)} are")
     needed, optional = _SCALINGS[kind]
     if strict and (unknown := sorted(given.keys() - {*needed, *optional})):
         raise UserError(f"{where} has {unknown[0]}, which rope_type {kind} does not take")
@@ -185,6 +193,8 @@ def to_transformers(config: ModelConfig, base: dict[str, Any] | None = None) -> 
 
     The RoPE settings use the keys that both transformers 4 and 5 read.
     """
+    if config.transformers:
+        return settings_of(config)
     kind = config.model_type
     positions = {_LENGTH: config.max_length, "rope_theta": config.rope_base, "rope_scaling": config.rope_scaling}
     if kind == "gpt_neox":

@@ -52,7 +52,8 @@ def apply_lora(model: TrainableModel, rank: int, embeddings_and_norms: bool, dty
     layers = [layer for layer in model.blocks.modules() if isinstance(layer, nn.Linear) or is_conv1d(layer)]
     for name, weight in model.named_parameters():
         module = model.get_submodule(name.rpartition(".")[0])
-        is_norm = "norm" in roles[name] and module not in layers  # a linear layer's bias has that role too
+        # Biases and other vectors have that role too.
+        is_norm = "norm" in roles[name] and all(part.ndim == 1 for part in module.parameters())
         if not (embeddings_and_norms and (is_norm or isinstance(module, nn.Embedding))):
             weight.requires_grad_(False).data = weight.data.to(dtype)
     layer: Any

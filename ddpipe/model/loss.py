@@ -13,9 +13,23 @@ CrossEntropy = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor, Tensor]]
 """From a chunk's logits, targets and z-loss weight: the summed cross-entropy, the z-loss, and the logits' gradient."""
 
 
-def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor, size: int) -> Tensor:
+def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
+    return cap * torch.tanh(logits / cap) if cap else logits
+
+
+def soft_capped(kernel: CrossEntropy, cap: float) -> CrossEntropy:
+    def capped(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[Tensor, Tensor, Tensor]:
+        logits = soft_cap(logits, cap)
+        slope = 1 - (logits / cap).square()
+        entropy, penalty, gradient = kernel(logits, targets, z_loss)
+        return entropy, penalty, gradient.mul_(slope)
+
+    return capped
+
+
+def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor, size: int, cap: float | None = None) -> Tensor:
     losses = [
-        torch.nn.functional.cross_entropy((part @ weight.T).float(), wanted, reduction="none")
+        torch.nn.functional.cross_entropy(soft_cap(part @ weight.T, cap).float(), wanted, reduction="none")
         for part, wanted in zip(hidden.split(size), targets.split(size), strict=True)
     ]
     return torch.cat(losses)

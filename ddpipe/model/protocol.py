@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from ddpipe.model import loss
 from ddpipe.model.attention import KVCache, Segments
-from ddpipe.model.config import loss_chunk_size
+from ddpipe.model.config import ModelConfig, loss_chunk_size
 from ddpipe.model.execution import EAGER, Execution
 from ddpipe.model.parameter_groups import UNIFORM, Groups, Role
 
@@ -36,10 +36,15 @@ class ParameterGroups(NamedTuple):
 class TrainableModel(nn.Module, ABC):
     """A causal language model. `inputs`, `targets` and `positions` are [rows, length]."""
 
+    config: ModelConfig
     blocks: nn.ModuleList
     """The units of FSDP sharding, fp8 conversion and activation checkpointing."""
     norm: nn.Module
     """The final norm."""
+    can_mask = True
+    """Whether it can keep the documents of a packed row apart. Recurrent and convolutional layers cannot."""
+    logit_cap: float | None = None
+    """The bound that the logits are soft-capped to."""
 
     @property
     @abstractmethod
@@ -78,8 +83,22 @@ class TrainableModel(nn.Module, ABC):
     ) -> Iterator[tuple[str, Tensor]]:
         """Yields each parameter's initial value, unsharded and one at a time, so that sharding changes none."""
 
+    def head_operands(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The input and the weight of a linear map without a bias, which gives the logits before `logit_cap`."""
+        return hidden, self.head_weight
+
+    def hidden_and_auxiliary_loss(
+        self, inputs: Tensor, targets: Tensor, segments: Segments | None, positions: Tensor | None, execution: Execution
+    ) -> tuple[Tensor, Tensor | None]:
+        """`hidden_states`, and what the model adds to each target's loss, such as a router's load-balancing loss."""
+        return self.hidden_states(inputs, segments, positions, execution=execution), None
+
+    def reference_loss(self, inputs: Tensor, targets: Tensor) -> Tensor | None:
+        """The mean objective by the model's own code, if it has any. The targets are the inputs, shifted by one."""
+        return None
+
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.head_weight)
+        return loss.soft_cap(F.linear(*self.head_operands(hidden)), self.logit_cap)
 
     def forward(
         self,
@@ -101,7 +120,8 @@ class TrainableModel(nn.Module, ABC):
         """Each target's cross-entropy in fp32, and 0 for padding."""
         hidden = self.hidden_states(inputs, positions=positions, execution=execution).flatten(0, 1)
         size = min(self._loss_chunk_size(), 2048)
-        return loss.token_losses(hidden, self.head_weight, targets.flatten(), size).view(targets.shape)
+        losses = loss.token_losses(*self.head_operands(hidden), targets.flatten(), size, self.logit_cap)
+        return losses.view(targets.shape)
 
     def loss(
         self,
@@ -113,10 +133,12 @@ class TrainableModel(nn.Module, ABC):
         execution: Execution = EAGER,
     ) -> tuple[Tensor, Tensor]:
         """The objective to differentiate and the cross-entropy alone, each summed over the targets."""
-        hidden = self.hidden_states(inputs, segments, positions, execution=execution).flatten(0, 1)
-        size = min(self._loss_chunk_size(), execution.tile or len(hidden))
-        kernel = execution.cross_entropy
-        return loss.linear_cross_entropy(hidden, self.head_weight, targets.flatten(), z_loss, kernel, size)
+        hidden, auxiliary = self.hidden_and_auxiliary_loss(inputs, targets, segments, positions, execution)
+        hidden, weight = self.head_operands(hidden.flatten(0, 1))
+        size, kernel = min(self._loss_chunk_size(), execution.tile or len(hidden)), execution.cross_entropy
+        kernel = loss.soft_capped(kernel, self.logit_cap) if self.logit_cap else kernel
+        objective, entropy = loss.linear_cross_entropy(hidden, weight, targets.flatten(), z_loss, kernel, size)
+        return objective if auxiliary is None else objective + auxiliary * (targets != loss.PADDING).sum(), entropy
 
     def _loss_chunk_size(self) -> int:
         vocab_size, width = self.head_weight.shape

@@ -24,8 +24,7 @@ def model_card(checkpoint: Path, base: Base | None, found: StoredRun | None, sit
     facts: dict[str, object] = {
         "Parameters": config.parameters,
         "Context": config.max_length,
-        "RoPE base": config.rope_base,
-    }
+    } | ({"RoPE base": config.rope_base} if config.rope_base else {})
     text = ["Trained with ddpipe."]
     if base:
         name, _, revision = base.name.partition("@")

@@ -16,7 +16,7 @@ from ddpipe.schedule.plan import Outlook, Plan
 from ddpipe.store.files import Store
 from ddpipe.train.estimate import Estimate, choose, no_room
 from ddpipe.train.gpus import Gpu, recognise
-from ddpipe.train.setup import Work
+from ddpipe.train.setup import Work, check_whole_rows
 
 _METHODS = {"plan": "This plan", "concat": "Concat-and-chunk", "concat-masked": "Concat-and-chunk, masked"}
 
@@ -73,6 +73,8 @@ class CostEstimate:
     def estimates(self) -> dict[str, Estimate]:
         if not (rental := self.rental):
             return {}
+        work = self.works["plan"]
+        check_whole_rows(work.model, work.tokens, work.longest, rental.gpus, self.site)
         timed_in_fp32 = bool(self.measured and self.calibrated and self.measured.get("precision") == "float32")
         gpu = rental.gpu.in_fp32() if self.fp32 or timed_in_fp32 else rental.gpu
         return {name: choose(work, gpu, rental.gpus, self.site) for name, work in self.works.items()}
@@ -102,9 +104,10 @@ class CostEstimate:
 
     def _cost(self, work: Work) -> dict[str, Any]:
         steps, measured = work.steps.items(), self.measured
+        flops = sum(n * work.tokens * work.flops_per_token(work.context(length)) for length, n in steps)
         return {
             "context": sum(count * work.context(length) for length, count in steps) / sum(work.steps.values()),
-            "flops": sum(n * work.tokens * work.flops_per_token(work.context(length)) for length, n in steps),
+            "flops": flops if work.model.parameters else None,
             "hours": measured and sum(count * _step(measured, work, length) for length, count in steps) / 3600,
         }
 
@@ -112,7 +115,7 @@ class CostEstimate:
         work, setup = estimate.work, estimate.setup
         steps, layers = sum(work.steps.values()), work.model.layers
         seconds = sum(count * self.seconds_at(estimate, length) for length, count in work.steps.items())
-        return {
+        figures = {
             "fits": estimate.fits,
             "memory": estimate.memory,
             "host_memory": estimate.host_memory,
@@ -132,9 +135,18 @@ class CostEstimate:
                 for length in work.steps
             },
         }
+        return figures if estimate.is_known else dict.fromkeys(figures)
 
     def sections(self) -> list[Section]:
-        return [self._cost_section(), *([self._rental_section(), self._lengths_section()] if self.rental else [])]
+        if not self.rental:
+            return [self._cost_section()]
+        if self.estimates["plan"].is_known:
+            return [self._cost_section(), self._rental_section(), self._lengths_section()]
+        text = (
+            "Memory and time are unknown, since transformers runs this model. On such GPUs, --calibrate measures the "
+            "time, and the trainer tries the memory before its first step."
+        )
+        return [self._cost_section(), Section(f"On {self.rental.gpus} x {self.rental.gpu.name}", [text])]
 
     def _cost_section(self) -> Section:
         costs, measured = {name: self._cost(work) for name, work in self.works.items()}, self.measured
@@ -144,9 +156,8 @@ class CostEstimate:
             time = (
                 [duration(hours * 3600, planned["hours"] * 3600), f"{hours / planned['hours']:.2f}×"] if hours else []
             )
-            rows.append(
-                [_METHODS[name], round(cost["context"]), f"{flops:.3g}", f"{flops / planned['flops']:.2f}×", *time]
-            )
+            work = [f"{flops:.3g}", f"{flops / planned['flops']:.2f}×"] if flops else ["unknown", None]
+            rows.append([_METHODS[name], round(cost["context"]), *work, *time])
         note = "For hours, give `ddpipe plan` --gpus and --gpu, or --calibrate." * (not self.rental)
         if measured:
             note = f"Step times were measured on {measured['ranks']} x {measured['device']}."
@@ -232,7 +243,12 @@ class CostEstimate:
         )
 
     def warnings(self) -> Iterator[str]:
-        if not self.rental:
+        if not (model := self.works["plan"].model).parameters:
+            yield (
+                f"{model.model_type} runs on transformers, which is not installed here, so its size is unknown and its "
+                "settings are unchecked. It needs ddpipe's `transformers` extra where it trains."
+            )
+        if not self.rental or not self.estimates["plan"].is_known:
             return
         estimate = self.estimates["plan"]
         sharing, heads = estimate.setup.ranks_at(estimate.work.longest), estimate.work.model.heads

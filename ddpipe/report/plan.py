@@ -32,7 +32,7 @@ def plan_summary(recipe: Recipe, plan: Plan | Outlook, site: Site, cost: CostEst
         "snapshot": plan.snapshot,
         "steps": sum(work.steps.values()),
         "tokens_per_step": work.tokens,
-        "parameters": work.model.parameters,
+        "parameters": work.model.parameters or None,
         **cost.summary(),
         "grouping": grouping_figures(*_lengths(recipe, plan, site)),
         "warnings": _warnings(recipe, plan, site, cost),
@@ -99,7 +99,7 @@ def plan_report(recipe: Recipe, plan: Plan | Outlook, site: Site, cost: CostEsti
         "Layout": recipe.layout.kind + (", masked" if is_masked(recipe.layout) else ""),
         "Steps": sum(work.steps.values()),
         "Tokens a step": work.tokens,
-        "Parameters": work.model.parameters,
+        "Parameters": work.model.parameters or "unknown",
     }
     if isinstance(plan, Outlook):
         return Report(f"Estimate for {recipe.name}", facts, cost.sections(), warnings)

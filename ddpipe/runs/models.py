@@ -12,6 +12,7 @@ from ddpipe.model.config import ModelConfig
 from ddpipe.model.context_length import original_length
 from ddpipe.model.hub import base_of, check_weights, hub_config, need_file
 from ddpipe.model.huggingface import checked_scaling
+from ddpipe.model.transformers_lm.config import check_positions, need_transformers
 from ddpipe.recipe import Recipe, Site
 from ddpipe.recipe.training import DEFAULT_PRESET, ModelSettings
 from ddpipe.runs.checkpoints import Checkpoints
@@ -42,6 +43,7 @@ def with_positions(config: ModelConfig, settings: ModelSettings, max_length: int
             f"rows of {max_length}. Use rows of at most {config.window}. Or, to lengthen its attention, give a copy of "
             "the model whose config.json has `sliding_window: null`."
         )
+    check_positions(config, max_length, bool(settings.rope_base or settings.rope_scaling))
     changes: dict[str, Any] = {
         "max_length": max(config.max_length, max_length),
         "rope_base": settings.rope_base or config.rope_base,
@@ -145,11 +147,30 @@ def starting_model(run: Run, site: Site) -> str | None:
     return str(folder) if folder else None
 
 
-def check_model(recipe: Recipe) -> None:
+def check_model(recipe: Recipe) -> ModelConfig:
     """Checks all that the model's configuration and tokenizer can tell, before the corpus is tokenized."""
-    rows = model_config(recipe.model, 1, recipe.layout.max_length).vocab_size
-    if not (name := recipe.model.from_pretrained):
-        return
+    config = model_config(recipe.model, 1, recipe.layout.max_length)
+    if config.transformers and recipe.train.weights == "rotary":
+        raise UserError(f"{config.model_type} runs on transformers, so train.weights must be `all` or `lora`")
+    if config.transformers and config.parameters:
+        from ddpipe.model.factory import build_model
+
+        build_model(config)  # which takes no memory for the weights
+    if name := recipe.model.from_pretrained:
+        _check_vocabulary(recipe, name, config.vocab_size)
+    return config
+
+
+def check_runs_here(settings: ModelSettings) -> None:
+    """For commands that train in the environment that prepares. A model that is out of reach is reported later."""
+    name, needed = settings.from_pretrained, False
+    with suppress(UserError):
+        needed = bool(name and pretrained_config(name).transformers)
+    if needed:
+        need_transformers(str(name))
+
+
+def _check_vocabulary(recipe: Recipe, name: str, rows: int) -> None:
     spec, json = find_tokenizer(recipe.data)
     # Some models have no row for a special token, such as one for images, which no text is encoded as.
     if spec.vocab_size <= rows or max(Tokenizer(json).text_vocab_size, spec.eos + 1, spec.start + 1) <= rows:

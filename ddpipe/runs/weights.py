@@ -15,12 +15,15 @@ from torch import Tensor
 from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.errors import UserError
 from ddpipe.model import adapter, hub
-from ddpipe.model.config import Base
+from ddpipe.model.config import Base, ModelConfig
 from ddpipe.model.export import check_replaceable, export, regrouped
+from ddpipe.model.factory import build_model
 from ddpipe.model.huggingface import BY_HEAD, their_parts, to_transformers
 from ddpipe.model.lora import merged
+from ddpipe.model.protocol import TrainableModel
 from ddpipe.model.side_files import config_of
 from ddpipe.model.transformer import Transformer
+from ddpipe.model.transformers_lm.config import need_transformers
 from ddpipe.runs.base_weights import check_base
 from ddpipe.runs.manifest import TOKENIZER, is_checkpoint, read_manifest
 from ddpipe.store.files import FORMAT, file_id, replacing
@@ -71,11 +74,11 @@ def load_weights(folder: Path) -> dict[str, Tensor]:
     return dict(_checkpoint_weights(folder))
 
 
-def load_model(folder: Path) -> tuple[Transformer, TokenizerSpec, bytes]:
+def load_model(folder: Path) -> tuple[TrainableModel, TokenizerSpec, bytes]:
     """Loads a checkpoint's model on the CPU in fp32, with its tokenizer's special tokens and original file."""
     manifest = read_manifest(folder)
     with torch.device("meta"):
-        model = Transformer(manifest.config)
+        model = build_model(manifest.config)
     model.load_state_dict(load_weights(folder), assign=True)
     return model.eval(), manifest.tokenizer, tokenizer_file(folder)
 
@@ -95,9 +98,17 @@ def pretrained_weights(name: str) -> dict[str, Tensor]:
 def stream_weights(name: str) -> Iterator[tuple[str, Tensor]]:
     """Yields the weights of a hub model, a folder or a checkpoint, under our names and in the precision stored.
 
-    Nothing is read until the first is asked for, and only one is in memory at a time.
+    Nothing is read until the first is asked for, and only one is in memory at a time, unless transformers loads them.
     """
-    yield from _checkpoint_weights(Path(name)) if is_checkpoint(name) else _built_in_weights(name)
+    if is_checkpoint(name):
+        yield from _checkpoint_weights(Path(name))
+    elif (config := hub.hub_config(name)).transformers:
+        need_transformers(name)
+        from ddpipe.model.transformers_lm.model import loaded_weights
+
+        yield from loaded_weights(name, config).items()
+    else:
+        yield from _built_in_weights(name, config)
 
 
 def _stored_tensors(name: str) -> dict[str, Callable[[], Tensor]]:
@@ -117,8 +128,8 @@ def _stored_tensors(name: str) -> dict[str, Callable[[], Tensor]]:
     return stored
 
 
-def _built_in_weights(name: str) -> Iterator[tuple[str, Tensor]]:
-    config, stored = hub.hub_config(name), _stored_tensors(name)
+def _built_in_weights(name: str, config: ModelConfig) -> Iterator[tuple[str, Tensor]]:
+    stored = _stored_tensors(name)
     [head_name], [table_name] = (their_parts(config, f"{ours}.weight", 0) for ours in ("head", "embedding"))
     if "lm_head.weight" in stored:  # transformers also accepts this name for GPT-NeoX's output head
         stored[head_name] = stored.pop("lm_head.weight")
@@ -190,7 +201,9 @@ def export_adapter(checkpoint: Path, folder: Path, dtype: str = "float32") -> li
     }
     model_config, warnings = None, []
     if lora.extends_context:
-        model_config = to_transformers(config, config_of(config.base) if config.base else None)
+        model_config = to_transformers(config, original := config_of(config.base) if config.base else {})
+        if "text_config" in original:  # the adapter is loaded on the whole multimodal model
+            model_config = original | {"text_config": model_config}
         warnings.append(
             "The adapter was trained with another context length or RoPE settings, which peft does not apply. Load its "
             f'base with `config=AutoConfig.from_pretrained("{folder / adapter.MODEL_CONFIG}")`.'

@@ -100,7 +100,7 @@ def _block_error(model: TrainableModel, compiler: Compiler, tokens: int) -> Tens
     def both_passes(execution: Execution, x: Tensor, positions: Tensor, d_output: Tensor) -> list[Tensor]:
         x = x.clone().requires_grad_()
         output = model.first_block_and_norm(x, positions, _no_attention, execution)
-        return [output.detach(), *torch.autograd.grad(output, [x, *weights], d_output)]
+        return [output.detach(), *torch.autograd.grad(output, [x, *weights], d_output, materialize_grads=True)]
 
     output, d_states, *d_weights = both_passes(Execution(compiler=compiler), states, positions, d_output)
     outputs, d_inputs, sums = [], [], [torch.zeros_like(part, dtype=torch.float32) for part in d_weights]

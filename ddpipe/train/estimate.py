@@ -14,7 +14,7 @@ from ddpipe.model.config import divisors, heads_per_rank, loss_chunk_size
 from ddpipe.recipe import Site
 from ddpipe.recipe.training import DEFAULT_LORA_RANK
 from ddpipe.train.gpus import GPUS, HOST_LINK, NETWORK, Gpu
-from ddpipe.train.setup import Setup, Work
+from ddpipe.train.setup import Setup, Work, keeps_rows_whole
 
 LARGEST_MICRO_BATCH = 2**15
 """More tokens make no kernel faster, and twice as many rows of one token overflow a CUDA grid."""
@@ -32,6 +32,11 @@ class Estimate:
     work: Work
     gpu: Gpu
     setup: Setup
+
+    @property
+    def is_known(self) -> bool:
+        """For a model that transformers runs, the figures are a dense model's. They only guide the choice of a plan."""
+        return not self.work.model.transformers
 
     @property
     def memory(self) -> int:
@@ -107,6 +112,7 @@ class Estimate:
         dense = normed + 2 * width + (2 + model.gated) * model.hidden + model.qk_norm * keys * bool(ranks > 1 or tile)
         # Without compilation, SwiGLU also saves its activation, and a norm saves fp32 copies.
         extra = 0 if setup.compiled else model.hidden + normed * ((4 if model.norm == "layer" else 8) / size - 1)
+        extra += (attention + dense) * (not self.is_known)  # a margin for what such a block may add
         # With QK-norm the values are a view of the whole projection, unless they were moved or joined from tiles.
         viewed = model.qk_norm * (queries + keys) * (ranks == 1 and not tile and not (on_sdpa and size < 4))
         plain_block, selective_block = attention + moved + dense + extra, attention + moved + width + viewed
@@ -184,7 +190,7 @@ def choose(work: Work, gpu: Gpu, ranks: int, site: Site) -> Estimate:
 def _candidates(work: Work, gpu: Gpu, ranks: int, site: Site) -> Iterator[Setup]:
     """Every combination of context-parallel size and FSDP settings, still without a micro-batch size."""
     longest = work.longest
-    most = math.gcd(ranks, longest)
+    most = 1 if work.model.transformers else math.gcd(ranks, longest)
     # A smaller size would leave a rank without a row, or with more of one than the site's micro-batch allows.
     fewest = max(ranks // math.gcd(ranks, work.tokens // longest), site.ranks_per_row or 1)
     fewest = min(most, max(fewest, -(-longest // (site.micro_batch or longest))))
@@ -236,6 +242,8 @@ def no_room(estimate: Estimate, site: Site) -> str:
     if work.pretrained and not work.lora_rank and choose(with_lora, gpu, ranks, free).fits:
         ways.append("`train.weights: lora`")
     counts = [count for count in divisors(work.tokens) if ranks < count <= 4096] if gpu.cuda else []
+    if work.model.transformers:
+        counts = [count for count in counts if keeps_rows_whole(work.tokens, work.longest, count)]
     if counts and choose(work, gpu, counts[-1], free).fits:
         ways.append(f"{next(count for count in counts if choose(work, gpu, count, free).fits)} such GPUs")
     by_memory = sorted(GPUS.values(), key=lambda kind: kind.memory)

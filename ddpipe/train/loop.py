@@ -33,9 +33,10 @@ from ddpipe.store.files import FORMAT, Store
 from ddpipe.train.checkpointing import AsyncCheckpointer, inherit, restore
 from ddpipe.train.evaluator import Evaluator, score_again
 from ddpipe.train.launch import TrainResult, finished_result
-from ddpipe.train.loader import Loader
+from ddpipe.train.loader import Batch, Loader
 from ddpipe.train.memory_probe import fit
 from ddpipe.train.metrics_logger import MetricsLogger
+from ddpipe.train.model_check import check_model_code
 from ddpipe.train.precision import fastest_dtype, measured_dtype
 from ddpipe.train.setup import Work
 from ddpipe.train.train_step import TrainStep
@@ -65,6 +66,8 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
         if origin:
             log.info(origin)
 
+        if work.model.transformers:
+            check_model_code(train_step, _longest_rows(plan, site, world).inputs[0])
         loader = stack.enter_context(Loader(plan, site, world.rank, world.size, train_step.setup))
         fit(train_step, site.attention, [loader.batch(step) for step in _masked_samples(plan)])
         world.on_rank_0(lambda: _open_metrics(checkpoints, train_step, run, site, done))
@@ -132,9 +135,13 @@ def _choose_dtype(
         return torch.float32 if earlier["precision"] == "float32" else dtype
     if not (run.source or run.continues):
         return dtype
+    return measured_dtype(run.recipe, work, site, world, _longest_rows(plan, site, world), load)
+
+
+def _longest_rows(plan: Plan, site: Site, world: World) -> Batch:
+    """A whole step's, on every rank."""
     with Loader(plan, site) as loader:
-        rows = world.on_rank_0(lambda: loader.batch(int(plan.lengths.argmax())))
-    return measured_dtype(run.recipe, work, site, world, rows, load)
+        return world.on_rank_0(lambda: loader.batch(int(plan.lengths.argmax())))
 
 
 class _Start(NamedTuple):

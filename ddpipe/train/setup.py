@@ -176,6 +176,24 @@ class Setup:
         return f"{min(level, layers)}" + f" ({details})" * (level > layers)
 
 
+def keeps_rows_whole(tokens: int, longest: int, ranks: int) -> bool:
+    return tokens // longest % ranks == 0
+
+
+def check_whole_rows(model: ModelConfig, tokens: int, longest: int, ranks: int, site: Site) -> None:
+    """A model that transformers runs may mix tokens outside attention, so its rows cannot be split between ranks."""
+    if not model.transformers:
+        return
+    cause = f"{model.model_type} runs on transformers, and so without context parallelism"
+    if (site.ranks_per_row or 1) > 1:
+        raise UserError(f"{cause}. Leave out --ranks-per-row.")
+    if not keeps_rows_whole(tokens, longest, ranks):
+        raise UserError(
+            f"{cause}: each of {ranks} ranks needs whole rows of {longest} tokens. Make schedule.tokens_per_step a "
+            f"multiple of {ranks * longest}, or use fewer GPUs."
+        )
+
+
 def check_ranks(tokens: int, longest: int, ranks: int, site: Site) -> None:
     """Refuses a number of ranks, or a group size, that does not divide steps of `tokens` with rows up to `longest`."""
     if tokens % ranks:

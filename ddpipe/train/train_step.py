@@ -13,25 +13,25 @@ from torch import Tensor
 
 from ddpipe.errors import UserError
 from ddpipe.model.activation_checkpoint import ActivationCheckpointing
-from ddpipe.model.attention import SDPA, Segments, to_device
+from ddpipe.model.attention import SDPA
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.execution import Execution
+from ddpipe.model.factory import build_model
 from ddpipe.model.lora import apply_lora, initial_factors, is_factor
 from ddpipe.model.parameter_groups import BESIDE_LORA, UNIFORM, Group, Groups, scaled
 from ddpipe.model.protocol import TrainableModel
-from ddpipe.model.transformer import Transformer
 from ddpipe.ranks import context_parallel, fsdp
 from ddpipe.ranks.mixed_precision import LowPrecisionCopies, apply_fp8
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Recipe, Site
 from ddpipe.runs.settings import resolved
 from ddpipe.runs.weights import stream_weights
-from ddpipe.train import compiling
+from ddpipe.train import compiling, micro_batches
 from ddpipe.train.estimate import MEMORY_ERROR, Estimate, choose, no_room
 from ddpipe.train.gpus import CPU, UNKNOWN, Gpu, recognise
 from ddpipe.train.loader import Batch
 from ddpipe.train.optimizer import AdamW, Muon
-from ddpipe.train.setup import Work, check_ranks
+from ddpipe.train.setup import Work, check_ranks, check_whole_rows
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,7 @@ def this_machine(world: World, dtype: torch.dtype) -> Gpu:
 
 
 def _plan_parallelism(work: Work, site: Site, world: World, dtype: torch.dtype) -> Estimate:
+    check_whole_rows(work.model, work.tokens, work.longest, world.size, site)
     # GPUs of different kinds draw different initial weights, and round differently.
     if len(set(world.all_gather(world.device_name))) > 1:
         if site.shard_group not in (None, world.size):
@@ -55,9 +56,8 @@ def _plan_parallelism(work: Work, site: Site, world: World, dtype: torch.dtype) 
     if site.compile is None:
         site = site.model_copy(update={"compile": compiling.by_default(work, dtype, world)})
     estimate = choose(work, this_machine(world, dtype), world.size, site)
-    if (
-        estimate.memory > (1 + MEMORY_ERROR) * estimate.gpu.memory
-    ):  # within the estimate's error, the memory probe decides
+    # Within the estimate's error, or where that is unknown, the memory probe decides.
+    if estimate.is_known and estimate.memory > (1 + MEMORY_ERROR) * estimate.gpu.memory:
         raise UserError(no_room(estimate, site))
     if estimate.host_memory:
         host = min(world.all_gather(psutil.virtual_memory().total // len(world.node_ranks)))
@@ -82,7 +82,7 @@ class TrainStep:
         site: Site,
         world: World,
         *,
-        model_class: Callable[[ModelConfig], TrainableModel] = Transformer,
+        model_class: Callable[[ModelConfig], TrainableModel] = build_model,
         weight_decay: float = 0.1,
         clip: float | None = 1.0,
         z_loss: float = 1e-4,
@@ -127,7 +127,7 @@ class TrainStep:
         self._frozen_rows = {
             name: ~mask[self.shard_group.shard_rows(len(mask))].to(world.device) for name, mask in masks.items()
         }
-        self.trainable = {name: self.parameters[name] for name in masks or self._masters}
+        self.trainable = {name: self.parameters[name] for name in masks or self.parameters if name not in frozen}
         for name, weight in self.model.named_parameters():
             weight.requires_grad_(name in self.trainable)
         matrices = {name: rows for name, rows in matrices.items() if name in self.trainable}
@@ -193,10 +193,7 @@ class TrainStep:
 
     def accumulate(self, batch: Batch) -> Tensor:
         """Accumulates the batch's gradient over micro-batches, and returns this rank's share of the loss."""
-        setup, device, (rows, length) = self.setup, self.world.device, batch.inputs.shape
-        inputs, targets = to_device(batch.inputs, device), to_device(batch.targets, device)
-        positions = torch.arange(length, device=device).expand(rows, -1)
-        positions = positions if batch.position_ids is None else to_device(batch.position_ids, device)
+        setup, length = self.setup, batch.inputs.size(1)
         self._cast_weights()
         cp_group = self.world.process_group(batch.cp_size)
         columns = context_parallel.local_columns(cp_group, length)
@@ -206,21 +203,21 @@ class TrainStep:
             setup.tile(length),
             ActivationCheckpointing.at_level(setup.recompute.get(length, 0), len(self.model.blocks)),
         )
-        micro_batch_rows, losses = max(1, setup.micro_batch // (length // cp_group.size)), []
-        for start in range(0, rows, micro_batch_rows):
-            end = min(rows, start + micro_batch_rows)
-            fsdp.set_last_micro_batch(self.model, end == rows, setup.keep_unsharded)
+        rows, losses = max(1, setup.micro_batch // (length // cp_group.size)), []
+        if batch.cu_seqlens is None or self.model.can_mask:
+            parts = micro_batches.of_rows(batch, rows, columns, self.world.device)
+        else:
+            parts = micro_batches.unpacked(batch, rows, self.world)
+        for part in parts:
+            fsdp.set_last_micro_batch(self.model, part is parts[-1], setup.keep_unsharded)
             objective, entropy = self.model.loss(
-                inputs[start:end, columns],
-                targets[start:end, columns],
-                self.z_loss,
-                _segments(batch, start * length, end * length, device),
-                positions[start:end, columns],
-                execution,
+                part.inputs, part.targets, self.z_loss, part.segments, part.positions, execution
             )
             # FSDP2 averages gradients over the ranks, and the step needs their sum.
             (objective * (self.world.size / batch.step_targets)).backward()
             losses.append(entropy)
+        for weight in self.trainable.values():  # a transformers model may have weights that text does not use
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         return torch.stack(losses).sum() / batch.step_targets
 
     def update(self, loss: Tensor, lr: float) -> Tensor:
@@ -252,10 +249,3 @@ class TrainStep:
         finally:
             self.model.train()
             fsdp.reshard(self.model)
-
-
-def _segments(batch: Batch, start: int, end: int, device: torch.device) -> Segments | None:
-    if batch.cu_seqlens is None:
-        return None
-    edges = batch.cu_seqlens.numpy()
-    return Segments(edges[(start <= edges) & (edges <= end)] - start, device)

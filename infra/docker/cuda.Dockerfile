@@ -22,7 +22,9 @@ COPY pyproject.toml README.md LICENSE ./
 COPY dashboards dashboards
 COPY flows flows
 COPY ddpipe ddpipe
-RUN pip install '.[flash,fp8,s3]' \
+# transformers needs an older tokenizers, which does no harm here: the "cpu" pool tokenizes the corpus.
+RUN sed --in-place '/^tokenizers==/d' infra/constraints.txt \
+    && pip install '.[flash,fp8,s3,transformers]' \
     && useradd --create-home --uid 10001 ddpipe \
     && install -d -o ddpipe /workspace
 

@@ -97,7 +97,7 @@ def test_mistakes_are_named(checkpoint, quiz, site, tmp_path):
     with pytest.raises(UserError, match="is not a folder"):
         scored(tmp_path / "none", site, quiz)
     write(tmp_path / "other/config.json", '{"model_type": "gpt2"}')
-    with pytest.raises(UserError, match=r"gpt2.*install transformers"):
+    with pytest.raises(UserError, match=r"its `transformers` extra"):
         scored(tmp_path / "other", site, quiz)
     with pytest.raises(UserError, match="has no run 'x'"):
         find_run(str(checkpoint), "x", site)

@@ -117,12 +117,12 @@ def test_what_verify_set_aside_is_built_again_for_a_finished_run(folder, site):
 def test_what_is_cheap_to_check_is_refused_first(compared, folder, site, tmp_path, monkeypatch):
     """Each mistake in turn hides the next, and none costs a download or a token."""
     monkeypatch.setenv("DDPIPE_TASK_MIRROR", "no mirror")
-    model = write(tmp_path / "gpt2/config.json", json.dumps({"model_type": "gpt2"})).parent
+    model = write(tmp_path / "t5/config.json", json.dumps({"model_type": "t5", "is_encoder_decoder": True})).parent
     recipe = recipe_in(tmp_path / "none", eval__tasks=["piqua"], model__from_pretrained=str(model), data__holdout=0.1)
     for cause, mended in [
         ("did you mean 'piqa'", {"eval.tasks": ["piqa"]}),
         ("there are no files at", {"data.sources.0.path": str(folder)}),
-        ("which is not supported", {"model.preset": "tiny"}),
+        ("not a causal language model", {"model.preset": "tiny"}),
         ("DDPIPE_TASK_MIRROR must be", {}),
     ]:
         with pytest.raises(UserError, match=cause), pipeline(site) as stages:

@@ -229,18 +229,32 @@ def test_bad_rope_scaling_is_refused(scaling, cause):
 
 
 @pytest.mark.parametrize(
+    "changes",
+    [
+        {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]},
+        {"model_type": "olmoe", "num_experts": 64},
+        {"attention_bias": True},
+        {"hidden_act": "gelu"},
+        {"rope_parameters": {"partial_rotary_factor": 0.5}},
+        {"rope_scaling": {"type": "longrope"}},
+    ],
+)
+def test_what_we_would_compute_differently_is_left_to_transformers(changes, llama):
+    assert config_of(configured(llama, **changes)).transformers
+    with pytest.raises(UserError, match="its `transformers` extra"):
+        pretrained_weights(str(llama))
+
+
+@pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "architecture GPT2LMHeadModel"),
-        ({"model_type": "olmoe", "num_experts": 64}, r"\(olmoe\), which is not supported"),
-        ({"attention_bias": True}, "attention_bias = True"),
-        ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
-        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"rope_scaling": {"type": "longrope"}}, "'longrope'"),
+        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "not a causal language model"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config for awq"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "no remote code"),
         ({"hidden_size": None}, "lacks a value"),
     ],
 )
-def test_what_we_would_compute_differently_is_refused_by_name(changes, cause, llama):
+def test_what_nothing_here_can_train_is_refused_by_name(changes, cause, llama):
     with pytest.raises(UserError, match=cause):
         config_of(configured(llama, **changes))
 

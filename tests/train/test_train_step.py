@@ -231,9 +231,9 @@ def inductor(monkeypatch):
 
         return run
 
-    def grad(*arguments, real=torch.autograd.grad):
+    def grad(*arguments, real=torch.autograd.grad, **options):
         try:
-            return real(*arguments)
+            return real(*arguments, **options)
         finally:
             while hooks:
                 hooks.pop().remove()
