@@ -54,13 +54,12 @@ def difference(ours, name, length, last=1):
 
 
 def trained(folder, corpus, *flags, **sections):
-    """A checkpoint and its export, made as a user would."""
+    """A checkpoint and the JSON of its export, made as a user would."""
     folder.mkdir()
     data = {"sources": [{"path": str(corpus.resolve())}], "holdout": 0} | sections.pop("data", {})
     (folder / "recipe.yaml").write_text(json.dumps({"data": data, **sections}))
     checkpoint = ddpipe("train", folder / "recipe.yaml", "--workspace", folder / "workspace")["checkpoint"]
-    ddpipe("export", checkpoint, folder / "export", "--dtype=float32", *flags)
-    return Path(checkpoint), folder / "export"
+    return Path(checkpoint), ddpipe("export", checkpoint, folder / "export", "--dtype=float32", *flags)
 
 
 def continued(name, folder, corpus, length=1024):
@@ -76,7 +75,7 @@ def continued(name, folder, corpus, length=1024):
     ours = load_model(checkpoint)[0]
     change = (ours.blocks[3].down.weight - original.blocks[3].down.weight).abs().max()
     assert 0 < change < 1e-2 and ours.config.rope_base == 500_000, "training must start from the model"
-    return figures | {f"{name}, trained and exported": difference(ours, export, length, last=64)}
+    return figures | {f"{name}, trained and exported": difference(ours, export["path"], length, last=64)}
 
 
 def harness(program, folder, checkpoint, export):
@@ -131,9 +130,9 @@ def main():
             model={"preset": "tiny"},
             schedule={"tokens_per_step": 8192, "steps": 30},
         )
-        figures = {"The paper's model, position 8191": difference(load_model(checkpoint)[0], export, 8192)}
+        figures = {"The paper's model, position 8191": difference(load_model(checkpoint)[0], export["path"], 8192)}
         if options.lm_eval:
-            figures["lm-evaluation-harness"] = harness(options.lm_eval, folder / "paper", checkpoint, export)
+            figures["lm-evaluation-harness"] = harness(options.lm_eval, folder / "paper", checkpoint, export["path"])
         for name in REAL:
             figures |= continued(name, folder / Path(name).name, options.corpus)
     for name, figure in figures.items():

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpipe.data.tokenizer import Tokenizer, declared_special_tokens
+from ddpipe.data.special_tokens import with_added_tokens
+from ddpipe.data.tokenizer import Tokenizer, declared_special_tokens, find_tokenizer, tokenizer_files
+from ddpipe.errors import UserError
 from ddpipe.eval.generation import continuation, decode_until_eos
 from ddpipe.eval.language_model import Inference, LanguageModel, without_cache
 from ddpipe.eval.precision import load_in_best_dtype
@@ -23,6 +25,7 @@ from ddpipe.model.transformer import Transformer
 from ddpipe.model.transformers_lm.config import need_transformers
 from ddpipe.ranks.device import local_device
 from ddpipe.ranks.world import World
+from ddpipe.recipe.data import Data
 from ddpipe.recipe.training import ModelSettings
 from ddpipe.runs.manifest import is_checkpoint, read_manifest
 from ddpipe.runs.models import with_positions
@@ -75,14 +78,24 @@ def load(
     if find_spec("transformers") and not new_rope:
         from ddpipe.eval.transformers_model import load_transformers_model
 
-        return load_transformers_model(name, device, dtype, declared["bos"])
-    config = hub.hub_config(name)
-    tokenizer = Tokenizer(hub.need_file(name, "tokenizer.json").read_bytes())
+        return _ending_as_in_training(load_transformers_model(name, device, dtype, declared["bos"]), name)
+    hub.need_file(name, "tokenizer.json")
+    config, files = hub.hub_config(name), tokenizer_files(name)
+    tokenizer = Tokenizer(with_added_tokens(files.json, files.settings, declared.values()))
     eos, bos = (tokenizer.id_of(token) if isinstance(token, str) else None for token in declared.values())
     stated = settings.get("eos_token_id", 2)  # Llama's default
     eos_ids = [token for token in (eos, *(stated if isinstance(stated, list) else [stated])) if token is not None]
     bos_ids = tokenizer.prefix if bos is None else [bos]
-    return built(config, tokenizer, bos_ids, eos_ids)
+    return _ending_as_in_training(built(config, tokenizer, bos_ids, eos_ids), name)
+
+
+def _ending_as_in_training(model: LanguageModel, name: str) -> LanguageModel:
+    """Documents end in the first of `ends`, which must not be an instruct model's chat stop token."""
+    try:
+        spec, _ = find_tokenizer(Data.model_construct(tokenizer=name, sources=[]))
+    except UserError:  # it has no tokenizer.json, or only its config.json names an EOS
+        return model
+    return replace(model, ends=list(dict.fromkeys([spec.eos, *model.ends])))
 
 
 def language_model(

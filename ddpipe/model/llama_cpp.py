@@ -48,11 +48,15 @@ def obstacles(config: ModelConfig, spec: TokenizerSpec, folder: Path) -> Iterato
             "llama.cpp's converter will not recognize this tokenizer, since it now adds the model's BOS token. "
             "To convert to GGUF, export with --llama-cpp."
         )
+    if config.transformers:  # how llama.cpp runs the other architectures has not been studied
+        return
     if config.model_type == "olmoe" and config.kv_heads * config.head_size != config.width:
         yield (
             "llama.cpp cannot load the paper's architecture with fewer model.kv_heads than heads. "
             "Train with `model.architecture: qwen3`."
         )
+    if config.model_type == "gpt_neox":
+        yield "llama.cpp's converter misses GPT-NeoX's rotary_pct under transformers 5. Run it with transformers 4."
     yield from _on_rope(config)
 
 

@@ -166,7 +166,7 @@ class Data(Settings):
     tokenizer: str = HUB_TOKENIZER
     """A Hugging Face hub name, a tokenizer.json or its folder, or `builtin-4k`."""
     eos: int | str | None = None
-    """The EOS token, which ends each document, or its id. Default: the tokenizer's own."""
+    """The EOS token, which ends each document, or its id. Default: the tokenizer's own, but not a chat stop token."""
     bos: int | str | None = None
     """The BOS token, which starts each document, or its id. Default: the one that the tokenizer adds, if any."""
     sources: list[Source] = Field(min_length=1)

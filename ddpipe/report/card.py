@@ -32,9 +32,7 @@ def model_card(checkpoint: Path, base: Base | None, found: StoredRun | None, sit
         facts = {"Base model": base.name} | facts
         text.append("The base model's licence applies. Its tokenizer and generation settings are kept.")
     else:
-        text.append(
-            f"Every text began with the token {manifest.tokenizer.start} in training, so put it before a prompt."
-        )
+        text.append(f"Every text began with the token {manifest.tokenizer.start} in training, and so must a prompt.")
     sections = [Section("Use", text)]
     with suppress(DamagedError):  # a run's folder may have been copied without its plan
         results = found and Results.load(found.run, site.model_copy(update={"store": found.store.address}))

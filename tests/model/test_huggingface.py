@@ -342,6 +342,7 @@ def test_a_real_model_has_the_logits_of_transformers_and_keeps_its_revision_and_
     assert f"{name}@{original.name}" in record.read_text()
     for file in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
         assert (tmp_path / "real/export" / file).read_bytes() == hub.need_file(name, file).read_bytes()
+    assert find_tokenizer(Data.model_construct(tokenizer=name))[0].eos == 0  # <|endoftext|>, and not <|im_end|>
     assert f"base_model: {name}" in (tmp_path / "real/export/README.md").read_text()
 
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from ddpipe.data import tokenizer as adapter
 from ddpipe.data.tokenizer import BUILTIN, Tokenizer, find_tokenizer
 from ddpipe.errors import UserError
+from ddpipe.eval import loading
 from ddpipe.jobs.export import export_model
 from ddpipe.jobs.init import Wishes, suggest_recipe
 from ddpipe.jobs.pipeline import choose_run, plan_recipe, prepare
@@ -151,6 +152,13 @@ def test_special_tokens_that_only_the_settings_add_change_the_tokenizer_only_if_
     assert spec_of(tmp_path, eos="<pad>")[0].eos == 4096
     with pytest.raises(UserError, match=r"added tokens that .* lists are not readable"):
         spec_of(tokenizer_in(tmp_path, added_tokens_decoder={"4096": "<pad>"}))
+
+
+def test_a_model_is_scored_with_the_tokens_that_it_would_be_trained_with(tmp_path):
+    listed = {"4099": added("<think>", False)}
+    folder = tokenizer_in(llama_in(tmp_path, eos_token_id=4097), CHAT, **INSTRUCT, added_tokens_decoder=listed)
+    model = loading.load(str(folder), torch.device("cpu"))
+    assert model.ends == [END, 4097] and model.encode(["a<think>b"])[0].tolist() == [65, 4099, 66]
 
 
 def test_a_tokenizer_that_outgrows_the_embedding_is_refused_before_tokenizing(tmp_path, corpus, site):
@@ -309,7 +317,7 @@ def exported(tmp_path_factory):
         ({}, None),
         ({"kv_heads": 1}, "model.architecture: qwen3"),
         ({"kv_heads": 1, "family": "qwen3", "rope_scaling": YARN}, None),
-        ({"family": "gpt_neox", "rope_base": 1e4}, None),
+        ({"family": "gpt_neox", "rope_base": 1e4}, "with transformers 4"),
         ({"family": "gpt_neox"}, "--rope-freq-base 100000"),
         ({"family": "gpt_neox", "rope_scaling": YARN}, "--rope-scaling yarn --rope-scale 4 --yarn-orig-ctx 128"),
         ({"family": "qwen3", "rope_scaling": LLAMA3}, "only to Llama and Mistral"),
@@ -323,7 +331,7 @@ def test_export_says_what_llama_cpp_would_get_wrong(changes, remedy, exported, t
     published = manifest.tokenizer.model_copy(update={"vocab_size": 50_277})
     shutil.copy(f"{result['path']}/tokenizer.json", tmp_path)
     bos, *others = obstacles(manifest.config.model_copy(update=changes), published, tmp_path)
-    assert "--llama-cpp" in bos and (remedy in others[0] if remedy else not others)
+    assert "--llama-cpp" in bos and (remedy in others[-1] if remedy else not others)
 
 
 def test_a_model_without_weights_is_priced_but_not_trained(tmp_path, recipe_file, site):
