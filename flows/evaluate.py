@@ -16,6 +16,7 @@ from ddpipe.jobs.evaluation import score_run
 from ddpipe.recipe import Site
 from ddpipe.runs.migration import migrate
 from ddpipe.runs.run import Run
+from ddpipe.runs.settings import scores_before
 from ddpipe.store.files import Store
 from ddpipe.train.launch import TrainResult
 
@@ -42,7 +43,7 @@ def evaluate(
     """
     worker_site = site.resolve()
     record = load_run(worker_site, run)
-    if (tasks := list(dict.fromkeys(record.recipe.eval.tasks + more_tasks))) or record.recipe.eval.before:
+    if (tasks := list(dict.fromkeys(record.recipe.eval.tasks + more_tasks))) or scores_before(record.recipe):
         run_as_task("score", lambda: _score(record, worker_site, final_model(record, worker_site), tasks))
     if publish:
         publish_run(record, site, mlflow_parent, export, bool(more_tasks))

@@ -15,6 +15,7 @@ from ddpipe.recipe import Site
 from ddpipe.report.context import verdict
 from ddpipe.report.results import Results
 from ddpipe.runs.run import Outcome, Run, evaluation_id
+from ddpipe.runs.settings import scores_before
 from ddpipe.services.environment import redact
 from ddpipe.store.files import Store
 from ddpipe.train.launch import TrainResult, finished_result
@@ -46,7 +47,7 @@ def publish_run(
         open_mlflow_run, run, worker_site, site.tracking_url(), mlflow_parent, current_flow_run()[1].id
     )
     tracked = retry_mlflow(Relay(connect, result.run_dir, results.plan.max_length).send)
-    scores = metrics.of_scores(results.scores if settings.tasks or settings.before or more_tasks else {})
+    scores = metrics.of_scores(results.scores if settings.tasks or scores_before(run.recipe) or more_tasks else {})
     run_as_task("log", lambda: _log_results(tracked, results, scores, worker_site, result))
     scores = {name: score for name, score in scores.items() if not name.startswith("score_errors/")}
 

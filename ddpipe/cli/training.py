@@ -20,19 +20,22 @@ if TYPE_CHECKING:
 @command(*DASK, *TRAINER)
 def train(recipe: "Recipe", site: "Site", fresh: Fresh = False, as_json: Json = False) -> None:
     """Train a recipe without any server. Prepares the data if needed, and resumes an unfinished run."""
+    from ddpipe.jobs.evaluation import before_and_after
     from ddpipe.jobs.pipeline import choose_run
     from ddpipe.ranks.launch import Job, given_rank
     from ddpipe.runs.models import check_runs_here
     from ddpipe.train.launch import launch
 
     check_runs_here(recipe.model)
+    changes = None
     with progress() as update:
         if rank := given_rank():  # torchrun or Slurm started this command once for each rank
             result = Job("ddpipe.cli.training:_train_as_rank", (recipe, site, fresh)).run_here(update)
         else:
-            result = launch(choose_run(recipe, site, fresh, update), site, update)
+            result = launch(run := choose_run(recipe, site, fresh, update), site, update)
+            changes = before_and_after(run, site, result.checkpoint, update)
     if not rank or rank[0] == 0:
-        _show(result, as_json)
+        _show(result, changes, as_json)
 
 
 def _train_as_rank(recipe: "Recipe", site: "Site", fresh: bool, world: "World", progress: "Progress") -> "TrainResult":
@@ -42,7 +45,7 @@ def _train_as_rank(recipe: "Recipe", site: "Site", fresh: bool, world: "World", 
     return loop.train(world.on_rank_0(lambda: choose_run(recipe, site, fresh, progress)), site, world, progress)
 
 
-def _show(result: "TrainResult", as_json: bool) -> None:
+def _show(result: "TrainResult", changes: str | None, as_json: bool) -> None:
     from ddpipe.runs import metrics
 
     buckets = metrics.by_length(metrics.read(result.run_dir / metrics.METRICS))
@@ -57,6 +60,7 @@ def _show(result: "TrainResult", as_json: bool) -> None:
         table(["Length", "Steps", "First loss", "Last loss", "Tokens/s"], rows),
         *(f"Held-out loss: {s['loss']:.4f} ({s['bits_per_byte']:.4f} bits per byte)" for s in scores if "loss" in s),
         *(f"Loss on {name}: {one['loss']:.4f}" for s in scores for name, one in s.get("validation", {}).items()),
+        *filter(None, [changes]),
         f"Trained {result.steps:,} steps. Metrics: {result.run_dir / metrics.METRICS}",
         f"Checkpoint: {result.checkpoint}",
     )

@@ -23,6 +23,8 @@ from ddpipe.ranks.world import ALONE, ProcessGroup, World
 FIRST_SPAN = 16
 SHORT = 512
 """`short_loss` covers this many tokens at the start of each document."""
+GROUPS = 32
+"""Documents are dealt into this many groups, whose sums give the error of a difference between two models."""
 
 
 def score_texts(texts: Texts, score: Callable[[list[HeldOut]], dict[str, Any] | None]) -> dict[str, Any] | None:
@@ -54,7 +56,8 @@ def score_held_out(
     max_length = min(max_length, _row_length(max(len(document.tokens) for document in documents)))
     sources = sorted({document.source for document in documents})
     # Rows: nats, tokens and bytes, and the first two again for short context and for the EOS token.
-    by_source = torch.zeros(7, len(sources), dtype=torch.float64)
+    by_source = torch.zeros(7, len(sources), GROUPS, dtype=torch.float64)
+    groups = {id(document): number % GROUPS for number, document in enumerate(documents)}
     by_position = torch.zeros(2, max_length, dtype=torch.float64)
 
     def rows_at(length: int) -> int:
@@ -83,11 +86,13 @@ def score_held_out(
                 losses[row, eos:].sum(),
                 real[row, eos:].sum(),
             ]
-            by_source[:, sources.index(document.source)] += torch.tensor(sums, dtype=torch.float64)
+            by_source[:, sources.index(document.source), groups[id(document)]] += torch.tensor(
+                sums, dtype=torch.float64
+            )
 
     by_source, by_position = (torch.stack(world.all_gather(sums)).sum(0) for sums in (by_source, by_position))
     return _figures(by_source.sum(1)) | {
-        "by_source": {name: _figures(sums) for name, sums in zip(sources, by_source.T, strict=True)},
+        "by_source": {name: _figures(sums) for name, sums in zip(sources, by_source.unbind(1), strict=True)},
         "by_position": list(_spans(by_position)),
     }
 
@@ -120,13 +125,14 @@ def _row_length(tokens: int) -> int:
 
 
 def _figures(sums: Tensor) -> dict[str, Any]:
-    nats, tokens, size, short_nats, short_tokens, eos_nats, endings = sums.tolist()
+    nats, tokens, size, short_nats, short_tokens, eos_nats, endings = sums.sum(1).tolist()
     return {
         "loss": nats / tokens,
         "bits_per_byte": nats / math.log(2) / max(size, 1),
         "tokens": int(tokens),
         "short_loss": short_nats / short_tokens,
         "eos_loss": eos_nats / endings if endings else None,
+        "groups": [[round(value, 4) for value in group] for group in sums[[0, 1, 3, 4]].T.tolist() if group[1]],
     }
 
 

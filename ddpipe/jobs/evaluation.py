@@ -20,10 +20,12 @@ from ddpipe.recipe import Site
 from ddpipe.recipe.data import Source
 from ddpipe.recipe.recipe import EvalSettings
 from ddpipe.recipe.values import absolute, explain
-from ddpipe.report.results import BEFORE
+from ddpipe.report.context import verdict
+from ddpipe.report.results import BEFORE, Results
 from ddpipe.runs.manifest import read_manifest
 from ddpipe.runs.models import model_folder, pretrained_config, starting_model
 from ddpipe.runs.run import Run, StoredRun, find_run
+from ddpipe.runs.settings import scores_before
 from ddpipe.runs.tokenizers import tokenizer_of
 
 log = logging.getLogger(__name__)
@@ -93,9 +95,9 @@ def text_source(path: str) -> Source:
 
 def score_run(run: Run, site: Site, checkpoint: Path, tasks: list[str], progress: Progress) -> Any:
     """Writes into the run's `eval/`. With `eval.before`, the starting model's scores go into subfolders of that."""
-    out, before = run.folder(site) / "eval", run.recipe.eval.before
+    out, before = run.folder(site) / "eval", scores_before(run.recipe)
     settings = run.recipe.eval.model_copy(
-        update={"tasks": [*tasks, *["held_out"] * (before and bool(run.recipe.data.holdout))]}
+        update={"tasks": [*tasks, *["held_out"] * (before and bool(run.recipe.data.holdout or run.validation))]}
     )
     start = starting_model(run, site) if before else None
     if before and not start:
@@ -121,6 +123,15 @@ def score_run(run: Run, site: Site, checkpoint: Path, tasks: list[str], progress
                 **options,
             )
     return score_model(str(checkpoint), settings, site, out, run.name, progress)
+
+
+def before_and_after(run: Run, site: Site, checkpoint: Path, progress: Progress) -> str | None:
+    """For a command that scores no tasks: how the run changed the loss on its held-out and validation texts."""
+    if not (scores_before(run.recipe) and (run.recipe.data.holdout or run.validation)):
+        return None
+    if not Results.load(run, site).scores:
+        score_run(run, site, checkpoint, [], progress)
+    return verdict(Results.load(run, site))
 
 
 def _as_stages_of(name: str, progress: Progress) -> Progress:

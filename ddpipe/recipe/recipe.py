@@ -17,8 +17,9 @@ class EvalSettings(Settings):
 
     tasks: list[str] = Field([])
     """Tasks to score after training, beyond held-out loss: names, groups or JSON lines files."""
-    before: bool = False
-    """Also score the model that the run starts from: as it is, and with the new RoPE settings but no training."""
+    before: bool | None = None
+    """Also score the model that the run starts from: as it is, and with the new RoPE settings but no training.
+    Default: on for a pretrained model."""
     data: str | None = None
     """A folder to read task files from, instead of downloading them."""
     shots: int | None = Field(None, ge=0)

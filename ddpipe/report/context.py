@@ -1,11 +1,12 @@
-"""The report on how a run changed long-context and short-context loss, against the model that it started from."""
+"""The report on how a run changed the loss on its data and at each length, against the model that it started from."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from ddpipe.report.differences import in_held_out, outgrown_length, paired
 from ddpipe.report.page import COLOURS, Section, legend, length_axis
 from ddpipe.report.results import Results
 
@@ -15,35 +16,53 @@ _PANELS = {
     "copy": ("distance", "loss on a copied passage"),
 }
 _COLOURS = dict(zip(MODELS, (COLOURS[7], COLOURS[1], COLOURS[0]), strict=True))
+_SPANS = {"loss": "", "short_loss": "the first 512 tokens of "}
 
 
-def short_losses(scores: Mapping[str, Any]) -> dict[str, float]:
-    """On the first 512 tokens of held-out documents, and of those in each validation set."""
+def _sets(scores: Mapping[str, Any], by_source: bool = False) -> dict[str, Any]:
+    """The results on held-out documents, and on each validation set."""
     held_out = scores.get("held_out", {})
-    sets = {"held-out text": held_out} | held_out.get("validation", {})
-    return {name: result["short_loss"] for name, result in sets.items() if "short_loss" in result}
+    sources = held_out.get("by_source", {}) if by_source else {}
+    sets = {"held-out text": held_out} | {f"held-out {name}": one for name, one in sources.items() if len(sources) > 1}
+    return {name: result for name, result in (sets | held_out.get("validation", {})).items() if "loss" in result}
+
+
+def _on_context(scores: Mapping[str, Any]) -> str:
+    by_length = scores["context_gain"]["by_length"]
+    if length := outgrown_length(by_length):
+        return f"context beyond {length:,} tokens helps"
+    return f"no gain from context beyond {int(next(iter(by_length))):,} tokens was measured"
+
+
+def _claims(after: Mapping[str, Any], before: Mapping[str, Any]) -> Iterator[str]:
+    old = _sets(before)
+    for name, result in _sets(after).items():
+        for key, span in _SPANS.items():
+            if key not in result or key not in old.get(name, ()) or (span and result[key] == result["loss"]):
+                continue
+            change = in_held_out(result, old[name], key)
+            verb = "rose" if change.mean > 0 else "fell"
+            yield f"Loss on {span}{name} {verb if change.is_significant() else 'shows no clear change'} ({change})."
+    if "context_gain" in after:
+        earlier = f" Before, {_on_context(before)}." if "context_gain" in before else ""
+        yield f"After training, {_on_context(after)}.{earlier}"
 
 
 def verdict(results: Results) -> str | None:
-    after, before = results.scores, results.before.get("before", {})
-    parts = []
-    if gain := after.get("context_gain"):
-        earlier = f" (before: {before['context_gain']['helps_up_to']:,})" if "context_gain" in before else ""
-        parts.append(f"more context helps up to {gain['helps_up_to']:,} tokens{earlier}")
-    old = short_losses(before)
-    if changes := [f"{loss - old[name]:+.3f} ({name})" for name, loss in short_losses(after).items() if name in old]:
-        parts.append(f"short-context loss changed by {' and '.join(changes)}")
-    sentence = ", and ".join(parts)
-    return f"{sentence[0].upper()}{sentence[1:]}." if sentence else None
+    return " ".join(_claims(results.scores, results.before.get("before", {}))) or None
 
 
 def context_sections(results: Results) -> list[Section]:
-    models = results.models
-    tasks = [task for task in _PANELS if task in results.scores]
-    short = {name: short_losses(scores) for name, scores in models.items()} if results.before else {}
-    if not tasks and not any(short.values()):
+    models, tasks = results.models, [task for task in _PANELS if task in results.scores]
+    sets = {name: _sets(scores, by_source=True) for name, scores in models.items()} if results.before else {}
+    if not tasks and not sets.get("after"):
         return []
     rows: list[list[object]] = []
+    for name, last in sets.get("after", {}).items():
+        for key, span in _SPANS.items():
+            found = [by_set[name] if key in by_set.get(name, ()) else None for by_set in sets.values()]
+            changes = (result and str(in_held_out(last, result, key)) for result in found[:-1])
+            rows += [[span + name, *(result and result[key] for result in found), *changes]] if key in last else []
     for task in tasks:
         for length, last in results.scores[task]["by_length"].items():
             found = [scores.get(task, {}).get("by_length", {}).get(length) for scores in models.values()]
@@ -52,23 +71,22 @@ def context_sections(results: Results) -> list[Section]:
                 *(result and f"{result['loss']:.3f} ± {result['stderr']:.3f}" for result in found),
             ]
             rows.append([*row, *(result and _paired(last, result) for result in found[:-1])])
-    for name, loss in short.get("after", {}).items():
-        losses = [by_set.get(name) for by_set in short.values()]
-        changes = (before and f"{loss - before:+.3f}" for before in losses[:-1])
-        rows.append([f"first 512 tokens of {name}", *losses, *changes])
-    header = ["Loss", *(MODELS[name] for name in models), *(f"After, less {name}" for name in results.before)]
+    header = ["Loss on", *(MODELS[name] for name in models), *(f"After, less {name}" for name in results.before)]
     text = [
         *filter(None, [verdict(results)]),
-        "Errors are standard errors over documents, paired where two models meet.",
+        "Errors are standard errors over documents, paired where two models meet. Claims hold at the 5% level.",
     ]
-    return [Section("Context", text, functools.partial(_draw, models, tasks, short), header, rows)]
+    short = {
+        model: {name: result["short_loss"] for name, result in _sets(scores).items() if "short_loss" in result}
+        for model, scores in models.items()
+        if results.before
+    }
+    draw = functools.partial(_draw, models, tasks, short) if tasks or short.get("after") else None
+    return [Section("Before and after" if results.before else "Context", text, draw, header, rows)]
 
 
 def _paired(after: Mapping[str, Any], before: Mapping[str, Any]) -> str | None:
-    if not 1 < len(after["losses"]) == len(before["losses"]):
-        return None
-    change = np.subtract(after["losses"], before["losses"])
-    return f"{change.mean():+.3f} ± {change.std(ddof=1) / len(change) ** 0.5:.3f}"
+    return str(paired(after["losses"], before["losses"])) if len(after["losses"]) == len(before["losses"]) else None
 
 
 def _draw(models: Mapping[str, Any], tasks: list[str], short: Mapping[str, dict[str, float]], figure: Any) -> None:

@@ -335,7 +335,7 @@ class Outcome(BaseModel):
 def evaluation_id(run: Run) -> str:
     """What formats 1 and 2 left out counts only where it is set, so that their runs are not all scored again."""
     settings = run.recipe.eval
-    named = settings.model_dump(mode="json", include={"tasks", "shots", "limit", *["before"] * settings.before})
+    named = settings.model_dump(mode="json", include={"tasks", "shots", "limit", *["before"] * bool(settings.before)})
     cap = settings.model_dump(include={"held_out_tokens"}, exclude_defaults=True)
     return make_id(named | cap, *filter(None, (run.task_files, run.validation)))
 

@@ -51,5 +51,13 @@ def for_corpus(recipe: Recipe, tokens: int) -> Recipe:
     return with_defaults(recipe, {"schedule.tokens_per_step": min(recipe.schedule.tokens_per_step, fitting)})
 
 
+def scores_before(recipe: Recipe) -> bool:
+    """Whether the model that a run starts from is scored too. By default it is, if it is pretrained and there is
+    anything to score it on."""
+    if recipe.eval.before is not None:
+        return recipe.eval.before
+    return bool(recipe.model.from_pretrained and (recipe.data.holdout or recipe.eval.validation or recipe.eval.tasks))
+
+
 def peak_lr(recipe: Recipe) -> float:
     return recipe.train.lr or cast(float, resolved(recipe).train.lr)

@@ -143,9 +143,9 @@ def test_a_branch_is_linked_to_its_parent_and_scored_beside_it(up, tmp_path, cor
     assert twig["held_out_loss"] < trunk["held_out_loss"]
     before = json.loads(Path(twig["run_dir"], "eval/before/scores.json").read_text())
     assert before["held_out"]["loss"] == pytest.approx(trunk["held_out_loss"])
-    assert "Short-context loss changed by -0." in tags["context"]
+    assert "Loss on held-out text fell (-0." in tags["context"]
     assert up.history(twig["mlflow_run_id"], "copy_by_length/before") == [
         (int(length), pytest.approx(result["loss"])) for length, result in before["copy"]["by_length"].items()
     ]
-    assert "<h2>Context</h2>" in Path(twig["run_dir"], "report.html").read_text()
+    assert "<h2>Before and after</h2>" in Path(twig["run_dir"], "report.html").read_text()
     assert list(ddpipe_json("dashboard", "twig", "--workspace", up.workspace)["runs"]) == [trunk["run"], twig["run"]]

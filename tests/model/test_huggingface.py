@@ -364,3 +364,14 @@ def test_a_continued_checkpoint_without_its_bases_files_gets_them_from_its_runs_
     Store(str(checkpoint)).save("model.json", manifest)
     ddpipe_json("export", checkpoint, tmp_path / "export", "--workspace", tmp_path / "other")
     assert json.loads((tmp_path / "export/generation_config.json").read_text())["temperature"] == 0.6
+
+
+def test_a_run_from_a_pretrained_model_says_what_it_changed_unasked(llama, corpus, tmp_path):
+    recipe = {"data": {"holdout": 0.2, "sources": [{"path": str(corpus)}]}, "train": {"lr": 0.003, "precision": "fp32"}}
+    recipe |= {"model": {"from_pretrained": str(llama)}, "layout": {"min_length": 128, "max_length": 128}}
+    recipe |= {"schedule": {"tokens_per_step": 512, "steps": 12}}
+    one = write(tmp_path / "one.txt", "A single document has no standard error.")
+    recipe["eval"] = {"held_out_tokens": 4096, "every": 12, "validation": {"one": str(one)}}
+    done = ddpipe("train", write(tmp_path / "r.json", json.dumps(recipe)), "--workspace", tmp_path / "workspace")
+    said = " ".join(done.stdout.split())
+    assert "Loss on held-out text fell (-" in said and "Loss on one shows no clear change" in said, done.stderr
