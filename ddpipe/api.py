@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ddpipe.data.tokenizer import TokenizerSpec, load_tokenizer, tokenizer_json
 from ddpipe.errors import UserError
-from ddpipe.eval.held_out import in_batches, padded_rows
+from ddpipe.eval.held_out import in_batches, padded_rows, with_targets
 from ddpipe.jobs.pipeline import pipeline
 from ddpipe.layout.holdout import held_out_documents
 from ddpipe.recipe import Recipe, Site
@@ -120,7 +120,9 @@ class Dataset(IterableDataset[Batch]):
         size = recipe.eval.held_out_tokens, recipe.layout.max_length
         documents = held_out_documents(Store.of(self.site), plan.snapshot, recipe.data.holdout, *size)
         tokens = batch_tokens or plan.tokens_per_step // self.world_size
-        groups = in_batches(documents, plan.max_length, lambda length: max(1, tokens // length))
+        groups = in_batches(
+            with_targets(documents, plan.max_length), plan.max_length, lambda length: max(1, tokens // length)
+        )
         for number, (length, group) in enumerate(groups):
             inputs, targets = padded_rows(group, len(group), length, plan.tokenizer.start)
             yield Batch(

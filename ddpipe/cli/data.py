@@ -164,6 +164,7 @@ def trace(
     lines = (
         f"row {span.row}  {span.source}  {_named(span.records)}, "
         f"tokens {span.offset} to {span.offset + span.tokens}\n    {span.text if full else span.text[:200]!r}"
+        + "".join(f"\n    target: {text if full else text[:200]!r}" for text in span.target_texts or ())
         for span in spans
     )
     result = {"plan": planned.id, "step": step, "length": length, "rows": [span._asdict() for span in spans]}

@@ -111,7 +111,11 @@ def _split(item: str) -> list[str]:
 def sample(
     site: "Site",
     model: Annotated[str, Argument(metavar="MODEL", help="A run, a checkpoint, a model's folder or a hub name.")],
-    prompt: Annotated[str, Option(metavar="TEXT", help="The text to continue.")] = "",
+    prompt: Annotated[str, Option(metavar="TEXT", help="The text to continue, or with --chat the message.")] = "",
+    chat: Annotated[bool, Option("--chat", help="Answer the prompt through the model's chat template.")] = False,
+    system: Annotated[
+        str | None, Option(metavar="TEXT", help="With --chat, the system message. Default: the template's.")
+    ] = None,
     tokens: Annotated[int, Option(metavar="N", min=1, max=10**6, help="The most tokens to generate.")] = 100,
     temperature: Annotated[
         float, Option(metavar="T", min=0, max=100, help="The sampling temperature. 0 is greedy decoding.")
@@ -120,11 +124,21 @@ def sample(
     as_json: Json = False,
 ) -> None:
     """Generate text with a model."""
+    from ddpipe.jobs.chat import ask
     from ddpipe.jobs.evaluation import sample_model
 
     if math.isnan(temperature):
         raise UserError("--temperature is not a number; give one from 0 to 100")
+    if chat and not prompt:
+        raise UserError("--chat needs a message; give it as --prompt")
+    if system is not None and not chat:
+        raise UserError("--system is for a chat; add --chat")
     prompt = prompt.encode(errors="replace").decode()  # an argument may contain bytes that are not valid UTF-8
+    if chat:
+        system = system and system.encode(errors="replace").decode()
+        text, stopped = ask(model, site, prompt, system, tokens, temperature, seed)
+        output.print_result(as_json, {"prompt": prompt, "text": text, "stopped": stopped}, text)
+        return
     text = sample_model(model, site, prompt, tokens, temperature, seed)
     output.print_result(as_json, {"prompt": prompt, "text": text}, prompt + text)
 

@@ -35,7 +35,7 @@ _DOCUMENTS = "readable records", "other documents"
 
 def repository_files(parts: list[Part], source: Source) -> list[Part] | None:
     """Returns the files to read, or None if the source is no repository."""
-    names_fields = source.text_field != "text" or set(source.fields) - {"path", "folder"}
+    names_fields = source.text_fields != ["text"] or set(source.fields) - {"path", "folder"}
     if names_fields or source.format != "auto" or source.separator:
         return None
     parts = [part for part in parts if not _GENERATED.search(part.file.name)]

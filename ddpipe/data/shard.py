@@ -18,8 +18,9 @@ from ddpipe.store.files import DamagedError, Store
 SHARDS = Blobs("shards", ".arrow")
 SHARD_BYTES = 2**26
 SHARD_DOCUMENTS = 2**20
-_COLUMNS = ["tokens", "length", "hash", "text_bytes", "file", "place", "records"]
-"""`place` is a document's record number: its line or row in its file. Only joined documents have `records`."""
+_COLUMNS = ["tokens", "length", "hash", "text_bytes", "file", "place"]
+"""`place` is a document's record number: its line or row in its file. One more column may follow: `records` for joined
+documents, or `turns` for conversations, with the offsets at which their targets begin and end."""
 
 
 class Shard(BaseModel):
@@ -32,6 +33,7 @@ class Shard(BaseModel):
     records_before: int = 0
     """The lines or rows before this shard's work unit, in a file that was split into several units."""
     joined: bool = False
+    conversations: bool = False
 
     @property
     def key(self) -> str:
@@ -56,14 +58,25 @@ class ShardWriter:
         self._files: dict[str, int] = {}
         self._rows = array("Q")
         self._records: list[str] = []
+        self._turns: list[Array] = []
 
-    def add(self, ids: Ids, text_bytes: int, file: str, record_number: int, records: str = "") -> None:
-        """Adds a document, and appends the EOS token to it."""
-        start, end = self._count, self._count + len(ids) + 1
+    def add(
+        self,
+        ids: Ids,
+        text_bytes: int,
+        file: str,
+        record_number: int,
+        records: str = "",
+        loss_mask: Array | None = None,
+    ) -> None:
+        """Adds a document, and appends the EOS token to it. A conversation has a `loss_mask`, and gets no EOS."""
+        start, end = self._count, self._count + len(ids) + (loss_mask is None)
         if end > len(self._tokens):
             self._tokens = np.concatenate([self._tokens[:start], np.empty(end, self._tokens.dtype)])
         data, self._count = self._tokens[start:end], end
-        data[:-1], data[-1] = ids, self.spec.eos
+        data[: len(ids)], data[len(ids) :] = ids, self.spec.eos
+        if loss_mask is not None:
+            self._turns.append(turns_of(loss_mask))
         if records:
             self._records.append(records)
         file_number = self._files.setdefault(file, len(self._files))
@@ -83,9 +96,12 @@ class ShardWriter:
             column(text_bytes.astype(np.uint32)),
             pa.DictionaryArray.from_arrays(column(files.astype(np.int32)), text_column(list(self._files))),
             column(record_numbers.astype(np.int64)),
-            *([text_column(self._records)] if self._records else []),
         ]
-        data = serialize(dict(zip(_COLUMNS, columns, strict=False)))
+        extra = {"records": text_column(self._records)} if self._records else {}
+        if self._turns:
+            edges = np.concatenate(self._turns).astype(np.uint32)
+            extra = {"turns": list_column(edges, np.cumsum([0, *map(len, self._turns)]))}
+        data = serialize(dict(zip(_COLUMNS, columns, strict=True)) | extra)
         tokens_at = deserialize(data, "a new shard")["tokens"].values.buffers()[1].address - data.address
         shard = Shard(
             id=content_id(data),
@@ -94,6 +110,7 @@ class ShardWriter:
             tokens=len(tokens),
             tokens_at=tokens_at,
             joined=bool(self._records),
+            conversations=bool(self._turns),
         )
         save_checksums(self.store, shard.id, data)
         self.store.write(shard.key, data)
@@ -111,8 +128,9 @@ class Documents(NamedTuple):
 
 def read_columns(store: Store, shard: Shard, *names: str) -> Any:
     """Reads only the bytes of the columns named."""
+    numbers = [_COLUMNS.index(name) if name in _COLUMNS else len(_COLUMNS) for name in names]
     with store.open(shard.key) as file:
-        return deserialize(file, store.path(shard.key), [_COLUMNS.index(name) for name in names])
+        return deserialize(file, store.path(shard.key), numbers)
 
 
 def read_documents(store: Store, shard: Shard) -> Documents:
@@ -121,6 +139,24 @@ def read_documents(store: Store, shard: Shard) -> Documents:
     if lengths.sum() != shard.tokens:
         raise DamagedError(store.path(shard.key))
     return Documents(np.cumsum(lengths) - lengths, lengths, view(batch["hash"]))
+
+
+def read_turns(store: Store, shard: Shard) -> Array:
+    """The positions among a shard's tokens at which its conversations' targets begin and end, in turn. No hash but the
+    file's covers them, so all of it is read."""
+    batch = deserialize(read_whole(store, shard), store.path(shard.key))
+    starts, turns = view(batch["tokens"].offsets)[:-1], batch["turns"]
+    return np.asarray(view(turns.values) + np.repeat(starts, np.diff(view(turns.offsets))))
+
+
+def turns_of(loss_mask: Array) -> Array:
+    """The offsets at which targets begin and end."""
+    return np.flatnonzero(np.diff(loss_mask, prepend=False, append=False))
+
+
+def loss_mask_at(turns: Array, start: int, length: int) -> Array:
+    """Whether each token of a span is a target. `turns` are positions at which targets begin and end."""
+    return np.asarray(np.searchsorted(turns, np.arange(start, start + length), "right") % 2 == 1)
 
 
 def read_whole(store: Store, shard: Shard) -> bytes:

@@ -10,7 +10,7 @@ from ddpipe.data.checksums import CHECKSUMS
 from ddpipe.data.duplicates import find_duplicates
 from ddpipe.data.exclusions import ShardExclusion
 from ddpipe.data.executor import Executor
-from ddpipe.data.shard import Shard, ShardWriter, read_documents, read_whole
+from ddpipe.data.shard import Shard, ShardWriter, loss_mask_at, read_documents, read_turns, read_whole
 from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.recipe.ids import make_id
 from ddpipe.store.arrow import deserialize, view
@@ -118,9 +118,11 @@ def _without(job: tuple[Shard, ShardExclusion], store: Store, spec: TokenizerSpe
     batch = deserialize(read_whole(store, shard), store.path(shard.key))  # or damage would get a new, valid id
     tokens, files = view(batch["tokens"].values), batch["file"].to_pylist()
     sizes, record_numbers = view(batch["text_bytes"]).tolist(), view(batch["place"]).tolist()
+    turns = read_turns(store, shard) if shard.conversations else None
     for row in new.tolist():
-        ids = tokens[starts[row] : starts[row] + lengths[row] - 1]
+        loss_mask = None if turns is None else loss_mask_at(turns, starts[row], lengths[row])
+        ids = tokens[starts[row] : starts[row] + lengths[row] - (loss_mask is None)]
         records = batch["records"][row].as_py() if shard.joined else ""
-        writer.add(ids, sizes[row], files[row], shard.records_before + record_numbers[row], records)
+        writer.add(ids, sizes[row], files[row], shard.records_before + record_numbers[row], records, loss_mask)
     writer.flush()
     return writer.shards

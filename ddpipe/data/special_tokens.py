@@ -30,11 +30,16 @@ def special_in(settings: dict[str, Any]) -> list[Any]:
     return [content_of(token) for tokens in (named, *lists) for token in tokens]
 
 
+def ends_turn(token: str) -> bool:
+    """Whether a special token is named like the end of a chat turn."""
+    return bool(_END_OF_TURN.fullmatch(token))
+
+
 def end_of_document(eos: str, settings: dict[str, Any], has_token: Callable[[str], bool]) -> str:
     """An instruct model declares the token that ends a chat turn as its EOS. Ending documents with that would teach it
     to run on past its answers, so they end as they did in pre-training."""
-    ends_turn = _END_OF_TURN.fullmatch(eos) or eos in str(settings.get("chat_template") or "")
-    return next(filter(has_token, WELL_KNOWN_EOS), eos) if ends_turn and eos not in WELL_KNOWN_EOS else eos
+    for_chat = ends_turn(eos) or eos in str(settings.get("chat_template") or "")
+    return next(filter(has_token, WELL_KNOWN_EOS), eos) if for_chat and eos not in WELL_KNOWN_EOS else eos
 
 
 def chat_markers(special: Collection[str]) -> list[str]:

@@ -56,13 +56,14 @@ def is_prose(texts: list[str]) -> bool:
 
 
 def conversation_field(records: list[dict[str, Any]]) -> str | None:
-    """The field that holds turns with a role each, as a list or as that list's JSON."""
+    """The field that holds turns with a role each, as a list or as that list's JSON. Or else Alpaca's instruction."""
     for record in records:
         for name, value in record.items():
             spelt = str(value)[:10_000] if isinstance(value, list | dict | str) else ""
             if spelt.startswith(("[", "{")) and re.search(_ROLE, spelt) and re.search(_TURN, spelt):
                 return name
-    return None
+    is_alpaca = records and all({"instruction", "output"} <= record.keys() for record in records)
+    return "instruction" if is_alpaca else None
 
 
 def text_field_candidates(records: list[dict[str, Any]]) -> list[str]:

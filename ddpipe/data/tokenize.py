@@ -7,12 +7,13 @@ import itertools
 import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from ddpipe.data import grouping
+from ddpipe.data.chat_template import ChatTemplate
 from ddpipe.data.executor import Executor
 from ddpipe.data.input_warnings import (
     file_name_warnings,
@@ -38,6 +39,8 @@ from ddpipe.store.files import Store, replacing
 log = logging.getLogger(__name__)
 
 UNLISTED = "as the dataset card does not list them in this configuration"
+_READABLE = {Rejected.empty.name, Rejected.no_assistant_turn.name, Rejected.rejected_by_template.name}
+"""Records that are rejected for these reasons are no sign of damage."""
 
 
 class Reject(NamedTuple):
@@ -54,7 +57,7 @@ class Reject(NamedTuple):
     @property
     def is_bad(self) -> bool:
         """Many repositories have a source file in an old encoding, which is no sign of damage."""
-        return self.reason != Rejected.empty.name and not (
+        return self.reason not in _READABLE and not (
             self.reason == Rejected.invalid_utf8.name and suffix_of(self.file) in CODE_SUFFIXES
         )
 
@@ -179,9 +182,17 @@ def list_corpus(data: Data, site: Site, test_splits: bool = False) -> Corpus:
     return corpus
 
 
-def tokenize(executor: Executor, data: Data, spec: TokenizerSpec, corpus: Corpus, listing: Path) -> Tokenized:
-    """Rejected records are listed in the file `listing`."""
-    store, units = executor.store, corpus.units
+def tokenize(
+    executor: Executor,
+    data: Data,
+    spec: TokenizerSpec,
+    corpus: Corpus,
+    listing: Path,
+    template: ChatTemplate | None = None,
+) -> Tokenized:
+    """Rejected records are listed in the file `listing`. Conversations need a `template`."""
+    store = executor.store
+    units = [replace(unit, template=template) if unit.source.messages_field else unit for unit in corpus.units]
     read_units = functools.partial(_read_units, executor, spec, data.max_bad_fraction)
     manifests, built = read_units(units)
     pairs = list(zip(units, manifests, strict=True))
@@ -202,7 +213,11 @@ def tokenize(executor: Executor, data: Data, spec: TokenizerSpec, corpus: Corpus
         filtered=sum(manifest.filtered for manifest in manifests),
         chat_markers=sum((Counter(manifest.chat_markers) for manifest in manifests), Counter[str]()),
     )
-    for warning in (*many_documents_warnings(input_warnings), *missing_field_warnings(_missing_fields(pairs))):
+    for warning in (
+        *many_documents_warnings(input_warnings),
+        *missing_field_warnings(_missing_fields(pairs)),
+        *(f"Source {name!r}: {line}" for name, found in by_source.items() for line in _lost_conversations(found)),
+    ):
         log.warning(printable(warning, lines=False))
         rejects.warnings.append(warning)
 
@@ -252,11 +267,20 @@ def tokenize(executor: Executor, data: Data, spec: TokenizerSpec, corpus: Corpus
     return Tokenized(snapshot, rejects, built, len(units) - built, listing if rejects.records else None)
 
 
+def _lost_conversations(manifests: list[UnitManifest]) -> Iterator[str]:
+    errors = sum((Counter(manifest.template_errors) for manifest in manifests), Counter[str]())
+    for message, count in errors.most_common(3):
+        yield f"the chat template rejects {count:,} of the conversations, with: {message.rstrip('.')}."
+    if count := sum(manifest.rejections(Rejected.no_assistant_turn) for manifest in manifests):
+        yield f"{count:,} of the conversations have no assistant turn, whose role is `assistant` or `gpt`."
+
+
 def _no_text(source: Source, manifests: list[UnitManifest]) -> str:
     """Says why a source has no documents."""
+    if causes := list(_lost_conversations(manifests)):
+        return f"holds no conversation to train on: {' '.join(causes)}"
     if not any(manifest.filtered for manifest in manifests):
-        return "holds no text. Check its path and text_field."
-    causes = []
+        return f"holds no text. Check its path and {'messages_field' if source.messages_field else 'text_field'}."
     for name, condition in source.where.items():
         if all(name in manifest.unmet for manifest in manifests):
             values = list(dict.fromkeys(value for manifest in manifests for value in manifest.unmet[name]))

@@ -11,18 +11,20 @@ from typing import ClassVar
 
 import xxhash
 
+from ddpipe.data.chat_template import ChatTemplate, TemplateRejection
+from ddpipe.data.chat_tokenizer import ChatTokenizer
 from ddpipe.data.executor import Builder
 from ddpipe.data.grouping import RunWriter
 from ddpipe.data.input_warnings import check_file_start
 from ddpipe.data.listing import stat_file
 from ddpipe.data.readers import format_of, naming_errors, read
 from ddpipe.data.readers.fields import SHOWN_VALUES, Fields
-from ddpipe.data.readers.records import MAX_RECORD_BYTES, File, Part, Rejected
+from ddpipe.data.readers.records import MAX_RECORD_BYTES, Conversation, File, Part, Rejected
 from ddpipe.data.readers.streams import HEAD_BYTES, chunks, is_splittable, open_raw
 from ddpipe.data.readers.tables import split_parquet
 from ddpipe.data.shard import Shard, ShardWriter
 from ddpipe.data.sorting import Run, files_of
-from ddpipe.data.tokenizer import BATCH_CHARACTERS, ENCODING_VERSION, TokenizerSpec, load_tokenizer
+from ddpipe.data.tokenizer import BATCH_CHARACTERS, ENCODING_VERSION, TokenizerSpec, load_tokenizer, tokenizer_json
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source
 from ddpipe.recipe.ids import make_id, make_key
@@ -44,6 +46,8 @@ class Unit:
     parts: tuple[Part, ...]
     fingerprint: str | None = None
     """What `hash_content` gives, once that is known."""
+    template: ChatTemplate | None = None
+    """For conversations, once the tokenizer is known."""
 
     @property
     def size(self) -> int:
@@ -203,6 +207,8 @@ class UnitManifest(Artifact):
     """The number of records that `where` left out. They are not listed."""
     chat_markers: dict[str, int] = {}
     """How many records spell a chat marker, by one marker that they spell."""
+    template_errors: dict[str, int] = {}
+    """How many conversations the chat template rejected, by the first few of its messages."""
 
     def needs(self) -> Iterable[Dependency]:
         return (shard.dependency for shard in self.shards)
@@ -217,6 +223,10 @@ class UnitManifest(Artifact):
         if len(record_numbers) > room:
             counts = self.unlisted.setdefault(file, {})
             counts[reason] = counts.get(reason, 0) + len(record_numbers) - room
+
+    def rejections(self, reason: Rejected) -> int:
+        listed = sum(len(reasons.get(reason.name, ())) for reasons in self.rejected.values())
+        return listed + sum(reasons.get(reason.name, 0) for reasons in self.unlisted.values())
 
     def note_fields(self, file: str, read: Fields) -> None:
         self.unseen = sorted(read.unseen.intersection(self.unseen))
@@ -241,7 +251,8 @@ def unit_builder(
 
 def _manifest_id(spec: TokenizerSpec, library_version: str, unit: Unit) -> str | None:
     """The 1 is the version of how files are read. Raising it tokenizes every corpus again."""
-    return unit.fingerprint and make_id(unit.fingerprint, spec.model_dump(), library_version, 1)
+    template = [unit.template] if unit.template else []
+    return unit.fingerprint and make_id(unit.fingerprint, spec.model_dump(), library_version, 1, *template)
 
 
 def _has_texts(manifest: UnitManifest, files: Store | Inventory) -> bool:
@@ -287,6 +298,24 @@ def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: f
                 manifest.reject(part.file.name, empty, [record_number])
         batch.clear()
 
+    chat = unit.template and ChatTokenizer(tokenizer_json(store, spec), unit.template)
+
+    def add_conversation(conversation: Conversation, file: str, record_number: int) -> None:
+        assert chat
+        try:
+            ids, loss_mask = chat.encode(conversation)
+        except TemplateRejection as error:
+            manifest.reject(file, Rejected.rejected_by_template.name, [record_number])
+            if (message := str(error)[:200]) in manifest.template_errors or len(
+                manifest.template_errors
+            ) < SHOWN_VALUES:
+                manifest.template_errors[message] = manifest.template_errors.get(message, 0) + 1
+            return
+        if loss_mask.any():
+            writer.add(ids, len(conversation.text.encode()), file, record_number, loss_mask=loss_mask)
+        else:
+            manifest.reject(file, Rejected.no_assistant_turn.name, [record_number])
+
     characters, bad, record_number = 0, 0, 0
     most_bad = max(10**6, max_bad_fraction * _LARGEST_CORPUS)  # no corpus has enough good records to make up for more
     for part in unit.parts:
@@ -307,6 +336,8 @@ def _tokenize(unit: Unit, store: Store, spec: TokenizerSpec, max_bad_fraction: f
                     )
             elif record is None:
                 continue
+            elif isinstance(record, Conversation):
+                add_conversation(record, part.file.name, record_number)
             elif not len(record) or (isinstance(record, str) and record.isspace()):
                 blank.append(record_number)
                 if len(blank) == LISTED:

@@ -1,16 +1,19 @@
 """Loss on a run's held-out documents, by source and by position, for any model.
 
-Each document is scored alone, from its start, so that the figures of all layouts are comparable.
+Each document is scored alone, from its start, so that the figures of all layouts are comparable. Of a conversation,
+only the assistant's turns are scored.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from ddpipe.data.shard import turns_of
 from ddpipe.eval.language_model import LanguageModel
 from ddpipe.eval.scoring import finite
 from ddpipe.eval.texts import Texts
@@ -19,6 +22,7 @@ from ddpipe.model.loss import PADDING
 from ddpipe.ranks import context_parallel
 from ddpipe.ranks.launch import ranks_per_row
 from ddpipe.ranks.world import ALONE, ProcessGroup, World
+from ddpipe.store.arrow import Array
 
 FIRST_SPAN = 16
 SHORT = 512
@@ -51,7 +55,7 @@ def score_held_out(
     `cp_size_at(length)` ranks of a context-parallel group pass it the same rows. All ranks call it equally often, as
     FSDP requires, and all get the result. A rank's part of a batch has at most `batch_tokens` tokens, or one row.
     """
-    if not documents:
+    if not (documents := with_targets(documents, max_length)):
         return None
     max_length = min(max_length, _row_length(max(len(document.tokens) for document in documents)))
     sources = sorted({document.source for document in documents})
@@ -75,16 +79,15 @@ def score_held_out(
             continue
         by_position[:, :length] += torch.stack([losses.sum(0), real.sum(0)])
         for row, document in enumerate(assigned):
-            text = decode(document.tokens[:-1][:length].tolist())
-            eos = len(document.tokens) - 1  # it is scored only if the whole document fits
+            text, ends = _text_and_ends(document, length)
             sums = [
                 losses[row].sum(),
                 real[row].sum(),
-                len(text.encode()),
+                len(decode(text.tolist()).encode()),
                 losses[row, :SHORT].sum(),
                 real[row, :SHORT].sum(),
-                losses[row, eos:].sum(),
-                real[row, eos:].sum(),
+                losses[row, ends].sum(),
+                real[row, ends].sum(),
             ]
             by_source[:, sources.index(document.source), groups[id(document)]] += torch.tensor(
                 sums, dtype=torch.float64
@@ -97,6 +100,28 @@ def score_held_out(
     }
 
 
+def with_targets(documents: Sequence[HeldOut], length: int) -> list[HeldOut]:
+    """Leaves out the conversations whose first `length` tokens are all prompt."""
+    return [document for document in documents if document.loss_mask is None or document.loss_mask[:length].any()]
+
+
+def _text_and_ends(document: HeldOut, length: int) -> tuple[Array, list[int]]:
+    """The scored tokens that are text, and the columns that predict the others: EOS, or each turn's stop token."""
+    is_chat = document.loss_mask is not None
+    is_text = np.ones(len(document.tokens), bool) if document.loss_mask is None else document.loss_mask.copy()
+    is_text[ends := turns_of(is_text)[1::2] - 1] = False
+    return document.tokens[:length][is_text[:length]], (ends[ends < length] - is_chat).tolist()
+
+
+def mask_conversation(inputs: Array, targets: Array, loss_mask: Array, from_start: bool = True) -> None:
+    """Changes a span's inputs and targets in place. A conversation gets no BOS beyond its template's, so `from_start`
+    its inputs are its own tokens, and the last of them predicts nothing."""
+    if from_start:
+        inputs[:], targets[:] = targets, np.roll(targets, -1)
+        loss_mask = np.append(loss_mask[1:], False)
+    targets[~loss_mask] = PADDING
+
+
 def padded_rows(documents: Sequence[HeldOut], rows: int, length: int, bos_id: int) -> tuple[Tensor, Tensor]:
     """Inputs and targets, with a document's first tokens in each row."""
     targets = torch.full((rows, length), PADDING)
@@ -104,6 +129,11 @@ def padded_rows(documents: Sequence[HeldOut], rows: int, length: int, bos_id: in
         targets[row, : len(document.tokens)] = torch.tensor(document.tokens[:length].astype("int64"))
     inputs = targets.clamp(min=0).roll(1, dims=1)
     inputs[:, 0] = bos_id
+    for row, (_, tokens, loss_mask) in enumerate(documents):
+        if loss_mask is not None:
+            mask_conversation(
+                inputs[row, : len(tokens)].numpy(), targets[row, : len(tokens)].numpy(), loss_mask[:length]
+            )
     return inputs, targets
 
 
@@ -130,19 +160,20 @@ def _figures(sums: Tensor) -> dict[str, Any]:
         "loss": nats / tokens,
         "bits_per_byte": nats / math.log(2) / max(size, 1),
         "tokens": int(tokens),
-        "short_loss": short_nats / short_tokens,
+        **({"short_loss": short_nats / short_tokens} if short_tokens else {}),
         "eos_loss": eos_nats / endings if endings else None,
         "groups": [[round(value, 4) for value in group] for group in sums[[0, 1, 3, 4]].T.tolist() if group[1]],
     }
 
 
 def _spans(by_position: Tensor) -> Iterator[dict[str, Any]]:
-    """Positions 0 to 16, 16 to 32, 32 to 64 and so on, as far as any document reaches."""
+    """Positions 0 to 16, 16 to 32, 32 to 64 and so on, where any document has targets."""
     start, longest = 0, by_position.shape[1]
-    while start < longest and by_position[1, start]:
+    while start < longest:
         end = min(longest, max(FIRST_SPAN, 2 * start))
         nats, tokens = by_position[:, start:end].sum(1).tolist()
-        yield {"start": start, "end": end, "loss": nats / tokens, "tokens": int(tokens)}
+        if tokens:
+            yield {"start": start, "end": end, "loss": nats / tokens, "tokens": int(tokens)}
         start = end
 
 
@@ -175,11 +206,12 @@ def held_out_loss(
 
 def _through_cache(model: LanguageModel, inputs: Tensor, targets: Tensor) -> Tensor:
     losses = torch.zeros(inputs.shape, device=model.device)
-    length = int((targets != PADDING).sum(1).max())
+    length = int((targets != PADDING).nonzero()[:, 1].max()) + 1 if (targets != PADDING).any() else 0
     cache = model.new_cache(inputs[:, :CHUNK], length - CHUNK) if length > CHUNK else None
     for start in range(0, length, CHUNK):
         chunk = slice(start, min(length, start + CHUNK))
         at = targets[:, chunk] != PADDING
-        logits = finite(model.logits_at(inputs[:, chunk], at, cache))
-        losses[:, chunk][at] = cross_entropy(logits, targets[:, chunk][at], reduction="none")
+        logits = model.logits_at(inputs[:, chunk], at, cache)
+        if at.any():  # a chunk may be all prompt
+            losses[:, chunk][at] = cross_entropy(finite(logits), targets[:, chunk][at], reduction="none")
     return losses

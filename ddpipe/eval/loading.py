@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -128,6 +129,21 @@ def _with_tokenizer(
         max_length=min(config.max_length, config.window or config.max_length),
         device=device,
     )
+
+
+def reply(
+    name: str, prompt: list[int], stops: list[int], tokens: int, temperature: float, seed: int
+) -> tuple[str, bool]:
+    """The answer to a prompt that a chat template made, and whether the model ended it."""
+    model, _ = load_in_best_dtype(partial(load, name), World(local_device()))
+    model, context = replace(model, bos_ids=[], ends=[*stops, *model.ends]), np.array(prompt)
+    if len(prompt) > model.max_length:
+        raise UserError(
+            f"the chat has {len(prompt):,} tokens, and the model's context {model.max_length:,}. Shorten it."
+        )
+    sampled = itertools.islice(continuation(model, context, temperature, seed), tokens)
+    answer = list(itertools.takewhile(lambda token: token not in model.ends, sampled))
+    return decode_until_eos(model, context, answer), len(answer) < tokens
 
 
 def sample(name: str, prompt: str, tokens: int, temperature: float, seed: int) -> str:

@@ -69,8 +69,17 @@ def _in_tokens_of(model: LanguageModel, text: StoredRun, found: list[HeldOut]) -
     if model.tokenizer_id == spec.id or not found:
         return found
     decode = load_tokenizer(text.store, spec).decode
-    encoded = model.encode([decode(document.tokens[:-1].tolist()) for document in found])
-    return [_document(model, document.source, ids) for document, ids in zip(found, encoded, strict=True)]
+    texts, chats = (
+        [document for document in found if (document.loss_mask is None) == plain] for plain in (True, False)
+    )
+    # Conversations are stored with their template's tokens, which only a model with the same vocabulary can read.
+    if any(model.decode(chat.tokens.tolist()) != decode(chat.tokens) for chat in chats[:8]):
+        log.warning(
+            f"The model has another tokenizer than {text.run.name}, so that run's conversations are not scored."
+        )
+        chats = []
+    encoded = model.encode([decode(document.tokens[:-1].tolist()) for document in texts]) if texts else []
+    return [*(_document(model, document.source, ids) for document, ids in zip(texts, encoded, strict=True)), *chats]
 
 
 def _document(model: LanguageModel, source: str, ids: Ids) -> HeldOut:

@@ -11,6 +11,7 @@ from ddpipe.store.arrow import Array
 
 MARGIN = 1.2
 """For the error of a sample's estimates."""
+_TEMPLATE_TOKENS = 64  # what a chat template adds to a conversation
 
 
 class Documents(NamedTuple):
@@ -21,6 +22,9 @@ class Documents(NamedTuple):
     counts: Array
     """How many of the corpus's documents it stands for."""
     sources: Array
+    chat_length: int = 0
+    """The power of two that holds 99% of the conversations, if there are any."""
+    has_text: bool = True
 
     @classmethod
     def of(cls, samples: Sequence[Sample], count_tokens: Callable[[list[str]], float]) -> Self:
@@ -32,7 +36,10 @@ class Documents(NamedTuple):
                 sizes = np.geomspace(64, 12_000, 64)
                 found += [(size, sample.token_bytes / 4 / len(sizes) / size, source) for size in sizes]
         lengths, counts, sources = np.array(found).reshape(-1, 3).T
-        return cls(lengths.round().astype(np.int64), counts, sources.astype(np.int64))
+        is_chat = np.isin(sources, [number for number, sample in enumerate(samples) if sample.source.messages_field])
+        longest = int(MARGIN * np.quantile(lengths[is_chat], 0.99)) + _TEMPLATE_TOKENS if is_chat.any() else 0
+        chat_length = longest and 1 << longest.bit_length()
+        return cls(lengths.round().astype(np.int64), counts, sources.astype(np.int64), chat_length, not is_chat.all())
 
     @property
     def tokens(self) -> float:

@@ -29,6 +29,7 @@ from ddpipe.recipe.files import recipe_of
 from ddpipe.recipe.values import Count, Length, absolute, explain
 from ddpipe.report.page import duration, short
 from ddpipe.runs.models import pretrained_config
+from ddpipe.runs.tokenizers import chat_template_of
 from ddpipe.store.files import Store
 from ddpipe.train.gpus import GPUS, gpu_named
 from ddpipe.train.launch import time_steps
@@ -102,6 +103,11 @@ def suggest_recipe(
     has_token_files = any(sample.token_bytes for sample in samples)
     if has_token_files and not tokenizer:
         log.warning("Token files do not name their tokenizer. Set data.tokenizer to the one that wrote them.")
+    if any(sample.source.messages_field for sample in samples):
+        if tokenizer:
+            chat_template_of(tokenizer, site)
+        else:
+            log.warning("Conversations need a chat template. Set data.tokenizer to one that has it, or give --from.")
     tokenizer = tokenizer or (HUB_TOKENIZER if machine.gpu or has_token_files else "builtin-4k")
     spec, count_tokens = _token_counter(tokenizer, samples[0].source, download=bool(model))
     if not len((documents := Documents.of(samples, count_tokens)).lengths):

@@ -50,7 +50,7 @@ from ddpipe.runs.models import check_model, check_pretrained_weights, starts_as_
 from ddpipe.runs.pins import last_served
 from ddpipe.runs.run import Run, runs_of
 from ddpipe.runs.settings import for_corpus
-from ddpipe.runs.tokenizers import keep_settings, tokenizer_of
+from ddpipe.runs.tokenizers import chat_template_of, keep_settings, tokenizer_of
 from ddpipe.schedule.ancestry import used_spans
 from ddpipe.schedule.mixture import largest_budget, unbounded_steps
 from ddpipe.schedule.overlap import find_overlap
@@ -138,11 +138,14 @@ class Pipeline:
             corpus = corpus._replace(units=by_arrival(corpus.units, self.store))
         earlier = tokenizer_of(self.store, like) if like else parents_tokenizer(recipe, self.site)
         spec = resolve_tokenizer(recipe.data, self.store, earlier)
+        if any(source.messages_field for source in recipe.eval.validation.values()):
+            chat_template_of(recipe.data.tokenizer, self.site)
         return self._tokenize("tokenize", recipe.name, recipe.data, spec, corpus)
 
     def _tokenize(self, stage: str, name: str, data: Data, spec: TokenizerSpec, corpus: Corpus) -> Tokenized:
         listing = self.site.workspace / "reports" / f"{name}-rejected.csv"
-        return self.stage(stage, lambda: tokenize(self.executor, data, spec, corpus, listing))
+        template = chat_template_of(data.tokenizer, self.site) if data.has_conversations else None
+        return self.stage(stage, lambda: tokenize(self.executor, data, spec, corpus, listing, template))
 
     def histograms(self, snapshot: Snapshot) -> Histogram:
         return self.stage("histograms", lambda: histograms(self.executor, snapshot))

@@ -12,7 +12,7 @@ from ddpipe.data.listing import Listing, list_source, pin_revision
 from ddpipe.data.readers import first_records, format_of, open_part, read
 from ddpipe.data.readers.csv import check_header
 from ddpipe.data.readers.formats import CODE_SUFFIXES, SHARD_SUFFIXES, TOKEN_FORMATS, suffix_of
-from ddpipe.data.readers.records import CONVERSATIONS, NoSuchFieldError, Part
+from ddpipe.data.readers.records import CONVERSATION_FIELDS, Conversation, NoSuchFieldError, Part
 from ddpipe.data.readers.streams import HEAD_BYTES, is_splittable, open_raw
 from ddpipe.data.repositories import MANIFEST
 from ddpipe.data.splits import find_test_splits
@@ -92,12 +92,14 @@ def _split_into_sources(whole: Source, listing: Listing, excluded: tuple[str, ..
 
 def _texts(part: Part, source: Source) -> Generator[str, None, None]:
     with closing(read(part, source, None)) as records:
-        yield from (record for _, record in records if isinstance(record, str))
+        for _, record in records:
+            if isinstance(record, str | Conversation):
+                yield record if isinstance(record, str) else record.text
 
 
 def _with_text_field(source: Source, parts: list[Part]) -> Source:
     """Checks the source's text field on its largest file of records. If none was given and `text` holds nothing, it
-    sets the field that clearly holds the text, or asks."""
+    sets the field that clearly holds the conversations or the text, or asks."""
     largest = max(parts, key=lambda part: (suffix_of(part.file.name) in SHARD_SUFFIXES, part.file.size))
     given, missing = "text_field" in source.model_fields_set, None
     try:
@@ -107,13 +109,16 @@ def _with_text_field(source: Source, parts: list[Part]) -> Source:
         if given:
             raise
         first, missing = [], error
-    if not given and any(isinstance(record, str) and record.strip() for record in first):
-        return source
     samples = first_records(largest, source)
     conversations, address = conversation_field(samples), largest.file.address
-    if conversations and (not given or conversations in source.text_fields):
-        raise UserError(f"{address} has conversations in {conversations[:60]!r}. {CONVERSATIONS}")
-    if given or not (candidates := text_field_candidates(samples)):
+    has_text = any(isinstance(record, str) and record.strip() for record in first)
+    if given:
+        is_chat = conversations in source.text_fields and conversations != "instruction"
+    else:  # many chat datasets have a `text` too, which is another model's rendering
+        is_chat = not has_text or conversations in CONVERSATION_FIELDS
+    if conversations and is_chat:
+        return _as_conversations(source, conversations, largest)
+    if given or has_text or not (candidates := text_field_candidates(samples)):
         if missing:
             raise missing
         return source
@@ -124,6 +129,18 @@ def _with_text_field(source: Source, parts: list[Part]) -> Source:
         raise _which_field(address, candidates[:20])
     log.info(f"Source {source.name}: the text is in the field {candidates[0]!r}.")
     return source.model_copy(update={"text_field": candidates[0]})
+
+
+def _as_conversations(source: Source, field: str, part: Part) -> Source:
+    source = source.model_copy(update={"messages_field": field, "text_field": "text"})
+    with closing(read(part, source, None)) as records:
+        if not any(isinstance(record, Conversation) for _, record in itertools.islice(records, 100)):
+            raise UserError(
+                f"{part.file.address} has conversations in {field[:60]!r}, but in no shape that ddpipe reads. Save "
+                'each as a list of messages, like {"role": "user", "content": "Hello"}.'
+            )
+    log.info(f"Source {source.name}: the field {field!r} holds conversations. The assistant's turns are trained on.")
+    return source
 
 
 def _which_field(address: str, candidates: list[str]) -> UserError:

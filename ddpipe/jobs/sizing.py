@@ -111,15 +111,17 @@ def _holdout(documents: Documents, longest: int) -> float:
 
 
 def _lengths(documents: Documents, most: int, wanted: int | None) -> list[int]:
-    """Short records get one length, into which they are packed whole."""
-    usual = documents.length_at(0.8)
+    """Short records and conversations get one length, into which they are packed whole."""
+    usual, chats = documents.length_at(0.8), min(most, documents.chat_length)
+    if not documents.has_text:
+        return [wanted or chats]
     if wanted and wanted > 8 * _SHORT_RECORDS and not documents.longer_than(wanted):
         raise UserError(
             f"--length {wanted}: the longest document found has about {documents.lengths.max():,} tokens, so no row "
             "would be that long. Give a shorter length, or add longer documents."
         )
     if usual < _SHORT_RECORDS and not (wanted and documents.longer_than(wanted)):
-        return [wanted or min(most, 8 * _floor_power_of_two(usual))]
+        return [wanted or max(chats, min(most, 8 * _floor_power_of_two(usual)))]
     longest, enough = wanted or min(most, _floor_power_of_two(usual / MARGIN)), 10 * _LONG_HELD_OUT_DOCUMENTS
     while (
         not wanted
@@ -127,6 +129,7 @@ def _lengths(documents: Documents, most: int, wanted: int | None) -> list[int]:
         and documents.longer_than(MARGIN * longest) < min(enough, documents.counts.sum() / 2)
     ):
         longest //= 2  # or no held-out document might show what such rows teach
+    longest = wanted or max(longest, chats)
     return _powers(min(256, max(1, longest // 8)), longest) if documents.longer_than(longest) else [longest]
 
 
@@ -192,6 +195,8 @@ def for_pretrained_model(
     All its weights train if that fits in memory, and otherwise LoRA adapters do.
     """
     tokens: float = budget.tokens or (_GPU_PRETRAINED_TOKENS if machine.gpu else _CPU_PRETRAINED_TOKENS)
+    if not (length or documents.has_text):
+        length = min(documents.chat_length, _floor_power_of_two(min(context_length(model), model.window or math.inf)))
     if not (length or model.rope_base):  # its context cannot be stretched
         length = _floor_power_of_two(model.max_length)
     if length and length <= context_length(model):

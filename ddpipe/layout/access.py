@@ -165,6 +165,16 @@ class Access:
             found.append(np.frombuffer(data, np.int64 if name == "place" else np.int32))
         return found
 
+    def turns(self, groups: Array, rows: Array) -> list[Array]:
+        """For each span in these rows of conversations: the offsets at which its targets begin and end."""
+        found = []
+        for group, row in zip(groups.tolist(), rows.tolist(), strict=True):
+            index = self._indexes[group]
+            firsts = np.frombuffer(index["first_turn"][index["row"][row] : index["row"][row + 1] + 1], np.int64)
+            turns = np.frombuffer(index["turns"][int(firsts[0]) : int(firsts[-1])], np.int32)
+            found += np.split(turns, firsts[1:-1] - firsts[0])
+        return found
+
     def read(self, shards: Array, starts: Array, lengths: Array, checksums: Array) -> tuple[Array, Array]:
         """Returns the tokens read, and for each span the position in them of the token before it."""
         width, tokens_at = self.spec.dtype.itemsize, self._tokens_at[shards]

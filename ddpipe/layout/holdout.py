@@ -1,14 +1,16 @@
 """Held-out documents. They are chosen by a hash of their tokens, so all layouts and all copies of a document agree."""
 
+import functools
 import heapq
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from ddpipe.data.exclusions import HELD_OUT, Exclusions, in_hash_fraction
-from ddpipe.data.shard import Shard, read_document, read_documents
+from ddpipe.data.shard import Shard, loss_mask_at, read_document, read_documents, read_turns
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.tokenizer import Ids
+from ddpipe.store.arrow import Array
 from ddpipe.store.files import Store
 
 _SHARDS, _MOST_SHARDS = 32, 1024
@@ -18,6 +20,8 @@ _Document = tuple[Shard, int, int, int]  # its start, length and hash
 class HeldOut(NamedTuple):
     source: str
     tokens: Ids
+    loss_mask: Array | None = None
+    """Of a conversation: whether each token is a target."""
 
 
 def holdout(fraction: float) -> Exclusions:
@@ -56,13 +60,14 @@ def longest_held_out(store: Store, snapshot_id: str, fraction: float, enough: in
 def _held_out(
     store: Store, snapshot: Snapshot, fraction: float, length: int, count: int
 ) -> list[tuple[str, _Document]]:
-    """Returns the `count` longest distinct documents. It stops reading shards once that many have `length` tokens."""
+    """Returns the `count` longest distinct texts. It stops reading shards once that many have `length` tokens."""
 
     def order(entry: tuple[str, _Document]) -> tuple[int, int]:
         return -min(entry[1][2], length), entry[1][3]
 
     found: list[tuple[str, _Document]] = []
-    shards = sorted(zip(snapshot.shards, snapshot.shard_sources, strict=True), key=lambda pair: pair[0].id)
+    pairs = zip(snapshot.shards, snapshot.shard_sources, strict=True)
+    shards = sorted((pair for pair in pairs if not pair[0].conversations), key=lambda pair: pair[0].id)
     for number, (shard, name) in enumerate(shards[:_MOST_SHARDS], 1):
         documents = read_documents(store, shard)
         held = zip(*(array[in_hash_fraction(documents.hashes, fraction)].tolist() for array in documents), strict=True)
@@ -76,8 +81,14 @@ def _held_out(
 def _documents(
     store: Store, snapshot: Snapshot, fraction: float, quotas: Mapping[str, float], counted: float
 ) -> list[HeldOut]:
+    by_id = {shard.id: shard for shard in snapshot.shards}
+    turns = functools.cache(lambda id: read_turns(store, by_id[id]))
     return [
-        HeldOut(name, read_document(store, shard, snapshot.tokenizer, start, length, hash))
+        HeldOut(
+            name,
+            read_document(store, shard, snapshot.tokenizer, start, length, hash),
+            loss_mask_at(turns(shard.id), start, length) if shard.conversations else None,
+        )
         for name, quota in quotas.items()
         for shard, start, length, hash in _sample(store, snapshot.sources[name], fraction, quota, counted)
     ]

@@ -4,17 +4,21 @@ An index is an Arrow file of named arrays. `place` has an entry for each span, b
 token's offset in its shard, plus one if it starts a document, with the span's checksum in the upper 32 bits. A row is
 one span, except in a packed bucket. That is a baseline's only bucket, or the shortest one where remainders are kept,
 and it adds each span's `length` and each `row`'s first span. A baseline also has each span's `shard`.
+
+In an index of conversations every bucket is packed, and each span has its number of `targets`. Its loss mask is a run
+of `turns`, from its entry in `first_turn` to the next: the offsets in the span at which targets begin and end.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from ddpipe.data.checksums import blocks
 from ddpipe.data.shard import read_checksums
 from ddpipe.errors import UserError
+from ddpipe.layout.conversations import Turns, pack_conversations
 from ddpipe.layout.documents import Member, read_candidates
 from ddpipe.layout.kinds import KINDS, IndexSettings, Tokens
 from ddpipe.recipe.ids import content_id
@@ -47,6 +51,15 @@ class PackedBucket(BaseModel):
         return sum(rows * amount for rows, amount in zip(self.padded_rows, self.padding, strict=True))
 
 
+class Conversations(BaseModel):
+    """Counts of an index of conversations."""
+
+    tokens: list[int]
+    """By bucket, without padding."""
+    cut: int
+    """The conversations that are longer than the longest row."""
+
+
 class Index(Artifact):
     """Describes an index file, with the counts that spare the planner from reading it. It is cached by its inputs."""
 
@@ -62,6 +75,7 @@ class Index(Artifact):
     excluded: dict[str, list[int]] = {}
     """Tokens by reason and shard. A reason that excludes none is not listed."""
     remainders: PackedBucket | None = None
+    conversations: Conversations | None = Field(None, exclude_if=lambda counts: counts is None)  # or ids would change
 
     @property
     def extra_spans(self) -> int:
@@ -83,21 +97,28 @@ def build_index(members: Sequence[Member], store: Store, settings: IndexSettings
     """`width` is the bytes of a token id."""
     kind, tokens = KINDS[settings.kind], Tokens(store, [member.shard for member in members], width)
     candidates, excluded = read_candidates(store, members)
-    documents = candidates.select(kind.order(candidates, settings, tokens))
+    turns = Turns.read(store, tokens.shards) if tokens.shards[0].conversations else None
+    documents = candidates if turns else candidates.select(kind.order(candidates, settings, tokens))
     omitted = candidates.tokens_by_shard(len(members)) - documents.tokens_by_shard(len(members))
     excluded["duplicate"] = excluded.get("duplicate", 0) + omitted
 
-    row, document, offset, length = kind.cut(documents, settings)
+    spans = pack_conversations(documents, turns, settings.lengths) if turns else kind.cut(documents, settings)
+    row, document, offset, length = spans
     shard, starts = documents.shard[document], documents.starts[document] + offset
     first = documents.begins[document] & (offset == 0)
     arrays = {"place": 2 * starts + first + span_checksums(tokens, shard, starts, length)}
     ends = np.searchsorted(length, settings.lengths, "right")  # of each bucket's spans
-    sequences, remainders = np.diff(ends, prepend=0).tolist(), None
-    if kind.packed or settings.remainders:
+    sequences, remainders, conversations = np.diff(ends, prepend=0).tolist(), None, None
+    if turns:
+        arrays |= _packed_arrays(row, length, shard, kind.packed) | turns.of_spans(shard, starts, length)
+        bucket, buckets = np.searchsorted(settings.lengths, length[arrays["row"][:-1]]), len(settings.lengths)
+        sequences = np.bincount(bucket, minlength=buckets).tolist()
+        filled = np.bincount(bucket[row], length, buckets).astype(np.int64).tolist()
+        conversations = Conversations(tokens=filled, cut=int((documents.sizes > settings.lengths[-1]).sum()))
+    elif kind.packed or settings.remainders:
         row, packed = row[: ends[0]], length[: ends[0]]
-        row_starts = np.append(0, np.cumsum(np.bincount(row)))
-        sequences[0], arrays["length"] = len(row_starts) - 1, packed.astype(np.int32)
-        arrays |= {"shard": shard.astype(np.int32), "row": row_starts} if kind.packed else {"row": row_starts}
+        arrays |= _packed_arrays(row, packed, shard, kind.packed)
+        sequences[0] = len(arrays["row"]) - 1
         remainders = PackedBucket.of(row, packed, settings.lengths[0]) if settings.remainders else None
     id, size = write_index(store, arrays)
     return Index(
@@ -105,9 +126,15 @@ def build_index(members: Sequence[Member], store: Store, settings: IndexSettings
         size=size,
         sequences=sequences,
         remainders=remainders,
+        conversations=conversations,
         placed=np.bincount(shard, length, len(members)).astype(np.int64).tolist(),
         excluded={reason: counts.tolist() for reason, counts in excluded.items() if counts.any()},
     )
+
+
+def _packed_arrays(row: Array, length: Array, shard: Array, mixes_shards: bool) -> dict[str, Array]:
+    shards = {"shard": shard.astype(np.int32)} if mixes_shards else {}
+    return {"length": length.astype(np.int32), **shards, "row": np.append(0, np.cumsum(np.bincount(row)))}
 
 
 def span_checksums(tokens: Tokens, shard: Array, starts: Array, lengths: Array) -> Array:

@@ -89,6 +89,8 @@ class Layout(Artifact):
         tokens = self.supply() * self.lengths
         for group in self.groups:
             tokens[group.source_set, 0] -= group.index.remainders.total_padding if group.index.remainders else 0
+            if conversations := group.index.conversations:
+                tokens[group.source_set] -= np.multiply(group.index.sequences, self.lengths) - conversations.tokens
         return np.asarray(tokens)
 
     def buckets(self) -> dict[int, dict[str, int]]:
@@ -115,7 +117,13 @@ def build_layout(
     by_source = list(numbers.values())
     if kind.packed:
         sets = [by_source] if source_sets == [MIXED] else [[source] for source in by_source]
-        grouped = [(at, group) for at, sources in enumerate(sets) for group in _groups(shards, sources, settings.seed)]
+        # Conversations are packed by a rule of their own, so they share no index with text.
+        apart = [
+            (at, [source for source in sources if shards[source[0]].conversations == chat])
+            for at, sources in enumerate(sets)
+            for chat in (False, True)
+        ]
+        grouped = [(at, group) for at, sources in apart for group in _groups(shards, sources, settings.seed)]
     else:
         grouped = [(at, [number]) for at, source in enumerate(by_source) for number in source]
 

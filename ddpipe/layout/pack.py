@@ -1,5 +1,6 @@
-"""Packs spans into rows of one length: whole documents for the baselines, and decomposition's remainders."""
+"""Packs spans into rows: whole documents for the baselines, decomposition's remainders, and conversations."""
 
+from bisect import bisect_left
 from typing import NamedTuple
 
 import numpy as np
@@ -32,14 +33,26 @@ def _cut_at(sizes: Array, row_edges: Array) -> Packing:
 
 def best_fit(sizes: Array, length: int) -> Packing:
     """Cut only documents over `length`, and pack by best-fit decreasing (arXiv 2404.10830)."""
+    return pack_whole(*chunks_of(sizes, length), [length])
+
+
+def chunks_of(sizes: Array, length: int) -> tuple[Array, Array, Array]:
+    """Cuts documents at every `length` tokens. Returns each chunk's document, offset and length."""
     counts = -(-sizes // length)
     document = np.repeat(np.arange(len(sizes)), counts)
     offset = length * (np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts))
-    chunks = np.minimum(sizes[document] - offset, length)
-    order, row = best_fit_decreasing(chunks, length)
+    return document, offset, np.minimum(sizes[document] - offset, length)
+
+
+def pack_whole(document: Array, offset: Array, sizes: Array, lengths: list[int]) -> Packing:
+    """Packs spans by best-fit decreasing, into rows of the shortest of `lengths` that holds their longest span. The
+    rows are numbered from the shortest, and each has its longest span first."""
+    order, row = best_fit_decreasing(sizes, *lengths)
+    bucket = np.searchsorted(lengths, sizes[order][np.unique(row, return_index=True)[1]])
+    row = np.argsort(np.argsort(bucket, kind="stable"))[row]
     by_row = np.argsort(row, kind="stable")
     order = order[by_row]
-    return Packing(row[by_row], document[order], offset[order], chunks[order])
+    return Packing(row[by_row], document[order], offset[order], sizes[order])
 
 
 def pack_remainders(sizes: Array, may_cut: Array, length: int, most_padding: int) -> Packing:
@@ -69,8 +82,9 @@ def _poured(spans: Packing, out_of: Array, into: Array, gaps: Array) -> Packing:
     return Packing(*(np.concatenate([array[~moving], more]) for array, more in zip(spans, moved, strict=True)))
 
 
-def best_fit_decreasing(sizes: Array, length: int) -> tuple[Array, Array]:
-    """The spans' numbers, largest first, and each one's row: the fullest that has room for it, or else a new one.
+def best_fit_decreasing(sizes: Array, *lengths: int) -> tuple[Array, Array]:
+    """The spans' numbers, largest first, and each one's row: the fullest that has room for it, or else a new one
+    of the shortest of `lengths` that does.
 
     The row that takes a span is still the best for the next of that size, so spans of one size are placed together.
     """
@@ -83,7 +97,7 @@ def best_fit_decreasing(sizes: Array, length: int) -> tuple[Array, Array]:
     for size, left in zip(present.tolist(), counts[present].tolist(), strict=True):
         while left:
             enough = rooms >> size
-            room = size + (enough & -enough).bit_length() - 1 if enough else length
+            room = size + (enough & -enough).bit_length() - 1 if enough else lengths[bisect_left(lengths, size)]
             each = min(room // size, left)
             if enough:
                 waiting = rows_with_room[room]
@@ -99,7 +113,7 @@ def best_fit_decreasing(sizes: Array, length: int) -> tuple[Array, Array]:
             runs.append((len(rows), each))
             left -= len(rows) * each
     run_lengths, spans = np.array(runs, np.int64).reshape(-1, 2).T
-    return _stable_order(length - sizes), np.repeat(np.array(placed, np.int64), np.repeat(spans, run_lengths))
+    return _stable_order(lengths[-1] - sizes), np.repeat(np.array(placed, np.int64), np.repeat(spans, run_lengths))
 
 
 def _stable_order(keys: Array) -> Array:

@@ -38,6 +38,9 @@ class Source(Settings):
     text_field: str | list[str] = "text"
     """The field or column that holds the text, or a list of them to join with a blank line. `meta.body` reaches into
     nested records, and `2` is the second column of a CSV with no header."""
+    messages_field: str | None = Field(None, min_length=1, exclude_if=lambda name: name is None)  # or ids would change
+    """Reads each record as a conversation, and trains only on the assistant's turns. This is the field with its OpenAI
+    or ShareGPT messages, or with its Alpaca instruction."""
     format: Format = "auto"
     """The files' format. `auto` detects it from their content."""
     separator: str | None = Field(None, min_length=1, max_length=1000)
@@ -50,7 +53,8 @@ class Source(Settings):
     order_by: str | None = Field(None, min_length=1)
     """The field that orders the records of a group. Default: their order in the files."""
     weight: Positive | None = None
-    """The source's relative share of the trained tokens. Give it on all sources or on none."""
+    """The source's relative share of the trained tokens, with the prompts and padding of conversations. Give it on
+    all sources or on none."""
 
     @model_validator(mode="before")
     @classmethod
@@ -89,6 +93,8 @@ class Source(Settings):
             raise ValueError(f"a separator is for `format: text`, not {self.format}")
         if self.order_by and not self.group_by:
             raise ValueError("order_by orders the records of a group, so it needs group_by")
+        if self.messages_field and (self.group_by or self.separator or self.text_field != "text"):
+            raise ValueError("messages_field reads whole conversations, so remove text_field, group_by and separator")
         return self
 
     @property
@@ -102,11 +108,12 @@ class Source(Settings):
             selection.append("exact")
         by_fields = make_id(*selection) if self.where or self.group_by else None
         text_field = self.text_field if isinstance(self.text_field, str) else make_id(self.text_field)
-        return text_field, self.format, *filter(None, [self.separator, by_fields])
+        messages = self.messages_field and make_id("messages", self.messages_field)
+        return text_field, self.format, *filter(None, [self.separator, by_fields, messages])
 
     @property
     def text_fields(self) -> list[str]:
-        return [self.text_field] if isinstance(self.text_field, str) else self.text_field
+        return [self.messages_field or self.text_field] if isinstance(self.text_field, str) else self.text_field
 
     @property
     def fields(self) -> list[str]:
@@ -189,6 +196,10 @@ class Data(Settings):
         if 0 < len(unweighted) < len(names):
             raise ValueError(f"give a weight on all sources or on none; {', '.join(unweighted)} lack one")
         return self
+
+    @property
+    def has_conversations(self) -> bool:
+        return any(source.messages_field for source in self.sources)
 
     @property
     def weights(self) -> dict[str, float] | None:

@@ -146,6 +146,12 @@ class Recipe(Settings):
         return self
 
     @model_validator(mode="after")
+    def _conversations_stay_whole(self) -> Self:
+        if self.layout.transform and self.data.has_conversations:
+            raise ValueError("layout.transform would cut or join conversations; remove it, or those sources")
+        return self
+
+    @model_validator(mode="after")
     def _schedule_fits_layout(self) -> Self:
         step, longest = self.schedule.tokens_per_step, self.layout.max_length
         if step % longest:

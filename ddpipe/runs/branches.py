@@ -223,7 +223,7 @@ def _on_context(recipe: Recipe, plan: Plan, site: Site) -> Iterator[str]:
     store, model, longest = Store.of(site), recipe.model, plan.max_length
     if (
         plan.ledger.held_out
-        and not (plan.has_remainders and plan.is_packed(longest))  # whose documents may all be shorter than the rows
+        and (plan.layout_kind.packed or not plan.is_packed(longest))  # whose documents may all be shorter
         and (reach := longest_held_out(store, plan.snapshot, recipe.data.holdout, longest)) < longest
     ):
         yield (

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from ddpipe.layout.layout import Layout
 from ddpipe.recipe.schedule import PlanSettings
 from ddpipe.schedule.curriculum import split_into_cycles
 from ddpipe.schedule.plan import Plan
@@ -25,7 +26,11 @@ def corpus_mix(plan: Plan) -> Array:
 
 
 def trained_mix(plan: Plan) -> Array:
-    return _normalized(np.array([ledger.trained + ledger.repeated for ledger in plan.sources.values()]))
+    """Conversations count with their prompts and padding, as they do for a weight."""
+    ledgers = plan.sources.values()
+    if plan.ledger.context_only and plan.source_sets == list(plan.sources):
+        return _normalized(np.sum([np.multiply(bucket.quotas, bucket.length) for bucket in plan.buckets], 0))
+    return _normalized(np.array([ledger.trained + ledger.context_only + ledger.repeated for ledger in ledgers]))
 
 
 def mix_by_bucket(plan: Plan) -> Array:
@@ -43,7 +48,7 @@ def mix_through_cycle(plan: Plan, parts: int = 4) -> Array:
     return _normalized(steps.reshape(parts, -1) @ mix_by_bucket(plan))
 
 
-def warnings_for(plan: Plan, settings: PlanSettings) -> Iterator[str]:
+def warnings_for(plan: Plan, settings: PlanSettings, layout: Layout) -> Iterator[str]:
     ledger, names, schedule = plan.ledger, list(plan.sources), settings.schedule
     weights = settings.weights
     meant = _normalized(np.array([weights[name] for name in names])) if weights else corpus_mix(plan)
@@ -71,10 +76,16 @@ def warnings_for(plan: Plan, settings: PlanSettings) -> Iterator[str]:
         yield f"No step has length {', '.join(idle)}: the corpus or the budget is too small to give it one."
     if ledger.too_short > 0.2 * ledger.read:
         yield f"{ledger.too_short / ledger.read:.0%} of all tokens are too short. Set `layout.remainder: keep`."
-    if plan.has_remainders and (padding := ledger.padding / (plan.steps * plan.tokens_per_step)) > _PADDING:
+    if not layout.packed and (padding := ledger.padding / (plan.steps * plan.tokens_per_step)) > _PADDING:
+        yield f"{padding:.0%} of the steps' tokens are padding, since the " + (
+            "conversations fit badly into their rows. Raise layout.min_length."
+            if ledger.context_only
+            else f"remainders fit badly into rows of {plan.buckets[0].length}. Halve or double layout.min_length."
+        )
+    if cut := sum(group.index.conversations.cut for group in layout.groups if group.index.conversations):
         yield (
-            f"{padding:.0%} of the steps' tokens are padding, since the remainders fit badly into rows of "
-            f"{plan.buckets[0].length}. Halve or double layout.min_length."
+            f"{cut:,} of the conversations are longer than layout.max_length, so they are cut, and their later parts "
+            "train without the earlier ones. Raise layout.max_length to keep them whole."
         )
     if not ledger.held_out:
         yield "No document is held out, so there will be no held-out loss. Raise data.holdout to get one."

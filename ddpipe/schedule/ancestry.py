@@ -100,8 +100,8 @@ def _spans_of(use: IndexUse, store: Store) -> _Lists:
     found = []  # for each bucket: its used spans' entries, offsets in those and lengths
     for drawn in use.drawn:
         entries, part = drawn.parts()
-        if "row" in index and drawn.entries.start < use.index.sequences[0]:
-            is_used = np.bincount(entries, minlength=len(drawn.entries)) > 0
+        if "row" in index and drawn.entries.start < (packed_rows := len(index["row"]) - 1):
+            is_used = np.bincount(entries, minlength=packed_rows) > 0
             entries = np.flatnonzero(np.repeat(is_used, np.diff(index["row"])))
             found.append((entries, np.zeros_like(entries), index["length"][entries]))
         else:

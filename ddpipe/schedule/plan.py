@@ -26,10 +26,12 @@ LEDGER_REASONS = [reason for reason in REASONS if reason != USED]
 
 
 class Ledger(BaseModel):
-    """Accounts for every token: read = trained + too_short + unused + excluded."""
+    """Accounts for every token: read = trained + context_only + too_short + unused + excluded."""
 
     read: int
     trained: int
+    context_only: int = 0
+    """The tokens of conversations that are in the batches, but are not targets."""
     too_short: int
     unused: int
     excluded: dict[str, int]
@@ -46,8 +48,9 @@ class Ledger(BaseModel):
 
     def columns(self) -> dict[str, int]:
         """As reports and JSON show it, with an entry for every reason."""
-        summed = {"read": self.read, "trained": self.trained, HELD_OUT: 0, "too_short": self.too_short}
-        summed |= {"unused": self.unused} | {reason: self.excluded.get(reason, 0) for reason in LEDGER_REASONS}
+        summed = {"read": self.read, "trained": self.trained, "context_only": self.context_only, HELD_OUT: 0}
+        summed |= {"too_short": self.too_short, "unused": self.unused}
+        summed |= {reason: self.excluded.get(reason, 0) for reason in LEDGER_REASONS}
         return summed | {"repeated": self.repeated, "padding": self.padding, "ancestors": self.ancestors}
 
 
@@ -69,7 +72,7 @@ class Bucket(BaseModel):
     quotas: list[int]
     """The sequences that each source set contributes."""
     packed_context: float | None = None
-    """If it has packed remainders: the earlier tokens that a token of its rows attends to, on average."""
+    """If it has packed remainders or conversations: the earlier tokens that its tokens attend to, on average."""
 
 
 class Plan(Artifact):
@@ -164,18 +167,19 @@ class Plan(Artifact):
 
     def is_packed(self, length: int) -> bool:
         """Whether rows of this length may have several spans, which the index lists."""
-        return self.layout_kind.packed or (length == self.buckets[0].length and self.has_remainders)
+        return self.layout_kind.packed or length in self.masked_contexts
 
     @property
-    def has_remainders(self) -> bool:
-        return self.buckets[0].packed_context is not None
+    def masked_contexts(self) -> dict[int, float]:
+        """The average context at each length that is trained on with attention confined to segments."""
+        if self.masked or self.layout_kind.window:
+            return {self.max_length: self.average_context_length}
+        return {b.length: b.packed_context for b in self.buckets if b.steps and b.packed_context is not None}
 
     @property
     def masked_context(self) -> float | None:
-        """If attention is confined to segments in the shortest rows that are trained on: their average context."""
-        if self.masked or self.layout_kind.window:
-            return self.average_context_length
-        return self.buckets[0].packed_context if self.buckets[0].steps else None
+        """That of the shortest masked rows, if there are any."""
+        return next(iter(self.masked_contexts.values()), None)
 
     @property
     def layout_kind(self) -> LayoutKind:

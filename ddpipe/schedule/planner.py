@@ -1,7 +1,7 @@
 """Makes a plan from a layout's table of counts, with a ledger for each source and the average lengths."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from ddpipe.data.snapshot import Snapshot
 from ddpipe.errors import UserError
 from ddpipe.layout.index import read_index
 from ddpipe.layout.kinds import KINDS, is_masked
-from ddpipe.layout.layout import Layout
+from ddpipe.layout.layout import Group, Layout
 from ddpipe.layout.shuffling import permute
 from ddpipe.recipe.ids import make_id
 from ddpipe.recipe.schedule import MOST_STEPS, PlanSettings
@@ -106,8 +106,9 @@ def make_plan(
     if layout.packed:
         usage = packed_usage(settings, store, snapshot, layout, buckets[0])
     else:
-        usage = decomposed_usage(settings.seed, layout, buckets)
-        buckets[0].packed_context = usage.packed_context
+        usage = decomposed_usage(settings.seed, store, snapshot, layout, buckets)
+    for number, context in usage.packed_contexts.items():
+        buckets[number].packed_context = context
     plan = Plan(
         id=id,
         layout=layout.id,
@@ -132,7 +133,7 @@ def make_plan(
         plan.replays = bool(left)
         for name, tally in (left or layout).sources.items():
             plan.sources[name].ancestors = tally.excluded.get(USED, 0)
-    plan.warnings = list(warnings_for(plan, settings))
+    plan.warnings = list(warnings_for(plan, settings, layout))
     if left and plan.ledger.ancestors:
         plan.warnings.append("This branch may train again on its ancestors' tokens, as schedule.max_repeats allows.")
     plan.save(store)
@@ -163,21 +164,24 @@ class Usage:
     distinct: Array
     targets: Array
     padding: Array
+    context_only: Array
     sequence_length: float
     context_length: float
-    packed_context: float | None = None
+    packed_contexts: dict[int, float] = field(default_factory=dict)
+    """By the number of each bucket that has packed remainders or conversations."""
 
     def ledgers(self, layout: Layout) -> dict[str, Ledger]:
-        ledgers = {}
+        ledgers, chats = {}, {group.source_set for group in layout.groups if group.index.conversations}
         for number, (name, tally) in enumerate(layout.sources.items()):
-            too_short = 0 if layout.packed else tally.left_over
-            trained = int(self.distinct[number])
+            too_short = 0 if layout.packed or number in chats else tally.left_over
+            trained, context_only = int(self.distinct[number]), int(self.context_only[number])
             excluded = {reason: tokens for reason, tokens in tally.excluded.items() if reason != USED}
             ledgers[name] = Ledger(
                 read=tally.read,
                 trained=trained,
+                context_only=context_only,
                 too_short=too_short,
-                unused=tally.read - too_short - trained - sum(excluded.values()),
+                unused=tally.read - too_short - trained - context_only - sum(excluded.values()),
                 excluded=excluded,
                 repeated=int(self.targets[number]) - trained,
                 padding=int(self.padding[number]),
@@ -185,23 +189,34 @@ class Usage:
         return ledgers
 
 
-def decomposed_usage(seed: int, layout: Layout, buckets: list[Bucket]) -> Usage:
+def decomposed_usage(seed: int, store: Store, snapshot: Snapshot, layout: Layout, buckets: list[Bucket]) -> Usage:
     """The ledger is exact. In the averages, a drawn row of the shortest bucket counts as its source's average one."""
     lengths = np.array([bucket.length for bucket in buckets])
     quotas, supply = np.array([b.quotas for b in buckets]).T, np.array([b.supply for b in buckets]).T
+    chats = [group for group in layout.groups if group.index.conversations]
+    for table in (quotas, supply):  # conversations are counted from their indexes
+        table[[group.source_set for group in chats]] = 0
     spans, pairs = quotas.astype(float), quotas * (lengths * (lengths - 1) / 2)
-    distinct, padding, packed_context = np.minimum(quotas, supply) @ lengths, np.zeros(len(quotas), np.int64), None
+    distinct, padding, contexts = np.minimum(quotas, supply) @ lengths, np.zeros(len(quotas), np.int64), {}
     if layout.has_remainders:
         stored = np.zeros((2, len(quotas)))
         for group in layout.groups:
-            assert group.index.remainders
-            stored[:, group.source_set] += group.index.remainders.spans, group.index.remainders.pairs
+            if group.index.remainders:
+                stored[:, group.source_set] += group.index.remainders.spans, group.index.remainders.pairs
         spans[:, 0], pairs[:, 0] = stored * quotas[:, 0] / supply[:, 0].clip(1)
         first_time, padding = _drawn_padding(seed, layout, buckets[0])
         distinct = distinct - first_time
-        packed_context = float(stored[1].sum() / max(1, supply[:, 0].sum() * lengths[0]))
-    targets = quotas @ lengths - padding
-    return Usage(distinct, targets, padding, targets.sum() / spans.sum(), pairs.sum() / targets.sum(), packed_context)
+        contexts[0] = float(stored[1].sum() / max(1, supply[:, 0].sum() * lengths[0]))
+    totals = np.stack([distinct, quotas @ lengths - padding, padding, np.zeros_like(padding)]).astype(float)
+    tokens, segments, pairs = totals[1].sum(), spans.sum(), pairs.sum(0)
+    for number, bucket in enumerate(buckets if chats else ()):
+        counted, by_length, _ = _indexed_usage(seed, store, snapshot, layout, bucket, chats)
+        sizes = np.arange(len(by_length))
+        totals, tokens, segments = totals + counted, tokens + by_length @ sizes, segments + by_length.sum()
+        pairs[number] += by_length @ (sizes * (sizes - 1) / 2)
+        if by_length.any():
+            contexts[number] = float(pairs[number] / (sum(bucket.quotas) * bucket.length))
+    return Usage(totals[0], totals[1], totals[2], totals[3], tokens / segments, pairs.sum() / tokens, contexts)
 
 
 def _drawn_padding(seed: int, layout: Layout, bucket: Bucket) -> tuple[Array, Array]:
@@ -224,34 +239,48 @@ def _uses(seed: int, layout: Layout, bucket: Bucket, source_set: int, rows: Arra
     return np.asarray(passes + (permute(rows, bucket.supply[source_set], key, inverse=True) < rest))
 
 
-def packed_usage(settings: PlanSettings, store: Store, snapshot: Snapshot, layout: Layout, bucket: Bucket) -> Usage:
-    """Packed rows differ in their sources and padding, so this reads the indexes, one at a time."""
+def _indexed_usage(
+    seed: int, store: Store, snapshot: Snapshot, layout: Layout, bucket: Bucket, groups: list[Group]
+) -> tuple[Array, Array, Array]:
+    """Packed rows differ in their sources, padding and targets, so this reads the groups' indexes, one at a time.
+
+    Returns the four counts of `Usage` by source, and the drawn spans by length: of conversations, and of text.
+    """
     names = {name: number for number, name in enumerate(layout.sources)}
     source_of = np.array([names[name] for name in snapshot.shard_sources])
-    totals = np.zeros((3, len(names)))
-    spans_by_length = np.zeros(bucket.length + 1)
-    rows_before = [0] * len(layout.source_sets)
-    for group in layout.groups:
-        source_set, rows = group.source_set, group.index.sequences[0]
+    totals, by_length = np.zeros((4, len(names))), np.zeros((2, bucket.length + 1))
+    rows_before, column = [0] * len(layout.source_sets), layout.lengths.index(bucket.length)
+    for group in groups:
+        source_set, rows = group.source_set, group.index.sequences[column]
         if not rows:
             continue
         index = read_index(store, group.index)
-        row_uses = _uses(settings.seed, layout, bucket, source_set, rows_before[source_set] + np.arange(rows))
+        row_uses = _uses(seed, layout, bucket, source_set, rows_before[source_set] + np.arange(rows))
         rows_before[source_set] += rows
-        uses = np.repeat(row_uses, np.diff(index["row"]))
-        source, length = source_of[group.shards][index["shard"]], index["length"].astype(np.int64)
-        padding = (bucket.length - np.add.reduceat(length, index["row"][:-1])) * row_uses
-        totals[0] += np.bincount(source, length * (uses > 0), len(names))
-        totals[1] += np.bincount(source, length * uses, len(names))
-        totals[2] += np.bincount(source[index["row"][:-1]], padding, len(names))
-        spans_by_length += np.bincount(length, uses, bucket.length + 1)
+        edges = index["row"][sum(group.index.sequences[:column]) :][: rows + 1]
+        spans, firsts, uses = slice(edges[0], edges[-1]), edges[:-1] - edges[0], np.repeat(row_uses, np.diff(edges))
+        length, targets = (index.get(name, index["length"])[spans].astype(np.int64) for name in ("length", "targets"))
+        source = source_of[group.shards][index["shard"][spans] if layout.packed else np.zeros_like(length)]
+        padding = (bucket.length - np.add.reduceat(length, firsts)) * row_uses
+        totals[0] += np.bincount(source, targets * (uses > 0), len(names))
+        totals[1] += np.bincount(source, targets * uses, len(names))
+        totals[2] += np.bincount(source[firsts], padding, len(names))
+        totals[3] += np.bincount(source, (length - targets) * (uses > 0), len(names))
+        by_length[0 if group.index.conversations else 1] += np.bincount(length, uses, bucket.length + 1)
+    return totals, by_length[0], by_length[1]
+
+
+def packed_usage(settings: PlanSettings, store: Store, snapshot: Snapshot, layout: Layout, bucket: Bucket) -> Usage:
+    totals, chats, texts = _indexed_usage(settings.seed, store, snapshot, layout, bucket, layout.groups)
     if not is_masked(settings.layout):
-        spans_by_length = (np.arange(bucket.length + 1) == bucket.length).astype(float)
+        sizes = np.arange(bucket.length + 1)
+        texts = (sizes == bucket.length) * (texts @ sizes / bucket.length)
     windows = [bucket.length]
     if window := KINDS[settings.layout.kind].window:
         steps = np.linspace(0, bucket.steps - 1, min(bucket.steps, 200)).astype(int)
         windows = [window(step, bucket.steps, bucket.length) for step in steps.tolist()]
-    return Usage(totals[0], totals[1], totals[2], *_averages(spans_by_length, windows))
+    averages = _averages(chats + texts, windows)
+    return Usage(totals[0], totals[1], totals[2], totals[3], *averages, {0: averages[1]} if chats.any() else {})
 
 
 def _averages(spans_by_length: Array, windows: list[int]) -> tuple[float, float]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ddpipe.data.grouping import records_within
-from ddpipe.data.shard import read_columns, read_document, read_documents
+from ddpipe.data.shard import loss_mask_at, read_columns, read_document, read_documents, turns_of
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.tokenizer import load_tokenizer
 from ddpipe.layout.access import Access
@@ -38,6 +38,8 @@ class Spans(NamedTuple):
     """That piece's tokens before the span."""
     whole: Array
     """That piece's length."""
+    loss_mask: Array
+    """For a span of a conversation, an array of whether each token is a target. None for text."""
 
 
 class Rows:
@@ -51,14 +53,33 @@ class Rows:
         self._pieces = layout.supply()
         self._source_set_starts = np.cumsum(self._pieces, 0) - self._pieces
         self._shards = np.array([shard for group in layout.groups for shard in group.shards])
+        self._is_chat = np.array([bool(group.index.conversations) for group in layout.groups])
+        self._has_remainders = np.array([bool(group.index.remainders) for group in layout.groups])
         self._first_member = np.cumsum([0, *(len(group.shards) for group in layout.groups)])
 
     def spans(self, step: int, rank: int = 0, world_size: int = 1) -> Spans:
         self.plan.check_step(step)
         bucket = self.plan.buckets[self.plan.step_buckets[step]]
         group, entry, part = self._entries(step, rank, world_size)
-        if self.plan.is_packed(bucket.length):
+        packed = self._are_packed(group, bucket)
+        if packed.all():
             return self._packed(group, entry)
+        if not packed.any():
+            return self._whole(bucket, group, entry, part)
+        parts = (
+            self._packed(group[packed], entry[packed]),
+            self._whole(bucket, *(a[~packed] for a in (group, entry, part))),
+        )
+        rows = np.concatenate([np.flatnonzero(packed)[parts[0].row], np.flatnonzero(~packed)])
+        order = np.argsort(rows, kind="stable")
+        return Spans(*(np.concatenate(arrays)[order] for arrays in zip(*parts, strict=True)))._replace(row=rows[order])
+
+    def _are_packed(self, groups: Array, bucket: Bucket) -> Array:
+        """Whether the rows that each of these groups gives to a bucket have their spans listed."""
+        remainders = self._has_remainders[groups] & (bucket.length == self.layout.lengths[0])
+        return np.asarray(self._is_chat[groups] | remainders | self.layout.packed)
+
+    def _whole(self, bucket: Bucket, group: Array, entry: Array, part: Array) -> Spans:
         start, first, checksum = unpack(self.access.places(group, entry))
         length = min(bucket.length, bucket.piece_length)
         return Spans(
@@ -70,11 +91,18 @@ class Rows:
             checksum=checksum,
             skipped=part * length,
             whole=np.full(len(start), bucket.piece_length),
+            loss_mask=np.empty(len(start), object),
         )
 
-    def packed_targets(self, step: int) -> int:
-        """The tokens in a step of packed rows, over all ranks and without padding."""
-        return int(self.access.packed_rows(*self._entries(step, 0, 1)[:2], "length")[1].sum())
+    def targets(self, step: int) -> int:
+        """The targets of a step, over all ranks. It reads no tokens."""
+        bucket, (group, entry, _) = self.plan.buckets[self.plan.step_buckets[step]], self._entries(step, 0, 1)
+        packed, chat = self._are_packed(group, bucket), self._is_chat[group]
+        counts = (
+            self.access.packed_rows(group[rows], entry[rows], name)[1].sum()
+            for rows, name in ((packed & ~chat, "length"), (chat, "targets"))
+        )
+        return int(sum(counts) + bucket.length * np.count_nonzero(~packed))
 
     def _entries(self, step: int, rank: int, world_size: int) -> tuple[Array, Array, Array]:
         """For each sequence that a rank draws: its group, its entry in that index, and its part under a transform."""
@@ -116,7 +144,10 @@ class Rows:
         row = np.repeat(np.arange(len(counts)), counts)
         shard = self._shards[self._first_member[groups][row] + sum(member)]
         (start, first, checksum), length = unpack(places), length.astype(np.int64)
-        return Spans(row, shard, start, length, first, checksum, np.zeros_like(start), length)
+        loss_masks, chat = np.empty(len(start), object), self._is_chat[groups]
+        for at, turns in zip(np.flatnonzero(chat[row]), self.access.turns(groups[chat], entries[chat]), strict=True):
+            loss_masks[at] = loss_mask_at(turns, 0, length[at])
+        return Spans(row, shard, start, length, first, checksum, np.zeros_like(start), length, loss_masks)
 
 
 def _draws(bucket: Bucket, position: int, rows: int) -> tuple[Array, Array]:
@@ -145,6 +176,9 @@ class Origin(NamedTuple):
     records: list[tuple[str, int]]
     """Each file and record that the span touches. In a joined document there may be several, and `record` is the
     first."""
+    targets: int
+    target_texts: list[str] | None
+    """Of a conversation: the parts of `text` that are targets."""
 
 
 def trace_step(plan: Plan, site: Site, step: int) -> list[Origin]:
@@ -169,5 +203,9 @@ def trace_step(plan: Plan, site: Site, step: int) -> list[Origin]:
                 whole, before = tokenizer.decode(ids), tokenizer.decode(ids[:offset])
                 records = records_within(columns["records"][document].as_py(), whole, before, texts[at])
             place = int(spans.row[at]), sources[number], *records[0], offset, int(spans.length[at])
-            origins[at] = Origin(*place, texts[at], records)
+            targets, turns = int(spans.length[at]), None
+            if (loss_mask := spans.loss_mask[at]) is not None:
+                targets, edges = int(loss_mask.sum()), ats[at] + 1 + turns_of(loss_mask).reshape(-1, 2)
+                turns = [tokenizer.decode(tokens[begin:end]) for begin, end in edges]
+            origins[at] = Origin(*place, texts[at], records, targets, turns)
     return [origins[at] for at in sorted(origins)]

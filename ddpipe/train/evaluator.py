@@ -80,7 +80,8 @@ class Evaluator:
 
         def work(texts: Texts, tokenizer: Tokenizer, _: int) -> list[dict[str, str]]:
             model = loading.language_model(network, config, tokenizer, [spec.start], [spec.eos])
-            documents = texts.held_out[:: len(texts.held_out) // SAMPLES or 1]
+            documents = [document for document in texts.held_out if document.loss_mask is None]
+            documents = documents[:: len(documents) // SAMPLES or 1]
             starts = [document.tokens[:-1][:PROMPT_TOKENS] for document in documents]
             samples = []
             for seed, start in enumerate((starts + [*model.encode([""])] * SAMPLES)[:SAMPLES]):

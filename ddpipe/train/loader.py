@@ -11,6 +11,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ddpipe.data.snapshot import Snapshot
+from ddpipe.eval.held_out import mask_conversation
 from ddpipe.layout.access import Access
 from ddpipe.layout.layout import Layout
 from ddpipe.model.loss import PADDING
@@ -32,7 +33,7 @@ class Batch:
     inputs: torch.Tensor
     targets: torch.Tensor
     step_targets: int
-    """The targets that are not padding, over all ranks: what to divide a summed loss by."""
+    """The targets of all ranks, without padding and prompts, which are -100: what to divide a summed loss by."""
     max_seqlen: int
     cu_seqlens: torch.Tensor | None = None
     """If the rows have a document mask: the segments' edges in the flattened rows, as int32."""
@@ -96,14 +97,18 @@ class Loader:
             inputs[at : at + count] = tokens[lead : lead + count]
             targets[at : at + count] = tokens[lead + 1 : lead + 1 + count]
         inputs[edges[spans.first | (plan.lead == "start")]] = plan.tokenizer.start
-        count = int(spans.length.sum()) if size == plan.tokens_per_step else self._targets(step)
+        is_chat = np.array([loss_mask is not None for loss_mask in spans.loss_mask])
+        for number in np.flatnonzero(is_chat):
+            span = slice(edges[number], edges[number] + spans.length[number])
+            mask_conversation(inputs[span], targets[span], spans.loss_mask[number], spans.first[number])
+        count = int((targets != PADDING).sum()) if size == plan.tokens_per_step else self._targets(step)
         batch = Batch(step, _tensor(inputs, length), _tensor(targets, length), count, length, cp_size=cp_size)
-        if plan.masked_context is None:
+        if length not in plan.masked_contexts:
             return batch
 
-        by_document = plan.masked or plan.has_remainders
-        windows = np.arange(0, size, length)[:, None] + np.arange(0, length, plan.window(step))
-        cuts = np.union1d(np.append(windows, size), edges + spans.length if by_document else np.empty(0, np.int64))
+        by_document = is_chat | plan.masked | (not plan.layout_kind.packed)
+        windows = np.unique(spans.row[~is_chat])[:, None] * length + np.arange(0, length, plan.window(step))
+        cuts = np.union1d(np.append(windows, np.arange(0, size + 1, length)), (edges + spans.length)[by_document])
         sizes = np.diff(cuts)
         return replace(
             batch,
@@ -114,8 +119,8 @@ class Loader:
 
     def _targets(self, step: int) -> int:
         """Over all ranks."""
-        padded = self.plan.layout_kind.padded or self.plan.has_remainders
-        return self.rows.packed_targets(step) if padded else self.plan.tokens_per_step
+        padded = self.plan.layout_kind.padded or any(bucket.packed_context is not None for bucket in self.plan.buckets)
+        return self.rows.targets(step) if padded else self.plan.tokens_per_step
 
     def iterate(self, start_step: int = 0, pin: bool = False, stride: int = 1) -> Iterator[Batch]:
         """The batches from a step on, made a few ahead by a thread."""

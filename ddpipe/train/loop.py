@@ -118,9 +118,9 @@ def _work(run: Run, plan: Plan, site: Site) -> Work:
 
 
 def _masked_samples(plan: Plan) -> list[int]:
-    """A few of the steps whose rows are masked, from all through the run, since SkyLadder's windows grow."""
-    steps = np.flatnonzero(plan.lengths == min(plan.bucket_steps)).tolist()
-    return [] if plan.masked_context is None else [steps[len(steps) * eighth // 8] for eighth in (1, 3, 5, 7)]
+    """A few of the shortest steps with masked rows, from all through the run, since SkyLadder's windows grow."""
+    steps = np.flatnonzero(plan.lengths == min(plan.masked_contexts, default=0)).tolist()
+    return [steps[len(steps) * eighth // 8] for eighth in (1, 3, 5, 7) if steps]
 
 
 def _choose_dtype(

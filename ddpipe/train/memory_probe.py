@@ -103,7 +103,7 @@ def _probe_memory(train_step: TrainStep, lengths: Sequence[int], masked_length: 
         second = rows % first or (first if length == work.longest else 0)
         rows = min(rows, first + second * shapes_matter)
         with _as_user_error(train_step, length):
-            edges = np.array([0]) if length == masked_length else None
+            edges = np.array([0]) if length in (masked_length, *work.masked_lengths) else None
             train_step.accumulate(probe_batch(train_step, length, rows, edges))
         train_step.zero_grad()
 

@@ -58,6 +58,8 @@ class Work:
     """None without LoRA."""
     extends_context: bool = False
     """Whether RoPE changes or the rows outgrow the model's context. With LoRA, embeddings and norms then train too."""
+    masked_lengths: tuple[int, ...] = ()
+    """The lengths whose rows have a mask, which conversations may give to any. Default: the shortest."""
 
     @classmethod
     def of(cls, recipe: Recipe, model: ModelConfig, steps: Mapping[int, float], context: float | None = None) -> Self:
@@ -72,7 +74,8 @@ class Work:
 
     @classmethod
     def planned(cls, recipe: Recipe, model: ModelConfig, plan: Plan) -> Self:
-        return cls.of(recipe, model, plan.bucket_steps, plan.masked_context)
+        work = cls.of(recipe, model, plan.bucket_steps, plan.masked_context)
+        return replace(work, masked_lengths=tuple(plan.masked_contexts))
 
     @property
     def longest(self) -> int:
@@ -104,10 +107,12 @@ class Work:
         return self.tokens * flops / self.model.width
 
     def is_masked(self, length: int) -> bool:
-        return self.masked_context is not None and length == min(self.steps)
+        return self.masked_context is not None and length in (self.masked_lengths or [min(self.steps)])
 
     def context(self, length: int) -> float:
-        return (self.masked_context or 0) if self.is_masked(length) else (length - 1) / 2
+        """Longer masked rows are mostly one conversation, and count as unmasked."""
+        is_shortest = length == min(self.masked_lengths or self.steps)
+        return self.masked_context if self.masked_context is not None and is_shortest else (length - 1) / 2
 
 
 @dataclass(frozen=True)

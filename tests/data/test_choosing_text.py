@@ -38,23 +38,33 @@ MESSAGES = [{"role": "user", "content": "How deep is the pond?"}]
 
 
 @pytest.mark.parametrize(
-    ("kind", "record"),
+    ("kind", "record", "field"),
     [
-        ("jsonl", {"conversations": TURNS, "tools": "[]"}),
-        ("parquet", {"prompt": "How deep is the pond?", "chosen": MESSAGES}),
-        ("arrow", {"messages": MESSAGES, "source": "a forum about ponds"}),
-        ("csv", {"id": "a", "chat": json.dumps(MESSAGES)}),
+        ("jsonl", {"conversations": TURNS, "tools": "[]"}, "conversations"),
+        ("parquet", {"prompt": "How deep is the pond?", "chosen": MESSAGES}, "chosen"),
+        ("arrow", {"messages": MESSAGES, "source": "a forum about ponds"}, "messages"),
+        ("csv", {"id": "a", "chat": json.dumps(MESSAGES)}, "chat"),
+        ("jsonl", {"instruction": "Name the colour.", "input": "A lemon", "output": "It is yellow."}, "instruction"),
+        (
+            "jsonl",
+            {"instruction": "Name a colour.", "output": "Red.", "text": "### Name a colour. Red."},
+            "instruction",
+        ),
+        ("jsonl", {"text": "User: How deep is the pond?", "messages": MESSAGES}, "messages"),
     ],
 )
-def test_conversations_are_refused(kind, record, tmp_path, site):
-    with pytest.raises(UserError, match=r"has conversations in .* cannot read conversations yet"):
-        init(saved(tmp_path, kind, [record] * 20), site)
+def test_init_recognizes_conversations(kind, record, field, tmp_path, site, caplog):
+    path = saved(tmp_path, kind, [record] * 20)
+    [source] = parse_recipe(yaml.safe_load(suggest_recipe(str(path), site, None, None))).data.sources
+    assert source.messages_field == field and "Conversations need a chat template" in caplog.text
+    with pytest.raises(UserError, match="builtin-4k has no chat template"):
+        init(path, site)
 
 
 @pytest.mark.parametrize(
     "record",
     [
-        {"instruction": "Name the colour.", "input": "A ripe lemon", "output": "A ripe lemon is bright yellow."},
+        {"problem": "Name the colour.", "input": "A ripe lemon", "output": "A ripe lemon is bright yellow."},
         {"question": TEXTS[0], "answer": "42"},
         {"prompt": "Sort.", "code": TEXTS[0] * 9},
         {"q": "Why is that?", "a": TEXTS[0] * 99},

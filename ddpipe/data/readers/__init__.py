@@ -1,7 +1,7 @@
 """Readers turn a file, or a range of one, into numbered records.
 
-A record is a text, an array of token ids, or the reason why it was rejected. `read` is the entry point: `streams`
-decompresses and decodes the file, `formats` detects its format, and that format's module parses it.
+A record is a text, a conversation, an array of token ids, or the reason why it was rejected. `read` is the entry point:
+`streams` decompresses and decodes the file, `formats` detects its format, and that format's module parses it.
 """
 
 import itertools
@@ -67,7 +67,7 @@ def first_records(part: Part, source: Source, count: int = 50) -> list[dict[str,
 
 def read(part: Part, source: Source, spec: TokenizerSpec | None, fields: Fields | None = None) -> Records:
     """Yields the part's records. Token files yield none without `spec`, and `where` applies only with `fields`."""
-    names = source.text_fields
+    names, chat = source.text_fields, bool(source.messages_field)
     with open_part(part, source) as (kind, stream):
         if source.separator and kind != "text":
             raise UserError(
@@ -78,15 +78,20 @@ def read(part: Part, source: Source, spec: TokenizerSpec | None, fields: Fields 
             raise UserError(f"{part.file.address} holds token ids, but group_by needs text. Remove group_by.")
         match kind:
             case "jsonl":
-                yield from read_jsonl(stream, part, names, fields)
+                yield from read_jsonl(stream, part, names, fields, chat)
             case "json":
-                yield from read_json(stream, part, names, fields)
+                yield from read_json(stream, part, names, fields, chat)
             case "csv" | "tsv":
-                yield from read_csv(stream, part, names, kind == "csv", fields)
+                yield from read_csv(stream, part, names, kind == "csv", fields, chat)
             case "parquet":
-                yield from read_parquet(part, names, fields)
+                yield from read_parquet(part, names, fields, chat)
             case "arrow":
-                yield from read_arrow(stream, part, names, fields)
+                yield from read_arrow(stream, part, names, fields, chat)
+            case _ if chat and stream.peek(HEAD_BYTES).strip() and kind != "empty":
+                raise UserError(
+                    f"{part.file.address} looks like {kind}, which has no fields, and its source has a messages_field. "
+                    "Put it in another source."
+                )
             case _:
                 records = _read_fieldless(kind, stream, part, source, spec)
                 if not fields or fields.keeps_file(part.file.name):

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ddpipe.data.readers.conversations import conversation_of
 from ddpipe.data.readers.fields import ABSENT, Fields
 from ddpipe.data.readers.records import (
     MAX_RECORD_BYTES,
@@ -143,7 +144,7 @@ def first_csv_records(head: bytes) -> list[dict[str, str]]:
     return [dict(zip(names, row, strict=False)) for row in rows or [names]]
 
 
-def read_csv(stream: Stream, part: Part, names: list[str], quoted: bool, fields: Fields | None) -> Records:
+def read_csv(stream: Stream, part: Part, names: list[str], quoted: bool, fields: Fields | None, chat: bool) -> Records:
     head = stream.peek(HEAD_BYTES)
     headers = [_header_with(head, name, part.file) for name in names]
     header = headers[0]
@@ -171,6 +172,11 @@ def read_csv(stream: Stream, part: Part, names: list[str], quoted: bool, fields:
                     [ABSENT if at is None else cells[at] for at in wanted], header.names.copy
                 ):
                     yield line, Rejected.filtered
+                elif chat:
+                    yield (
+                        line,
+                        conversation_of(names[0].casefold(), {name: row[at] for name, at in columns.items()}.get),
+                    )
                 else:
                     text = join_texts([row[each.column] for each in headers])
                     yield line, reject_surrogates(text, Rejected.invalid_utf8)

@@ -12,16 +12,19 @@ from typing import Any
 
 import orjson
 
+from ddpipe.data.readers.conversations import conversation_of
 from ddpipe.data.readers.fields import ABSENT, Fields
 from ddpipe.data.readers.records import (
     MAX_LEADING_REJECTS,
     MAX_RECORD_BYTES,
+    Conversation,
     NoSuchFieldError,
     Part,
     Records,
     Rejected,
     as_text,
     check_value_count,
+    for_conversations,
     join_texts,
     reject_surrogates,
     too_large,
@@ -42,16 +45,16 @@ _BLANK, _REFUSED = object(), object()
 
 
 class _TextField:
-    """Extracts each record's text, and raises an error if the whole file lacks the text field."""
+    """Extracts each record's text or conversation, and raises an error if the whole file lacks the text field."""
 
-    def __init__(self, names: list[str], part: Part, fields: Fields | None) -> None:
-        self.names, self.part, self.fields = names, part, fields
-        self.single = names[0] if len(names) == 1 else None
+    def __init__(self, names: list[str], part: Part, fields: Fields | None, chat: bool) -> None:
+        self.names, self.part, self.fields, self.chat = names, part, fields, chat
+        self.single = names[0] if len(names) == 1 and not chat else None
         self.found, self.missed = False, 0
         self.other_fields: dict[str, None] = {}
         self.records, self.wrapper = 0, ""
 
-    def text(self, record: Any) -> str | Rejected:
+    def text(self, record: Any) -> str | Conversation | Rejected:
         self.records += 1
         if self.fields and not self.fields.keeps(
             [_value(record, name) for name in self.fields.names], lambda: _field_names(record)
@@ -66,7 +69,7 @@ class _TextField:
             self.wrapper = _describe_wrapper(record, self.names[0].split(".")[0])
         return text
 
-    def _nested_or_rejected(self, record: Any) -> str | Rejected:
+    def _nested_or_rejected(self, record: Any) -> str | Conversation | Rejected:
         values = [_value(record, name) for name in self.names]
         if all(value is ABSENT for value in values):
             self.missed += 1
@@ -76,6 +79,8 @@ class _TextField:
                 self.check()
             return Rejected.missing
         self.found = True
+        if self.chat:
+            return conversation_of(self.names[0], lambda name: None if (v := _value(record, name)) is ABSENT else v)
         return join_texts([Rejected.missing if value is ABSENT else as_text(value) for value in values])
 
     def is_rounded(self, record: Any) -> bool:
@@ -112,6 +117,8 @@ def _describe_wrapper(record: dict[str, Any], field: str) -> str:
     lists = {key: value[0] for key, value in record.items() if isinstance(value, list) and value}
     has_text = any(isinstance(value, str) and len(value) > 100 for value in record.values())
     for key, first in lists.items():
+        if isinstance(first, dict) and {"role", "from"} & first.keys():
+            return f"has a conversation in {key[:60]!r}. {for_conversations(key[:60]).removesuffix('.')}"
         if isinstance(first, dict) and (field in first or not has_text):
             return (
                 f"has its records in the list {key[:60]!r}. ddpipe reads a document from each line, or each element "
@@ -134,8 +141,8 @@ def _field_names(record: Any, depth: int = 3) -> Iterator[str]:
         yield from [f"{key}.{name}" for name in inner] or [key]
 
 
-def read_jsonl(stream: Stream, part: Part, names: list[str], fields: Fields | None) -> Records:
-    field = _TextField(names, part, fields)
+def read_jsonl(stream: Stream, part: Part, names: list[str], fields: Fields | None, chat: bool) -> Records:
+    field = _TextField(names, part, fields, chat)
     for number, line in numbered_lines(stream, part):
         if len(line) > HEAD_BYTES:
             check_value_count(line, _VALUE_SEPARATORS, part.file, number)
@@ -160,7 +167,7 @@ def parse_lines(stream: Stream, part: Part) -> Iterator[Any]:
             yield None
 
 
-def _read_leniently(line: bytes, field: _TextField) -> Iterator[str | Rejected | None]:
+def _read_leniently(line: bytes, field: _TextField) -> Iterator[str | Conversation | Rejected | None]:
     """Parses a line that orjson refused. It may be blank, hold NaN, or be two records joined by `cat`."""
     try:
         text = line.decode()
@@ -185,9 +192,9 @@ def _next_record(text: str, at: int) -> int:
     return _BETWEEN_RECORDS.match(text, at).end()  # type: ignore[union-attr]
 
 
-def read_json(stream: Stream, part: Part, names: list[str], fields: Fields | None) -> Records:
+def read_json(stream: Stream, part: Part, names: list[str], fields: Fields | None, chat: bool) -> Records:
     """Reads the elements of arrays, or objects one after another. A string element is itself the text."""
-    field = _TextField(names, part, fields)
+    field = _TextField(names, part, fields, chat)
     for number, record in enumerate(parse_values(stream, part), 1):
         text = field.text({names[0]: record} if isinstance(record, str) else record)
         escaped_byte = isinstance(text, str) and not text.isascii() and re.search("[\udc80-\udcff]", text)

@@ -18,11 +18,7 @@ MAX_RECORD_VALUES = 10**7
 """A parsed value takes up to a hundred bytes, so a record's size alone does not bound its memory."""
 SEPARATOR = "\n\n"
 """Comes between a record's text fields, and between the records of a group."""
-CONVERSATIONS = (
-    "ddpipe cannot read conversations yet. Render each one as text, as with a tokenizer's apply_chat_template, and "
-    "save it in the field `text`."
-)
-_CONVERSATION_FIELDS = {"messages", "conversation", "conversations"}
+CONVERSATION_FIELDS = "messages", "conversations", "conversation", "instruction"
 
 
 @dataclass(frozen=True)
@@ -66,9 +62,24 @@ class Rejected(enum.Enum):
     invalid_utf8 = enum.auto()
     lone_surrogate = enum.auto()
     wrong_columns = enum.auto()
+    not_conversation = enum.auto()
+    no_assistant_turn = enum.auto()
+    rejected_by_template = enum.auto()
 
 
-Records = Generator[tuple[int, str | Ids | Rejected | None], None, None]
+@dataclass(frozen=True)
+class Conversation:
+    """What a chat template renders."""
+
+    messages: list[dict[str, Any]]
+    tools: list[Any] | None = None
+
+    @property
+    def text(self) -> str:
+        return SEPARATOR.join(message["content"] for message in self.messages)
+
+
+Records = Generator[tuple[int, str | Conversation | Ids | Rejected | None], None, None]
 """Each record with its line number, or else its position from 1. None stands for a blank line, which is skipped."""
 
 
@@ -106,9 +117,13 @@ class NoSuchFieldError(UserError):
     def __str__(self) -> str:
         listed = ", ".join(repr(name[:60]) for name in self.found[:40]) or "none"
         remedy = f"Set the source's text_field{self.hint}."
-        if _CONVERSATION_FIELDS.intersection(self.found):
-            remedy = CONVERSATIONS
+        if chats := [name for name in CONVERSATION_FIELDS if name in self.found]:
+            remedy += f" {for_conversations(chats[0])}"
         return printable(f"{self.file.address} has no field {self.field!r}. Its fields are: {listed}. {remedy}")
+
+
+def for_conversations(field: str) -> str:
+    return f"To read conversations, give the source `messages_field: {field}`."
 
 
 def as_text(value: Any) -> str | Rejected:
@@ -132,7 +147,7 @@ def join_texts(texts: Sequence[str | Rejected]) -> str | Rejected:
     return SEPARATOR.join(text for text in present if isinstance(text, str) and text.strip())
 
 
-def reject_surrogates(text: str | Rejected, reason: Rejected) -> str | Rejected:
+def reject_surrogates(text: str | Conversation | Rejected, reason: Rejected) -> str | Conversation | Rejected:
     """Rejects a text that holds a lone surrogate, which would make the tokenizer fail on its whole batch."""
     try:
         if isinstance(text, str):

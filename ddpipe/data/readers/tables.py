@@ -6,15 +6,16 @@ from typing import Any
 
 import pyarrow as pa
 
+from ddpipe.data.readers.conversations import OTHER_FIELDS, conversation_of
 from ddpipe.data.readers.fields import ABSENT, Fields
 from ddpipe.data.readers.records import (
-    CONVERSATIONS,
     MAX_RECORD_BYTES,
     NoSuchFieldError,
     Part,
     Records,
     Rejected,
     as_text,
+    for_conversations,
     join_texts,
     too_large,
 )
@@ -30,22 +31,23 @@ def _open_parquet(file: Any) -> Any:
     return parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
 
 
-def read_parquet(part: Part, names: list[str], fields: Fields | None) -> Records:
+def read_parquet(part: Part, names: list[str], fields: Fields | None, chat: bool) -> Records:
     with open_seekable(part.file.address) as file:
         table = _open_parquet(file)
         if not table.metadata.num_rows:  # an empty DataFrame's columns are missing or untyped
             return
         for name in names:
-            _text_column_path(table.schema_arrow, part, name)
+            _text_column_path(table.schema_arrow, part, name, chat)
         record_number, all_columns = 0, _columns_by_name(table.schema_arrow)
-        wanted = [name for name in dict.fromkeys([*names, *(fields.names if fields else ())]) if name in all_columns]
+        needed = [*names, *(OTHER_FIELDS if chat else ()), *(fields.names if fields else ())]
+        wanted = [name for name in dict.fromkeys(needed) if name in all_columns]
         for number in range(*part.row_groups or (table.num_row_groups,)):
             group = table.metadata.row_group(number)
             if group.total_byte_size > MAX_RECORD_BYTES * max(1, group.num_rows):
                 raise too_large(part.file, record_number + 1)
             rows = min(1024, max(1, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
             batches = table.iter_batches(rows, [number], wanted, use_threads=False)
-            yield from _read_batches(batches, names, part, fields, record_number, all_columns)
+            yield from _read_batches(batches, names, part, fields, chat, record_number, all_columns)
             record_number += group.num_rows
 
 
@@ -65,19 +67,19 @@ def split_parquet(part: Part, size: int) -> Iterator[Part]:
             first, total, offsets = number + 1, 0, []
 
 
-def read_arrow(stream: Stream, part: Part, names: list[str], fields: Fields | None) -> Records:
+def read_arrow(stream: Stream, part: Part, names: list[str], fields: Fields | None, chat: bool) -> Records:
     if not stream.peek(6).startswith(b"ARROW1"):
         record_number = 0
         while stream.peek(1):  # streams may be joined by `cat`
             reader = pa.ipc.open_stream(stream)
-            for record in _read_batches(reader, names, part, fields, record_number):
+            for record in _read_batches(reader, names, part, fields, chat, record_number):
                 record_number = record[0]
                 yield record
         return
     with open_seekable(part.file.address) as file:
         reader = pa.ipc.open_file(file)
         batches = map(reader.get_batch, range(reader.num_record_batches))
-        yield from _read_batches(batches, names, part, fields)
+        yield from _read_batches(batches, names, part, fields, chat)
 
 
 def first_table_records(stream: Stream, part: Part, count: int) -> list[dict[str, Any]]:
@@ -106,12 +108,13 @@ def _columns_by_name(schema: Any) -> dict[str, tuple[list[str], Any]]:
     return {".".join(path): (path, kind) for path, kind in _leaf_columns(schema)}
 
 
-def _text_column_path(schema: Any, part: Part, field: str) -> list[str]:
+def _text_column_path(schema: Any, part: Part, field: str, chat: bool) -> list[str]:
     if field not in (columns := _columns_by_name(schema)):
         raise NoSuchFieldError(part.file, field, list(columns))
     path, kind = columns[field]
-    if not str(kind).removeprefix("large_").startswith(("string", "binary", "null")):
-        remedy = CONVERSATIONS if re.search(r"struct<.*\b(role|from):", str(kind)) else "Set the source's text_field."
+    if not chat and not str(kind).removeprefix("large_").startswith(("string", "binary", "null")):
+        has_roles = re.search(r"struct<.*\b(role|from):", str(kind))
+        remedy = for_conversations(field) if has_roles else "Set the source's text_field."
         raise UserError(f"{part.file.address}: {field!r} holds {kind}, not text. {remedy}")
     return path
 
@@ -133,16 +136,20 @@ def _read_batches(
     names: list[str],
     part: Part,
     fields: Fields | None,
+    chat: bool,
     record_number: int = 0,
     all_columns: Iterable[str] = (),
 ) -> Records:
     """`all_columns` names the file's columns, for when the batches hold only some of them."""
     for whole in filter(len, batches):
-        text_paths = [_text_column_path(whole.schema, part, name) for name in names]
+        text_paths = [_text_column_path(whole.schema, part, name, chat) for name in names]
         paths = _columns_by_name(whole.schema)
+        chat_fields = [name for name in (*names, *OTHER_FIELDS) if name in paths]
         for batch in (whole.slice(start, 1024) for start in range(0, len(whole), 1024)):
-            # As bytes, so that invalid UTF-8 costs one record and not the batch.
-            columns = [_column(batch, path).cast(pa.large_binary()).to_pylist() for path in text_paths]
+            if chat:
+                columns = [_column(batch, paths[name][0]).to_pylist() for name in chat_fields]
+            else:  # as bytes, so that invalid UTF-8 costs one record and not the batch
+                columns = [_column(batch, path).cast(pa.large_binary()).to_pylist() for path in text_paths]
             others = [
                 _values(_column(batch, paths[name][0])) if name in paths else [ABSENT] * len(batch)
                 for name in (fields.names if fields else ())
@@ -151,6 +158,8 @@ def _read_batches(
                 record_number += 1
                 if fields and not fields.keeps(values, (all_columns or paths).__iter__):
                     yield record_number, Rejected.filtered
+                elif chat:
+                    yield record_number, conversation_of(names[0], dict(zip(chat_fields, texts, strict=True)).get)
                 elif sum(map(len, filter(None, texts))) > MAX_RECORD_BYTES:
                     raise too_large(part.file, record_number)
                 else:
