@@ -98,7 +98,8 @@ def report_data(run: Run, stages: Pipeline) -> None:
     site, store, name = stages.site, stages.store, run.recipe.name
     snapshot, plan = Snapshot.load(store, run.snapshot), Plan.load(store, run.plan)
     histogram, layout = stages.histograms(snapshot), Layout.load(store, plan.layout)
-    exclusions = stages.duplicates(snapshot), stages.contamination(run.recipe, snapshot)
+    filtering = stages.filtering(run.recipe, snapshot, plan.laid_out_after)
+    exclusions = stages.duplicates(snapshot), stages.contamination(run.recipe, snapshot), filtering
     rows = [
         {"length": length, **counts, "steps": plan.bucket_steps.get(length, 0)}
         for length, counts in layout.buckets().items()

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_SHOWN_DOCUMENTS, _SHOWN_STEPS = 100, 20
+
 
 @command()
 def init(
@@ -62,6 +64,7 @@ def prepare(recipe: "Recipe", site: "Site", as_json: Json = False) -> None:
     tokenized, snapshot, found = prepared.tokenized, prepared.tokenized.snapshot, prepared.contamination
     report = dataset_report(site, snapshot, *prepared[1:])
     path = report.save(site.workspace / "reports" / f"{recipe.name}-dataset.html")
+    counted = {excluded.reason: _counted(excluded, snapshot.tokens) for excluded in prepared.filtering.exclusions}
     result = {
         "snapshot": snapshot.id,
         "documents": snapshot.documents,
@@ -73,11 +76,14 @@ def prepare(recipe: "Recipe", site: "Site", as_json: Json = False) -> None:
         "revisions": snapshot.revisions,
         "duplicates": _counted(prepared.duplicates, snapshot.tokens),
         "contaminated": found and _counted(found, snapshot.tokens) | found.model_dump(include={"tasks", "matches"}),
+        "near_duplicates": counted.get("near_duplicate"),
+        "repetitive": counted.get("repetitive"),
         "units": {"built": tokenized.built, "reused": tokenized.reused},
         "buckets": prepared.layout.buckets(),
         "report": path,
     }
-    summary = render_report(report, "Buckets", "Sources", "Grouping", "Duplicates", "Contamination", "Files left out")
+    shown = "Buckets", "Sources", "Grouping", "Duplicates", "Contamination", "Filters", "Repetition", "Files left out"
+    summary = render_report(report, *shown)
     print_result(
         as_json, result, *summary, f"Work units: {tokenized.built} built, {tokenized.reused} reused", f"Report: {path}"
     )
@@ -148,12 +154,46 @@ def plan(
 def trace(
     recipe: "Recipe",
     site: "Site",
-    step: Annotated[int, typer.Option(metavar="N", help="The step, from 0.")],
+    step: Annotated[int | None, typer.Option(metavar="N", help="Show this step's rows. Steps count from 0.")] = None,
+    text: Annotated[str | None, typer.Option(metavar="PHRASE", help="Find the documents that hold this.")] = None,
     run: Annotated[str | None, typer.Option(metavar="NAME", help="A run's folder name. Default: the latest.")] = None,
-    full: Annotated[bool, typer.Option("--full", help="Print whole texts, not just their starts.")] = False,
+    full: Annotated[bool, typer.Option("--full", help="Print whole texts and lists, not just their starts.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Show the source file, record and text of each row of a step."""
+    """Show where a step's rows come from, or which documents and steps hold a text."""
+    if text is not None and step is None:
+        _trace_text(recipe, site, text, run, full, as_json)
+    elif step is not None and text is None:
+        _trace_step(recipe, site, step, run, full, as_json)
+    else:
+        fail("give either --step N or --text PHRASE")
+
+
+def _trace_text(recipe: "Recipe", site: "Site", text: str, run: str | None, full: bool, as_json: bool) -> None:
+    from ddpipe.jobs.tracing import trace_text
+
+    with progress() as update:
+        planned, found = trace_text(recipe, site, text, run, update)
+    lines, first_steps = [], dict[str, int]()
+    for document in found:
+        steps, shown = document.steps, document.steps if full else document.steps[:_SHOWN_STEPS]
+        owner = document.run or f"the plan {document.plan[:12]}"
+        listed = ", ".join(map(str, shown)) + f" and {len(steps) - len(shown):,} more" * (shown != steps)
+        where = f" in step{'s' * (len(steps) > 1)} {listed} of {owner}" if steps else ""
+        lines.append(f"{document.source}  {_named(document.records)}: {document.fate}{where}\n    {document.text!r}")
+        if steps:
+            first_steps[owner] = min(steps[0], first_steps.get(owner, steps[0]))
+    if not full and len(lines) > _SHOWN_DOCUMENTS:
+        lines[_SHOWN_DOCUMENTS:] = [f"--full lists the other {len(lines) - _SHOWN_DOCUMENTS:,}."]
+    lines.append(f"Documents that hold the phrase: {len({document[:3] for document in found}):,}.")
+    for owner, first in list(first_steps.items())[:1]:
+        lines.append(
+            f"Step {first} of {owner} is the first to train on one, so its checkpoints up to {first} are clean."
+        )
+    print_result(as_json, {"plan": planned.id, "documents": [document._asdict() for document in found]}, *lines)
+
+
+def _trace_step(recipe: "Recipe", site: "Site", step: int, run: str | None, full: bool, as_json: bool) -> None:
     from ddpipe.jobs.pipeline import trained_plan
     from ddpipe.schedule.rows import trace_step
 

@@ -12,8 +12,9 @@ import numpy as np
 from ddpipe.data.exclusions import ExcludedList, Exclusions
 from ddpipe.data.executor import Executor
 from ddpipe.data.shard import Shard, read_documents
-from ddpipe.data.sorting import SLICE_BYTES, Rows, Run, Slice, slices, write_run
+from ddpipe.data.sorting import SLICE_BYTES, Rows, Run, Slice, slices, without_repeats, write_run
 from ddpipe.recipe.ids import make_id
+from ddpipe.store.arrow import Array
 from ddpipe.store.files import Store
 
 _BY_CONTENT = np.dtype([("hash", ">u8"), ("length", ">u4"), ("shard", ">u4"), ("row", ">u4")])
@@ -41,14 +42,26 @@ def _find(executor: Executor, shards: Sequence[Shard], old: Sequence[Shard]) -> 
     with slices(hashed, _CONTENT, store, cluster) as by_content:
         progress("duplicates", 1, 3)
         copies = executor.map(partial(_copies, store=store, old=len(old)), by_content, seconds)
-    duplicates = Exclusions(reason="duplicate", searched=[shard.id for shard in shards])
-    with slices(copies, _SHARD, store, cluster) as by_place:
-        progress("duplicates", 2, 3)
-        for found in executor.map(partial(_lists, store=store), by_place, len(by_place) / 2):
-            for number, excluded in found.items():
-                duplicates.shards.setdefault(number - len(old), []).append(excluded)
+    progress("duplicates", 2, 3)
+    lists = list_by_shard(executor, copies)
     progress("duplicates", 3, 3)
-    return duplicates
+    return Exclusions(reason="duplicate", searched=[shard.id for shard in shards], shards=lists)
+
+
+def places_run(store: Store, shards: Array, rows: Array, lengths: Array) -> Run:
+    """Stores documents to exclude, by their shards' numbers and their rows, for `list_by_shard`."""
+    keys = np.empty(len(rows), _BY_PLACE)
+    keys["shard"], keys["row"], keys["length"] = shards, rows, lengths
+    return write_run(store, Rows.of_keys(keys).sorted())
+
+
+def list_by_shard(executor: Executor, places: Sequence[Run]) -> dict[int, list[ExcludedList]]:
+    lists: dict[int, list[ExcludedList]] = {}
+    with slices(places, _SHARD, executor.store, executor.cluster) as by_place:
+        for found in executor.map(partial(_lists, store=executor.store), by_place, len(by_place) / 2):
+            for number, excluded in found.items():
+                lists.setdefault(number, []).append(excluded)
+    return lists
 
 
 def _hashed(shards: list[tuple[int, Shard]], store: Store) -> Run:
@@ -68,11 +81,11 @@ def _copies(piece: Slice, store: Store, old: int) -> Run:
     content = np.cumsum(first) - 1
     copy = (keys["shard"][first] < old)[content] if old else ~first
     copy = (copy | (content == 0) & (len(piece.low) > _CONTENT)) & (keys["shard"] >= old)
-    return write_run(store, Rows.of_keys(keys[copy][["shard", "row", "length"]].astype(_BY_PLACE)).sorted())
+    return places_run(store, keys["shard"][copy] - old, keys["row"][copy], keys["length"][copy])
 
 
 def _lists(piece: Slice, store: Store) -> dict[int, ExcludedList]:
-    keys = piece.read(store).key_records(_BY_PLACE)
+    keys = without_repeats(piece.read(store).key_records(_BY_PLACE))
     numbers, starts = np.unique(keys["shard"], return_index=True)
     parts = zip(numbers.tolist(), np.split(keys, starts[1:]), strict=False)
     return {number: ExcludedList.of_documents(store, part["row"], part["length"]) for number, part in parts}

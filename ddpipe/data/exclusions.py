@@ -14,7 +14,7 @@ from ddpipe.store.arrow import Array, column, deserialize, serialize, view
 from ddpipe.store.artifacts import Artifact, Blobs, Dependency
 from ddpipe.store.files import Store
 
-REASONS = ("duplicate", "validation", "held_out", "contaminated", "used")
+REASONS = ("duplicate", "validation", "held_out", "contaminated", "repetitive", "near_duplicate", "used")
 """In the order that they are applied. A token that has several counts for the first."""
 HELD_OUT, USED = "held_out", "used"
 SETTINGS = {
@@ -22,6 +22,8 @@ SETTINGS = {
     "validation": "eval.validation",
     "held_out": "data.holdout",
     "contaminated": "data.decontaminate",
+    "repetitive": "data.max_repetition",
+    "near_duplicate": "data.deduplicate: near",
 }
 """The recipe's key that asks for each reason."""
 

@@ -27,9 +27,13 @@ def _count(shard: Shard, store: Store) -> Array:
     return count_lengths(read_documents(store, shard).lengths)
 
 
+def length_bins(lengths: Array) -> Array:
+    return np.asarray(np.frexp(lengths)[1] - 1)
+
+
 def count_lengths(lengths: Array) -> Array:
     """Returns two rows: the documents and the tokens in each bin."""
-    bins = np.frexp(lengths)[1] - 1
+    bins = length_bins(lengths)
     return np.array([np.bincount(bins, None, BINS), np.bincount(bins, lengths, BINS)], np.int64)
 
 

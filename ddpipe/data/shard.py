@@ -118,6 +118,13 @@ class ShardWriter:
         self._clear()
 
 
+class Place(NamedTuple):
+    """Where a document is stored."""
+
+    shard: Shard
+    row: int
+
+
 class Documents(NamedTuple):
     """The positions of a shard's documents among its tokens."""
 

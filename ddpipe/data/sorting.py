@@ -73,6 +73,11 @@ class Rows(NamedTuple):
         return Rows(keys[wanted], self.values.take(order[wanted]))
 
 
+def without_repeats(records: Array) -> Array:
+    """Of sorted records."""
+    return np.delete(records, 1 + np.flatnonzero(records[1:] == records[:-1]))
+
+
 def write_run(store: Store, rows: Rows, folder: str = SCRATCH) -> Run:
     """Stores sorted rows in blocks of at most `BLOCK_BYTES`, or of one row. Scratch files get unique names."""
     ends, start = offsets_of(rows.keys) + offsets_of(rows.values) + 16 * np.arange(len(rows.keys) + 1), 0

@@ -257,14 +257,25 @@ def tokenize(
     snapshot.records, snapshot.revisions = records, corpus.revisions
     rejects.save(store, snapshot.id)
     snapshot.save(store)
-    named = (
-        source.model_dump_json(exclude={"weight", *["where"] * (not source.where)}, exclude_none=True)
-        for source in data.sources
-    )
-    head = make_id(sorted(named), data.tokenizer)
-    Head(snapshot=snapshot.id).save(store, head)
+    _save_head(store, data, snapshot)
     _log_summary(rejects, listing)
     return Tokenized(snapshot, rejects, built, len(units) - built, listing if rejects.records else None)
+
+
+def _save_head(store: Store, data: Data, snapshot: Snapshot) -> None:
+    """A corpus that loses records to a `not` is still the same corpus, so that `gc` can remove their tokens."""
+
+    def id_of(sources: list[Source]) -> str:
+        named = (
+            each.model_dump_json(exclude={"weight", *["where"] * (not each.where)}, exclude_none=True)
+            for each in sources
+        )
+        return make_id(sorted(named), data.tokenizer)
+
+    head = id_of([source.without_negations() for source in data.sources])
+    Head(snapshot=snapshot.id).save(store, head)
+    if (literal := id_of(data.sources)) != head and store.exists(Head.key_for(literal)):  # an earlier release's
+        store.delete(Head.key_for(literal))
 
 
 def _lost_conversations(manifests: list[UnitManifest]) -> Iterator[str]:

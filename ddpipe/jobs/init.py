@@ -16,6 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 from ddpipe.data.progress import Progress, silent
 from ddpipe.data.tokenizer import Tokenizer, TokenizerSpec, find_tokenizer
 from ddpipe.errors import UserError, printable
+from ddpipe.jobs.cleaning import MAX_REPETITION, suggest_cleaning
 from ddpipe.jobs.corpus_estimate import Documents
 from ddpipe.jobs.sampling import sample_corpus
 from ddpipe.jobs.sizing import Budget, Machine, Suggestion, for_new_model, for_pretrained_model
@@ -132,8 +133,14 @@ def suggest_recipe(
             mixture=dict(zip(choice.lengths, choice.shares, strict=True)),
             corpus_tokens=documents.tokens,
             choice=choice,
+            cleaning=cleaning,
+            max_repetition=MAX_REPETITION,
         )
 
+    excerpts = [excerpt for sample in samples for excerpt in sample.excerpts]
+    characters_per_token = sum(map(len, excerpts)) / max(1, count_tokens(excerpts))
+    cleaning = suggest_cleaning(samples, suggest(machine).lengths[-1] * characters_per_token)
+    documents = Documents.of(cleaning.samples, count_tokens)
     if budget.seconds and not (wishes.gpus or wishes.gpu):
         choice, machine = _calibrated(suggest, render, machine, budget.seconds, site, progress)
     else:

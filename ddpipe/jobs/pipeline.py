@@ -15,11 +15,14 @@ from typing import NamedTuple, Protocol, TypeVar
 from ddpipe.data.arrivals import by_arrival
 from ddpipe.data.contamination import Contamination, find_contamination
 from ddpipe.data.duplicates import find_duplicates
-from ddpipe.data.exclusions import Exclusions
+from ddpipe.data.exclusions import Exclusions, ShardExclusion
 from ddpipe.data.executor import Executor
+from ddpipe.data.filtering import Filtering
 from ddpipe.data.histogram import Histogram, histograms
 from ddpipe.data.listing import list_source
+from ddpipe.data.near_duplicates import find_near_duplicates
 from ddpipe.data.progress import Progress, silent
+from ddpipe.data.repetitive import find_repetitive, repetition_profile
 from ddpipe.data.snapshot import Snapshot, new_documents
 from ddpipe.data.tokenize import Corpus, Tokenized, list_corpus, tokenize
 from ddpipe.data.tokenizer import TokenizerSpec, resolve_tokenizer
@@ -51,7 +54,7 @@ from ddpipe.runs.pins import last_served
 from ddpipe.runs.run import Run, runs_of
 from ddpipe.runs.settings import for_corpus
 from ddpipe.runs.tokenizers import chat_template_of, keep_settings, tokenizer_of
-from ddpipe.schedule.ancestry import used_spans
+from ddpipe.schedule.ancestry import trained_spans, used_spans
 from ddpipe.schedule.mixture import largest_budget, unbounded_steps
 from ddpipe.schedule.overlap import find_overlap
 from ddpipe.schedule.plan import Ancestor, Outlook, Plan, lineage
@@ -81,6 +84,7 @@ class Prepared(NamedTuple):
     histogram: Histogram
     duplicates: Exclusions
     contamination: Contamination | None
+    filtering: Filtering
 
 
 class Choice(NamedTuple):
@@ -177,22 +181,55 @@ class Pipeline:
         copies = self.stage("validation copies", lambda: find_duplicates(self.executor, snapshot.shards, sets.shards))
         return copies.model_copy(update={"reason": "validation"})
 
-    def exclusions(self, recipe: Recipe, snapshot: Snapshot) -> list[Exclusions]:
-        """What the recipe's filters leave out. A new filter is added here."""
-        found = [
-            holdout(recipe.data.holdout),
+    def repetitive(self, recipe: Recipe, snapshot: Snapshot) -> Exclusions | None:
+        if (most := recipe.data.max_repetition) is None:
+            return None
+        return self.stage("repetition", lambda: find_repetitive(self.executor, snapshot, most))
+
+    def near_duplicates(
+        self, recipe: Recipe, snapshot: Snapshot, earlier: Sequence[Exclusions], ancestors: Sequence[Ancestor]
+    ) -> Exclusions:
+        """Documents that are scored on, or that the ancestors trained on, win over their near-copies."""
+        sets = self.validation(recipe, snapshot.tokenizer)
+
+        def work() -> Exclusions:
+            trained, held_out = trained_spans(self.executor, ancestors), holdout(recipe.data.holdout).in_shard(0)
+            known = {shard.id: shard for shard in (*snapshot.shards, *(shard for shard, _ in trained))}
+            scored = [(shard, held_out) for shard in known.values() if recipe.data.holdout]
+            scored += [
+                (shard, ShardExclusion("validation", hash_fraction=1)) for shard in (sets.shards if sets else ())
+            ]
+            return find_near_duplicates(self.executor, snapshot, earlier, scored + trained)
+
+        return self.stage("near-duplicates", work)
+
+    def exclusions(self, recipe: Recipe, snapshot: Snapshot, ancestors: Sequence[Ancestor] = ()) -> list[Exclusions]:
+        """What the recipe's filters leave out, in the order of `REASONS`. A new filter is added here."""
+        filters = [
             self.duplicates(snapshot) if recipe.data.deduplicate else None,
             self.validation_copies(recipe, snapshot),
+            holdout(recipe.data.holdout),
             self.contamination(recipe, snapshot),
+            self.repetitive(recipe, snapshot),
         ]
-        return list(filter(None, found))
+        found = list(filter(None, filters))
+        if recipe.data.deduplicate == "near":
+            found.append(self.near_duplicates(recipe, snapshot, found, ancestors))
+        return found
+
+    def filtering(self, recipe: Recipe, snapshot: Snapshot, ancestors: Sequence[Ancestor] = ()) -> Filtering:
+        """For the dataset report. Repetition is measured on a sample, unless the recipe filters by it."""
+        found, sample = self.exclusions(recipe, snapshot, ancestors), recipe.data.max_repetition is None
+        profile = self.stage("repetition profile", lambda: repetition_profile(self.executor, snapshot, sample))
+        return Filtering(found, profile, recipe.data.max_repetition)
 
     def layout(
         self, recipe: Recipe, snapshot: Snapshot, ancestors: Sequence[Ancestor] = (), corpus: Snapshot | None = None
     ) -> Layout:
         """Lays out the tokens that the ancestors have not used. If `snapshot` has only new documents, `corpus` has
         all."""
-        settings, exclusions = IndexSettings.of(recipe.layout, recipe.seed), self.exclusions(recipe, snapshot)
+        settings = IndexSettings.of(recipe.layout, recipe.seed)
+        exclusions = self.exclusions(recipe, snapshot, ancestors)
 
         def work() -> Layout:
             used = used_spans(self.executor, ancestors, snapshot, corpus or snapshot)
@@ -201,7 +238,7 @@ class Pipeline:
         return self.stage("decompose", work)
 
     def new_documents(self, recipe: Recipe, corpus: Snapshot, since: str) -> Snapshot:
-        work = self.executor, corpus, since, recipe.data.deduplicate
+        work = self.executor, corpus, since, bool(recipe.data.deduplicate)
         return self.stage("find new documents", lambda: new_documents(*work))
 
     def plan(self, recipe: Recipe, corpus: Snapshot, origin: Origin | None = None, new: Snapshot | None = None) -> Plan:
@@ -374,7 +411,7 @@ def prepare(recipe: Recipe, site: Site, progress: Progress = silent, spawn: bool
     with pipeline(site, progress, spawn=spawn) as stages:
         tokenized = stages.tokenize(recipe := with_parents_defaults(recipe, site))
         snapshot = tokenized.snapshot
-        found = stages.duplicates(snapshot), stages.contamination(recipe, snapshot)
+        found = stages.duplicates(snapshot), stages.contamination(recipe, snapshot), stages.filtering(recipe, snapshot)
         return Prepared(tokenized, stages.layout(recipe, snapshot), stages.histograms(snapshot), *found)
 
 
@@ -409,18 +446,23 @@ def choose_run(recipe: Recipe, site: Site, fresh: bool = False, progress: Progre
         return stages.choose_run(recipe, fresh).run
 
 
-def trained_plan(recipe: Recipe, site: Site, run_name: str | None, progress: Progress = silent) -> Plan:
-    """The plan that the recipe was last trained on, which may be of an older corpus. Failing that, today's."""
-    migrate(site)
-    store = Store.of(site)
+def traced_run(recipe: Recipe, store: Store, run_name: str | None) -> Run | None:
+    """The run of that name, or else the latest, among those that have the recipe's batches."""
     runs = runs_of(store, recipe, decides_batches)
     if run_name:
         names = ", ".join(run.name for run in runs) or "none"
         if not (runs := [run for run in runs if run_name in (run.name, run.id)]):
             raise UserError(f"this recipe has no run {run_name!r}. Its runs are: {names}.")
-    if runs:
-        log.info(f"Using the plan of the run {runs[-1].name}.")
-    holder = runs[-1] if runs else last_served(store, recipe)
+    return runs[-1] if runs else None
+
+
+def trained_plan(recipe: Recipe, site: Site, run_name: str | None, progress: Progress = silent) -> Plan:
+    """The plan that the recipe was last trained on, which may be of an older corpus. Failing that, today's."""
+    migrate(site)
+    store = Store.of(site)
+    if run := traced_run(recipe, store, run_name):
+        log.info(f"Using the plan of the run {run.name}.")
+    holder = run or last_served(store, recipe)
     return Plan.load(store, holder.plan) if holder else plan_recipe(recipe, site, progress)
 
 

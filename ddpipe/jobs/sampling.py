@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 _SAMPLE_CHARACTERS = 2**23
 _SAMPLE_FILES = 200
 _EXCERPTS, _EXCERPT_CHARACTERS = 200, 4096
+_KEPT_CHARACTERS, _KEPT_OF_ONE = 2**24, 2**18
 _COMPRESSION_RATIO = 3
 _MAX_SOURCES = 64
 
@@ -45,6 +46,8 @@ class Sample:
     """The size of the whole source, divided by that of the sample."""
     token_bytes: int
     """The size of the source's token files."""
+    texts: list[tuple[int, str]]
+    """As many of the documents as its share of `_KEPT_CHARACTERS` allows: each one's length, and its text or start."""
 
 
 def sample_corpus(path: str, excluded: tuple[str, ...], text_field: str | list[str] | None) -> list[Sample]:
@@ -55,13 +58,13 @@ def sample_corpus(path: str, excluded: tuple[str, ...], text_field: str | list[s
     listing = list_source(whole, excluded, test_splits=False)
     log_left_out(listing.test_files, "as test or validation data")
     log_left_out(listing.unlisted, UNLISTED)
-    for source, parts in _split_into_sources(whole, listing, excluded):
+    for source, parts in (sources := _split_into_sources(whole, listing, excluded)):
         if path.startswith(hub.SCHEME):  # keep the user's revision, so that later runs see new commits
             source = source.model_copy(update={"path": hub.Address.of(source.path).written_as(path)})
         name = next(n for n in (source.name, *(f"{source.name}-{i}" for i in range(2, 99))) if n not in names)
         names.add(name)
         source = _with_text_field(source.model_copy(update={"name": name}), parts)
-        samples.append(_sample_source(source, parts))
+        samples.append(_sample_source(source, parts, _KEPT_CHARACTERS / len(sources)))
         addresses.append([part.file.address for part in parts])
     for warning in file_name_warnings(addresses):
         log.warning(printable(warning, lines=False))
@@ -154,22 +157,25 @@ def _which_field(address: str, candidates: list[str]) -> UserError:
     )
 
 
-def _sample_source(source: Source, parts: list[Part]) -> Sample:
+def _sample_source(source: Source, parts: list[Part], most_kept: float) -> Sample:
     total = sum(part.file.size for part in parts)
     chosen = parts[:: -(-len(parts) // _SAMPLE_FILES)]
     if format_of(max(parts, key=lambda part: part.file.size), source) in TOKEN_FORMATS:
-        return Sample(source, [], [], 0, total)
+        return Sample(source, [], [], 0, total, [])
     for warning in many_documents_warnings(
         {part.file.address: cause for part in chosen if (cause := check_file_start(part, source, None))}
     ):
         log.warning(printable(warning, lines=False))
     lengths: dict[int, int] = {}  # by the text's hash
     excerpts: list[str] = []
+    kept: dict[int, tuple[int, str]] = {}
     stored, quota = 0.0, _SAMPLE_CHARACTERS / len(chosen)  # the bytes on disk that the sample came from
     for part in chosen:
         characters, most_excerpts = 0, len(excerpts) + -(-_EXCERPTS // len(chosen))
         with closing(_texts(part, source)) as texts:
             for text in texts:
+                if characters < (room := most_kept / len(chosen)):
+                    kept[hash(text)] = len(text), text[: int(min(_KEPT_OF_ONE, max(room, _EXCERPT_CHARACTERS)))]
                 lengths[hash(text)], characters = len(text), characters + len(text)
                 excerpts += [text[:_EXCERPT_CHARACTERS]] * (len(excerpts) < most_excerpts)
                 if characters > quota and part.file.size > quota:
@@ -177,7 +183,7 @@ def _sample_source(source: Source, parts: list[Part]) -> Sample:
                     break
             else:
                 stored += part.file.size
-    return Sample(source, list(lengths.values()), excerpts, total / max(stored, 1), 0)
+    return Sample(source, list(lengths.values()), excerpts, total / max(stored, 1), 0, list(kept.values()))
 
 
 def _characters_per_byte(part: Part) -> float:

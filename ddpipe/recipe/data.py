@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 from ddpipe.recipe.ids import make_id
 from ddpipe.recipe.values import Name, Positive, Settings, parse_count
@@ -111,6 +111,14 @@ class Source(Settings):
         messages = self.messages_field and make_id("messages", self.messages_field)
         return text_field, self.format, *filter(None, [self.separator, by_fields, messages])
 
+    def without_negations(self) -> Self:
+        """The same source, with every `not` taken out of `where`."""
+        where = {
+            field: {key: end for key, end in wanted.items() if key != "not"} if isinstance(wanted, dict) else wanted
+            for field, wanted in self.where.items()
+        }
+        return self.model_copy(update={"where": {field: wanted for field, wanted in where.items() if wanted != {}}})
+
     @property
     def text_fields(self) -> list[str]:
         return [self.messages_field or self.text_field] if isinstance(self.text_field, str) else self.text_field
@@ -182,10 +190,19 @@ class Data(Settings):
     """The fraction of documents that are held out of training, for scoring."""
     max_bad_fraction: float = Field(0.001, ge=0, le=1)
     """The fraction of records that may be unreadable. Above it, preparation fails."""
-    deduplicate: bool = True
-    """Keep only one copy of identical documents, across all sources."""
+    deduplicate: bool | Literal["near"] = True
+    """Keep only one copy of identical documents, across all sources. `near` also drops near-duplicates."""
+    max_repetition: float | None = Field(None, gt=0, le=1)
+    """Drop the documents in which over this share of the tokens repeats earlier text, such as 0.5."""
     decontaminate: list[str] = Field([])
     """Leave out the documents that contain an example of these tasks. They are named as in `eval.tasks`."""
+
+    @field_validator("deduplicate", mode="wrap")
+    @classmethod
+    def _one_message(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        with suppress(ValidationError):
+            return validate(value)
+        raise ValueError(f"give true, false or near, not {value!r:.40}")
 
     @model_validator(mode="after")
     def _sources_agree(self) -> Self:

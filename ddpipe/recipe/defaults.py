@@ -54,6 +54,8 @@ def identity(recipe: Recipe, scope: Scope = decides_run) -> dict[str, Any]:
     settings = settings_of(recipe, scope)
     if recipe.train.weights != "lora":
         settings.pop("train.lora_rank", None)
+    if recipe.data.max_repetition is None:
+        settings.pop("data.max_repetition", None)
     return settings | {"train.precision": "auto"} if settings.get("train.precision") == "bf16" else settings
 
 

@@ -7,12 +7,14 @@ import numpy as np
 
 from ddpipe.data.contamination import Contamination
 from ddpipe.data.exclusions import HELD_OUT, Exclusions
+from ddpipe.data.filtering import Filtering
 from ddpipe.data.histogram import Histogram
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.task_patterns import SHORTEST
 from ddpipe.data.tokenize import Rejects
 from ddpipe.layout.layout import Layout
 from ddpipe.recipe import Site
+from ddpipe.report.filters import filter_sections
 from ddpipe.report.page import Report, Section, binary, legend, percent, short, stacked_bars
 from ddpipe.store.files import Store
 
@@ -26,6 +28,7 @@ def dataset_report(
     histogram: Histogram,
     duplicates: Exclusions | None = None,
     contamination: Contamination | None = None,
+    filtering: Filtering | None = None,
 ) -> Report:
     rejects = Rejects.find(Store.of(site), snapshot.id) or Rejects()
     names = sorted(layout.sources, key=lambda name: -layout.sources[name].read)
@@ -45,6 +48,7 @@ def dataset_report(
         *grouping_sections(snapshot, histogram, layout.lengths[-1]),
         *([_duplicates(snapshot, layout, duplicates)] if duplicates and duplicates.shards else []),
         *(_contamination(snapshot, contamination) if contamination else []),
+        *(filter_sections(Store.of(site), snapshot, layout, filtering) if filtering else []),
     ]
     if not layout.packed and len(names) > 1:
         tokens = dict(zip(layout.source_sets, layout.tokens().tolist(), strict=True))

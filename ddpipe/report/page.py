@@ -28,6 +28,8 @@ class Section:
     """Draws on a matplotlib figure. It is called only if the figure is wanted."""
     header: Sequence[str] = ()
     rows: Sequence[Sequence[object]] = ()
+    prose: bool = False
+    """Whether the cells hold passages of text, which are wrapped and aligned to the left."""
 
     @property
     def name(self) -> str:
@@ -68,7 +70,7 @@ class Report:
             if section.figure:
                 blocks.append(f"![{section.name}]({self.figure_uri(section)})")
             if section.rows:
-                blocks.append(_table(section.header, section.rows))
+                blocks.append(_table(section.header, section.rows, section.prose))
         return "\n\n".join(blocks)
 
     def save(self, path: Path) -> Path:
@@ -124,9 +126,9 @@ def _escaped(value: object) -> str:
     return re.sub(r"[\\`*_\[\]<>|&!#~$@:\r\n]|(?<=www)\.", lambda found: f"&#{ord(found[0])};", cell(value))
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]], prose: bool = False) -> str:
     lines = [list(map(_escaped, row)) for row in (header, *rows)]
-    lines.insert(1, ["---", *["--:"] * (len(header) - 1)])
+    lines.insert(1, ["---", *["---" if prose else "--:"] * (len(header) - 1)])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

@@ -3,6 +3,7 @@
 import ddpipe.data.arrivals
 import ddpipe.data.contamination
 import ddpipe.data.histogram
+import ddpipe.data.repetitive
 import ddpipe.data.tokenize
 import ddpipe.runs.pins
 import ddpipe.runs.run

@@ -48,25 +48,33 @@ class Drawn(NamedTuple):
 
     def parts(self) -> tuple[Array, Array]:
         """Returns the entries that were trained on, and which part of each if a transform cuts them."""
-        joined, cut = max(1, self.length // self.piece_length), max(1, self.piece_length // self.length)
-        numbers, used = self.first * cut + np.arange(len(self.entries) * cut), np.zeros(len(self.entries) * cut, bool)
+        entries = np.arange(self.entries.start, self.entries.stop)
         # A whole pass leaves out only the pieces that fill no joined row, and the next may take those.
-        for repeat in range(-(-self.taken // self.supply) if joined > 1 else 1):
-            turns = permute(numbers, self.pieces * cut, shuffle_key(*self.key, self.length, repeat), inverse=True)
-            used |= turns < min(self.supply, self.taken - repeat * self.supply) * joined
-        return np.divmod(self.entries.start * cut + np.flatnonzero(used), cut)
+        passes = itertools.islice(self.draws(entries), None if self.length > self.piece_length else 1)
+        at, part = np.nonzero(functools.reduce(np.logical_or, (draws >= 0 for draws in passes)))
+        return entries[at], part
+
+    def draws(self, entries: Array) -> Iterator[Array]:
+        """For each pass, by entry and part: how many of the source set's rows were drawn before it, or -1."""
+        joined, cut = max(1, self.length // self.piece_length), max(1, self.piece_length // self.length)
+        numbers = (self.first + entries - self.entries.start)[:, None] * cut + np.arange(cut)
+        for repeat, before in enumerate(range(0, self.taken, self.supply)):
+            key = shuffle_key(*self.key, self.length, repeat)
+            turns = permute(numbers.ravel(), self.pieces * cut, key, inverse=True).reshape(numbers.shape) // joined
+            yield np.where(turns < min(self.supply, self.taken - before), before + turns, -1)
 
 
 @dataclass(frozen=True)
 class IndexUse:
     """The sequences that an ancestor drew from one index."""
 
+    group: int
     index: Index
     shards: list[Shard]
     drawn: list[Drawn]
 
 
-def _index_uses(store: Store, plan: Plan, steps: int) -> tuple[Snapshot, Layout, list[IndexUse]]:
+def index_uses(store: Store, plan: Plan, steps: int) -> tuple[Snapshot, Layout, list[IndexUse]]:
     layout, snapshot = Layout.load(store, plan.layout), Snapshot.load(store, plan.snapshot)
     taken = plan.taken_by(steps)
     pieces, shards = layout.supply().tolist(), snapshot.shards
@@ -87,9 +95,9 @@ def _index_uses(store: Store, plan: Plan, steps: int) -> tuple[Snapshot, Layout,
                 yield Drawn(entries, int(before[source_set, at]), *sizes, (plan.seed, plan.source_sets[source_set]))
 
     uses = []
-    for group in layout.groups:
+    for at, group in enumerate(layout.groups):
         if found := list(drawn(group.source_set, group.index.sequences)):
-            uses.append(IndexUse(group.index, [shards[number] for number in group.shards], found))
+            uses.append(IndexUse(at, group.index, [shards[number] for number in group.shards], found))
         before[group.source_set] += group.index.sequences
     return snapshot, layout, uses
 
@@ -156,6 +164,19 @@ def used_spans(executor: Executor, ancestors: Sequence[Ancestor], snapshot: Snap
         return executor.cached(Exclusions, make_id("used", ancestors[-1].model_dump(), snapshot.id, corpus.id), build)
 
 
+def trained_spans(executor: Executor, ancestors: Sequence[Ancestor]) -> list[tuple[Shard, ShardExclusion]]:
+    """Each shard that the ancestors had, with the spans of it that they trained on."""
+    store, shards, files = executor.store, dict[str, Shard](), dict[str, set[str]]()
+    with reading_ancestors():
+        for ancestor, plan in lineage(store, ancestors):
+            theirs, _, uses = index_uses(store, plan, ancestor.steps)
+            shards |= {shard.id: shard for shard in theirs.shards}
+            for found in executor.map(functools.partial(_spans_of, store=store), uses, len(uses) / 50):
+                for id, lists in found.items():
+                    files.setdefault(id, set()).update(spans.file for spans in lists)
+    return [(shard, ShardExclusion(USED, sorted(files.get(id, ())))) for id, shard in shards.items()]
+
+
 @contextmanager
 def reading_ancestors() -> Iterator[None]:
     """Preparing today's corpus need not bring back an ancestor's files, so their loss has other remedies."""
@@ -172,7 +193,7 @@ def reading_ancestors() -> Iterator[None]:
 
 def _used_by(executor: Executor, plan: Plan, steps: int, snapshot: Snapshot, corpus: Snapshot) -> _Lists:
     store = executor.store
-    theirs, layout, uses = _index_uses(store, plan, steps)
+    theirs, layout, uses = index_uses(store, plan, steps)
     then, now, wanted = ({shard.id: shard for shard in version.shards} for version in (theirs, corpus, snapshot))
     # Where the ancestor dropped a copy, the branch may keep that one, so such shards are searched like new ones.
     ids = [shard.id for shard in theirs.shards]

@@ -111,7 +111,8 @@ class Plan(Artifact):
         return (self.key_for(ancestor.plan) for ancestor in self.ancestors)
 
     def kept_with(self, id: str) -> Iterable[str]:
-        return [Snapshot.key_for(self.snapshot)]
+        """A branch's plan that no run needs must not keep its ancestors' tokens in the store."""
+        return [Snapshot.key_for(self.snapshot), *self.builds_on()]
 
     def batches_id(self, store: Store) -> str:
         """Equal for plans that give the same batches, whatever ids they and their layouts are stored under."""
@@ -180,6 +181,11 @@ class Plan(Artifact):
     def masked_context(self) -> float | None:
         """That of the shortest masked rows, if there are any."""
         return next(iter(self.masked_contexts.values()), None)
+
+    @property
+    def laid_out_after(self) -> list[Ancestor]:
+        """The ancestors whose tokens its layout leaves out."""
+        return [] if self.replays else self.ancestors
 
     @property
     def layout_kind(self) -> LayoutKind:
