@@ -13,14 +13,14 @@ from ddpipe.eval import loading
 from ddpipe.eval.held_out import held_out_loss
 from ddpipe.jobs.pipeline import choose_run, pipeline
 from ddpipe.layout.holdout import validation_documents
-from ddpipe.recipe import override
+from ddpipe.recipe import Site, override
 from ddpipe.runs.weights import load_model
 from ddpipe.schedule.rows import trace_step
 from ddpipe.store.files import Store
 from tests.chats import END, START, chat_tokenizer, random_chats, save_chats, turns
 from tests.data.test_conversations import encode
 from tests.helpers import ddpipe_json, recipe_for
-from tests.train.runs import as_if_trained, lines, small_recipe, train
+from tests.train.runs import as_if_trained, lines, small_recipe, train, training
 
 
 @pytest.fixture
@@ -172,3 +172,17 @@ def test_training_and_all_scores_count_only_the_answers_and_the_model_learns_to_
 
     flags = "--chat", "--prompt", "7 the", "--temperature", 0, "--workspace", site.workspace
     assert ddpipe_json("sample", result.checkpoint, *flags) == {"prompt": "7 the", "text": "a name", "stopped": True}
+
+
+@pytest.mark.slow
+def test_two_ranks_have_the_losses_of_one_though_their_targets_differ_in_number(mixed, site, tmp_path):
+    settings = {"layout__max_length": 256, "layout__min_length": 64, "schedule__steps": 6, "data__holdout": 0.05}
+    recipe = small_recipe("-", **mixed(weights=(1, 1))[1], **settings, eval__every=6, eval__held_out_tokens=2048)
+    alone = train(recipe, Site(workspace=tmp_path / "alone")).run_dir
+    with training(recipe, site, "--nproc", "2") as process:
+        assert process.wait(300) == 0, process.log.read_text()
+    for name in ("metrics.jsonl", "held_out.jsonl"):
+        ours, exact = (
+            [line["loss"] for line in lines(run, name)] for run in (choose_run(recipe, site).folder(site), alone)
+        )
+        assert ours and ours == pytest.approx(exact, rel=1e-4)
