@@ -37,6 +37,30 @@ def without_cache(run: Callable[[Tensor, Tensor, None], Tensor]) -> Inference:
     return Inference(logits_at, lambda first, room: [], select)
 
 
+def refilling_at(switch: int | None, inner: Inference) -> Inference:
+    """For LongRoPE. Once a sequence outgrows `switch`, its cached keys have the wrong frequencies, so it runs again."""
+    if switch is None:
+        return inner
+
+    def new_cache(first: Tensor, room: int) -> dict[str, Any]:
+        return {"inner": inner.new_cache(first, room), "tokens": first[:, :0], "most": first.size(1) + room}
+
+    def logits_at(tokens: Tensor, at: Tensor, cache: dict[str, Any] | None) -> Tensor:
+        if cache is None:
+            return inner.logits_at(tokens, at, None)
+        before, cache["tokens"] = cache["tokens"].size(1), torch.cat([cache["tokens"], tokens], 1)
+        if 0 < before <= switch < cache["tokens"].size(1):
+            tokens, at = cache["tokens"], torch.nn.functional.pad(at, (before, 0))
+            cache["inner"] = inner.new_cache(tokens, cache["most"] - tokens.size(1))
+        return inner.logits_at(tokens, at, cache["inner"])
+
+    def select(cache: dict[str, Any], rows: Tensor) -> None:
+        cache["tokens"] = cache["tokens"][rows]
+        inner.select(cache["inner"], rows)
+
+    return Inference(logits_at, new_cache, select)
+
+
 @dataclass(frozen=True)
 class LanguageModel:
     logits_at: Callable[[Tensor, Tensor, Any], Tensor]

@@ -16,11 +16,12 @@ from ddpipe.data.special_tokens import with_added_tokens
 from ddpipe.data.tokenizer import Tokenizer, declared_special_tokens, find_tokenizer, tokenizer_files
 from ddpipe.errors import UserError
 from ddpipe.eval.generation import continuation, decode_until_eos
-from ddpipe.eval.language_model import Inference, LanguageModel, without_cache
+from ddpipe.eval.language_model import Inference, LanguageModel, refilling_at, without_cache
 from ddpipe.eval.precision import load_in_best_dtype
 from ddpipe.model import hub
 from ddpipe.model.attention import KVCache
 from ddpipe.model.config import ModelConfig
+from ddpipe.model.context_length import switch_length
 from ddpipe.model.protocol import TrainableModel
 from ddpipe.model.transformer import Transformer
 from ddpipe.model.transformers_lm.config import need_transformers
@@ -105,7 +106,9 @@ def language_model(
     def new_cache(first: Tensor, room: int) -> KVCache:
         return KVCache(torch.full_like(first[:, 0], first.shape[1]), room)
 
-    cached = Inference(network.logits_at, new_cache, KVCache.select)
+    cached = refilling_at(
+        switch_length(network.config.rope_scaling), Inference(network.logits_at, new_cache, KVCache.select)
+    )
     inference = without_cache(network.logits_at) if config.transformers else cached
     model = _with_tokenizer(inference, config, network.head_weight.device, tokenizer, bos_ids, eos_ids)
     return replace(model, network=network)

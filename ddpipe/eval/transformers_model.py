@@ -10,8 +10,9 @@ import transformers
 from torch import Tensor
 
 from ddpipe.errors import UserError
-from ddpipe.eval.language_model import Ids, Inference, LanguageModel, without_cache
+from ddpipe.eval.language_model import Ids, Inference, LanguageModel, refilling_at, without_cache
 from ddpipe.model.attention import without_cudnn
+from ddpipe.model.context_length import switch_length
 from ddpipe.model.transformers_lm.config import LENGTH_KEYS, UNSTATED_LENGTH
 from ddpipe.model.transformers_lm.network import explained, load_pretrained, located
 
@@ -59,7 +60,8 @@ def inference(network: Any, name: str) -> Inference:
             past[keyword] = output[keyword]
         return logits
 
-    return Inference(logits_at, lambda first, room: {}, lambda past, rows: past[keyword].reorder_cache(rows))
+    cached = Inference(logits_at, lambda first, room: {}, lambda past, rows: past[keyword].reorder_cache(rows))
+    return refilling_at(switch_length(getattr(network.config.get_text_config(), "rope_parameters", None)), cached)
 
 
 @torch.no_grad()

@@ -40,6 +40,8 @@ log = logging.getLogger(__name__)
 _BYTES_PER_TOKEN, _HUB_VOCABULARY = 4.3, 50_277
 _DURATION = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?(s|m|min|h|d)")
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
+_LONGROPE = {"rope_type": "longrope", "attention_factor": 1.02}
+"""The attention factor applies to short texts too. Its default, 1.09 for Pythia-70m, costs them 0.02 nats."""
 _CALIBRATIONS, _SPEED_TOLERANCE = 3, 1.6
 
 
@@ -128,7 +130,7 @@ def suggest_recipe(
             has_bos=bool(pretrained and spec and spec.start != spec.eos),
             model=model,
             context=pretrained and context_length(pretrained),
-            rope=_new_rope(pretrained, choice.lengths[-1]) if pretrained else None,
+            rope=_new_rope(pretrained, choice.span, bool(choice.distill)) if pretrained else None,
             machine=machine,
             mixture=dict(zip(choice.lengths, choice.shares, strict=True)),
             corpus_tokens=documents.tokens,
@@ -149,11 +151,12 @@ def suggest_recipe(
     return render(choice)
 
 
-def _new_rope(model: ModelConfig, length: int) -> dict[str, Any] | None:
+def _new_rope(model: ModelConfig, length: int, distills: bool) -> dict[str, Any] | None:
     """The two ways to cover `length`, if the model's context is shorter."""
     if length <= context_length(model) or not model.rope_base:
         return None
-    scaling = yaml.safe_dump(scaling_for(model, length), default_flow_style=True, sort_keys=False, width=math.inf)
+    values = scaling_for(model, length) | (_LONGROPE if distills and not model.rope_scaling else {})
+    scaling = yaml.safe_dump(values, default_flow_style=True, sort_keys=False, width=math.inf)
     return {"base": base_for(model, length), "scaling": scaling.strip()}
 
 

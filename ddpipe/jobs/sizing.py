@@ -24,7 +24,7 @@ from ddpipe.train.setup import Work
 _CPU_TOKENS, _CPU_PRETRAINED_TOKENS, _GPU_PRETRAINED_TOKENS = 2**21, 2**18, 2**30
 """The budgets where none is given. On GPUs, a new model gets the whole corpus."""
 _FEWEST_STEPS, _SMALLEST_STEP, _NARROWEST_ON_GPU = 150, 2048, 256
-_SHORT_RECORDS = 256
+_SHORT_RECORDS, _DISTILL = 256, 4
 _HELD_OUT_DOCUMENTS, _LONG_HELD_OUT_DOCUMENTS, _LONG_DOCUMENTS = 200, 6, 20
 
 
@@ -69,6 +69,8 @@ class Suggestion:
     supply: float
     """The most tokens that the corpus is expected to give these lengths."""
     muon: bool = True
+    context_length: int | None = None
+    distill: float = 0
     lora_rank: int | None = None
 
     @property
@@ -77,11 +79,16 @@ class Suggestion:
         return max(1, int(self.tokens // self.tokens_per_step)) if self.tokens * MARGIN < self.supply else None
 
     @property
+    def span(self) -> int:
+        return self.context_length or self.lengths[-1]
+
+    @property
     def work(self) -> Work:
         steps = self.tokens / self.tokens_per_step / sum(self.shares)
         by_length = {length: steps * share for length, share in zip(self.lengths, self.shares, strict=True) if share}
         work = Work(self.model, self.tokens_per_step, by_length, muon=self.muon, lora_rank=self.lora_rank)
-        return replace(work, extends_context=self.lengths[-1] > min(self.model.max_length, context_length(self.model)))
+        work = replace(work, context_length=self.context_length, distill=self.distill)
+        return replace(work, extends_context=self.span > min(self.model.max_length, context_length(self.model)))
 
     def for_seconds(self, seconds: float, machine: Machine) -> "Suggestion":
         return replace(self, tokens=min(self.supply, self.tokens * seconds / machine.seconds(self.work)))
@@ -232,14 +239,20 @@ def _extension(
             f"{_LONG_DOCUMENTS} documents of {length or 2 * old:,} tokens. Add longer documents, such as books or "
             f"code. Or give --length {old} to adapt the model to the corpus, and leave its context as it is."
         )
-    longest, short = supplied[-1], [max(1, old // 4), max(1, old // 2), old]
-    # Two fifths of the tokens stay within the old context, as in ProLong (arXiv 2410.02660).
-    mixture = dict.fromkeys(short, 2 * len(supplied) + 2) | dict.fromkeys(supplied, 9) | {longest: 18}
+    context, short = supplied[-1], [max(1, old // 4), max(1, old // 2), old]
+    if machine.gpu:  # A third of the tokens go beyond the old context, as for OLMo 3 (arXiv 2512.13961).
+        mixture = dict.fromkeys(short, 2 * len(supplied) + 2) | dict.fromkeys(supplied, 3) | {context: 6}
+    else:  # On a small budget, rows that skip positions teach more than long ones would in the same time.
+        mixture = dict.fromkeys(short, 3) | {old: 10}
+    longest = max(mixture)
     # Documents that are all of one length may have no pieces of some lengths.
     filled = documents.supply(list(mixture)).sum(0) >= MARGIN * longest
     mixture = {n: share for (n, share), fills in zip(mixture.items(), filled, strict=True) if fills or n == longest}
-    holdout = float(f"{min(0.15, max(0.005, _LONG_DOCUMENTS / documents.longer_than(1.1 * longest))):.2g}")
+    holdout = float(f"{min(0.15, max(0.005, _LONG_DOCUMENTS / documents.longer_than(1.1 * context))):.2g}")
     by_bucket = zip(documents.supply(list(mixture)).sum(0).tolist(), mixture.values(), strict=True)
     supply = min(held / share for held, share in by_bucket) * sum(mixture.values()) * (1 - holdout) / MARGIN
     step = _step(tokens := min(tokens, supply), longest, machine, model)
-    return Suggestion(model, list(mixture), list(mixture.values()), False, True, holdout, step, tokens, supply)
+    choice = Suggestion(model, list(mixture), list(mixture.values()), False, True, holdout, step, tokens, supply)
+    if machine.gpu:
+        return choice
+    return replace(choice, context_length=context, distill=_DISTILL * (not model.transformers))

@@ -183,7 +183,7 @@ class KVCache:
     def __init__(self, lengths: Tensor, room: int) -> None:
         self.lengths, self.room = lengths, room
         self.layers: list[tuple[Tensor, Tensor]] = []
-        self._used = 0
+        self.used = 0
 
     def advance(self, inputs: Tensor) -> Tensor:
         """Reserves space for these tokens, and returns their positions."""
@@ -195,7 +195,7 @@ class KVCache:
             self._positions = self._positions + self.lengths[:, None]
             self.lengths, self.room = self.lengths + length, self.room - length
         self.lengths = self.lengths.to(inputs.device)
-        self._used += length
+        self.used += length
         return self._positions
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -204,10 +204,10 @@ class KVCache:
             keys, values = (F.pad(part.transpose(1, 2), (0, 0, 0, self.room)) for part in (k, v))
             self.layers.append((keys, values))
             return sdpa(q, k, v).flatten(0, 1)
-        keys, values = (part[:, :, : self._used] for part in self.layers[layer])
+        keys, values = (part[:, :, : self.used] for part in self.layers[layer])
         rows = torch.arange(len(q), device=q.device)[:, None]
         keys[rows, :, self._positions], values[rows, :, self._positions] = k, v
-        seen = torch.arange(self._used, device=q.device) <= self._positions[:, None, :, None]
+        seen = torch.arange(self.used, device=q.device) <= self._positions[:, None, :, None]
         # Of the kernels that take a mask, only cuDNN and the unfused one support grouped queries. So the query
         # heads of a group are folded into the sequence axis, as extra queries of their shared key head.
         groups = q.unflatten(2, (k.size(2), -1)).permute(0, 2, 3, 1, 4)

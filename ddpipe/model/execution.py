@@ -11,6 +11,7 @@ from torch import Tensor
 from ddpipe.model.activation_checkpoint import ActivationCheckpointing, checkpointed, offloaded
 from ddpipe.model.attention import SDPA, Backend
 from ddpipe.model.loss import CrossEntropy, eager_cross_entropy, fusable_cross_entropy
+from ddpipe.model.rope import Rope
 
 Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...])
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -19,13 +20,18 @@ Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 @dataclass(frozen=True)
 class Execution:
-    """Choices that change a forward pass's speed and memory, and its result only by rounding."""
+    """Choices that change a forward pass's speed and memory, and its result only by rounding. The last two fields
+    say how to read its positions."""
 
     backend: Backend = SDPA
     compiler: Compiler | None = None
     tile: int | None = None
     """The most tokens that a tokenwise function or the loss takes at once."""
     checkpointing: ActivationCheckpointing = field(default_factory=ActivationCheckpointing)
+    span: int | None = None
+    """The positions that a whole row spans, if the inputs are a slice of it or skip some."""
+    rope: Rope | None = None
+    """In place of the built-in transformer's own."""
 
     def run_block(self, block: Callable[..., Tensor], *tensors: Tensor, layer: int) -> Tensor:
         """Runs a whole block, attention included. The first tensor is its hidden states."""

@@ -88,6 +88,7 @@ _SCALINGS = {
         ("factor", ORIGINAL),
         ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     ),
+    "longrope": (("factor", ORIGINAL), ("attention_factor", "short_factor", "long_factor")),
 }
 
 
@@ -110,6 +111,13 @@ def _built_in(values: dict[str, Any], kind: str, name: str) -> ModelConfig:
     family = FAMILIES[kind]
     values, neox = {**family.defaults, **values}, kind == "gpt_neox"
     rope = dict(values.get("rope_scaling") or values.get("rope_parameters") or {})
+    if rope.get("rope_type", rope.get("type")) == "longrope" and not rope.keys() >= {
+        "factor",
+        "short_factor",
+        "long_factor",
+        ORIGINAL,
+    }:
+        raise UnsupportedError(f"{name} leaves some of LongRoPE's settings to transformers")
     share = rope.pop("partial_rotary_factor", values.get("rotary_pct" if neox else "partial_rotary_factor"))
     fixed = {key: (values.get(key), family.defaults.get(key, only)) for key, only in _FIXED.items()}
     for key, (value, only) in (fixed | {"partial_rotary_factor": (share, share if neox else 1)}).items():
@@ -128,7 +136,7 @@ def _built_in(values: dict[str, Any], kind: str, name: str) -> ModelConfig:
             width=values["hidden_size"],
             layers=layers,
             heads=heads,
-            kv_heads=values.get("num_key_value_heads") or heads,
+            kv_heads=heads if neox else values.get("num_key_value_heads") or heads,
             head_size=values.get("head_dim") or values["hidden_size"] // heads,
             hidden=values["intermediate_size"],
             max_length=length,
@@ -171,9 +179,16 @@ def checked_scaling(scaling: dict[str, Any], length: int, where: str, strict: bo
         raise UserError(f"{where} has {unknown[0]}, which rope_type {kind} does not take")
     values = {key: value for key, value in ({ORIGINAL: length} | given).items() if key in needed + optional}
     for key in [*needed, *values]:
-        value = values.get(key)
-        if not isinstance(value, int | float) or not (key in needed) * 1e-9 <= value < 2**62:
-            raise UserError(f"{where} needs a positive number for {key}, not {value!r}")
+        value, is_list = values.get(key), key in ("short_factor", "long_factor")
+        least, wanted = (
+            (key in needed or is_list) * 1e-9,
+            "a list of positive numbers" if is_list else "a positive number",
+        )
+        numbers = value if isinstance(value, list) else [value]
+        if isinstance(value, list) != is_list or not all(
+            isinstance(n, int | float) and least <= n < 2**62 for n in numbers
+        ):
+            raise UserError(f"{where} needs {wanted} for {key}, not {value!r:.80}")
     if kind == "default":
         return None
     return {"rope_type": kind} | values | {"factor": float(values["factor"])}

@@ -61,6 +61,20 @@ def fusable_cross_entropy(logits: Tensor, targets: Tensor, z_loss: float) -> tup
     return ((log_z - right) * real).sum(), z_loss * (log_z.square() * real).sum(), gradient.to(logits.dtype)
 
 
+def distilling(hidden: Tensor, head: Tensor, targets: Tensor, weight: float) -> CrossEntropy:
+    """A kernel whose objective is the KL divergence from a teacher, times `weight`. `hidden` and `head` are the
+    teacher's. In place of targets, it takes the tokens' indices."""
+
+    def kernel(logits: Tensor, at: Tensor, _: float) -> tuple[Tensor, Tensor, Tensor]:
+        ours, theirs = logits.float().log_softmax(1), (hidden[at] @ head.T).float().log_softmax(1)
+        entropy = torch.nn.functional.nll_loss(ours, targets[at], reduction="sum")
+        scale, wanted = weight * (targets[at] != PADDING)[:, None], theirs.exp()
+        divergence = (theirs.sub_(ours).mul_(wanted).sum(1, keepdim=True) * scale).sum()
+        return entropy, divergence - entropy, ours.exp_().sub_(wanted).mul_(scale).to(logits.dtype)
+
+    return kernel
+
+
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Adds a product to the fp32 `total`. Only cuBLAS can add a product of bf16 matrices without rounding it first."""
     if left.dtype == torch.float32:

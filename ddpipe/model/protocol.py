@@ -16,6 +16,7 @@ from ddpipe.model import loss
 from ddpipe.model.attention import KVCache, Segments
 from ddpipe.model.config import ModelConfig, loss_chunk_size
 from ddpipe.model.execution import EAGER, Execution
+from ddpipe.model.loss import CrossEntropy
 from ddpipe.model.parameter_groups import UNIFORM, Groups, Role
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -139,6 +140,26 @@ class TrainableModel(nn.Module, ABC):
         kernel = loss.soft_capped(kernel, self.logit_cap) if self.logit_cap else kernel
         objective, entropy = loss.linear_cross_entropy(hidden, weight, targets.flatten(), z_loss, kernel, size)
         return objective if auxiliary is None else objective + auxiliary * (targets != loss.PADDING).sum(), entropy
+
+    def teacher_outputs(
+        self, inputs: Tensor, segments: Segments | None, positions: Tensor, execution: Execution, with_head: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """The head's input, and a copy of the head that outlives a change of weights."""
+        hidden, head = self.head_operands(self.hidden_states(inputs, segments, positions, execution=execution))
+        return hidden.flatten(0, 1), head.clone() if with_head else None
+
+    def distillation_loss(
+        self,
+        inputs: Tensor,
+        kernel: CrossEntropy,
+        segments: Segments | None,
+        positions: Tensor,
+        execution: Execution,
+    ) -> tuple[Tensor, Tensor]:
+        """As `loss`, with a `loss.distilling` kernel. That holds more logits at once, so its chunks are smaller."""
+        hidden = self.hidden_states(inputs, segments, positions, execution=execution).flatten(0, 1)
+        at, size = torch.arange(inputs.numel(), device=inputs.device), max(256, self._loss_chunk_size() // 4)
+        return loss.linear_cross_entropy(*self.head_operands(hidden), at, 0.0, kernel, size)
 
     def _loss_chunk_size(self) -> int:
         vocab_size, width = self.head_weight.shape

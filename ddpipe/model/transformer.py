@@ -123,7 +123,7 @@ class Transformer(TrainableModel):
             positions = cache.advance(inputs)
         elif positions is None:
             positions = torch.arange(length, device=inputs.device).expand(rows, -1)
-        cos, sin = self.rope(positions)
+        cos, sin = (execution.rope or self.rope)(positions, cache.used if cache else execution.span or length)
         x = self.embedding(inputs.flatten())
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))

@@ -81,7 +81,7 @@ def wrap_backend(backend: Backend, group: ProcessGroup, length: int) -> Backend:
 def token_losses(model: TrainableModel, inputs: Tensor, targets: Tensor, group: ProcessGroup) -> Tensor:
     """`model.token_losses` under context parallelism. Every rank of the group passes, and gets back, whole rows."""
     length = inputs.size(1)
-    columns, execution = local_columns(group, length), Execution(wrap_backend(SDPA, group, length))
+    columns, execution = local_columns(group, length), Execution(wrap_backend(SDPA, group, length), span=length)
     positions = torch.arange(length, device=inputs.device).expand_as(inputs)
     losses = model.token_losses(inputs[:, columns], targets[:, columns], positions[:, columns], execution)
     return group.all_to_all(losses.expand(group.size, -1, -1)).movedim(0, 1).flatten(1)

@@ -23,7 +23,7 @@ def apply_fsdp(model: TrainableModel, world: World, dtype: torch.dtype, shard_gr
     for block in model.blocks:
         fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=not keep_unsharded)
     fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
-    for method in ("loss", "token_losses", "logits_at", "reference_loss"):
+    for method in ("loss", "token_losses", "logits_at", "reference_loss", "teacher_outputs", "distillation_loss"):
         register_fsdp_forward_method(model, method)
 
 

@@ -19,6 +19,8 @@ Scope = Callable[[str], bool]
 
 _SECTIONS = "data", "layout", "schedule", "model", "train", "eval", "operations", "compare"
 _OPERATIONAL = {"data.max_bad_fraction", "train.checkpoint_every", "train.keep_checkpoints", "train.milestones"}
+_OFF = [("data.max_repetition", None), ("model.context_length", None), ("train.distill", 0)]
+"""These settings count only where they are on."""
 
 
 def decides_batches(path: str) -> bool:
@@ -54,8 +56,7 @@ def identity(recipe: Recipe, scope: Scope = decides_run) -> dict[str, Any]:
     settings = settings_of(recipe, scope)
     if recipe.train.weights != "lora":
         settings.pop("train.lora_rank", None)
-    if recipe.data.max_repetition is None:
-        settings.pop("data.max_repetition", None)
+    settings = {path: value for path, value in settings.items() if (path, value) not in _OFF}
     return settings | {"train.precision": "auto"} if settings.get("train.precision") == "bf16" else settings
 
 

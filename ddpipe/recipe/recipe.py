@@ -145,6 +145,24 @@ class Recipe(Settings):
             raise ValueError("`train.weights: lora` adapts a pretrained model, so it needs model.from_pretrained")
         return self
 
+    @property
+    def longest_span(self) -> int:
+        return self.model.context_length or self.layout.max_length
+
+    @model_validator(mode="after")
+    def _extension_has_short_and_long_steps(self) -> Self:
+        layout, context = self.layout, self.model.context_length
+        if self.train.distill and not self.model.from_pretrained:
+            raise ValueError("train.distill learns from a pretrained model, so it needs model.from_pretrained")
+        if (context or self.train.distill) and (layout.packed or layout.min_length >= layout.max_length):
+            key = "model.context_length" if context else "train.distill"
+            raise ValueError(f"{key} needs `layout.kind: decompose`, with a min_length below its max_length")
+        if context and context <= layout.max_length:
+            raise ValueError(
+                f"model.context_length must be above layout.max_length, {layout.max_length}. Or remove it."
+            )
+        return self
+
     @model_validator(mode="after")
     def _conversations_stay_whole(self) -> Self:
         if self.layout.transform and self.data.has_conversations:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ddpipe.recipe.values import Amount, Count, Positive, Settings, form_fields
+from ddpipe.recipe.values import Amount, Count, Length, Positive, Settings, form_fields
 
 Preset = Literal["tiny", "160m", "410m", "1b", "3b", "7b"]
 DEFAULT_PRESET = "160m"
@@ -37,8 +37,10 @@ class ModelSettings(Settings):
     rope_base: float | None = Field(None, gt=1, le=1e30)
     """The RoPE base (theta). Default: 100,000, or the pretrained model's own."""
     rope_scaling: Annotated[dict[str, Any], _SCALING] | None = None
-    """RoPE scaling, as in a Hugging Face config: linear, llama3 or yarn. Default: none, or the pretrained model's
-    own."""
+    """RoPE scaling, as in a Hugging Face config: linear, llama3, yarn or longrope. Default: none, or the pretrained
+    model's own."""
+    context_length: Length | None = None
+    """A context to teach that is longer than the rows. The longest rows then skip positions, so that they span it."""
 
     @model_validator(mode="after")
     def _one_model(self) -> Self:
@@ -79,6 +81,9 @@ class TrainSettings(Settings):
     brief context extension. `lora` freezes a pretrained model and trains low-rank adapters, in far less memory."""
     lora_rank: Count = Field(DEFAULT_LORA_RANK, le=4096)
     """The rank of the adapters, with `weights: lora`."""
+    distill: Amount = 0
+    """If positive, steps below the longest length learn the pretrained model's predictions instead of the text, so that
+    it keeps its short-context quality. This is the weight of their KL divergence."""
     betas: tuple[Beta, Beta] | None = None
     """AdamW's betas. Default: 0.9 and 0.95, or 0.8 and 0.95 with scaled parameter groups."""
     lr: Positive | None = None

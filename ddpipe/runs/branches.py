@@ -139,7 +139,7 @@ def _check_alike(recipe: Recipe, parent: Run, site: Site) -> None:
             f"train.branch: {parent.name} has another tokenizer, or other EOS or BOS tokens "
             f"({parent.recipe.data.tokenizer}, with the EOS id {spec.eos}). {remedy}"
         )
-    positions = {"rope_base", "rope_scaling"}
+    positions = {"rope_base", "rope_scaling", "context_length"}
     if recipe.model.model_dump(exclude=positions) != parent.recipe.model.model_dump(exclude=positions):
         ours, theirs = model_config(recipe.model, spec.vocab_size, 1), run_config(parent, site)
         shape = {key: value for key, value in theirs if key not in {*positions, "max_length", "chat_template", "base"}}
@@ -220,7 +220,7 @@ def _on_training(recipe: Recipe, plan: Plan) -> Iterator[str]:
 
 
 def _on_context(recipe: Recipe, plan: Plan, site: Site) -> Iterator[str]:
-    store, model, longest = Store.of(site), recipe.model, plan.max_length
+    store, model, longest = Store.of(site), recipe.model, max(plan.max_length, recipe.model.context_length or 0)
     if (
         plan.ledger.held_out
         and (plan.layout_kind.packed or not plan.is_packed(longest))  # whose documents may all be shorter

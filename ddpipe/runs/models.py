@@ -9,7 +9,7 @@ from typing import Any
 from ddpipe.data.tokenizer import Tokenizer, find_tokenizer
 from ddpipe.errors import UserError
 from ddpipe.model.config import ModelConfig
-from ddpipe.model.context_length import original_length
+from ddpipe.model.context_length import original_length, switch_length, with_longrope_factors
 from ddpipe.model.hub import base_of, check_weights, hub_config, need_file
 from ddpipe.model.huggingface import checked_scaling
 from ddpipe.model.transformers_lm.config import check_positions, need_transformers
@@ -37,6 +37,7 @@ def model_config(settings: ModelSettings, vocab_size: int, max_length: int) -> M
 
 
 def with_positions(config: ModelConfig, settings: ModelSettings, max_length: int) -> ModelConfig:
+    max_length = max(max_length, settings.context_length or 0)
     if config.window and max_length > config.window:
         raise UserError(
             f"the model attends through a sliding_window of {config.window} tokens, which ddpipe cannot apply to "
@@ -50,7 +51,10 @@ def with_positions(config: ModelConfig, settings: ModelSettings, max_length: int
     }
     if settings.rope_scaling is not None:
         changes["rope_scaling"] = checked_scaling(settings.rope_scaling, original_length(config), "model.rope_scaling")
-    return config.model_copy(update=changes)
+    config = config.model_copy(update=changes)
+    if config.rope_scaling and settings.rope_scaling and switch_length(config.rope_scaling):
+        return config.model_copy(update={"rope_scaling": with_longrope_factors(config, config.rope_scaling)})
+    return config
 
 
 def model_folder(model: str, site: Site, hub: bool = True) -> str:
@@ -86,15 +90,16 @@ def pretrained_config(name: str) -> ModelConfig:
 
 
 def longest_trained(store: Store, run: Run) -> int:
-    """The longest row that the run or an ancestor trained on. Short new documents must not shorten the model's
-    context."""
+    """The most positions that a row of the run or of an ancestor spanned. Short new documents must not shorten the
+    model's context."""
     plan = Plan.load(store, run.plan)
     longest = plan.max_length
     while plan.ancestors and (parent := Plan.find(store, plan.ancestors[-1].plan)):
         plan, longest = parent, max(longest, parent.max_length)
     # In format 1, the plan of a run that continued another did not say so.
     plans = (Plan.find(store, earlier.plan) for earlier in run.lineage(store))
-    return max([longest, *(plan.max_length for plan in plans if plan)])
+    spans = (earlier.recipe.model.context_length or 0 for earlier in run.lineage(store))
+    return max([longest, *spans, *(plan.max_length for plan in plans if plan)])
 
 
 def run_config(run: Run, site: Site) -> ModelConfig:
@@ -152,6 +157,8 @@ def check_model(recipe: Recipe) -> ModelConfig:
     config = model_config(recipe.model, 1, recipe.layout.max_length)
     if config.transformers and recipe.train.weights == "rotary":
         raise UserError(f"{config.model_type} runs on transformers, so train.weights must be `all` or `lora`")
+    if config.transformers and recipe.train.distill:
+        raise UserError(f"{config.model_type} runs on transformers, so it cannot use train.distill")
     if config.transformers and config.parameters:
         from ddpipe.model.factory import build_model
 

@@ -143,12 +143,12 @@ class Run(Artifact):
             start_lr=start_lr,
             initial_weights=initial_weights,
             tokens_before=tokens_before,
-            held_out_length=recipe.layout.max_length,
+            held_out_length=recipe.longest_span,
             decontaminated=decontaminated,
             excluded_validation=validation,
         )
         if continues and (parent := cls.find(store, continues)):  # so that a chain's losses compare
-            same_rows = parent.recipe.layout.max_length >= recipe.layout.max_length
+            same_rows = parent.recipe.longest_span >= recipe.longest_span
             run.held_out_length = parent.held_out_length if same_rows else run.held_out_length
         if earlier := cls.find(store, run.name) or run._stored_under_another_id(store):
             earlier.restarted, earlier.corpus, earlier.decontaminated = run.created, run.corpus, decontaminated

@@ -67,6 +67,8 @@ def calibrate(recipe: Recipe, work: Work, site: Site, world: World, progress: Pr
     train_step = TrainStep.for_recipe(recipe, work, site, world, _choose_dtype(recipe, work, site, world))
     lengths = sorted(work.steps)
     train_step.initialize(recipe.seed)
+    if work.distill:
+        train_step.keep_as_teacher(work.model)
     progress("calibrate", 0, ROUNDS)
 
     def sample(length: int, masked: bool) -> Batch:

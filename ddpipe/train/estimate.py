@@ -64,7 +64,7 @@ class Estimate:
         share = all_trained / setup.shard_group
         micro_batches, tokens = setup.accumulation(length, work.tokens)
 
-        state = 12 * share - 4 * work.muon * model.layers * block / setup.shard_group
+        state = (12 + 4 * bool(work.distill)) * share - 4 * work.muon * model.layers * block / setup.shard_group
         if work.lora_rank:  # the frozen weights, in the precision of the matmuls
             state += size * (whole - trained.root) / setup.shard_group
         if setup.ranks == 1:
@@ -139,6 +139,7 @@ class Estimate:
         throughput = gpu.flops * gpu.dense * model.width / (model.width + 300) * tile / (tile + 500)
         dense = ((4 + 2 * min(level, 1)) * blocks + 2 * trained_blocks) / (1.25 if work.fp8 else 1)
         dense += 4 * model.vocab_size * model.width + 2 * work.trained.head
+        dense += 2 * model.parameters * bool(work.distill and length < work.longest)  # the teacher's forward pass
         heads, kv_heads = heads_per_rank(model.heads, model.kv_heads, cp_size)
         attention = (12 + 4 * max(0, level - 1)) * model.layers * cp_size * heads * model.head_size
         attention_seconds = attention * (work.context(length) + 1) / (gpu.flops * gpu.attention)

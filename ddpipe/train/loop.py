@@ -23,7 +23,7 @@ from ddpipe.runs.base_weights import adapters_on, base_weights, saved_lora
 from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.lease import RunLease
 from ddpipe.runs.manifest import BaseWeights
-from ddpipe.runs.models import run_config
+from ddpipe.runs.models import pretrained_config, run_config
 from ddpipe.runs.run import Run, waiting_branches
 from ddpipe.runs.settings import peak_lr
 from ddpipe.runs.weights import check_tokenizer
@@ -62,6 +62,8 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
         work = world.on_rank_0(lambda: _work(run, plan, site))
         load = functools.partial(_load, run=run, plan=plan, site=site, base=base)
         train_step = TrainStep.for_recipe(recipe, work, site, world, _choose_dtype(run, plan, work, site, world, load))
+        if work.distill:
+            _load_teacher(train_step, run, site)
         done, inherited, origin = load(train_step)
         if origin:
             log.info(origin)
@@ -184,6 +186,14 @@ def _load(train_step: TrainStep, run: Run, plan: Plan, site: Site, base: BaseWei
         return _Start(origin=f"Starting from the weights of {name}.")
     train_step.initialize(run.recipe.seed)
     return _Start()
+
+
+def _load_teacher(train_step: TrainStep, run: Run, site: Site) -> None:
+    """A branch, and a model that is continued each night, keep their first ancestor's teacher."""
+    source = run.lineage(Store.of(site))[-1].source or run.source
+    assert source
+    train_step.load_pretrained(source, run.recipe.seed)
+    train_step.keep_as_teacher(train_step.world.on_rank_0(lambda: pretrained_config(source)))
 
 
 def _prune(run: Run, site: Site) -> list[int]:

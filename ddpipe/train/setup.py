@@ -60,6 +60,9 @@ class Work:
     """Whether RoPE changes or the rows outgrow the model's context. With LoRA, embeddings and norms then train too."""
     masked_lengths: tuple[int, ...] = ()
     """The lengths whose rows have a mask, which conversations may give to any. Default: the shortest."""
+    context_length: int | None = None
+    """The positions that the longest rows span, if they skip some."""
+    distill: float = 0
 
     @classmethod
     def of(cls, recipe: Recipe, model: ModelConfig, steps: Mapping[int, float], context: float | None = None) -> Self:
@@ -70,6 +73,7 @@ class Work:
         if source and rank and not extends:  # any other run may outlive its pretrained model's files
             extends = model.max_length > pretrained_config(source).max_length
         work = cls(model, recipe.schedule.tokens_per_step, steps, context, muon, fp8)
+        work = replace(work, context_length=recipe.model.context_length, distill=train.distill)
         return replace(work, pretrained=bool(source), lora_rank=rank, extends_context=extends)
 
     @classmethod

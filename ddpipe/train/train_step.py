@@ -18,6 +18,7 @@ from ddpipe.model.config import ModelConfig
 from ddpipe.model.execution import Execution
 from ddpipe.model.factory import build_model
 from ddpipe.model.lora import apply_lora, initial_factors, is_factor
+from ddpipe.model.loss import CrossEntropy, distilling
 from ddpipe.model.parameter_groups import BESIDE_LORA, UNIFORM, Group, Groups, scaled
 from ddpipe.model.protocol import TrainableModel
 from ddpipe.ranks import context_parallel, fsdp
@@ -28,6 +29,7 @@ from ddpipe.runs.settings import resolved
 from ddpipe.runs.weights import stream_weights
 from ddpipe.train import compiling, micro_batches
 from ddpipe.train.estimate import MEMORY_ERROR, Estimate, choose, no_room
+from ddpipe.train.extension import Teacher, with_skips
 from ddpipe.train.gpus import CPU, UNKNOWN, Gpu, recognise
 from ddpipe.train.loader import Batch
 from ddpipe.train.optimizer import AdamW, Muon
@@ -118,6 +120,7 @@ class TrainStep:
         needs_copies = world.size == 1 and self.dtype != torch.float32
         self._cast_weights = LowPrecisionCopies(self.model, self.dtype).refresh if needs_copies else lambda: None
 
+        self.teacher: Teacher | None = None
         self.backend = SDPA
         self.compiler = compiling.new_compiler() if setup.compiled else None
         self.compiled_error: float | None = None
@@ -182,6 +185,10 @@ class TrainStep:
         weights = self.world.broadcast(stream_weights(name))
         self.load_weights(itertools.chain(weights, initial_factors(self.parameters, seed)))
 
+    def keep_as_teacher(self, config: ModelConfig) -> None:
+        """Short steps will distil from the present weights, with the RoPE of `config`."""
+        self.teacher = Teacher({name: fsdp.local_shard(weight) for name, weight in self.trainable.items()}, config)
+
     def initialize(self, seed: int) -> None:
         weights = self.model.initial_weights(seed, self.world.device, self.groups)
         own = ((name, weight) for name, weight in weights if not is_factor(name))
@@ -193,8 +200,10 @@ class TrainStep:
 
     def accumulate(self, batch: Batch) -> Tensor:
         """Accumulates the batch's gradient over micro-batches, and returns this rank's share of the loss."""
-        setup, length = self.setup, batch.inputs.size(1)
-        self._cast_weights()
+        setup, work, length = self.setup, self.work, batch.inputs.size(1)
+        span = length
+        if work.context_length and length == work.longest and batch.cu_seqlens is None:
+            batch = with_skips(batch, span := work.context_length)
         cp_group = self.world.process_group(batch.cp_size)
         columns = context_parallel.local_columns(cp_group, length)
         execution = Execution(
@@ -202,23 +211,44 @@ class TrainStep:
             self.compiler,
             setup.tile(length),
             ActivationCheckpointing.at_level(setup.recompute.get(length, 0), len(self.model.blocks)),
+            span,
         )
         rows, losses = max(1, setup.micro_batch // (length // cp_group.size)), []
         if batch.cu_seqlens is None or self.model.can_mask:
             parts = micro_batches.of_rows(batch, rows, columns, self.world.device)
         else:
             parts = micro_batches.unpacked(batch, rows, self.world)
-        for part in parts:
-            fsdp.set_last_micro_batch(self.model, part is parts[-1], setup.keep_unsharded)
-            objective, entropy = self.model.loss(
-                part.inputs, part.targets, self.z_loss, part.segments, part.positions, execution
-            )
+        kernels = self._distilling(parts, execution) if length < work.longest else None
+        self._cast_weights()
+        for at, (inputs, targets, segments, positions) in enumerate(parts):
+            fsdp.set_last_micro_batch(self.model, at == len(parts) - 1, setup.keep_unsharded)
+            if kernels:
+                objective, entropy = self.model.distillation_loss(inputs, kernels[at], segments, positions, execution)
+            else:
+                objective, entropy = self.model.loss(inputs, targets, self.z_loss, segments, positions, execution)
             # FSDP2 averages gradients over the ranks, and the step needs their sum.
             (objective * (self.world.size / batch.step_targets)).backward()
             losses.append(entropy)
         for weight in self.trainable.values():  # a transformers model may have weights that text does not use
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         return torch.stack(losses).sum() / batch.step_targets
+
+    def _distilling(self, parts: list[micro_batches.MicroBatch], execution: Execution) -> list[CrossEntropy] | None:
+        """Each micro-batch's loss kernel, if there is a teacher whose context holds these rows."""
+        if not (teacher := self.teacher) or (execution.span or 0) > teacher.context_length:
+            return None
+        execution = Execution(execution.backend, tile=execution.tile, span=execution.span, rope=teacher.rope)
+        with teacher.in_place_of_student(), self.evaluating():
+            outputs = [
+                self.model.teacher_outputs(part.inputs, part.segments, part.positions, execution, part is parts[-1])
+                for part in parts
+            ]
+        head = outputs[-1][1]
+        assert head is not None
+        return [
+            distilling(hidden, head, part.targets.flatten(), self.work.distill)
+            for (hidden, _), part in zip(outputs, parts, strict=True)
+        ]
 
     def update(self, loss: Tensor, lr: float) -> Tensor:
         """Clips the accumulated gradient and updates the weights. Returns the loss and gradient norm of all ranks."""

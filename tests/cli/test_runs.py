@@ -54,7 +54,9 @@ def test_validation_sets_are_scored_shown_and_kept_from_gc(done):
         head.unlink()
     collect_garbage(site, dry_run=False)
     again = ddpipe_json("eval", result.run_dir, "--workspace", site.workspace)["held_out"]["validation"]
-    assert again["legal"] == pytest.approx(scored[-1]["validation"]["legal"], rel=1e-5)
+    found, kept = again["legal"], scored[-1]["validation"]["legal"]
+    assert found.pop("groups") == [pytest.approx(group, rel=1e-5) for group in kept.pop("groups")]
+    assert found == pytest.approx(kept, rel=1e-5)
 
 
 def test_a_missing_set_is_refused_before_the_corpus_is_tokenized(done, site):

@@ -150,8 +150,15 @@ def test_init_writes_an_extension_that_the_corpus_can_supply(llama, corpus, site
 
     recipe = suggested(corpus)
     plan = plan_recipe(recipe, site)
-    assert (plan.max_length, recipe.layout.lead, recipe.eval.before) == (1024, "previous", True)
-    assert 0.3 < sum(steps for length, steps in plan.bucket_steps.items() if length <= 256) / plan.steps < 0.5
+    assert (plan.max_length, recipe.longest_span, recipe.layout.lead, recipe.eval.before) == (
+        256,
+        1024,
+        "previous",
+        True,
+    )
+    assert 0.5 < plan.bucket_steps[256] / plan.steps < 0.75 and recipe.train.distill
+    shares = suggested(corpus, gpus=1).schedule.shares
+    assert sum(share for length, share in shares.items() if length > 256) / sum(shares.values()) == pytest.approx(1 / 3)
     assert not [text for text in warnings_on(recipe, plan, site) if "outgrow" in text or "longest held-out" in text]
     settings = llama / "tokenizer_config.json"
     write(settings, json.dumps(json.loads(settings.read_text()) | {"add_bos_token": True}))
@@ -236,7 +243,7 @@ def test_bad_rope_scaling_is_refused(scaling, cause):
         {"attention_bias": True},
         {"hidden_act": "gelu"},
         {"rope_parameters": {"partial_rotary_factor": 0.5}},
-        {"rope_scaling": {"type": "longrope"}},
+        {"rope_scaling": {"type": "dynamic", "factor": 2}},
     ],
 )
 def test_what_we_would_compute_differently_is_left_to_transformers(changes, llama):

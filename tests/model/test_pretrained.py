@@ -252,14 +252,17 @@ def test_init_raises_a_models_own_factor_and_only_beyond_its_context(
     own, wishes, length, scaling, tmp_path, corpus, site
 ):
     recipe = suggested(llama_in(tmp_path / "model", rope_scaling=own), corpus, site, **wishes)
-    assert (recipe.layout.max_length, recipe.model.rope_base, recipe.model.rope_scaling) == (length, None, scaling)
+    assert (recipe.longest_span, recipe.model.rope_base, recipe.model.rope_scaling) == (length, None, scaling)
 
 
 def test_init_extends_qwen3_from_the_length_that_it_was_trained_at(tmp_path, site):
     model = llama_in(tmp_path / "model", model_type="qwen3", max_position_embeddings=40_960)
     books = write(tmp_path / "books.jsonl", jsonl([f"{book} " + "q z " * 40_000 for book in range(24)]))
     recipe = suggested(model, books, site)
-    assert (recipe.layout.max_length, recipe.model.rope_scaling) == (65_536, YARN | {"factor": 2, ORIGINAL: 32_768})
+    assert (recipe.longest_span, recipe.model.rope_scaling) == (
+        65_536,
+        {"rope_type": "longrope", "factor": 2, ORIGINAL: 32_768, "attention_factor": 1.02},
+    )
 
 
 @pytest.mark.parametrize("length", ["128", "512"], ids=["adapts", "extends"])
@@ -278,7 +281,7 @@ def test_init_chooses_lora_only_where_full_training_does_not_fit(length, tmp_pat
 
 def test_init_leaves_out_a_length_that_no_document_has_a_piece_of(tmp_path, site):
     alike = write(tmp_path / "alike.jsonl", jsonl([f"{n:02}" + " a" * 300 for n in range(60)]))  # 256 + 32 + the rest
-    recipe = suggested(llama_in(tmp_path / "model"), alike, site)
+    recipe = suggested(llama_in(tmp_path / "model"), alike, site, gpus=1)
     assert set(plan_recipe(recipe, site).bucket_steps) == set(recipe.schedule.mixture) == {32, 256}
 
 

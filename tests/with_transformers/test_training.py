@@ -202,6 +202,20 @@ def test_a_built_in_family_with_an_option_that_ddpipe_lacks_runs_on_transformers
     assert hub_config(str(save("llama", tmp_path / "biased", mlp_bias=True))).transformers
 
 
+@pytest.mark.parametrize("kind", ["gpt_neox", "llama", "granite"])
+def test_an_export_with_longrope_has_our_logits_on_both_sides_of_its_switch(kind, corpus, site, tmp_path, monkeypatch):
+    monkeypatch.setitem(MODELS, kind, MODELS["phi"])
+    longer = {"model__rope_scaling": {"rope_type": "longrope", "factor": 4}, "model__context_length": 1024}
+    result = train(recipe_from(save(kind, tmp_path / "base"), corpus, **longer), site)
+    export_checkpoint(result.checkpoint, tmp_path / "model")
+    ours, theirs = load_model(result.checkpoint)[0], load(tmp_path / "model")
+    tokens = torch.randint(4096, (1, 257), generator=torch.Generator().manual_seed(0))
+    short, long = (ours(tokens[:, :length]) for length in (256, 257))
+    assert (short - theirs(tokens[:, :256]).logits).abs().max() < 1e-4 < (short - long[:, :256]).abs().max()
+    assert (long - theirs(tokens).logits).abs().max() < 1e-4
+    assert hub_config(str(tmp_path / "model")).rope_scaling == ours.config.rope_scaling
+
+
 def test_mxfp4_weights_are_dequantized(tmp_path):
     """Each byte has two 4-bit floats, the low one first, and each 32 of those share a power of two."""
     folder = shutil.copytree(save("gpt_oss", tmp_path / "plain", intermediate_size=32), tmp_path / "packed")
@@ -227,4 +241,4 @@ def test_init_writes_a_recipe_that_gives_each_gpu_whole_rows(saved, kind, length
         text = suggest_recipe(str(corpus), site, None, None, str(saved(kind)), Wishes(gpus=gpus, length=length))
         recipe = load_recipe(write(tmp_path / "recipe.yaml", text))
         assert (check_model(recipe).max_length, recipe.train.weights) == (longest, "all")
-        assert recipe.schedule.tokens_per_step % (longest * (gpus or 1)) == 0
+        assert recipe.schedule.tokens_per_step % (recipe.layout.max_length * (gpus or 1)) == 0

@@ -131,7 +131,7 @@ class TransformersLM(TrainableModel):
         self._execution = replace(execution, checkpointing=whole)
         if self._routes_attention:
             options["ddpipe_rows"] = attention.Rows(execution.backend, segments, positions)
-        if segments:
+        if segments or (execution.span or 0) > inputs.size(1):
             # Without a padding mask, transformers would search the positions for documents, and wait for the GPU.
             options = {"position_ids": positions, "attention_mask": torch.ones_like(inputs)} | options
         received = []
