@@ -2,8 +2,8 @@
 
     python benchmarks/extension.py MODEL CORPUS LONG_TEXT SHORT_TEXT --length 8192
 
-LONG_TEXT and SHORT_TEXT are JSON lines that the corpus lacks. The long loss is on the last 1,024 tokens of a row from the
-middle of each long document, and the short loss on the first 512 tokens of each short one. Times are CPU time.
+LONG_TEXT and SHORT_TEXT are JSON lines that the corpus lacks. The long loss is on the last 1,024 tokens of a row
+from the middle of each long document, and the short loss on the first 512 tokens of each short one.
 """
 
 import argparse
@@ -77,9 +77,7 @@ def main():
     long = [ids[(len(ids) - length - 1) // 2 :][: length + 1] for ids in long if len(ids) > length]
     short = [np.append(original.ends[0], ids[:SHORT]) for ids in short]
     before, tokens = nats(original, short, SHORT)
-    print(
-        f"{len(long)} long and {len(short)} short documents. The original's short loss: {before.sum() / tokens.sum():.3f}"
-    )
+    print(f"{len(long)} long and {len(short)} short documents. Original short loss: {before.sum() / tokens.sum():.3f}")
     print(
         "| Method | Steps | CPU seconds | Long loss | Less masked concat's | Short loss, less the original's |",
         flush=True,

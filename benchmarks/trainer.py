@@ -1,10 +1,11 @@
 """ddpipe against transformers' Trainer with packing: one model, corpus, precision, step size and longest length.
 
+    export MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=2147483647  # ddpipe's ranks get these, so both sides do here
     PYTHONPATH=.venv/peers python benchmarks/trainer.py MODEL CORPUS --length 1024
 
 MODEL is a hub name or a folder. `gemma3` stands for a random Gemma 3 of width 256, with GPT-2's tokenizer.
 Times are the CPU time of one thread. Start-up, compiling, the first steps and saving are left out on both sides.
-Trainer runs eagerly and compiled, on micro-batches of one row and of ddpipe's size, and each result is printed.
+Trainer runs eagerly and compiled, on micro-batches of each size, and each result is printed.
 """
 
 import argparse
@@ -80,6 +81,7 @@ def main():
     parser.add_argument("--length", type=int, default=1024)
     parser.add_argument("--tokens-per-step", type=int, default=4096)
     parser.add_argument("--steps", type=int, default=12, help="ddpipe's. Trainer's are all alike, so it takes 4")
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 2], help="Trainer's micro-batch sizes")
     options = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
@@ -96,7 +98,7 @@ def main():
         )
         speed, used = ours(recipe, site)
         lines = [f"| ddpipe, {used['precision']}, {used['attention']} | {speed:,.0f} | |"]
-        for compiled, rows in itertools.product([False, True], {1, max(1, used["micro_batch"] // options.length)}):
+        for compiled, rows in itertools.product([False, True], options.rows):
             found = theirs(recipe, site, WARM_UP + 2, rows, used["precision"] == "bfloat16", compiled)
             name = f"Trainer, {'compiled' if compiled else 'eager'}, {rows} x {options.length}"
             lines.append(f"| {name} | {found:,.0f} | {speed / found:.2f}x |")

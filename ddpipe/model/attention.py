@@ -117,6 +117,8 @@ class Backend(NamedTuple):
     """Takes and returns [rows, length, heads, head size]."""
     segments: Callable[[Tensor, Tensor, Tensor, Segments], Tensor]
     """Takes and returns [tokens, heads, head size]."""
+    windows: Callable[[Tensor, Tensor, Tensor, int, Segments | None], Tensor] | None = None
+    """As `rows`, under a sliding window and any document mask, if the backend has such a kernel."""
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, *, backend: Backend, within: int | Segments) -> Tensor:

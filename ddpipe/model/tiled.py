@@ -129,6 +129,11 @@ def _segments(kernels: _Kernels, q: Tensor, k: Tensor, v: Tensor, within: Segmen
     return _attend(q, k, v, within.row_starts, kernels).flatten(0, 1)
 
 
+def _windows(kernels: _Kernels, q: Tensor, k: Tensor, v: Tensor, window: int, within: Segments | None) -> Tensor:
+    starts = within.row_starts if within else np.zeros(q.shape[:2], np.int32)
+    return _attend(q, k, v, np.maximum(starts, np.arange(q.size(1)) - window + 1), kernels)
+
+
 def _for_any_shape(function: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., tuple[Tensor, Tensor]]:
     """Compiles with dynamic axes. Unlike with `dynamic=True`, two axes of equal size cause no recompilation."""
     compiled = torch.compile(function, fullgraph=True)
@@ -146,4 +151,4 @@ def _for_any_shape(function: Callable[..., tuple[Tensor, Tensor]]) -> Callable[.
 def tiled(compiled: bool) -> Backend:
     """Without compilation it rounds in the same way, but is slower than torch's own kernel."""
     kernels = _Kernels(*(_for_any_shape(kernel) if compiled else kernel for kernel in (_softmax, _softmax_backward)))
-    return Backend("tiled", partial(_rows, kernels), partial(_segments, kernels))
+    return Backend("tiled", partial(_rows, kernels), partial(_segments, kernels), partial(_windows, kernels))

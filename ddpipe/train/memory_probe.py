@@ -58,7 +58,7 @@ def fit(train_step: TrainStep, attention: str = "auto", masked: Sequence[Batch] 
     kinds = filter(None, [plain, masked_trials(masked, train_step.world.device)])
     chosen = [_choose_backend(train_step, attention, trials, masked_length) for trials in kinds]
     name = ", ".join(dict.fromkeys(backend.name for backend in chosen))
-    train_step.backend = Backend(name, chosen[0].rows, chosen[-1].segments)
+    train_step.backend = chosen[0]._replace(name=name, segments=chosen[-1].segments)
     _check_kernels(train_step, lengths)
     _probe_memory(train_step, lengths, masked_length)
 

@@ -9,6 +9,7 @@ from ddpipe.model.attention import Segments
 from ddpipe.model.execution import EAGER, Execution
 from ddpipe.model.hub import hub_config
 from ddpipe.model.loss import PADDING
+from ddpipe.model.tiled import tiled
 from ddpipe.model.transformers_lm import attention
 from ddpipe.model.transformers_lm.model import TransformersLM
 from ddpipe.model.transformers_lm.network import blocks_of
@@ -79,3 +80,14 @@ def test_a_packed_document_sees_no_other(saved, kind):
         assert (before - after)[7:].abs().max() < 1e-5 < (before - after)[:7].abs().max()
         alone = load(saved(kind))(TOKENS[:1, 7:]).logits[0]
         assert (before[7:40] - alone).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "olmo3"])
+@pytest.mark.parametrize("edges", [None, [0, 7, 40, 60, 80]])
+def test_a_backends_sliding_window_is_that_of_transformers_mask(saved, kind, edges, monkeypatch):
+    model, mask = ours(saved(kind)), ()
+    if edges:
+        mask = Segments(np.array(edges), CPU), torch.cat([torch.arange(size) for size in np.diff(edges)]).view(2, 40)
+    expected = model(TOKENS, *mask)
+    monkeypatch.delattr(attention, "_in_chunks")
+    assert (model(TOKENS, *mask, execution=Execution(tiled(compiled=False))) - expected).abs().max() < 1e-4

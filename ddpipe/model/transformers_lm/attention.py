@@ -1,7 +1,7 @@
 """The attention function that ddpipe registers with transformers.
 
-Plain causal attention goes to the trainer's backend, with the document mask. A sliding window, soft-capped scores and
-attention sinks are computed here, a chunk of queries at a time, so that memory stays linear in the row's length.
+Plain causal attention goes to the trainer's backend, with the document mask. So does a sliding window, if the backend
+has a kernel for it. All else is computed here, a chunk of queries at a time, so that memory stays linear.
 """
 
 from collections.abc import Callable
@@ -37,6 +37,8 @@ class Mask:
     build: Callable[..., Tensor]
     reach: int | None
     """No query sees more keys than this."""
+    window: int | None
+    """The same, unless the model has changed the mask in some way of its own."""
 
     def __getitem__(self, index: tuple[slice, ...]) -> Self:
         """Gemma 4 selects the queries whose logits are wanted, which in training are all."""
@@ -49,7 +51,11 @@ def lazy_mask(q_length: int, local_size: int | None = None, use_vmap: bool = Fal
     if not use_vmap and (local_size or q_length) >= q_length:  # vmap marks a mask function of the model's own
         return None
     kept = {key: options[key] for key in ("batch_size", "mask_function", "device")}
-    return Mask(partial(sdpa_mask, **kept, use_vmap=use_vmap, allow_is_causal_skip=False), local_size)
+    return Mask(
+        partial(sdpa_mask, **kept, use_vmap=use_vmap, allow_is_causal_skip=False),
+        local_size,
+        None if use_vmap else local_size,
+    )
 
 
 def attention(
@@ -61,6 +67,7 @@ def attention(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    sliding_window: int | None = None,
     ddpipe_rows: Rows = Rows(),  # noqa: B008 (immutable)
     **_: Any,
 ) -> tuple[Tensor, None]:
@@ -70,7 +77,10 @@ def attention(
     if scaling and abs(scaling * size**0.5 - 1) > 1e-9:
         q = q * (scaling * size**0.5)
     q, k = q.to(v.dtype), k.to(v.dtype)
-    if attention_mask or softcap or s_aux is not None or v.size(-1) != size:
+    plain_scores, windows = not softcap and s_aux is None and v.size(-1) == size, ddpipe_rows.backend.windows
+    if plain_scores and windows and attention_mask and sliding_window and attention_mask.window == sliding_window:
+        return windows(q, k, v, sliding_window, ddpipe_rows.segments), None
+    if attention_mask or not plain_scores:
         return _in_chunks(q, k, v, attention_mask, ddpipe_rows, softcap, s_aux), None
     parts = (part.flatten(0, 1).contiguous() for part in (q, k, v))
     attended = attend(*parts, backend=ddpipe_rows.backend, within=ddpipe_rows.segments or length)
