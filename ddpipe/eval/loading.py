@@ -49,7 +49,8 @@ def load(
     new_rope = bool(rope_base) or rope_scaling is not None
 
     def built(config: ModelConfig, *tokens: Any) -> LanguageModel:
-        changed = with_positions(config, ModelSettings(rope_base=rope_base, rope_scaling=rope_scaling), length or 1)
+        scaling = None if rope_scaling == (config.rope_scaling or {}) else rope_scaling  # its own may be of any kind
+        changed = with_positions(config, ModelSettings(rope_base=rope_base, rope_scaling=scaling), length or 1)
         changed = changed.model_copy(update={"max_length": config.max_length})
         # Each weight goes to the device as it is read, so that no rank's host memory holds them all.
         weights = {part: weight.to(device, dtype) for part, weight in stream_weights(name)}

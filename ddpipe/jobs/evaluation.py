@@ -106,7 +106,8 @@ def score_run(run: Run, site: Site, checkpoint: Path, tasks: list[str], progress
         manifest = read_manifest(checkpoint)
         old, new, markers = pretrained_config(start), manifest.config, manifest.tokenizer
         ropes = {
-            name: (config.rope_base, config.rope_scaling or {}) for name, config in zip(BEFORE, (old, new), strict=True)
+            name: (config.rope_base or None, config.rope_scaling or {})
+            for name, config in zip(BEFORE, (old, new), strict=True)
         }
         for name in BEFORE[: 1 + (ropes[BEFORE[0]] != ropes[BEFORE[1]])]:
             options: dict[str, Any] = dict(zip(("rope_base", "rope_scaling"), ropes[name], strict=True))

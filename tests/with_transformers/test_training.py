@@ -8,8 +8,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from ddpipe.data.progress import silent
 from ddpipe.errors import UserError
 from ddpipe.eval import loading
+from ddpipe.jobs.evaluation import before_and_after
 from ddpipe.jobs.export import export_model
 from ddpipe.jobs.init import Wishes, suggest_recipe
 from ddpipe.jobs.pipeline import choose_run, plan_recipe
@@ -242,3 +244,11 @@ def test_init_writes_a_recipe_that_gives_each_gpu_whole_rows(saved, kind, length
         recipe = load_recipe(write(tmp_path / "recipe.yaml", text))
         assert (check_model(recipe).max_length, recipe.train.weights) == (longest, "all")
         assert recipe.schedule.tokens_per_step % (recipe.layout.max_length * (gpus or 1)) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_oss"], ids=["without RoPE", "with a scaling of its own"])
+def test_the_pretrained_model_is_scored_beside_the_trained_one(saved, kind, corpus, site):
+    scored = {"data__holdout": 0.2, "eval__held_out_tokens": 4096, "eval__every": 12, "schedule__steps": 12}
+    result = train(recipe := recipe_from(saved(kind), corpus, **scored), site)
+    assert "held-out text fell" in before_and_after(choose_run(recipe, site), site, result.checkpoint, silent)
