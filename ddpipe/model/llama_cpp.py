@@ -74,7 +74,7 @@ def _on_rope(config: ModelConfig) -> Iterator[str]:
         yield (
             "Only transformers chooses LongRoPE's frequencies by a sequence's length, and its KV cache goes stale if "
             f"generating crosses {original_length(config):,} tokens. vLLM uses the long ones for every request, and "
-            "llama.cpp does not convert them. For those, train with `rope_type: yarn`."
+            "llama.cpp applies them only for some architectures. For those, train with `rope_type: yarn`."
         )
     if kind == "llama3" and family not in _LLAMAS:
         yield f"llama.cpp applies llama3 RoPE scaling only to Llama and Mistral, and not to {family}. {retrain}"

@@ -81,7 +81,7 @@ def context_sections(results: Results) -> list[Section]:
         for model, scores in models.items()
         if results.before
     }
-    draw = functools.partial(_draw, models, tasks, short) if tasks or short.get("after") else None
+    draw = functools.partial(_draw, models, tasks, short) if tasks else None
     return [Section("Before and after" if results.before else "Context", text, draw, header, rows)]
 
 

@@ -206,7 +206,7 @@ def test_a_built_in_family_with_an_option_that_ddpipe_lacks_runs_on_transformers
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "llama", "granite"])
 def test_an_export_with_longrope_has_our_logits_on_both_sides_of_its_switch(kind, corpus, site, tmp_path, monkeypatch):
-    monkeypatch.setitem(MODELS, kind, MODELS["phi"])
+    monkeypatch.setitem(MODELS, kind, MODELS["phi"] | {"num_attention_heads": 2})
     longer = {"model__rope_scaling": {"rope_type": "longrope", "factor": 4}, "model__context_length": 1024}
     result = train(recipe_from(save(kind, tmp_path / "base"), corpus, **longer), site)
     export_checkpoint(result.checkpoint, tmp_path / "model")
