@@ -53,7 +53,9 @@ def publish_run(
 
     @functools.cache
     def exported() -> Path:
-        run_as_task("export", lambda: export_model(result.checkpoint, result.run_dir / "export", worker_site))
+        run_as_task(
+            "export", lambda: export_model(result.checkpoint, result.run_dir / "export", worker_site, llama_cpp=None)
+        )
         return result.run_dir / "export"
 
     name, provenance = run.recipe.name, {"run": run.name, "dataset": run.snapshot, "plan": run.plan}

@@ -10,7 +10,7 @@ from ddpipe.data.progress import silent
 from ddpipe.errors import UserError
 from ddpipe.model import hub
 from ddpipe.model.config import Base, ModelConfig
-from ddpipe.model.context_length import original_length, uncovered
+from ddpipe.model.context_length import original_length, switch_length, uncovered
 from ddpipe.model.huggingface import from_transformers
 from ddpipe.model.llama_cpp import obstacles, only_declare_bos
 from ddpipe.model.side_files import as_base, config_of, default_dtype, new_files
@@ -33,9 +33,10 @@ class Export(NamedTuple):
 
 
 def export_model(
-    checkpoint: Path, folder: Path, site: Site, dtype: str | None = None, llama_cpp: bool = False
+    checkpoint: Path, folder: Path, site: Site, dtype: str | None = None, llama_cpp: bool | None = False
 ) -> Export:
-    """`dtype` defaults to the base model's. `llama_cpp` writes the tokenizer for llama.cpp's converter."""
+    """`dtype` defaults to the base model's. `llama_cpp` writes the tokenizer for llama.cpp's converter. With
+    None, nothing is said of llama.cpp, as suits the export that every run makes unasked."""
     manifest, found = read_manifest(checkpoint), find_run(str(checkpoint), None, site)
     config = manifest.config
     base = config.base or (_base_in_record(found, config) if config.pretrained else None)
@@ -45,7 +46,15 @@ def export_model(
     architecture = on_ranks(job, 1, silent)["architectures"][0]
     if llama_cpp:
         only_declare_bos(folder, manifest.tokenizer)
-    warnings = [*_on_context(config, base), *obstacles(config, manifest.tokenizer, folder)]
+    warnings = [
+        *_on_context(config, base),
+        *([] if llama_cpp is None else obstacles(config, manifest.tokenizer, folder)),
+    ]
+    if switch := switch_length(config.rope_scaling):
+        warnings.append(
+            f"With LongRoPE, transformers' KV cache goes stale if generating crosses {switch:,} tokens, and vLLM uses "
+            "the long frequencies for short texts too."
+        )
     for warning in warnings:
         log.warning(warning)
     return Export(folder, architecture, dtype, warnings)

@@ -243,7 +243,7 @@ def _extension(
     if machine.gpu:  # A third of the tokens go beyond the old context, as for OLMo 3 (arXiv 2512.13961).
         mixture = dict.fromkeys(short, 2 * len(supplied) + 2) | dict.fromkeys(supplied, 3) | {context: 6}
     else:  # On a small budget, rows that skip positions teach more than long ones would in the same time.
-        mixture = dict.fromkeys(short, 3) | {old: 10}
+        mixture = dict.fromkeys(short, 1) | {old: 2}
     longest = max(mixture)
     # Documents that are all of one length may have no pieces of some lengths.
     filled = documents.supply(list(mixture)).sum(0) >= MARGIN * longest

@@ -71,11 +71,7 @@ def _on_rope(config: ModelConfig) -> Iterator[str]:
         if flags:
             yield f"llama.cpp's converter drops GPT-NeoX's RoPE settings. Run llama.cpp with {' '.join(flags)}."
     if kind == "longrope":
-        yield (
-            "Only transformers chooses LongRoPE's frequencies by a sequence's length, and its KV cache goes stale if "
-            f"generating crosses {original_length(config):,} tokens. vLLM uses the long ones for every request, and "
-            "llama.cpp applies them only for some architectures. For those, train with `rope_type: yarn`."
-        )
+        yield f"llama.cpp applies LongRoPE's factors only for some architectures. {retrain}"
     if kind == "llama3" and family not in _LLAMAS:
         yield f"llama.cpp applies llama3 RoPE scaling only to Llama and Mistral, and not to {family}. {retrain}"
     if kind == "yarn":

@@ -156,7 +156,7 @@ def test_init_writes_an_extension_that_the_corpus_can_supply(llama, corpus, site
         "previous",
         True,
     )
-    assert 0.5 < plan.bucket_steps[256] / plan.steps < 0.75 and recipe.train.distill
+    assert 0.4 < plan.bucket_steps[256] / plan.steps < 0.6 and recipe.train.distill
     shares = suggested(corpus, gpus=1).schedule.shares
     assert sum(share for length, share in shares.items() if length > 256) / sum(shares.values()) == pytest.approx(1 / 3)
     assert not [text for text in warnings_on(recipe, plan, site) if "outgrow" in text or "longest held-out" in text]
