@@ -130,9 +130,10 @@ def before_and_after(run: Run, site: Site, checkpoint: Path, progress: Progress)
     """For a command that scores no tasks: how the run changed the loss on its held-out and validation texts."""
     if not (scores_before(run.recipe) and (run.recipe.data.holdout or run.validation)):
         return None
-    if not Results.load(run, site).scores:
+    if not (results := Results.load(run, site)).scores:
         score_run(run, site, checkpoint, [], progress)
-    return verdict(Results.load(run, site))
+        results = Results.load(run, site)
+    return verdict(results)
 
 
 def _as_stages_of(name: str, progress: Progress) -> Progress:

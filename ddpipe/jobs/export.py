@@ -13,7 +13,7 @@ from ddpipe.model.config import Base, ModelConfig
 from ddpipe.model.context_length import original_length, switch_length, uncovered
 from ddpipe.model.huggingface import from_transformers
 from ddpipe.model.llama_cpp import obstacles, only_declare_bos
-from ddpipe.model.side_files import as_base, config_of, default_dtype, new_files
+from ddpipe.model.side_files import config_of, default_dtype, new_files
 from ddpipe.ranks.launch import Job, on_ranks
 from ddpipe.recipe import Site
 from ddpipe.report.card import model_card
@@ -74,7 +74,7 @@ def _files_of_new_model(checkpoint: Path, manifest: Manifest, found: StoredRun |
     settings, path = found and kept_settings(*found), checkpoint / TOKENIZER
     if not settings or file_id(path) != manifest.files[TOKENIZER]:
         return None
-    return as_base(new_files(manifest.config, manifest.tokenizer, path.read_bytes(), settings))
+    return hub.as_base(new_files(manifest.config, manifest.tokenizer, path.read_bytes(), settings))
 
 
 def _base_in_record(found: StoredRun | None, config: ModelConfig) -> Base | None:

@@ -86,8 +86,12 @@ def base_of(name: str) -> Base:
     found = {file: path.read_bytes() for file in SIDE_FILES if (path := find_file(name, file, unknown.append))}
     if unknown:
         log.warning(f"The hub did not say whether {name} has {', '.join(unknown)}. Exports will not include them.")
-    packed = {file: base64.b64encode(zlib.compress(content)).decode() for file, content in found.items()}
-    return Base(name=Path(name).name if Path(name).exists() else name, files=packed)
+    return as_base(found, Path(name).name if Path(name).exists() else name)
+
+
+def as_base(files: dict[str, bytes], name: str = "") -> Base:
+    packed = {file: base64.b64encode(zlib.compress(content)).decode() for file, content in files.items()}
+    return Base(name=name, files=packed)
 
 
 def files_of(base: Base) -> dict[str, bytes]:

@@ -1,9 +1,7 @@
 """An export's configuration and tokenizer files: all that it holds but the weights. Does not import torch."""
 
-import base64
 import json
 import re
-import zlib
 from typing import Any
 
 from ddpipe.data.special_tokens import content_of, with_bos
@@ -61,11 +59,6 @@ def new_files(
         _SETTINGS: settings,
     }
     return {name: _dumped(document) for name, document in documents.items()}
-
-
-def as_base(files: dict[str, bytes]) -> Base:
-    packed = {name: base64.b64encode(zlib.compress(content)).decode() for name, content in files.items()}
-    return Base(name="", files=packed)
 
 
 def config_of(base: Base) -> dict[str, Any]:

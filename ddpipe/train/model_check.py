@@ -38,7 +38,7 @@ def check_model_code(train_step: TrainStep, text: Tensor) -> None:
         return objective, entropy
 
     def differ(found: float, expected: float) -> bool:
-        return any(world.all_gather(not abs(found - expected) <= TOLERANCE[train_step.dtype] * max(1, expected)))
+        return world.any(not abs(found - expected) <= TOLERANCE[train_step.dtype] * max(1, expected))
 
     with train_step.evaluating():
         reference = model.reference_loss(inputs, targets)

@@ -72,9 +72,19 @@ class Work:
         extends = bool(recipe.model.rope_base) or recipe.model.rope_scaling is not None
         if source and rank and not extends:  # any other run may outlive its pretrained model's files
             extends = model.max_length > pretrained_config(source).max_length
-        work = cls(model, recipe.schedule.tokens_per_step, steps, context, muon, fp8)
-        work = replace(work, context_length=recipe.model.context_length, distill=train.distill)
-        return replace(work, pretrained=bool(source), lora_rank=rank, extends_context=extends)
+        return cls(
+            model,
+            recipe.schedule.tokens_per_step,
+            steps,
+            context,
+            muon,
+            fp8,
+            pretrained=bool(source),
+            lora_rank=rank,
+            extends_context=extends,
+            context_length=recipe.model.context_length,
+            distill=train.distill,
+        )
 
     @classmethod
     def planned(cls, recipe: Recipe, model: ModelConfig, plan: Plan) -> Self:

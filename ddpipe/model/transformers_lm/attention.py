@@ -17,6 +17,7 @@ from transformers.masking_utils import sdpa_mask
 
 from ddpipe.model.activation_checkpoint import checkpointed
 from ddpipe.model.attention import SDPA, Backend, Segments, attend, repeat_kv, sdpa
+from ddpipe.model.loss import soft_cap
 
 NAME = "ddpipe"
 QUERY_CHUNK = 512
@@ -104,7 +105,7 @@ def _in_chunks(
             return sdpa(*repeat_kv(q, k, v), seen)
         q, k, v = (part.transpose(1, 2) for part in repeat_kv(q, k, v))
         scores = (q @ k.mT).float() * q.size(-1) ** -0.5
-        scores = (softcap * torch.tanh(scores / softcap) if softcap else scores).masked_fill(~seen, -torch.inf)
+        scores = soft_cap(scores, softcap).masked_fill(~seen, -torch.inf)
         if sinks is not None:  # one more key for each head, whose value is zero
             scores = torch.cat([scores, sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
         return (F.softmax(scores, -1)[..., : end - first].to(v.dtype) @ v).transpose(1, 2)
