@@ -55,11 +55,18 @@ class Report:
 
     @property
     def html(self) -> str:
+        return self._render("page.html.jinja")
+
+    def _repr_html_(self) -> str:
+        """Jupyter calls this to display the report in a cell."""
+        return self._render("report.html.jinja")
+
+    def _render(self, template: str) -> str:
         import jinja2
 
         templates = jinja2.FileSystemLoader(Path(__file__).with_name("dashboards"))
         environment = jinja2.Environment(loader=templates, autoescape=True, trim_blocks=True, finalize=cell)
-        return environment.get_template("report.html.jinja").render(report=self)
+        return environment.get_template(template).render(report=self)
 
     @property
     def markdown(self) -> str:
