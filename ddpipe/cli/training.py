@@ -11,57 +11,38 @@ from ddpipe.cli.output import print_result, progress, table
 from ddpipe.errors import UserError
 
 if TYPE_CHECKING:
-    from ddpipe.data.progress import Progress
-    from ddpipe.ranks.world import World
+    from ddpipe.jobs.training import Trained
     from ddpipe.recipe import Recipe, Site
-    from ddpipe.train.launch import TrainResult
 
 
 @command(*DASK, *TRAINER)
 def train(recipe: "Recipe", site: "Site", fresh: Fresh = False, as_json: Json = False) -> None:
     """Train a recipe without any server. Prepares the data if needed, and resumes an unfinished run."""
-    from ddpipe.jobs.evaluation import before_and_after
-    from ddpipe.jobs.pipeline import choose_run
-    from ddpipe.ranks.launch import Job, given_rank
-    from ddpipe.runs.models import check_runs_here
-    from ddpipe.train.launch import launch
+    from ddpipe.jobs.training import train_recipe
+    from ddpipe.ranks.launch import given_rank
 
-    check_runs_here(recipe.model)
-    changes = None
     with progress() as update:
-        if rank := given_rank():  # torchrun or Slurm started this command once for each rank
-            result = Job("ddpipe.cli.training:_train_as_rank", (recipe, site, fresh)).run_here(update)
-        else:
-            result = launch(run := choose_run(recipe, site, fresh, update), site, update)
-            changes = before_and_after(run, site, result.checkpoint, update)
-    if not rank or rank[0] == 0:
-        _show(result, changes, as_json)
+        result = train_recipe(recipe, site, fresh, update)
+    if not (rank := given_rank()) or rank[0] == 0:  # torchrun and Slurm start this command once for each rank
+        _show(result, as_json)
 
 
-def _train_as_rank(recipe: "Recipe", site: "Site", fresh: bool, world: "World", progress: "Progress") -> "TrainResult":
-    from ddpipe.jobs.pipeline import choose_run
-    from ddpipe.train import loop
+def _show(result: "Trained", as_json: bool) -> None:
+    from ddpipe.runs.metrics import METRICS
 
-    return loop.train(world.on_rank_0(lambda: choose_run(recipe, site, fresh, progress)), site, world, progress)
-
-
-def _show(result: "TrainResult", changes: str | None, as_json: bool) -> None:
-    from ddpipe.runs import metrics
-
-    buckets = metrics.by_length(metrics.read(result.run_dir / metrics.METRICS))
-    scores = [line for line in metrics.read(result.run_dir / metrics.HELD_OUT) if line["step"] == result.steps]
     rows = [
         (length, row["steps"], f"{row['first_loss']:.3f}", f"{row['last_loss']:.3f}", round(row["tokens_per_s"]))
-        for length, row in buckets.items()
+        for length, row in result.buckets.items()
     ]
+    loss, bits = result.held_out_loss, result.bits_per_byte
     print_result(
         as_json,
-        result._asdict() | {"buckets": buckets, "held_out_loss": scores[0].get("loss") if scores else None},
+        result._asdict(),
         table(["Length", "Steps", "First loss", "Last loss", "Tokens/s"], rows),
-        *(f"Held-out loss: {s['loss']:.4f} ({s['bits_per_byte']:.4f} bits per byte)" for s in scores if "loss" in s),
-        *(f"Loss on {name}: {one['loss']:.4f}" for s in scores for name, one in s.get("validation", {}).items()),
-        *filter(None, [changes]),
-        f"Trained {result.steps:,} steps. Metrics: {result.run_dir / metrics.METRICS}",
+        *([] if loss is None else [f"Held-out loss: {loss:.4f} ({bits:.4f} bits per byte)"]),
+        *(f"Loss on {name}: {value:.4f}" for name, value in result.validation.items()),
+        *filter(None, [result.changes]),
+        f"Trained {result.steps:,} steps. Metrics: {result.run_dir / METRICS}",
         f"Checkpoint: {result.checkpoint}",
     )
 

@@ -1,0 +1,65 @@
+"""All that `ddpipe train` does: chooses the run, trains it, and compares its model with earlier ones."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ddpipe.data.progress import Progress, silent
+from ddpipe.jobs.evaluation import before_and_after
+from ddpipe.jobs.pipeline import choose_run
+from ddpipe.ranks.launch import Job, given_rank
+from ddpipe.recipe import Recipe, Site
+from ddpipe.runs import metrics
+from ddpipe.runs.models import check_runs_here
+from ddpipe.train.launch import TrainResult, launch
+
+if TYPE_CHECKING:
+    from ddpipe.ranks.world import World
+
+
+class Trained(NamedTuple):
+    """The fields of `ddpipe train --json`."""
+
+    run: str
+    run_dir: Path
+    steps: int
+    checkpoint: Path
+    buckets: dict[int, dict[str, float]]
+    """By sequence length: the number of steps, the first and last loss, and the tokens per second."""
+    held_out_loss: float | None
+    bits_per_byte: float | None
+    validation: dict[str, float]
+    """The loss on each validation set."""
+    changes: str | None
+    """How the run changed the model that it started from, if `eval.before` applies."""
+    rejected: str | None
+    """Why the model was rejected, if it was."""
+
+
+def train_recipe(recipe: Recipe, site: Site, fresh: bool = False, progress: Progress = silent) -> Trained:
+    """Prepares the data if needed, and resumes an unfinished run. Under torchrun or Slurm, every rank calls this."""
+    check_runs_here(recipe.model)
+    if given_rank():
+        return _summary(Job(f"{__name__}:_train_as_rank", (recipe, site, fresh)).run_here(progress))
+    result = launch(run := choose_run(recipe, site, fresh, progress), site, progress)
+    return _summary(result, before_and_after(run, site, result.checkpoint, progress))
+
+
+def _train_as_rank(recipe: Recipe, site: Site, fresh: bool, world: "World", progress: Progress) -> TrainResult:
+    from ddpipe.train import loop
+
+    return loop.train(world.on_rank_0(lambda: choose_run(recipe, site, fresh, progress)), site, world, progress)
+
+
+def _summary(result: TrainResult, changes: str | None = None, rejected: str | None = None) -> Trained:
+    scores = metrics.read(result.run_dir / metrics.HELD_OUT)
+    final: dict[str, Any] = next((line for line in scores if line["step"] == result.steps), {})
+    return Trained(
+        result.run_dir.name,
+        *result,
+        buckets=metrics.by_length(metrics.read(result.run_dir / metrics.METRICS)),
+        held_out_loss=final.get("loss"),
+        bits_per_byte=final.get("bits_per_byte"),
+        validation={name: figures["loss"] for name, figures in final.get("validation", {}).items()},
+        changes=changes,
+        rejected=rejected,
+    )
