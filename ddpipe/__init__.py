@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 from ddpipe.errors import UserError
 
 if TYPE_CHECKING:
-    from ddpipe.api import Dataset, batches
+    from ddpipe.api.dataset import Dataset, batches
     from ddpipe.train.loader import Batch
 
 __all__ = ["Batch", "Dataset", "UserError", "batches"]
 
-_LAZY = {"Batch": "ddpipe.train.loader", "Dataset": "ddpipe.api", "batches": "ddpipe.api"}
+_LAZY = {"Batch": "ddpipe.train.loader", "Dataset": "ddpipe.api.dataset", "batches": "ddpipe.api.dataset"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """A recipe's batches, for people who keep their own trainer."""
 
 import logging
+import traceback
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
@@ -26,6 +27,13 @@ from ddpipe.store.files import FORMAT, Store, check_format
 from ddpipe.train.loader import Batch, Loader
 
 log = logging.getLogger(__name__)
+
+_PREPARED = (
+    "accelerate has prepared a DataLoader of ddpipe's batches. These are whole batches that are already split by rank, "
+    "so on several processes it would split them again and drop data. In place of transformers' Trainer, use "
+    "ddpipe.integrations.transformers.Trainer(model=model, args=args, recipe=recipe). In your own loop, leave the "
+    "DataLoader out of accelerator.prepare(), and move each batch's tensors to accelerator.device."
+)
 
 
 def batches(
@@ -77,9 +85,10 @@ class Dataset(IterableDataset[Batch]):
         start_step: int = 0,
         state: Mapping[str, Any] | None = None,
     ) -> None:
-        grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
-        self.rank = rank if rank is not None else torch.distributed.get_rank() if grouped else 0
-        self.world_size = world_size if world_size is not None else torch.distributed.get_world_size() if grouped else 1
+        group_rank, group_size = _process_group()
+        self.rank = group_rank if rank is None else rank
+        self.world_size = group_size if world_size is None else world_size
+        self._follows_group = world_size is None
         self.recipe = recipe_of(recipe)
         self.site = Site.load(workspace=workspace)
         self._in_workers = torch.zeros((), dtype=torch.bool).share_memory_()
@@ -137,7 +146,17 @@ class Dataset(IterableDataset[Batch]):
     def __len__(self) -> int:
         return self.plan.steps - self._start
 
+    def set_epoch(self, epoch: int) -> None:
+        """A plan is one pass, so this changes nothing. accelerate calls it on every rank before the first batch."""
+        if _called_by_accelerate():
+            raise UserError(_PREPARED)
+
     def __iter__(self) -> Iterator[Batch]:
+        if self._follows_group and (size := _process_group()[1]) > self.world_size:
+            raise UserError(
+                f"this dataset was created before the process group, so all {size} ranks would train on the same rows. "
+                "Create it after Accelerator() or init_process_group(), or give it rank and world_size."
+            )
         worker = get_worker_info()
         # A DataLoader takes a batch from each worker in turn, so worker k makes every n-th from the k-th.
         offset, stride = (worker.id, worker.num_workers) if worker else (0, 1)
@@ -146,11 +165,17 @@ class Dataset(IterableDataset[Batch]):
         return self._serve(min(self._next, self.plan.steps), stride)
 
     def _serve(self, start: int, stride: int) -> Iterator[Batch]:
-        pin(Store.of(self.site), self.recipe, self.plan, datetime.now(UTC))
-        with Loader(self.plan, self.site, self.rank, self.world_size) as loader:
+        if self.world_size > 1 and _called_by_accelerate():  # through a dataset of the user's that wraps this one
+            raise UserError(_PREPARED)
+        with self.loader() as loader:
             for batch in loader.iterate(start, stride=stride):
                 self._next = min(batch.step + stride, self.plan.steps)
                 yield batch
+
+    def loader(self) -> Loader:
+        """Opens this rank's batches for random access, and records that the recipe was served from this plan."""
+        pin(Store.of(self.site), self.recipe, self.plan, datetime.now(UTC))
+        return Loader(self.plan, self.site, self.rank, self.world_size)
 
     def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
         """Returns the position to resume from. With DataLoader workers, pass the last batch that was trained on: the
@@ -171,6 +196,18 @@ class Dataset(IterableDataset[Batch]):
         self._open(served)
         self._seek(min(state["step"], self.plan.steps))
         self._resumed_in_worker = get_worker_info() is not None  # as torchdata's StatefulDataLoader does it
+
+
+def _process_group() -> tuple[int, int]:
+    """This process's rank, and the world size."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return 0, 1
+
+
+def _called_by_accelerate() -> bool:
+    """accelerate shards every iterable dataset. It has no way to opt out, and leaves no mark on the dataset."""
+    return any(frame.f_globals.get("__name__") == "accelerate.data_loader" for frame, _ in traceback.walk_stack(None))
 
 
 def _prepare(recipe: Recipe, site: Site) -> tuple[Recipe, Plan]:
