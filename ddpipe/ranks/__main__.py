@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 
 from ddpipe.errors import UserError
 from ddpipe.ranks.launch import GRACE, STOPPED, USER_ERROR, Finished, RankError, Report, Stopped
+from ddpipe.runs.divergence import Diverged
 
 
 class Launcher:
@@ -50,6 +51,8 @@ def main() -> None:
         return
     except Stopped as error:
         status, failure = STOPPED, Stopped(str(error))
+    except Diverged as error:
+        status, failure = USER_ERROR, error
     except UserError as error:
         status, failure = USER_ERROR, UserError(str(error))
     except Exception as error:

@@ -102,8 +102,8 @@ class Checkpoints:
         shutil.rmtree(self.folder(step), ignore_errors=True)
 
     def set_aside(self, step: int) -> None:
-        """Moves a checkpoint that is not whole to the run's `damaged/`, since most of it may be intact. With a remote
-        store, both the store's files and this machine's are kept. No earlier copy is replaced."""
+        """Moves a checkpoint that has diverged or is not whole to the run's `damaged/`, since it may still be of use.
+        With a remote store, both the store's files and this machine's are kept. No earlier copy is replaced."""
         folder = self.folder(step)
         for number in itertools.count(1):
             kept = f"{QUARANTINE}/{folder.name}" + f"-{number}" * (number > 1)
@@ -123,6 +123,10 @@ class Checkpoints:
             for step in self.steps(marked=True)
             if (manifest := self.manifest(step)) and manifest.named("optimizer")
         ]
+
+    def newest_up_to(self, step: int) -> int | None:
+        """The newest step that a branch can start from, among those up to `step`."""
+        return next((saved for saved in self.with_state() if saved <= step), None)
 
     def trained_with(self) -> dict[str, Any]:
         """How the trainer that last had this run was set up, if the run has a checkpoint to resume from."""

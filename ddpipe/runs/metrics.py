@@ -1,6 +1,7 @@
 """Writes, reads and follows the JSON lines files that a run appends to. Needs no torch."""
 
 import itertools
+import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -55,8 +56,11 @@ def by_length(metrics: Iterable[dict[str, Any]]) -> dict[int, dict[str, Any]]:
     buckets: dict[int, dict[str, Any]] = {}
     slowness: defaultdict[int, float] = defaultdict(float)
     for line in metrics:
-        bucket = buckets.setdefault(line["length"], {"steps": 0, "first_loss": line["loss"]})
-        bucket["steps"], bucket["last_loss"] = bucket["steps"] + 1, line["loss"]
+        bucket = buckets.setdefault(line["length"], {"steps": 0, "first_loss": math.nan, "last_loss": math.nan})
+        bucket["steps"] += 1
+        if (loss := line["loss"]) is not None:  # a skipped step's may be NaN or infinite, which JSON writes as null
+            bucket["first_loss"] = loss if math.isnan(bucket["first_loss"]) else bucket["first_loss"]
+            bucket["last_loss"] = loss
         slowness[line["length"]] += 1 / line["tokens_per_s"]
     return {n: buckets[n] | {"tokens_per_s": buckets[n]["steps"] / slowness[n]} for n in sorted(buckets)}
 

@@ -24,6 +24,7 @@ from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.manifest import MANIFEST, TOKENIZER, BaseWeights, Lora, Manifest
 from ddpipe.runs.weights import write_part
 from ddpipe.store.files import QUARANTINE, Store, file_id
+from ddpipe.train.health import HEALTH, Health
 from ddpipe.train.train_step import TrainStep
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,14 @@ def restore(train_step: TrainStep, checkpoints: Checkpoints) -> tuple[int, int] 
         )
         world.on_rank_0(partial(checkpoints.set_aside, step))
     return None
+
+
+def saved_health(checkpoints: Checkpoints, step: int) -> Health | None:
+    """That of a checkpoint that `restore` has checked. Earlier releases saved none."""
+    manifest = checkpoints.manifest(step)
+    if not manifest or HEALTH not in manifest.files:
+        return None
+    return Health.model_validate_json((checkpoints.folder(step) / HEALTH).read_bytes())
 
 
 def inherit(train_step: TrainStep, parent: Checkpoints, step: int | None) -> int | None:
@@ -69,7 +78,7 @@ def _load(train_step: TrainStep, checkpoints: Checkpoints, step: int, manifest: 
                     slices = _file_slices(len(train_step.parameters[parameter]), len(names), train_step.shard_group)
                     parts = [opened(checkpoints.folder(step) / names[at]).get_slice(name)[rows] for at, rows in slices]
                     shard.copy_(torch.cat(parts).view(shard.shape) if parts else shard)
-    updates = manifest.updates or step if manifest.named("optimizer") else 0
+    updates = (step if manifest.updates is None else manifest.updates) if manifest.named("optimizer") else 0
     train_step.optimizer.set_step_count(updates)
     return updates
 
@@ -90,7 +99,7 @@ def _damaged(checkpoints: Checkpoints, step: int, manifest: Manifest, train_step
     members = {
         ProcessGroup(rank % train_step.shard_group.size, train_step.shard_group.size) for rank in world.node_ranks
     }
-    needed = {TOKENIZER}
+    needed = {TOKENIZER} | ({HEALTH} & manifest.files.keys())
     for names in filter(None, map(manifest.named, ("weights", "optimizer"))):
         for member, count in itertools.product(members, counts):
             needed |= {names[at] for at, _ in _file_slices(count, len(names), member)}
@@ -115,10 +124,11 @@ class AsyncCheckpointer:
         checkpoints: Checkpoints,
         tokenizer: TokenizerSpec,
         base: BaseWeights | None,
-        prune: Callable[[], list[int]],
+        prune: Callable[[int], list[int]],
         check_lease: Callable[[], None],
     ) -> None:
-        """`base` is a LoRA run's. `prune` deletes old checkpoints, and returns the steps that other runs read."""
+        """`base` is a LoRA run's. `prune` deletes old checkpoints, given the last step that is known to be healthy, and
+        returns the steps that other runs read."""
         self.train_step, self.checkpoints, self.tokenizer = train_step, checkpoints, tokenizer
         self.lora = _lora_record(train_step, base) if base else None
         self.prune, self.check_lease = prune, check_lease
@@ -127,7 +137,7 @@ class AsyncCheckpointer:
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
 
-    def save(self, step: int, updates: int, resumable: bool) -> None:
+    def save(self, step: int, health: Health, resumable: bool) -> None:
         self.wait()
         parts = {"weights": self.train_step.master_weights()}
         if resumable:
@@ -139,7 +149,10 @@ class AsyncCheckpointer:
             for kind, tensors in parts.items()
             if self.world.rank < self.train_step.shard_group.size
         }
-        self._saving = self._thread.submit(self._write, step, updates, copies)
+        records = {HEALTH: health.model_dump_json().encode()} if resumable else {}
+        healthy_step = step if step == health.steps else health.healthy_step
+        updates = self.train_step.optimizer.step_count()
+        self._saving = self._thread.submit(self._write, step, updates, healthy_step, copies, records)
 
     def poll(self) -> None:
         """Raises the error of a save that has failed."""
@@ -151,20 +164,25 @@ class AsyncCheckpointer:
         if saving:
             saving.result()
 
-    def _write(self, step: int, updates: int, parts: dict[str, dict[str, Tensor]]) -> None:
-        written = self.world.on_all(lambda: self._write_shards(step, parts))
+    def _write(
+        self, step: int, updates: int, healthy_step: int, parts: dict[str, dict[str, Tensor]], records: dict[str, bytes]
+    ) -> None:
+        written = self.world.on_all(lambda: self._write_shards(step, parts, records))
         files = {name: content for by_rank in written for name, content in by_rank.items()}
         self.world.on_rank_0(lambda: self._mark(step, updates, files))
-        self.checkpoints.prune_copies(step, self.world.on_rank_0(self.prune))
+        self.checkpoints.prune_copies(step, self.world.on_rank_0(lambda: self.prune(healthy_step)))
 
-    def _write_shards(self, step: int, parts: dict[str, dict[str, Tensor]]) -> dict[str, str]:
+    def _write_shards(
+        self, step: int, parts: dict[str, dict[str, Tensor]], records: dict[str, bytes]
+    ) -> dict[str, str]:
         checkpoints, folder = self.checkpoints, self.checkpoints.folder(step)
         names = list(parts)
         for name in names:
             write_part(folder / name, parts.pop(name))
         if self.world.rank == 0:
-            Store(str(folder)).write(TOKENIZER, tokenizer_json(checkpoints.store, self.tokenizer))
-            names.append(TOKENIZER)
+            for name, content in (records | {TOKENIZER: tokenizer_json(checkpoints.store, self.tokenizer)}).items():
+                Store(str(folder)).write(name, content)
+                names.append(name)
             self.check_lease()
         for name in names:
             checkpoints.store.upload(checkpoints.key(step, name), folder / name)

@@ -9,6 +9,7 @@ from ddpipe.ranks.launch import Job, Stopped, count_ranks, gpu_memory, on_ranks
 from ddpipe.recipe import Recipe, Site
 from ddpipe.runs import metrics
 from ddpipe.runs.checkpoints import Checkpoints
+from ddpipe.runs.divergence import refuse_if_diverged
 from ddpipe.runs.run import Run
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import Store
@@ -42,11 +43,12 @@ def training_job(run: Run, site: Site) -> Job:
 
 
 def launch(run: Run, site: Site, progress: Progress = silent, apart: bool = False) -> TrainResult:
-    """Trains the run to its end. `on_ranks` describes the errors."""
+    """Trains the run to its end. Raises `Diverged` if it diverges or has before; `on_ranks` describes other errors."""
     if (result := finished_result(run, site)) and not run.stale_scores:
         log.info("%s has already been trained.", run.name)
     else:
-        plan = Plan.load(Store.of(site), run.plan)
+        refuse_if_diverged(store := Store.of(site), run)
+        plan = Plan.load(store, run.plan)
         count = ranks_for(run.recipe, site, len(gpu_memory()))
         progress("train", metrics.last_step(run.folder(site) / metrics.METRICS) + 1, plan.steps)
         result = on_ranks(training_job(run, site), count, progress, apart)

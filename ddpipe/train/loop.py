@@ -21,17 +21,20 @@ from ddpipe.recipe import Site
 from ddpipe.runs import metrics
 from ddpipe.runs.base_weights import adapters_on, base_weights, saved_lora
 from ddpipe.runs.checkpoints import Checkpoints
+from ddpipe.runs.divergence import Diverged, Divergence, divergence_key, refuse_if_diverged
 from ddpipe.runs.lease import RunLease
 from ddpipe.runs.manifest import BaseWeights
 from ddpipe.runs.models import pretrained_config, run_config
 from ddpipe.runs.run import Run, waiting_branches
 from ddpipe.runs.settings import peak_lr
 from ddpipe.runs.weights import check_tokenizer
-from ddpipe.schedule.learning_rate import lr_schedule
+from ddpipe.schedule.learning_rate import LrSchedule, lr_schedule
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import FORMAT, Store
-from ddpipe.train.checkpointing import AsyncCheckpointer, inherit, restore
+from ddpipe.train.checkpointing import AsyncCheckpointer, inherit, restore, saved_health
+from ddpipe.train.diagnosis import diagnose
 from ddpipe.train.evaluator import Evaluator, score_again
+from ddpipe.train.health import Health
 from ddpipe.train.launch import TrainResult, finished_result
 from ddpipe.train.loader import Batch, Loader
 from ddpipe.train.memory_probe import fit
@@ -58,13 +61,14 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
                 score_again(run, site, world, plan.steps)
             return result
 
+        world.on_rank_0(lambda: refuse_if_diverged(store, run))
         base = world.on_rank_0(lambda: base_weights(run, site))
         work = world.on_rank_0(lambda: _work(run, plan, site))
         load = functools.partial(_load, run=run, plan=plan, site=site, base=base)
         train_step = TrainStep.for_recipe(recipe, work, site, world, _choose_dtype(run, plan, work, site, world, load))
         if work.distill:
             _load_teacher(train_step, run, site)
-        done, inherited, origin = load(train_step)
+        done, origin = load(train_step)
         if origin:
             log.info(origin)
 
@@ -74,6 +78,9 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
         fit(train_step, site.attention, [loader.batch(step) for step in _masked_samples(plan)])
         world.on_rank_0(lambda: _open_metrics(checkpoints, train_step, run, site, done))
 
+        health = world.on_rank_0(lambda: saved_health(checkpoints, done)) or Health.new(
+            plan.steps, plan.tokens_per_step, work.model.vocab_size
+        )
         prune = functools.partial(_prune, run, site)
         checkpointer = AsyncCheckpointer(train_step, checkpoints, plan.tokenizer, base, prune, lease.check)
         evaluator = Evaluator(train_step, run, plan, site)
@@ -81,14 +88,14 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
         batches = iter(loader.iterate(done, pin=world.device.type == "cuda"))
         stop_requested = stack.enter_context(stop_requests(lease.announce_leaving))
         stack.callback(checkpointer.wait)  # whatever goes wrong, a checkpoint under way is finished
-        metrics_logger = MetricsLogger(checkpoints.run_dir / metrics.METRICS, work.flops_per_token, world)
+        metrics_logger = MetricsLogger(checkpoints.run_dir / metrics.METRICS, work.flops_per_token, world, health)
 
         while done < plan.steps:
             asked = time.perf_counter()
             batch = next(batches)
             data_wait = time.perf_counter() - asked
-            lr = schedule.at(done)
-            metrics_logger.record(batch, train_step.step(batch, lr), lr, data_wait)
+            lr, limits = schedule.at(done), health.limits(done, batch.inputs.size(1), batch.step_targets)
+            metrics_logger.record(batch, train_step.step(batch, lr, limits), lr, data_wait)
             done += 1
             if world.rank == 0:
                 progress("train", done, plan.steps)
@@ -96,10 +103,13 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
             checkpointer.poll()
             stopping = world.any(stop_requested()) and done < plan.steps
             saving = stopping or done % settings.checkpoint_every == 0 or done in milestones
-            if saving or evaluator.due(done):
-                metrics_logger.flush()  # no step is saved before its loss is known to be finite
+            if saving or evaluator.due(done) or health.has_diverged():
+                metrics_logger.flush()
+                if health.has_diverged(at_end=done == plan.steps):
+                    checkpointer.wait()
+                    raise Diverged(world.on_rank_0(functools.partial(_give_up, run, site, health, schedule, done)))
                 if saving:
-                    checkpointer.save(done, inherited + done, settings.keeps_state(done, plan.steps))
+                    checkpointer.save(done, health, settings.keeps_state(done, plan.steps))
                 if stopping or done == plan.steps:
                     checkpointer.wait()
                 if stopping:
@@ -149,8 +159,6 @@ def _longest_rows(plan: Plan, site: Site, world: World) -> Batch:
 class _Start(NamedTuple):
     done: int = 0
     """The steps that the run has already trained."""
-    inherited: int = 0
-    """The updates that the optimizer's state has from the run's ancestors."""
     origin: str | None = None
     """Where the weights are from, for the log."""
 
@@ -162,7 +170,7 @@ def _load(train_step: TrainStep, run: Run, plan: Plan, site: Site, base: BaseWei
         train_step.load_pretrained(base.name, run.recipe.seed)
     if restored := restore(train_step, Checkpoints(run, site)):
         done = restored[0]
-        return _Start(done, restored[1] - done, f"Resuming from the checkpoint at step {done}.")
+        return _Start(done, f"Resuming from the checkpoint at step {done}.")
     if run.finished:
         raise UserError(
             f"{run.name} has been trained, but none of its checkpoints is left intact. "
@@ -178,7 +186,7 @@ def _load(train_step: TrainStep, run: Run, plan: Plan, site: Site, base: BaseWei
                 f"{run.name} continues {run.continues}, whose {which} is missing or damaged. Restore it, or {remedy}."
             )
         state = " and optimizer state" * bool(updates)
-        return _Start(0, updates, f"Continuing from the weights{state} of {run.continues}.")
+        return _Start(origin=f"Continuing from the weights{state} of {run.continues}.")
     if name := run.source:
         train_step.world.on_rank_0(lambda: check_tokenizer(name, tokenizer_json(store, plan.tokenizer)))
         if not base:
@@ -196,12 +204,32 @@ def _load_teacher(train_step: TrainStep, run: Run, site: Site) -> None:
     train_step.keep_as_teacher(train_step.world.on_rank_0(lambda: pretrained_config(source)))
 
 
-def _prune(run: Run, site: Site) -> list[int]:
-    """Returns the steps that are the bases of LoRA runs."""
-    checkpoints, bases = Checkpoints(run, site), list(adapters_on(run, site).values())
-    needed = [branch.parent_step for branch in waiting_branches(checkpoints.store, run)]
-    checkpoints.prune(run.recipe.train.keep_checkpoints, {*run.recipe.train.milestones, *filter(None, needed), *bases})
-    return bases
+def _needed_by_others(run: Run, site: Site) -> tuple[list[int], list[int]]:
+    """The steps whose checkpoints other runs read from this machine's folder, and those that they branch from."""
+    branches = [branch.parent_step for branch in waiting_branches(Store.of(site), run)]
+    return list(adapters_on(run, site).values()), list(filter(None, branches))
+
+
+def _prune(run: Run, site: Site, healthy_step: int) -> list[int]:
+    """The last healthy checkpoint stays, since later ones may have diverged. Returns the steps that others read."""
+    checkpoints, settings, (read, branched) = Checkpoints(run, site), run.recipe.train, _needed_by_others(run, site)
+    healthy = max((step for step in checkpoints.steps(marked=True) if step <= healthy_step), default=0)
+    checkpoints.prune(settings.keep_checkpoints, {*settings.milestones, *read, *branched, healthy})
+    if (earlier := Divergence.find(checkpoints.store, run)) and healthy >= earlier.stopped_at:
+        checkpoints.store.delete(divergence_key(run))  # the second attempt has got past it
+    return read
+
+
+def _give_up(run: Run, site: Site, health: Health, schedule: LrSchedule, done: int) -> Divergence:
+    """Sets aside the checkpoints after the last healthy one, so that nothing resumes, branches or exports from them."""
+    checkpoints, (read, branched) = Checkpoints(run, site), _needed_by_others(run, site)
+    divergence = diagnose(run, health, schedule, checkpoints, done)
+    for step in checkpoints.steps():
+        if step > health.healthy_step and step not in (*read, *branched):
+            checkpoints.set_aside(step)
+    checkpoints.secure_metrics()
+    checkpoints.store.save(divergence_key(run), divergence)
+    return divergence
 
 
 def _open_metrics(checkpoints: Checkpoints, train_step: TrainStep, run: Run, site: Site, done: int) -> None:

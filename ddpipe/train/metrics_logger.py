@@ -1,5 +1,6 @@
 """Logs a line of metrics for each step. On a GPU they are read one step late, so that the GPU never idles."""
 
+import logging
 import math
 import time
 from collections import deque
@@ -15,7 +16,10 @@ from ddpipe.errors import UserError
 from ddpipe.ranks.world import World
 from ddpipe.runs import metrics
 from ddpipe.train.gpus import recognise
+from ddpipe.train.health import Health, Observation
 from ddpipe.train.loader import Batch
+
+log = logging.getLogger(__name__)
 
 
 def peak_flops(device_name: str) -> float | None:
@@ -31,10 +35,13 @@ def context_of(batch: Batch) -> float:
 
 
 class MetricsLogger:
-    """Every rank has one, so that all stop at a loss that is not finite. Only rank 0 writes the file."""
+    """Every rank has one, so that each one's `health` sees every step. Only rank 0 writes the file."""
 
-    def __init__(self, path: Path, flops_per_token: Callable[[float], float], world: World) -> None:
-        self.path, self.flops_per_token, self.world = path, flops_per_token, world
+    def __init__(
+        self, path: Path, flops_per_token: Callable[[float], float], world: World, health: Health | None = None
+    ) -> None:
+        """Without a `health` to judge it, a skipped step is an error."""
+        self.path, self.flops_per_token, self.world, self.health = path, flops_per_token, world, health
         self.cuda, self.peak = world.device.type == "cuda", peak_flops(world.device_name)
         self._pending: deque[tuple[Batch, dict[str, float], Tensor, Any, Any]] = deque()
         self.restart()
@@ -66,15 +73,23 @@ class MetricsLogger:
             if self.cuda:
                 end.synchronize()
             seconds = start.elapsed_time(end) / 1000 if self.cuda else end - start
-            loss, norm = result.tolist()
-            if not math.isfinite(loss + norm):
-                raise UserError(
-                    f"the {'gradient' if math.isfinite(loss) else 'loss'} is not finite at step "
-                    f"{batch.step}, so training stopped; earlier checkpoints are kept. Lower train.lr, or "
-                    f"look at the step's text with `ddpipe trace --step {batch.step}`."
+            loss, norm, flag = result.tolist()
+            length, skipped = batch.inputs.size(1), bool(flag)
+            if self.health:
+                self.health.observe(length, Observation(batch.step, loss, norm, batch.step_targets, skipped))
+            elif skipped:
+                raise UserError(f"the loss is {loss} and the gradient norm {norm} at step {batch.step}.")
+            if skipped:
+                why = (
+                    f"far above those of recent steps of length {length}"
+                    if math.isfinite(loss + norm)
+                    else "not finite"
+                )
+                log.warning(
+                    f"Step {batch.step} is skipped: its loss, {loss:.4g}, or gradient norm, {norm:.4g}, is {why}."
                 )
             if self.world.rank == 0:
-                line = {"step": batch.step, "length": batch.inputs.size(1), "loss": loss, "grad_norm": norm}
+                line = {"step": batch.step, "length": length, "loss": loss, "grad_norm": norm, "skipped": skipped}
                 metrics.append(self.path, line | known | self._costs(batch, seconds))
 
     def _costs(self, batch: Batch, seconds: float) -> dict[str, Any]:

@@ -42,8 +42,17 @@ class AdamW:
         for count in self.step_counts.values():
             count.fill_(updates)
 
-    def update(self, lr: float, divisor: Tensor | None) -> None:
-        """Updates the weights with their gradients divided by `divisor`."""
+    def step_count(self) -> int:
+        """The number of updates that the state has seen. Skipped steps are none."""
+        return int(next(iter(self.step_counts.values()), 0))
+
+    def update(self, lr: float, divisor: Tensor | None, skip: Tensor | None = None) -> None:
+        """Updates the weights with their gradients divided by `divisor`.
+
+        If `skip` is true, neither weights nor state change, whatever the gradients hold. It is a tensor, so that the
+        host need not wait for its value.
+        """
+        found_inf = None if skip is None else skip.float()
         for group, names in self._names.items():
             adamw(
                 [local_shard(self.parameters[name]) for name in names],
@@ -54,6 +63,7 @@ class AdamW:
                 [self.step_counts[name] for name in names],
                 fused=True,
                 grad_scale=divisor,
+                found_inf=found_inf,
                 lr=lr * group.lr,
                 beta1=self.betas[0],
                 beta2=self.betas[1],
@@ -110,25 +120,30 @@ class Muon(AdamW):
     def state(self) -> dict[str, Tensor]:
         return super().state() | {f"{name}.momentum": momentum for name, momentum in self.momenta.items()}
 
-    def update(self, lr: float, divisor: Tensor | None) -> None:
-        super().update(lr, divisor)
+    def update(self, lr: float, divisor: Tensor | None, skip: Tensor | None = None) -> None:
+        super().update(lr, divisor, skip)
         for rows, names in self._buckets:
             weights = [local_shard(self.matrices[name]) for name in names]
             gradients = [local_shard(self.matrices[name].grad) for name in names]
             momenta = [self.momenta[name] for name in names]
             if divisor is not None:
                 torch._foreach_div_(gradients, divisor)
+            skip = weights[0].new_zeros((), dtype=torch.bool) if skip is None else skip
+            # A gradient that equals the momentum leaves it as it is. Multiplying by zero would not remove a NaN.
+            for gradient, momentum in zip(gradients, momenta, strict=True):
+                torch.where(skip, momentum, gradient, out=gradient)
             torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
             torch._foreach_lerp_(gradients, momenta, MOMENTUM)  # Nesterov momentum
-            torch._foreach_mul_(weights, 1 - lr * self.weight_decay)
-            torch._foreach_add_(weights, self._directions(gradients, rows), alpha=-lr)
+            torch._foreach_mul_(weights, torch.where(skip, 1.0, 1 - lr * self.weight_decay))
+            torch._foreach_add_(weights, self._directions(gradients, rows, skip), alpha=-lr)
 
-    def _directions(self, shards: list[Tensor], rows: list[int]) -> list[Tensor]:
+    def _directions(self, shards: list[Tensor], rows: list[int], skip: Tensor) -> list[Tensor]:
         """`rows` are the row counts of the matrices that are fused in each weight. Shards cut across those matrices."""
         ranks, (local_rows, columns) = self.group.size, shards[0].shape
         per_rank, shard_rows = -(-len(shards) // ranks), -(-sum(rows) // ranks)
         padded = shards[0].new_zeros(ranks * per_rank, shard_rows, columns, dtype=self.dtype)
         torch._foreach_copy_(list(padded[: len(shards), :local_rows]), shards)
+        padded.masked_fill_(skip, 0)  # zeros stay zeros when they are orthogonalised
         whole = self.group.all_to_all(padded.view(ranks, per_rank, shard_rows, columns)).transpose(0, 1).flatten(1, 2)
         for part in whole[:, : sum(rows)].split(rows, 1):
             # This matches the size of AdamW's updates, so that its learning rate and weight decay carry over

@@ -31,6 +31,7 @@ from ddpipe.train import compiling, micro_batches
 from ddpipe.train.estimate import MEMORY_ERROR, Estimate, choose, no_room
 from ddpipe.train.extension import Teacher, with_skips
 from ddpipe.train.gpus import CPU, UNKNOWN, Gpu, recognise
+from ddpipe.train.health import FINITE, Limits
 from ddpipe.train.loader import Batch
 from ddpipe.train.optimizer import AdamW, Muon
 from ddpipe.train.setup import Work, check_ranks, check_whole_rows
@@ -194,9 +195,9 @@ class TrainStep:
         own = ((name, weight) for name, weight in weights if not is_factor(name))
         self.load_weights(itertools.chain(own, initial_factors(self.parameters, seed)))
 
-    def step(self, batch: Batch, lr: float) -> Tensor:
-        """Trains on this rank's rows of a step. Returns the whole step's loss and gradient norm."""
-        return self.update(self.accumulate(batch), lr)
+    def step(self, batch: Batch, lr: float, limits: Limits = FINITE) -> Tensor:
+        """Trains on this rank's rows of a step. Returns what `update` does."""
+        return self.update(self.accumulate(batch), lr, limits)
 
     def accumulate(self, batch: Batch) -> Tensor:
         """Accumulates the batch's gradient over micro-batches, and returns this rank's share of the loss."""
@@ -250,8 +251,11 @@ class TrainStep:
             for (hidden, _), part in zip(outputs, parts, strict=True)
         ]
 
-    def update(self, loss: Tensor, lr: float) -> Tensor:
-        """Clips the accumulated gradient and updates the weights. Returns the loss and gradient norm of all ranks."""
+    def update(self, loss: Tensor, lr: float, limits: Limits = FINITE) -> Tensor:
+        """Clips the accumulated gradient and updates the weights, unless the step is beyond its limits.
+
+        Returns the whole step's loss, its gradient norm, and 1 if it was skipped. All ranks get the same.
+        """
         for name, rows in self._frozen_rows.items():
             fsdp.local_shard(self.parameters[name].grad).transpose(0, -1).masked_fill_(rows, 0)
         gradients = [fsdp.local_shard(weight.grad) for weight in self.trainable.values()]
@@ -260,9 +264,10 @@ class TrainStep:
         if self.world.size > 1:
             dist.all_reduce(sums)
         norm = sums[1].sqrt()
-        self.optimizer.update(lr, (norm / self.clip).clamp(min=1) if self.clip else None)
+        skip = ~((sums[0] <= limits.loss) & (norm <= limits.norm))
+        self.optimizer.update(lr, (norm / self.clip).clamp(min=1) if self.clip else None, skip)
         self.zero_grad()
-        return torch.stack([sums[0], norm])
+        return torch.stack([sums[0], norm, skip.to(norm.dtype)])
 
     def zero_grad(self) -> None:
         for weight in self.parameters.values():

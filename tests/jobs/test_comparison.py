@@ -214,7 +214,7 @@ def test_a_slip_in_a_packaged_recipes_name_is_met_with_the_right_one():
 
 
 def test_each_arm_takes_its_best_candidate_by_a_seed_that_the_comparison_does_not_use(corpus, site):
-    tune = {"train.lr": [1e-6, 0.01, 1e20]}
+    tune = {"train.lr": [1e-6, 0.01, 5]}
     recipe = small_recipe(corpus, data__holdout=0.1, eval__held_out_tokens=512, schedule__steps=6, compare__tune=tune)
     with pipeline(site, spawn=False) as stages:
         planned = design(recipe, arm_recipes(recipe, ["decompose"], 2), stages)
@@ -224,7 +224,7 @@ def test_each_arm_takes_its_best_candidate_by_a_seed_that_the_comparison_does_no
         swept = [Run.load(stages.store, name) for _, name in trial.in_order()]
         for run in swept[:2]:
             loop.train(run, site, CPU)
-        with pytest.raises(UserError, match="not finite"):
+        with pytest.raises(UserError, match="diverged"):
             loop.train(swept[2], site, CPU)
         comparison = planned.tuned(sweep, trial, stages).start(stages)
         runs = [Run.load(stages.store, name) for _, name in comparison.in_order()]

@@ -1,4 +1,4 @@
-"""Jobs whose second rank fails."""
+"""Jobs whose second rank fails, or has bad gradients."""
 
 import os
 import time
@@ -6,7 +6,9 @@ import time
 import torch
 
 from ddpipe.model.transformer import Transformer
+from ddpipe.ranks.fsdp import local_shard
 from ddpipe.train import evaluator, loop
+from ddpipe.train.train_step import TrainStep
 
 
 def fail(*_):
@@ -26,3 +28,22 @@ def fail_on_the_second(world, report):
         time.sleep(1)
         fail()
     world.any(False)
+
+
+def spoiling(factors):
+    """A `TrainStep.accumulate` that multiplies the last rank's gradient of these steps."""
+    accumulate = TrainStep.accumulate
+
+    def spoiled(self, batch):
+        loss = accumulate(self, batch)
+        if batch.step in factors and self.world.rank == self.world.size - 1:
+            for weight in self.trainable.values():
+                local_shard(weight.grad).mul_(factors[batch.step])
+        return loss
+
+    return spoiled
+
+
+def train_spoiled(factors, run, site, world, progress):
+    TrainStep.accumulate = spoiling(factors)
+    return loop.train(run, site, world, progress)

@@ -196,16 +196,12 @@ def test_a_checkpoint_that_cannot_be_written_stops_the_run_and_keeps_the_last(re
     assert saved_steps(run.folder(site)) == [4]
 
 
-def test_a_loss_that_is_not_finite_stops_the_run_at_a_good_checkpoint(corpus, site):
+def test_a_loss_that_is_not_finite_stops_the_run_and_leaves_no_checkpoint_of_ruined_weights(corpus, site):
     recipe = small_recipe(corpus, train__lr=1e6, train__checkpoint_every=1, train__keep_checkpoints=1)
-    with pytest.raises(UserError, match=r"not finite at step \d+") as raised:
+    with pytest.raises(UserError, match="diverged at step") as raised:
         train(recipe, site)
     run_dir = choose_run(recipe, site).folder(site)
-    good = len(lines(run_dir))
-    assert f"at step {good}," in str(raised.value)
-    assert saved_steps(run_dir) == [good]
-    weights = load_weights(run_dir / f"checkpoints/step-{good:08d}")
-    assert all(weight.isfinite().all() for weight in weights.values())
+    assert "no healthy checkpoint" in str(raised.value) and saved_steps(run_dir) == []
 
 
 def test_a_failed_scoring_costs_nothing(recipe, unbroken, site, monkeypatch, caplog):
