@@ -20,12 +20,14 @@ Format = Literal[
 ]  # fmt: skip
 
 
-def name_for(path: str) -> str:
-    """A source's default name: the last part of its path that has no wildcard, without suffixes."""
+def name_for(path: str, whole: bool = False) -> str:
+    """A source's default name: the last part of its path that has no wildcard, up to its first dot. Stored runs are
+    matched by that name, so only a name that is written into a recipe may be `whole`."""
     parts = [part for part in PurePosixPath(path).parts if not re.search(r"[*?]", part)]
-    stem = parts[-1].lstrip(".").split(".")[0] if parts else ""
+    stem = parts[-1].lstrip(".") if parts else ""
+    stem = stem if whole else stem.split(".")[0]
     stem = stem.partition("@")[0] if path.startswith("hf://") else stem
-    return re.sub(r"[^\w+-]+", "_", stem).strip("_+-")[:80] or "corpus"
+    return re.sub(r"[^\w.+-]+", "_", stem).strip("_.+-")[:80] or "corpus"
 
 
 class Source(Settings):
