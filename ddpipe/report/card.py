@@ -9,7 +9,8 @@ import yaml
 from ddpipe.model.config import Base
 from ddpipe.recipe import Site
 from ddpipe.report.context import context_sections
-from ddpipe.report.page import Report, Section, percent
+from ddpipe.report.numbers import percent, plain
+from ddpipe.report.page import Report, Section
 from ddpipe.report.results import Results
 from ddpipe.report.run import score_text
 from ddpipe.runs.manifest import read_manifest
@@ -46,7 +47,7 @@ def _training(results: Results, step: int) -> list[Section]:
     run, plan = results.run, results.plan
     text = (
         f"{step:,} of {plan.steps:,} steps of {plan.tokens_per_step:,} tokens, with the layout {plan.kind}, "
-        f"{run.recipe.train.optimizer} and a peak learning rate of {peak_lr(run.recipe):g}."
+        f"{run.recipe.train.optimizer} and a peak learning rate of {plain(peak_lr(run.recipe))}."
         + f" It continues {run.continues}, after {run.tokens_before:,} tokens."
         * bool(run.continues)
     )

@@ -9,7 +9,9 @@ import numpy as np
 
 from ddpipe.errors import UserError
 from ddpipe.recipe import Site
-from ddpipe.report.page import COLOURS, Report, Section, duration, legend, length_axis, percent, short
+from ddpipe.report.figures import COLOURS, Figure, length_axis, rows_axis, tick_labels
+from ddpipe.report.numbers import duration, percent, rounded, short
+from ddpipe.report.page import Report, Section
 from ddpipe.report.plan import ledger_columns
 from ddpipe.report.results import Results, step_times
 from ddpipe.runs.run import Comparison, Run
@@ -146,7 +148,7 @@ def verdict(arms: Mapping[str, Arm], baseline: str) -> Iterator[str]:
 def _cost(arm: Arm, other: Arm) -> str:
     by_seed, tokens = arm.seconds[:, -1] / other.seconds[:, -1], arm.tokens[-1] / other.tokens[-1]
     spread = f" ({by_seed.min():.2f} to {by_seed.max():.2f} by seed)" if len(by_seed) > 1 else ""
-    unequal = "" if tokens == 1 else f", on {tokens:.3g} times the tokens"
+    unequal = "" if tokens == 1 else f", on {short(tokens)} times the tokens"
     return f"It took {arm.time / other.time:.2f} times as long to train{spread}{unequal}."
 
 
@@ -219,7 +221,7 @@ def comparison_report(comparison: Comparison, arms: Arms) -> Report:
         *_tuning(comparison),
         _results(arms, comparison.baseline, method),
         _long_context(arms, comparison.baseline),
-        Section("Loss by position", [positions], functools.partial(_draw_positions, arms, comparison.baseline)),
+        Section("Loss by position", [positions], _positions(arms, comparison.baseline)),
         _step_times(arms),
         *_validation(arms),
         *_scores(arms),
@@ -280,7 +282,7 @@ def _results(arms: Arms, baseline: str, method: str) -> Section:
             ]
         )
     header = ["Arm", "Tokens", "Time", "Held-out loss", "Over seeds", "Against baseline", "To baseline's final loss"]
-    return Section("Results", [method], functools.partial(_draw_curves, arms), header, rows)
+    return Section("Results", [method], _curves(arms), header, rows)
 
 
 def _long_context(arms: Arms, baseline: str) -> Section:
@@ -299,6 +301,7 @@ def _long_context(arms: Arms, baseline: str) -> Section:
         }
     else:
         text = "Too few held-out documents are long enough for `context_gain`. Raise data.holdout."
+    text = f"The figure shows differences from {baseline}, with 95% intervals. " * (len(arms) > 1) + text
     gaps = {
         title: {
             name: difference(by_arm[name], by_arm[baseline], claims(arms, baseline))
@@ -308,16 +311,18 @@ def _long_context(arms: Arms, baseline: str) -> Section:
         for title, by_arm in measures.items()
     }
 
-    def draw(figure: Any) -> None:
-        for axes, (title, by_arm) in zip(figure.subplots(1, len(gaps), sharey=True), gaps.items(), strict=True):
-            axes.axvline(0, color=COLOURS[7], lw=1)
-            for at, (name, gap) in enumerate(by_arm.items()):
-                colour = COLOURS[list(arms).index(name) % len(COLOURS)]
-                axes.errorbar(gap.mean, at, xerr=gap.margin, fmt="o", capsize=3, color=colour)
-            axes.set(yticks=range(len(by_arm)), yticklabels=list(by_arm), ylim=(len(by_arm) - 0.5, -0.5), title=title)
-            axes.set_xlabel("higher is better" if title.startswith("context") else "lower is better")
-        figure.supxlabel(f"difference from {baseline} in nats, with 95% intervals", fontsize=9)
+    labels, notes = tick_labels(name for name in arms if name != baseline)
 
+    def draw(title: str, axes: Any) -> None:
+        axes.axvline(0, color=COLOURS[7], lw=1)
+        for at, (name, gap) in enumerate(gaps[title].items()):
+            colour = COLOURS[list(arms).index(name) % len(COLOURS)]
+            axes.errorbar(gap.mean, at, xerr=gap.margin, fmt="o", capsize=3, color=colour)
+        rows_axis(axes, labels)
+        better = "higher" if title.startswith("context") else "lower"
+        axes.set(title=title, xlabel=f"nats against the baseline\n({better} is better)")
+
+    figure = Figure([functools.partial(draw, title) for title in gaps], notes=notes)
     rows = [
         [
             name,
@@ -330,35 +335,39 @@ def _long_context(arms: Arms, baseline: str) -> Section:
         for name in arms
     ]
     header = ["Arm", *(cell for title in measures for cell in (title, "Against baseline"))]
-    return Section("Long context", [text], draw if len(arms) > 1 else None, header, rows)
+    return Section("Long context", [text], figure if len(arms) > 1 else None, header, rows)
 
 
-def _draw_curves(arms: Arms, figure: Any) -> None:
-    by_tokens, by_time = figure.subplots(1, 2, sharey=True)
-    for name, arm in arms.items():
-        for axes, x in ((by_tokens, arm.tokens), (by_time, arm.seconds.mean(0))):
+def _curves(arms: Arms) -> Figure:
+    def draw(by_time: bool, axes: Any) -> None:
+        for name, arm in arms.items():
+            x = arm.seconds.mean(0) if by_time else arm.tokens
             [line] = axes.plot(x, arm.losses.mean(0), ".-", label=name, lw=1.2, ms=4)
             axes.fill_between(x, arm.losses.min(0), arm.losses.max(0), color=line.get_color(), alpha=0.15, lw=0)
-    by_tokens.set(xlabel="tokens trained", ylabel="held-out loss (band: all seeds)")
-    by_tokens.xaxis.set_major_formatter(short)
-    by_time.set(xlabel=f"training time, {arm.unit}")
-    legend(figure, by_tokens)
+        xlabel = f"training time, {arm.unit}" if by_time else "tokens trained"
+        axes.set(xlabel=xlabel, ylabel="held-out loss (band: all seeds)")
+        axes.locator_params(axis="x", nbins=6)
+        axes.xaxis.set_major_formatter(short)
+
+    return Figure([functools.partial(draw, by_time) for by_time in (False, True)])
 
 
-def _draw_positions(arms: Arms, baseline: str, figure: Any) -> None:
-    absolute, against = figure.subplots(1, 2)
+def _positions(arms: Arms, baseline: str) -> Figure:
     curves = {}
     for name, arm in arms.items():
         ends = min((run.by_position()[0] for run in arm.runs), key=len)
         curves[name] = ends, np.mean([run.by_position()[1][: len(ends)] for run in arm.runs], 0)
-    for name, (ends, losses) in curves.items():
-        shared = min(len(ends), len(curves[baseline][0]))
-        absolute.plot(ends, losses, ".-", label=name, lw=1.2)
-        against.plot(ends[:shared], losses[:shared] - curves[baseline][1][:shared], ".-", lw=1.2)
-    for axes, label in ((absolute, "held-out loss"), (against, f"difference from {baseline}")):
+
+    def draw(relative: bool, axes: Any) -> None:
+        for name, (ends, losses) in curves.items():
+            shared = min(len(ends), len(curves[baseline][0]))
+            points = (ends[:shared], losses[:shared] - curves[baseline][1][:shared]) if relative else (ends, losses)
+            axes.plot(*points, ".-", label=name, lw=1.2)
         length_axis(axes.xaxis, max((ends for ends, _ in curves.values()), key=len))
-        axes.set(xlabel="position in the document, up to", ylabel=label)
-    legend(figure, absolute)
+        ylabel = "difference from the baseline" if relative else "held-out loss"
+        axes.set(xlabel="position in the document, up to", ylabel=ylabel)
+
+    return Figure([functools.partial(draw, relative) for relative in (False, True)])
 
 
 def _step_times(arms: Arms) -> Section:
@@ -367,7 +376,7 @@ def _step_times(arms: Arms) -> Section:
 
     def milliseconds(runs: list[dict[int, float]], length: int) -> str | None:
         found = [run[length] for run in runs if length in run]
-        return f"{1000 * np.median(found):,.0f}" if found else None
+        return rounded(1000 * float(np.median(found)), 0) if found else None
 
     rows = [
         [name, arms[name].attention, *(milliseconds(runs, length) for length in lengths)]
@@ -399,7 +408,7 @@ def _data(arms: Arms) -> list[Section]:
     first = next(iter(plans.values()))
     mixes = np.array([corpus_mix(first), *map(trained_mix, plans.values())]).T
     why = (
-        "The arms differ in more than attention. Decomposition leaves out documents' short tails, and a mixture "
+        "The arms differ in more than attention. A layout may leave out documents' short tails, and a mixture "
         "can shift the sources. These are the first seed's."
     )
     fields = ledger_columns(list(plans.values()))

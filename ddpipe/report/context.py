@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from ddpipe.report.differences import in_held_out, outgrown_length, paired
-from ddpipe.report.page import COLOURS, Section, legend, length_axis
+from ddpipe.report.figures import COLOURS, Figure, length_axis, rows_axis, tick_labels
+from ddpipe.report.numbers import rounded
+from ddpipe.report.page import Section
 from ddpipe.report.results import Results
 
 MODELS = {"before": "Before", "untrained": "New RoPE, untrained", "after": "After"}
@@ -68,7 +70,7 @@ def context_sections(results: Results) -> list[Section]:
             found = [scores.get(task, {}).get("by_length", {}).get(length) for scores in models.values()]
             row = [
                 f"{task} at {length}",
-                *(result and f"{result['loss']:.3f} ± {result['stderr']:.3f}" for result in found),
+                *(result and f"{result['loss']:.3f} ± {rounded(result['stderr'], 3)}" for result in found),
             ]
             rows.append([*row, *(result and _paired(last, result) for result in found[:-1])])
     header = ["Loss on", *(MODELS[name] for name in models), *(f"After, less {name}" for name in results.before)]
@@ -81,35 +83,33 @@ def context_sections(results: Results) -> list[Section]:
         for model, scores in models.items()
         if results.before
     }
-    draw = functools.partial(_draw, models, tasks, short) if tasks else None
-    return [Section("Before and after" if results.before else "Context", text, draw, header, rows)]
+    figure = _figure(models, tasks, short) if tasks else None
+    return [Section("Before and after" if results.before else "Context", text, figure, header, rows)]
 
 
 def _paired(after: Mapping[str, Any], before: Mapping[str, Any]) -> str | None:
     return str(paired(after["losses"], before["losses"])) if len(after["losses"]) == len(before["losses"]) else None
 
 
-def _draw(models: Mapping[str, Any], tasks: list[str], short: Mapping[str, dict[str, float]], figure: Any) -> None:
+def _figure(models: Mapping[str, Any], tasks: list[str], short: Mapping[str, dict[str, float]]) -> Figure:
     sets = list(short.get("after", ()))[:4]
-    panels = figure.subplots(1, len(tasks) + bool(sets), squeeze=False)[0]
-    for axes, task in zip(panels, tasks, strict=False):
+    labels, notes = tick_labels(sets)
+    styles = {name: {"color": _COLOURS[name], "label": MODELS[name] if len(models) > 1 else None} for name in models}
+
+    def draw_task(task: str, axes: Any) -> None:
         for name, scores in models.items():
             found = scores.get(task, {}).get("by_length", {})
             lengths = list(map(int, found))
-            axes.plot(
-                lengths, [result["loss"] for result in found.values()], ".-", color=_COLOURS[name], label=MODELS[name]
-            )
-        length_axis(
-            axes.xaxis, [1 << bit for bit in range(lengths[0].bit_length() - 1, (lengths[-1] - 1).bit_length() + 1)]
-        )
+            axes.plot(lengths, [result["loss"] for result in found.values()], ".-", **styles[name])
+        bits = range(lengths[0].bit_length() - 1, (lengths[-1] - 1).bit_length() + 1)
+        length_axis(axes.xaxis, [1 << bit for bit in bits])
         axes.set(xlabel=_PANELS[task][0], ylabel=_PANELS[task][1])
-    for at, (name, losses) in enumerate(short.items() if sets else ()):
-        places = np.arange(len(sets)) + (at - (len(short) - 1) / 2) / 8
-        panels[-1].plot(
-            places, [losses.get(set_name, np.nan) for set_name in sets], "o", color=_COLOURS[name], label=MODELS[name]
-        )
-    if sets:
-        panels[-1].set_xticks(range(len(sets)), sets)
-        panels[-1].set(ylabel="loss on the first 512 tokens", xlim=(-0.5, len(sets) - 0.5))
-    if len(models) > 1:
-        legend(figure, panels[0])
+
+    def draw_short(axes: Any) -> None:
+        for at, (name, losses) in enumerate(short.items()):
+            places = np.arange(len(sets)) + (at - (len(short) - 1) / 2) / 8
+            axes.plot([losses.get(set_name, np.nan) for set_name in sets], places, "o", **styles[name])
+        rows_axis(axes, labels)
+        axes.set_xlabel("loss on the first 512 tokens")
+
+    return Figure([*(functools.partial(draw_task, task) for task in tasks), *[draw_short] * bool(sets)], notes=notes)

@@ -10,7 +10,8 @@ import numpy as np
 from ddpipe.data.histogram import Histogram
 from ddpipe.layout.kinds import KINDS, is_masked
 from ddpipe.recipe import Recipe, Site
-from ddpipe.report.page import Section, duration, percent
+from ddpipe.report.numbers import duration, in_units, percent, rounded
+from ddpipe.report.page import Section
 from ddpipe.runs.models import model_config
 from ddpipe.schedule.plan import Outlook, Plan
 from ddpipe.store.files import Store
@@ -156,7 +157,7 @@ class CostEstimate:
             time = (
                 [duration(hours * 3600, planned["hours"] * 3600), f"{hours / planned['hours']:.2f}×"] if hours else []
             )
-            work = [f"{flops:.3g}", f"{flops / planned['flops']:.2f}×"] if flops else ["unknown", None]
+            work = [in_units(flops, "FLOPs"), f"{flops / planned['flops']:.2f}×"] if flops else ["unknown", None]
             rows.append([_METHODS[name], round(cost["context"]), *work, *time])
         note = "For hours, give `ddpipe plan` --gpus and --gpu, or --calibrate." * (not self.rental)
         if measured:
@@ -164,7 +165,7 @@ class CostEstimate:
         header = [
             "Method",
             "Average context",
-            "FLOPs",
+            "Compute",
             "Against this plan",
             *["Time", "Against this plan"] * bool(measured),
         ]
@@ -182,14 +183,14 @@ class CostEstimate:
             time = [
                 round(figure["tokens_per_s"]),
                 duration(figure["hours"] * 3600, hours * 3600),
-                _number(figure["gpu_hours"]),
+                _gpu_hours(figure["gpu_hours"]),
             ]
             time = [*time, f"{figure['hours'] / hours:.2f}×"] if figure["fits"] else [None] * 4
             rows.append(
                 [
                     _METHODS[name],
                     "yes" if figure["fits"] else "no",
-                    _gigabytes(figure["memory"]),
+                    _memory(figure["memory"]),
                     *time,
                     percent(figure["shared_steps"]),
                 ]
@@ -200,7 +201,7 @@ class CostEstimate:
             else "These are estimates, which no GPU has confirmed. Times rest on published runs, whose attention "
             "kernels were slower than today's; --calibrate on such a GPU measures them."
         )
-        room = _gigabytes(gpu.room)
+        room = _memory(gpu.room)
         return Section(
             f"On {count} x {gpu.name}",
             [f"{basis} Compiling, saving and scoring are left out. Each GPU has room for {room}."],
@@ -225,7 +226,7 @@ class CostEstimate:
             [
                 f"Each has {work.tokens // setup.ranks:,} tokens of a step, in micro-batches of {setup.micro_batch:,}. "
                 f"FSDP shards the weights in groups of {setup.shard_group}."
-                + f" Each offloads up to {_gigabytes(host)} of activations to host memory."
+                + f" Each offloads up to {_memory(host)} of activations to host memory."
                 * bool(host)
             ],
             header=["Length", "Steps", "Context parallel ranks", "Checkpointed blocks", "Memory per GPU", "Step"],
@@ -235,8 +236,8 @@ class CostEstimate:
                     steps,
                     setup.ranks_at(length),
                     setup.recomputed(length, work.model.layers),
-                    _gigabytes(estimate.memory_at(length)),
-                    f"{1000 * self.seconds_at(estimate, length):,.0f} ms",
+                    _memory(estimate.memory_at(length)),
+                    f"{rounded(1000 * self.seconds_at(estimate, length), 0)} ms",
                 ]
                 for length, steps in work.steps.items()
             ],
@@ -268,9 +269,9 @@ def _step(times: Mapping[str, Any], work: Work, length: int) -> float:
     return float(times["masked"] if work.is_masked(length) and length == work.longest else times["seconds"][length])
 
 
-def _gigabytes(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB"
+def _memory(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else in_units(size, "B")
 
 
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+def _gpu_hours(hours: float) -> str:
+    return "< 0.01" if hours < 0.01 else f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"

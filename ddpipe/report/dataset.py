@@ -14,8 +14,10 @@ from ddpipe.data.task_patterns import SHORTEST
 from ddpipe.data.tokenize import Rejects
 from ddpipe.layout.layout import Layout
 from ddpipe.recipe import Site
+from ddpipe.report.figures import Figure, bars_axis, stacked_bars
 from ddpipe.report.filters import filter_sections
-from ddpipe.report.page import Report, Section, binary, legend, percent, short, stacked_bars
+from ddpipe.report.numbers import binary, percent, short
+from ddpipe.report.page import Report, Section
 from ddpipe.store.files import Store
 
 _LISTED = 50
@@ -43,7 +45,7 @@ def dataset_report(
     revisions = [f"{name} was read from the hub at commit {commit}." for name, commit in snapshot.revisions.items()]
     sections = [
         _buckets(layout, names),
-        Section("Document lengths", figure=functools.partial(_draw_lengths, histogram, names)),
+        _document_lengths(histogram, names),
         _sources(snapshot, layout, names, revisions),
         *grouping_sections(snapshot, histogram, layout.lengths[-1]),
         *([_duplicates(snapshot, layout, duplicates)] if duplicates and duplicates.shards else []),
@@ -62,28 +64,28 @@ def _buckets(layout: Layout, names: list[str]) -> Section:
     total = sum(bucket["tokens"] for bucket in buckets.values())
     tokens = dict(zip(layout.source_sets, layout.tokens(), strict=True))
 
-    def draw(figure: Any) -> None:
-        axes = figure.subplots()
+    def draw(axes: Any) -> None:
         stacked_bars(axes, layout.lengths, {name: tokens[name] for name in names})
         axes.set(xlabel="sequence length", ylabel="tokens")
-        legend(figure, axes)
 
     return Section(
         "Buckets",
-        figure=None if layout.packed else draw,
+        figure=None if layout.packed else Figure([draw]),
         header=["Length", "Sequences", "Tokens", "Share"],
         rows=[[str(n), b["sequences"], b["tokens"], percent(b["tokens"], total)] for n, b in buckets.items()],
     )
 
 
-def _draw_lengths(histogram: Histogram, names: list[str], figure: Any) -> None:
-    used = np.flatnonzero(np.sum(list(histogram.documents.values()), 0))
-    bins = range(used[0], used[-1] + 1)
-    labels = [binary(2**n) for n in bins]
-    for axes, what in zip(figure.subplots(1, 2), ("documents", "tokens"), strict=True):
-        stacked_bars(axes, labels, {name: getattr(histogram, what)[name][bins.start : bins.stop] for name in names})
+def _document_lengths(histogram: Histogram, names: list[str]) -> Section:
+    def draw(what: str, axes: Any) -> None:
+        used = np.flatnonzero(np.sum(list(histogram.documents.values()), 0))
+        bins = range(used[0], used[-1] + 1)
+        counts = {name: getattr(histogram, what)[name][bins.start : bins.stop] for name in names}
+        stacked_bars(axes, [binary(2**n) for n in bins], counts)
         axes.set(xlabel="document length in tokens, from", ylabel=what)
-    legend(figure, axes)
+
+    panels = [functools.partial(draw, what) for what in ("documents", "tokens")]
+    return Section("Document lengths", figure=Figure(panels))
 
 
 def _sources(snapshot: Snapshot, layout: Layout, names: list[str], text: list[str]) -> Section:
@@ -110,18 +112,17 @@ def grouping_figures(snapshot: Snapshot, histogram: Histogram, longest: int) -> 
 
 
 def grouping_sections(snapshot: Snapshot, histogram: Histogram, longest: int) -> list[Section]:
-    def draw(figure: Any) -> None:
+    def draw(axes: Any) -> None:
         before, after = zip(
             *((histograms[1], histogram.tokens[name]) for name, histograms in snapshot.records.items()), strict=True
         )
-        tokens, axes = np.sum([before, after], 1), figure.subplots()
+        tokens = np.sum([before, after], 1)
         bins = np.arange(*np.flatnonzero(tokens.sum(0))[[0, -1]] + [0, 1])
         for side, label, counts in zip((-0.2, 0.2), ("records", "joined"), tokens, strict=True):
-            axes.bar(bins + side, counts[bins], 0.4, label=label)
-        axes.set_xticks(bins, [binary(2**n) for n in bins.tolist()])
+            axes.bar(bins - bins[0] + side, counts[bins], 0.4, label=label)
+        bars_axis(axes, [binary(2**n) for n in bins.tolist()])
         axes.set(xlabel="length in tokens, from", ylabel="tokens")
         axes.yaxis.set_major_formatter(short)
-        legend(figure, axes)
 
     rows = [
         [
@@ -135,7 +136,7 @@ def grouping_sections(snapshot: Snapshot, histogram: Histogram, longest: int) ->
     ]
     text = ["Records, and the documents that they were joined into. A record's length is estimated from its bytes."]
     header = ["Source", "Count", "Mean length", f"Tokens in those of {longest:,} or more"]
-    return [Section("Grouping", text, draw, header, rows)] if rows else []
+    return [Section("Grouping", text, Figure([draw]), header, rows)] if rows else []
 
 
 def _duplicates(snapshot: Snapshot, layout: Layout, duplicates: Exclusions) -> Section:

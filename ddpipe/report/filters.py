@@ -13,7 +13,9 @@ from ddpipe.data.shard import Place, read_columns, read_document, read_documents
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.tokenizer import load_tokenizer
 from ddpipe.layout.layout import Layout
-from ddpipe.report.page import Section, legend, percent
+from ddpipe.report.figures import Figure, bars_axis
+from ddpipe.report.numbers import percent, short
+from ddpipe.report.page import Section
 from ddpipe.store.arrow import Array
 from ddpipe.store.files import Store
 
@@ -93,22 +95,17 @@ def _repetition(quoter: _Quoter, snapshot: Snapshot, layout: Layout, filtering: 
         return []
     tokens = {length: np.array(profile.tokens)[bins].sum(0) for length, bins in buckets.items()}
 
-    def draw(figure: Any) -> None:
+    def draw(axes: Any) -> None:
         import matplotlib
 
-        axes, shares = figure.subplots(), np.array([counts / counts.sum() for counts in tokens.values()])
+        shares = np.array([counts / counts.sum() for counts in tokens.values()])
         for level, colour in enumerate(matplotlib.colormaps["magma_r"](np.linspace(0.08, 0.95, LEVELS - 1)), 1):
             label = f"{level / LEVELS:.1f} to {(level + 1) / LEVELS:.1f}"
-            axes.bar(
-                list(map(str, tokens)),
-                shares[:, level],
-                bottom=shares[:, level + 1 :].sum(1),
-                color=colour,
-                label=label,
-            )
-        axes.set(xlabel="bucket", ylabel="tokens, by their document's repetition", ylim=(0, None))
-        axes.yaxis.set_major_formatter(lambda share, _: percent(share))
-        legend(figure, axes)
+            above = shares[:, level + 1 :].sum(1)
+            axes.bar(range(len(tokens)), shares[:, level], bottom=above, color=colour, label=label)
+        bars_axis(axes, list(tokens))
+        axes.set(xlabel="bucket", ylabel="share of tokens", ylim=(0, None))
+        axes.yaxis.set_major_formatter(lambda share, _: f"{short(100 * share)}%")
 
     most = filtering.max_repetition
     text = (
@@ -129,4 +126,5 @@ def _repetition(quoter: _Quoter, snapshot: Snapshot, layout: Layout, filtering: 
     quoted = Section(
         "The most repetitive documents", header=["Bucket", "Repetition, and a passage"], rows=worst, prose=True
     )
-    return [Section("Repetition", [text], draw if worst else None, header, rows), *[quoted] * bool(worst)]
+    figure = Figure([draw], "Repetition of the document") if worst else None
+    return [Section("Repetition", [text], figure, header, rows), *[quoted] * bool(worst)]

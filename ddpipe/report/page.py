@@ -1,31 +1,45 @@
-"""A report's sections, its HTML and Markdown forms, and the charts that reports share. Users' text is always
-escaped."""
+"""A report's sections, and its HTML and Markdown forms. Users' text is always escaped."""
 
 import base64
 import functools
-import io
+import os
 import re
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from urllib.parse import quote
 
-import numpy as np
-from numpy.typing import ArrayLike
+from rich.cells import cell_len
 
-from ddpipe.errors import printable
 from ddpipe.recipe.ids import content_id, make_id
+from ddpipe.report.figures import Figure
+from ddpipe.report.numbers import cell, duration, short
 from ddpipe.store.files import file_id, replacing
+
+__all__ = ["Linked", "Report", "Section", "cell", "duration", "short"]
+
+_LONGEST_UNWRAPPED = 20
+"""A cell of up to so many characters stays on one line."""
+
+
+@dataclass(frozen=True)
+class Linked:
+    """A cell that has links on a page. Elsewhere it is only its text."""
+
+    text: str
+    links: Mapping[str, Path | str]
+    """Files or web addresses, by the words to click on."""
+
+    def __str__(self) -> str:
+        return self.text
 
 
 @dataclass
 class Section:
     title: str
     text: Sequence[str] = ()
-    figure: Callable[[Any], None] | None = None
-    """Draws on a matplotlib figure. It is called only if the figure is wanted."""
+    figure: Figure | None = None
     header: Sequence[str] = ()
     rows: Sequence[Sequence[object]] = ()
     prose: bool = False
@@ -34,6 +48,17 @@ class Section:
     @property
     def name(self) -> str:
         return re.sub(r"\W+", "-", self.title.lower())
+
+    @functools.cached_property
+    def column_widths(self) -> list[int]:
+        """The least that each column needs, in characters. Headers and long cells wrap."""
+        columns = [[*name.split(), *map(cell, cells)] for name, *cells in zip(self.header, *self.rows, strict=True)]
+        return [min(max(map(cell_len, texts)), _LONGEST_UNWRAPPED) for texts in columns]
+
+    @property
+    def table_width(self) -> int:
+        """In characters. With less room than this, a page shows each row as a card."""
+        return 30 * len(self.header) if self.prose else sum(width + 2 for width in self.column_widths)
 
 
 @dataclass
@@ -48,10 +73,7 @@ class Report:
     @functools.cached_property
     def figures(self) -> dict[str, bytes]:
         """PNG files by name."""
-        return {section.name: render(section.figure) for section in self.sections if section.figure}
-
-    def figure_uri(self, section: Section) -> str:
-        return f"data:image/png;base64,{base64.b64encode(self.figures[section.name]).decode()}"
+        return {section.name: section.figure.picture.png for section in self.sections if section.figure}
 
     @property
     def html(self) -> str:
@@ -61,11 +83,18 @@ class Report:
         """Jupyter calls this to display the report in a cell."""
         return self._render("report.html.jinja")
 
-    def _render(self, template: str) -> str:
+    def _render(self, template: str, folder: Path = Path()) -> str:
+        """Links to files are relative to `folder`, so they survive when the workspace is moved or served."""
         import jinja2
+
+        def href(target: Path | str) -> str:
+            return quote(os.fsencode(os.path.relpath(target, folder))) if isinstance(target, Path) else target
 
         templates = jinja2.FileSystemLoader(Path(__file__).with_name("dashboards"))
         environment = jinja2.Environment(loader=templates, autoescape=True, trim_blocks=True, finalize=cell)
+        environment.filters |= {"href": href, "data_uri": _data_uri}
+        environment.tests["long"] = lambda value: cell_len(cell(value)) > _LONGEST_UNWRAPPED
+        environment.tests["sparkline"] = re.compile("[▁-█]+").fullmatch
         return environment.get_template(template).render(report=self)
 
     @property
@@ -75,14 +104,15 @@ class Report:
         for section in self.sections:
             blocks += [f"## {_escaped(section.title)}", *map(_escaped, section.text)]
             if section.figure:
-                blocks.append(f"![{section.name}]({self.figure_uri(section)})")
+                png, notes = section.figure.picture
+                blocks += [f"![{section.name}]({_data_uri(png)})", *map(_escaped, notes)]
             if section.rows:
                 blocks.append(_table(section.header, section.rows, section.prose))
         return "\n\n".join(blocks)
 
     def save(self, path: Path) -> Path:
         if not self.is_saved(path):
-            page = self.html.encode()
+            page = self._render("page.html.jinja", path.parent).encode()
             with replacing(path) as scratch:
                 scratch.write_bytes(page)
             if self.inputs:
@@ -112,21 +142,8 @@ def _code_id() -> str:
     return make_id(version("matplotlib"), list(map(file_id, files)))
 
 
-def cell(value: object) -> str:
-    if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3f}"
-    return "–" if value is None else f"{value:,}" if isinstance(value, int) else printable(str(value))
-
-
-def percent(part: float, whole: float = 1) -> str:
-    return f"{part / whole:.1%}" if whole else "–"
-
-
-def duration(seconds: float, shortest: float | None = None) -> str:
-    """In the unit that suits `shortest`, if given, so that times that stand together share one."""
-    scale = seconds if shortest is None else shortest
-    size, unit = (1, "s") if scale < 120 else (60, "min") if scale < 3600 else (3600, "h")
-    return f"{seconds / size:,.1f} {unit}"
+def _data_uri(png: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
 
 
 def _escaped(value: object) -> str:
@@ -137,102 +154,3 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[object]], prose: bool 
     lines = [list(map(_escaped, row)) for row in (header, *rows)]
     lines.insert(1, ["---", *["---" if prose else "--:"] * (len(header) - 1)])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-# Okabe and Ito's colours, which readers with colour blindness can tell apart, and two greys.
-COLOURS = ["#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#F0E442", "#555555", "#BBBBBB"]
-_MOST_POINTS = 1000
-
-
-def render(draw: Callable[[Any], None]) -> bytes:
-    import matplotlib
-    from matplotlib.backends.backend_agg import FigureCanvasAgg
-    from matplotlib.figure import Figure
-    from matplotlib.rcsetup import cycler
-
-    style: Any = {
-        "axes.prop_cycle": cycler(color=COLOURS),
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-        "axes.grid": True,
-        "axes.axisbelow": True,
-        "grid.color": "#E4E7EB",
-        "legend.frameon": False,
-        "font.size": 9,
-        "text.parse_math": False,
-    }
-    with matplotlib.rc_context(style), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure(figsize=(9, 3.2), dpi=130, layout="constrained")
-        draw(figure)
-        png = io.BytesIO()
-        canvas: Any = FigureCanvasAgg(figure)
-        canvas.print_png(png)  # `savefig` would draw it twice
-    return png.getvalue()
-
-
-def short(number: float, _position: object = None) -> str:
-    """1500000 as 1.5M."""
-    for suffix, size in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
-        if abs(number) >= size:
-            return f"{number / size:.3g}{suffix}"
-    return f"{number:.3g}"
-
-
-def binary(length: int) -> str:
-    """A power of two in few characters: 4096 as 4Ki."""
-    prefix, bits = divmod(length.bit_length() - 1, 10)
-    return f"{2**bits}{['', 'Ki', 'Mi', 'Gi'][prefix]}"
-
-
-def legend(figure: Any, axes: Any, title: str | None = None) -> None:
-    handles = axes.containers or axes.lines
-    labelled = [handle for handle in handles if not handle.get_label().startswith("_child")]
-    figure.legend(
-        labelled, [printable(handle.get_label()) for handle in labelled], loc="outside right upper", title=title
-    )
-
-
-def stacked_bars(axes: Any, labels: Sequence[object], series: Mapping[str, ArrayLike]) -> None:
-    """The smallest series are merged when there are more than colours."""
-    arrays = {name: np.asarray(values, float) for name, values in series.items()}
-    if len(arrays) > len(COLOURS):
-        kept = list(arrays)[: len(COLOURS) - 1]
-        arrays = {name: arrays[name] for name in kept} | {"others": np.sum([*arrays.values()][len(kept) :], 0)}
-    bottom = np.zeros(len(labels))
-    for name, values in arrays.items():
-        axes.bar(range(len(labels)), values, bottom=bottom, label=name)
-        bottom = bottom + values
-    axes.set_xticks(range(len(labels)), list(map(str, labels)), rotation=90 if len(labels) > 9 else 0)
-    axes.set_ylim(0, 1.04 * (bottom.max() or 1))
-    axes.yaxis.set_major_formatter(short)
-    axes.grid(False, axis="x")
-
-
-def length_axis(axis: Any, lengths: Sequence[int]) -> None:
-    getattr(axis.axes, f"set_{axis.axis_name}scale")("log", base=2)
-    axis.set_ticks(lengths, list(map(binary if axis.axis_name == "x" else str, lengths)))
-    axis.set_ticks([], minor=True)
-
-
-def length_colours(lengths: Sequence[int]) -> dict[int, Any]:
-    import matplotlib
-
-    return dict(zip(lengths, matplotlib.colormaps["viridis"](np.linspace(0.88, 0, len(lengths))), strict=True))
-
-
-def lengths_by_step(axes: Any, lengths: ArrayLike) -> None:
-    values = np.asarray(lengths)
-    steps = np.unique(np.linspace(0, len(values) - 1, 4 * _MOST_POINTS).astype(int))
-    colours = length_colours(np.unique(values).tolist())
-    axes.scatter(steps, values[steps], c=[colours[length] for length in values[steps].tolist()], marker="|", s=60)
-    length_axis(axes.yaxis, list(colours))
-    axes.set(xlabel="step", ylabel="sequence length", ylim=(min(colours) / 1.5, max(colours) * 1.5))
-
-
-def thinned(x: ArrayLike, y: ArrayLike, points: int = 300) -> tuple[Any, Any]:
-    """Averages over even intervals, so that a million steps draw as fast as a thousand."""
-    xs, ys = np.asarray(x, float), np.asarray(y, float)
-    starts = np.unique(np.linspace(0, len(xs), points, endpoint=False).astype(int))
-    sizes = np.diff(starts, append=len(xs))
-    return np.add.reduceat(xs, starts) / sizes, np.add.reduceat(ys, starts) / sizes

@@ -13,7 +13,9 @@ from ddpipe.layout.kinds import is_masked
 from ddpipe.recipe import Recipe, Site
 from ddpipe.report.cost import CostEstimate
 from ddpipe.report.dataset import grouping_figures, grouping_sections
-from ddpipe.report.page import COLOURS, Report, Section, legend, lengths_by_step, percent, short, stacked_bars
+from ddpipe.report.figures import COLOURS, Figure, count_axis, lengths_by_step, stacked_bars
+from ddpipe.report.numbers import percent, plain, short
+from ddpipe.report.page import Report, Section
 from ddpipe.runs.branches import origin_of, planned_lr, warnings_on
 from ddpipe.runs.models import check_pretrained_weights
 from ddpipe.schedule.advice import corpus_mix, mix_by_bucket, mix_through_cycle, trained_mix
@@ -149,18 +151,18 @@ def _some_steps(plan: Plan, most: int) -> list[int]:
 def _order(plan: Plan, schedule: LrSchedule) -> list[Section]:
     steps, text = _some_steps(plan, 400), []
 
-    def draw(figure: Any) -> None:
-        axes = figure.subplots()
+    def draw_lengths(axes: Any) -> None:
         if plan.layout_kind.window:
             axes.plot(steps, list(map(plan.window, steps)))
             axes.set(xlabel="step", ylabel="window")
+            count_axis(axes.xaxis)
         else:
-            lengths_by_step(axes, plan.lengths)
-        over = axes.twinx()
-        over.plot(steps, list(map(schedule.at, steps)), color=COLOURS[3])
-        over.set_ylabel("learning rate", color=COLOURS[3])
-        over.set_ylim(0, 1.05 * schedule.peak)
-        over.grid(False)
+            lengths_by_step(plan.lengths, axes)
+
+    def draw_lr(axes: Any) -> None:
+        axes.plot(steps, list(map(schedule.at, steps)), color=COLOURS[3])
+        axes.set(xlabel="step", ylabel="learning rate", ylim=(0, 1.05 * schedule.peak))
+        count_axis(axes.xaxis)
 
     def bars(levels: Any) -> str:
         return "".join("▁▂▃▄▅▆▇█"[round(level)] for level in levels)
@@ -174,12 +176,12 @@ def _order(plan: Plan, schedule: LrSchedule) -> list[Section]:
     falling = {None: "falls by a cosine", 0: "stays"}.get(
         schedule.cooldown, f"cools down over the last {schedule.cooldown} steps"
     )
-    start = (
-        f"rises to {schedule.peak:g} in {schedule.warmup} steps" if schedule.warmup else f"starts at {schedule.peak:g}"
-    )
+    peak = plain(schedule.peak)
+    start = f"rises to {peak} in {schedule.warmup} steps" if schedule.warmup else f"starts at {peak}"
     heights = [7 * schedule.at(step) / schedule.peak for step in _some_steps(plan, 72)]
     text += [f"The learning rate {start}, and {falling}:", bars(heights)]
-    return [Section("Attention window" if plan.layout_kind.window else "Order of lengths", text, draw)]
+    title = "Attention window" if plan.layout_kind.window else "Order of lengths"
+    return [Section(title, text, Figure([draw_lengths, draw_lr]))]
 
 
 def ledger_columns(plans: Sequence[Plan]) -> list[str]:
@@ -212,7 +214,14 @@ def _sources(plan: Plan) -> list[Section]:
     used = [number for number, bucket in enumerate(plan.buckets) if bucket.steps]
     lengths = [str(length) for length in plan.bucket_steps]
     by_bucket, through = mix_by_bucket(plan)[used].T, mix_through_cycle(plan).T
-    panels = {"": (header[1:], table), "bucket": (lengths, by_bucket), "part of a cycle": (list("1234"), through)}
+    panels = [
+        functools.partial(_draw_mix, title, labels, {names[s]: shares[s] for s in order})
+        for title, labels, shares in (
+            ("all tokens", header[1:], table),
+            ("bucket", lengths, by_bucket),
+            ("quarter of a cycle", list("1234"), through),
+        )
+    ]
     amounts = [
         [
             names[s],
@@ -224,7 +233,7 @@ def _sources(plan: Plan) -> list[Section]:
         Section(
             "Mix of sources",
             ["Each source's share of the corpus, of the trained tokens, and of each quarter of a cycle."],
-            functools.partial(_draw_mix, panels, {names[s]: s for s in order}),
+            Figure(panels),
             [*header, *_QUARTERS],
             [[names[s], *map(percent, [*table[s], *through[s]])] for s in order],
         ),
@@ -237,12 +246,7 @@ def _sources(plan: Plan) -> list[Section]:
     ]
 
 
-def _draw_mix(panels: Mapping[str, Any], sources: dict[str, int], figure: Any) -> None:
-    widths = [2.6, max(2, len(panels["bucket"][0])), 3]
-    for axes, (title, (labels, shares)) in zip(
-        figure.subplots(1, 3, sharey=True, width_ratios=widths), panels.items(), strict=True
-    ):
-        stacked_bars(axes, labels, {name: shares[number] for name, number in sources.items()})
-        axes.set(xlabel=title, ylim=(0, 1))
-        axes.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
-    legend(figure, axes)
+def _draw_mix(title: str, labels: list[str], shares: Mapping[str, Any], axes: Any) -> None:
+    stacked_bars(axes, labels, shares)
+    axes.set(xlabel=title, ylim=(0, 1))
+    axes.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")

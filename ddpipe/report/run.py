@@ -1,28 +1,26 @@
-"""The report on one run, and the one across an experiment's runs."""
+"""The report on one run."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ddpipe.recipe import Site
 from ddpipe.report.context import MODELS, context_sections
-from ddpipe.report.page import (
-    Report,
-    Section,
-    duration,
-    legend,
+from ddpipe.report.figures import (
+    COLOURS,
+    Figure,
+    Panel,
+    count_axis,
     length_axis,
     length_colours,
     lengths_by_step,
-    percent,
-    short,
     thinned,
 )
+from ddpipe.report.numbers import duration, percent, rounded, short
+from ddpipe.report.page import Report, Section
 from ddpipe.report.plan import ledger_section
 from ddpipe.report.results import Results
-from ddpipe.runs.models import settings_used
 from ddpipe.runs.run import Run
 
 _FIGURES = {"tokens": "Tokens", "loss": "Loss", "bits_per_byte": "Bits per byte", "eos_loss": "Loss on EOS"}
@@ -46,26 +44,17 @@ def run_report(run: Run, site: Site) -> Report:
     }
     if run.continues:
         facts["Branch of"] = run.continues + (f" at step {run.parent_step:,}" if run.parent_step else "")
-    sections = []
-    if len(steps["step"]):
-        why = "Longer sequences give more context and come from other texts, so compare losses within a length."
-        sections += [
-            Section("Loss by bucket", [why], functools.partial(_draw_loss, results)),
-            Section(
-                "Lengths over time",
-                figure=lambda figure: lengths_by_step(figure.subplots(), steps["length"].astype(int)),
-            ),
-            _throughput(results),
-        ]
+    sections = [_loss_by_bucket(results)] if results.tokens else []
     if "loss" in final:
         rows = [[name, *map(result.get, _FIGURES)] for name, result in final["by_source"].items()]
-        draw = functools.partial(draw_held_out, {run.name: results})
-        sections.append(Section("Held-out loss", [], draw, ["Source", *_FIGURES.values()], rows))
+        figure = held_out_figure({run.name: results})
+        sections.append(Section("Held-out loss", [], figure, ["Source", *_FIGURES.values()], rows))
     if sets := final.get("validation"):
         rows = [[name, *map(result.get, _FIGURES)] for name, result in sets.items()]
-        draw = functools.partial(_draw_validation, results)
-        sections.append(Section("Validation sets", [], draw, ["Set", *_FIGURES.values()], rows))
+        figure = Figure([functools.partial(_draw_validation, results)])
+        sections.append(Section("Validation sets", [], figure, ["Set", *_FIGURES.values()], rows))
     sections += context_sections(results)
+    sections += [_throughput(results)] if results.tokens else []
     if results.samples:
         texts = [
             f"[{sample['prompt']}]{sample['text']}" if sample["prompt"] else sample["text"]
@@ -97,141 +86,62 @@ def score_text(score: dict[str, Any]) -> str:
     return text + (f" (log p {score['log_probability']:.1f})" if "log_probability" in score else "")
 
 
-def _draw_loss(results: Results, figure: Any) -> None:
-    axes, steps = figure.subplots(), results.steps
-    for length, colour in length_colours(list(results.step_seconds())).items():
-        chosen = steps["length"] == length
-        axes.plot(
-            *thinned(steps["step"][chosen], steps["loss"][chosen], 150),
-            ".-",
-            color=colour,
-            label=str(length),
-            lw=0.8,
-            ms=3,
-        )
-    axes.set(xlabel="step", ylabel="training loss")
-    legend(figure, axes, "length")
+def _loss_by_bucket(results: Results) -> Section:
+    steps = results.steps
+
+    def draw(axes: Any) -> None:
+        for length, colour in length_colours(list(results.step_seconds())).items():
+            chosen = steps["length"] == length
+            points = thinned(steps["step"][chosen], steps["loss"][chosen], 100)
+            axes.plot(*points, ".-", color=colour, label=str(length), lw=0.8, ms=3)
+        axes.set(xlabel="step", ylabel="training loss")
+        count_axis(axes.xaxis)
+
+    why = "Longer sequences give more context and come from other texts, so compare losses within a length."
+    panels: list[Panel] = [draw, functools.partial(lengths_by_step, steps["length"].astype(int))]
+    return Section("Loss by bucket", [why], Figure(panels, "Length"))
 
 
 def _throughput(results: Results) -> Section:
     steps, step_tokens = results.steps, results.plan.tokens_per_step
 
-    def draw(figure: Any) -> None:
-        axes = figure.subplots()
+    def draw(axes: Any) -> None:
         axes.plot(*thinned(steps["step"], steps["tokens_per_s"]), lw=1)
         axes.set(xlabel="step", ylabel="tokens/s", ylim=(0, None))
+        count_axis(axes.xaxis)
         axes.yaxis.set_major_formatter(short)
 
     rows = [
-        [str(length), int((steps["length"] == length).sum()), f"{1000 * seconds:,.1f}", round(step_tokens / seconds)]
+        [str(length), int((steps["length"] == length).sum()), rounded(1000 * seconds, 1), round(step_tokens / seconds)]
         for length, seconds in results.step_seconds().items()
     ]
     text = [f"{percent(steps['data_wait'].sum(), results.seconds)} of the time went on waiting for data."]
-    return Section("Throughput", text, draw, ["Length", "Steps", "Median step, ms", "Tokens/s"], rows)
+    return Section("Throughput", text, Figure([draw]), ["Length", "Steps", "Median step, ms", "Tokens/s"], rows)
 
 
-def _draw_validation(results: Results, figure: Any) -> None:
-    axes = figure.subplots()
-    for name in list(results.final["validation"])[:_DRAWN_RUNS]:
+def _draw_validation(results: Results, axes: Any) -> None:
+    for name in list(results.final["validation"])[: len(COLOURS)]:
         axes.plot(*results.curve(name), ".-", label=name)
     axes.set(xlabel="tokens trained", ylabel="loss")
-    axes.xaxis.set_major_formatter(short)
-    legend(figure, axes)
+    count_axis(axes.xaxis)
 
 
-def draw_held_out(runs: dict[str, Results], figure: Any) -> None:
-    over_time, by_position = figure.subplots(1, 2)
-    for name, results in runs.items():
-        tokens, loss = results.curve()
-        [line] = over_time.plot(tokens, loss, ".-", label=name)
-        for parent in (other.curve() for other in runs.values() if other.run.name == results.run.continues):
-            if len(parent[0]) and len(tokens):  # a branch grows out of its parent's curve
-                fork = results.run.tokens_before
-                over_time.plot([fork, tokens[0]], [np.interp(fork, *parent), loss[0]], ":", color=line.get_color())
-        by_position.plot(*results.by_position(), ".-")
-    over_time.set(xlabel="tokens trained", ylabel="held-out loss")
-    over_time.xaxis.set_major_formatter(short)
-    length_axis(by_position.xaxis, max((results.by_position()[0] for results in runs.values()), key=len))
-    by_position.set(xlabel="position in the document, up to", ylabel="loss of the last model")
-    if len(runs) > 1:
-        legend(figure, over_time)
+def held_out_figure(runs: dict[str, Results]) -> Figure:
+    def over_time(axes: Any) -> None:
+        for name, results in runs.items():
+            tokens, loss = results.curve()
+            [line] = axes.plot(tokens, loss, ".-", label=name if len(runs) > 1 else None)
+            for parent in (other.curve() for other in runs.values() if other.run.name == results.run.continues):
+                if len(parent[0]) and len(tokens):  # a branch grows out of its parent's curve
+                    fork = results.run.tokens_before
+                    axes.plot([fork, tokens[0]], [np.interp(fork, *parent), loss[0]], ":", color=line.get_color())
+        axes.set(xlabel="tokens trained", ylabel="held-out loss")
+        count_axis(axes.xaxis)
 
+    def by_position(axes: Any) -> None:
+        for results in runs.values():
+            axes.plot(*results.by_position(), ".-")
+        length_axis(axes.xaxis, max((results.by_position()[0] for results in runs.values()), key=len))
+        axes.set(xlabel="position in the document, up to", ylabel="loss of the last model")
 
-_DRAWN_RUNS = 9
-
-
-def experiment_report(name: str, runs: list[Run], site: Site) -> Report:
-    every = {run.id if run.recipe.name == name else run.name: Results.load(run, site) for run in reversed(runs)}
-    labels = {results.run.name: label for label, results in every.items()}
-    shortest = min((results.seconds for results in every.values() if results.seconds), default=0)
-    rows = [
-        [
-            id,
-            f"{results.run.created:%Y-%m-%d %H:%M}",
-            "finished" if results.run.finished else f"{len(results.steps['step']):,} of {results.plan.steps:,}",
-            results.run.snapshot[:8],
-            results.tokens,
-            duration(results.seconds, shortest),
-            results.final.get("loss"),
-            results.final.get("bits_per_byte"),
-            results.final.get("tokens"),
-        ]
-        for id, results in every.items()
-    ]
-    header = ["Run", "Started (UTC)", "State", "Dataset", "Tokens", "Time", "Held-out loss", "Bits per byte"]
-    header.append("Tokens scored")
-    if any(run.continues for run in runs):
-        header.append("Branch of")
-        for row, results in zip(rows, every.values(), strict=True):
-            parent, step = results.run.continues, results.run.parent_step
-            row.append(parent and f"{labels.get(parent, parent)} at {step or 'its end'}")
-    if sets := list(dict.fromkeys(name for results in every.values() for name in results.final.get("validation", ()))):
-        header += [f"Loss on {name}" for name in sets]
-        for row, results in zip(rows, every.values(), strict=True):
-            row += [results.final.get("validation", {}).get(name, {}).get("loss") for name in sets]
-    sections = [Section("Runs", header=header, rows=rows)]
-    if scored := [item for item in every.items() if "loss" in item[1].final]:
-        text = [f"The latest {_DRAWN_RUNS} runs."] * (len(scored) > _DRAWN_RUNS)
-        sections.append(Section("Held-out loss", text, functools.partial(draw_held_out, dict(scored[:_DRAWN_RUNS]))))
-    settings = {id: _flat(settings_used(results.run, site)) for id, results in every.items()}
-    keys = dict.fromkeys(key for flat in settings.values() for key in flat)
-    if differing := [key for key in keys if len({flat.get(key) for flat in settings.values()}) > 1]:
-        rows = [[id, *map(flat.get, differing)] for id, flat in settings.items()]
-        sections.append(Section("Settings that differ", header=["Run", *differing], rows=rows))
-    scores = {id: results.tasks_and_means for id, results in every.items()}
-    if tasks := list(dict.fromkeys(task for by_task in scores.values() for task in by_task)):
-        rows = [
-            [task, *(score_text(by_task[task]) if task in by_task else None for by_task in scores.values())]
-            for task in tasks
-        ]
-        sections.append(Section("Scores", header=["Task", *scores], rows=rows))
-    facts: dict[str, object] = {"Runs": len(runs), "Finished": sum(run.finished for run in runs)}
-    return Report(f"Experiment {name}", facts, sections, list(_unlike_scores(every)))
-
-
-def _unlike_scores(every: dict[str, Results]) -> Iterator[str]:
-    for name in dict.fromkeys(
-        [None, *(name for results in every.values() for name in results.final.get("validation", ()))]
-    ):
-        alike: dict[object, list[str]] = {}
-        for id, results in every.items():
-            if tokens := (results.final.get("validation", {}).get(name, {}) if name else results.final).get("tokens"):
-                alike.setdefault((tokens, results.run.validation if name else results.run.corpus), []).append(id)
-        if len(alike) > 1:
-            yield (
-                f"The losses on {name or 'held-out text'} are of different texts. These groups compare: "
-                f"{'; '.join(map(', '.join, alike.values()))}. The corpus, the tokenizer, data.holdout, "
-                "eval.held_out_tokens and the longest length decide what is scored."
-            )
-
-
-def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    flat: dict[str, str] = {}
-    for key, value in settings.items():
-        if key == "sources":
-            value = {source["name"]: source for source in value}
-        if isinstance(value, dict) and key not in ("mixture", "curriculum"):
-            flat |= _flat(value, f"{prefix}{key}.")
-        elif value is not None:
-            flat[f"{prefix}{key}"] = str(value)
-    return flat
+    return Figure([over_time, by_position])

@@ -219,7 +219,10 @@ def test_a_branch_goes_on_as_one_optimizer_would_through_both_runs(trunk_recipe,
     assert_near(load_weights(result.checkpoint), model.state_dict())
 
     assert Results.load(run, site).curve()[0].tolist() == [512 * (4 + 4), 512 * (4 + 6)]
-    assert f"{trunk} at 4" in experiment_report("branch", [Run.load(store, trunk), run], site).html
+    assert (
+        f"{Run.load(store, trunk).recipe.name} #1 at 4"
+        in experiment_report("branch", [Run.load(store, trunk), run], site).html
+    )
     listed = [(run["state"], run["checkpoints"], run["with_optimizer"], run["parent"]) for run in list_runs(site)]
     assert listed == [("finished", [4, 12], [4, 12], None), ("finished", [6], [], trunk)]
 
