@@ -40,7 +40,7 @@ def nights(folder: Path, counts: list[int], group_by: bool, append: bool) -> Ite
             "layout": {"min_length": 16, "max_length": 64},
             "schedule": {"tokens_per_step": 256},
             "model": {"preset": "tiny"},
-            "operations": {"on_new_data": "continue"},
+            "operations": {"on_new_data": "continue", "max_regression": None},
         }
     )
     corpus.mkdir()

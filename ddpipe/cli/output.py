@@ -20,6 +20,9 @@ from ddpipe.errors import printable
 if TYPE_CHECKING:
     from ddpipe.report import Report
 
+REJECTED = 3
+"""The exit status when a model was trained and then rejected."""
+
 
 class _Console(Console):
     def render_str(self, text: str, **options: Any) -> Text:
@@ -47,6 +50,11 @@ def start_logging() -> None:
 def fail(message: str, status: int = 2) -> NoReturn:
     err.print(f"Error: {message}", style="red")
     raise SystemExit(status)
+
+
+def fail_if_rejected(reason: str | None) -> None:
+    if reason:
+        fail(reason, REJECTED)
 
 
 def print_result(as_json: bool, result: Mapping[str, Any], *renderables: RenderableType) -> None:

@@ -1,4 +1,4 @@
-"""Commands on a workspace's runs: `runs`, `remove` and `dashboard`."""
+"""Commands on a workspace's runs: `runs`, `accept`, `remove` and `dashboard`."""
 
 import logging
 from contextlib import suppress
@@ -33,10 +33,24 @@ def runs(site: "Site", as_json: Json = False) -> None:
         for run in found
     ]
     listing = table(["Run", "State", "Step", "Checkpoints", "Parent", "MB"], rows)
-    note = "* has optimizer state, so a branch can start there."
+    notes = ["* has optimizer state, so a branch can start there.", *(run["reason"] for run in found if run["reason"])]
     print_result(
-        as_json, {"runs": found}, *([listing, note] if found else [f"{site.store or site.workspace} has no runs."])
+        as_json, {"runs": found}, *([listing, *notes] if found else [f"{site.store or site.workspace} has no runs."])
     )
+
+
+@command()
+def accept(
+    site: "Site",
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A name from `ddpipe runs`.")],
+    as_json: Json = False,
+) -> None:
+    """Accept a rejected model anyway."""
+    from ddpipe.jobs.runs import accept_run
+
+    name = accept_run(site, run).name
+    done = f"Accepted {name}. Its recipe's next run goes on from it, or registers it in MLflow if no data is new."
+    print_result(as_json, {"accepted": name}, done)
 
 
 @command()

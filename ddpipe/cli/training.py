@@ -25,6 +25,7 @@ def train(recipe: "Recipe", site: "Site", fresh: Fresh = False, as_json: Json = 
         result = train_recipe(recipe, site, fresh, update)
     if not (rank := given_rank()) or rank[0] == 0:  # torchrun and Slurm start this command once for each rank
         _show(result, as_json)
+        output.fail_if_rejected(result.rejected)
 
 
 def _show(result: "Trained", as_json: bool) -> None:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from ddpipe.data.progress import silent
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.errors import UserError
-from ddpipe.jobs.pipeline import Pipeline, plainly
+from ddpipe.jobs.pipeline import Pipeline
+from ddpipe.jobs.stages import plainly
 from ddpipe.layout.holdout import long_documents
 from ddpipe.recipe import Recipe, Site, override
 from ddpipe.recipe.ids import make_key

@@ -1,7 +1,8 @@
-"""Lists and removes a store's runs."""
+"""Lists, accepts and removes a store's runs."""
 
 import shutil
 from collections.abc import Callable
+from datetime import UTC, datetime
 from typing import Any
 
 from ddpipe.errors import UserError
@@ -11,6 +12,7 @@ from ddpipe.runs.base_weights import adapters_on
 from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.lease import RunLease
 from ddpipe.runs.run import Run, all_runs, waiting_branches
+from ddpipe.runs.verdicts import Verdict, standing_of, why_refused
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import Store
 
@@ -22,10 +24,12 @@ def list_runs(site: Site) -> list[dict[str, Any]]:
         saved, steps = checkpoints.steps(marked=True), plan.steps if plan else None
         step = steps if run.finished else max([metrics.last_step(run.folder(site) / metrics.METRICS) + 1, *saved])
         state = "training" if RunLease(run, site).is_held() else "stopped" if step else "planned"
+        state, standing = "finished" if run.finished else state, standing_of(store, run)
         rows.append(
             {
                 "name": run.name,
-                "state": "finished" if run.finished else state,
+                "state": standing if standing in ("rejected", "diverged", "unjudged") else state,
+                "reason": why_refused(store, run),
                 "step": step,
                 "steps": steps,
                 "checkpoints": sorted(saved),
@@ -36,6 +40,21 @@ def list_runs(site: Site) -> list[dict[str, Any]]:
             }
         )
     return rows
+
+
+def accept_run(site: Site, name: str) -> Run:
+    """Accepts a rejected or unjudged model, which makes it the one that its recipe's next run starts from."""
+    store = Store.of(site)
+    run = Run.named(store, name)
+    match standing_of(store, run):
+        case "accepted":
+            raise UserError(f"{run.name} is already accepted. `ddpipe runs` shows the runs that were rejected.")
+        case "diverged" | "unfinished" as standing:
+            raise UserError(f"{run.name} has no final model to accept, since its state is `{standing}`.")
+    run.restarted = datetime.now(UTC)
+    run.save(store)
+    (Verdict.find(store, run) or Verdict()).model_copy(update={"overruled": True}).save(store, run)
+    return run
 
 
 def remove_run(site: Site, name: str, confirm: Callable[[str, int], object]) -> tuple[str, int]:

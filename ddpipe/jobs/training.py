@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ddpipe.data.progress import Progress, silent
 from ddpipe.jobs.evaluation import before_and_after
+from ddpipe.jobs.gate import judge, judge_as_rank
 from ddpipe.jobs.pipeline import choose_run
 from ddpipe.ranks.launch import Job, given_rank
 from ddpipe.recipe import Recipe, Site
@@ -39,18 +40,23 @@ def train_recipe(recipe: Recipe, site: Site, fresh: bool = False, progress: Prog
     """Prepares the data if needed, and resumes an unfinished run. Under torchrun or Slurm, every rank calls this."""
     check_runs_here(recipe.model)
     if given_rank():
-        return _summary(Job(f"{__name__}:_train_as_rank", (recipe, site, fresh)).run_here(progress))
+        trained: Trained = Job(f"{__name__}:_train_as_rank", (recipe, site, fresh)).run_here(progress)
+        return trained
     result = launch(run := choose_run(recipe, site, fresh, progress), site, progress)
-    return _summary(result, before_and_after(run, site, result.checkpoint, progress))
+    rejected = judge(run, site, progress)
+    return _summary(result, before_and_after(run, site, result.checkpoint, progress), rejected)
 
 
-def _train_as_rank(recipe: Recipe, site: Site, fresh: bool, world: "World", progress: Progress) -> TrainResult:
+def _train_as_rank(recipe: Recipe, site: Site, fresh: bool, world: "World", progress: Progress) -> Trained:
     from ddpipe.train import loop
 
-    return loop.train(world.on_rank_0(lambda: choose_run(recipe, site, fresh, progress)), site, world, progress)
+    run = world.on_rank_0(lambda: choose_run(recipe, site, fresh, progress))
+    result = loop.train(run, site, world, progress)
+    rejected = judge_as_rank(run, site, False, world, progress)
+    return world.on_rank_0(lambda: _summary(result, None, rejected))
 
 
-def _summary(result: TrainResult, changes: str | None = None, rejected: str | None = None) -> Trained:
+def _summary(result: TrainResult, changes: str | None, rejected: str | None) -> Trained:
     scores = metrics.read(result.run_dir / metrics.HELD_OUT)
     final: dict[str, Any] = next((line for line in scores if line["step"] == result.steps), {})
     return Trained(

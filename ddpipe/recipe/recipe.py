@@ -50,6 +50,9 @@ class Operations(Settings):
     """When the corpus has changed: train a new model on all of it, or continue the last one on the new documents."""
     min_new_tokens: Count | None = None
     """Do nothing until the corpus has this many new tokens since the last model. Default: any change is enough."""
+    max_regression: float | None = Field(0.1, ge=0, allow_inf_nan=False)
+    """In nats per token. A new model is rejected if, beyond noise, its loss is higher by more than this than that of
+    the model it would replace: on that model's held-out documents, or on a validation set. `null` accepts all."""
     retries: int = Field(2, ge=0, le=100)
     """How many times one flow run restarts a crashed training from its checkpoint."""
 

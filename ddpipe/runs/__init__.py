@@ -7,6 +7,7 @@ manifest      what a checkpoint holds
 checkpoints   finding, checking and removing them
 weights       the tensors in them
 metrics       the lines that it appends
+verdicts      whether its model is accepted
 branches      where it starts in another run
 models        the model that it starts from
 pins          the plans that were served to other trainers

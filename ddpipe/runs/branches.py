@@ -21,6 +21,7 @@ from ddpipe.runs.models import model_config, pretrained_config, run_config, with
 from ddpipe.runs.run import Run, find_run, runs_of
 from ddpipe.runs.settings import peak_lr, resolved
 from ddpipe.runs.tokenizers import tokenizer_of
+from ddpipe.runs.verdicts import caveat_on
 from ddpipe.schedule.learning_rate import LrSchedule, in_steps, lr_schedule
 from ddpipe.schedule.plan import Ancestor, Plan, lineage
 from ddpipe.store.files import Store
@@ -275,6 +276,9 @@ def _on_earlier_runs(recipe: Recipe, plan: Plan, site: Site) -> Iterator[str]:
                 f"This branch starts at step {origin.step:,} of {parent.name}'s {earlier[-1].steps:,}: its last with "
                 "optimizer state."
             )
+        named = branch and not runs_of(store, recipe) and _parent(store, recipe, branch)
+        if named and named.finished and (caveat := caveat_on(store, named)):
+            yield f"train.branch: {caveat}"
         if recipe.train.branch and not plan.replays:
             yield from _on_changed_documents(plan, earlier)
         shares = [other.ledger.held_out / other.ledger.read for other in earlier if other.snapshot == plan.snapshot]

@@ -18,6 +18,7 @@ from ddpipe.recipe.training import DEFAULT_PRESET, ModelSettings
 from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.manifest import is_checkpoint, read_manifest
 from ddpipe.runs.run import Run, all_runs, initial_weights_id
+from ddpipe.runs.verdicts import caveat_on
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import Store
 
@@ -78,7 +79,9 @@ def model_folder(model: str, site: Site, hub: bool = True) -> str:
                 known = ", ".join(run.name for run in runs[-10:]) or "none"
                 raise UserError(f"{error} Nor is it a run of {store.address}. Its newest runs: {known}.") from None
             return model
-    checkpoints = Checkpoints(Run.named(Store.of(site), model), site)
+    checkpoints = Checkpoints(run := Run.named(Store.of(site), model), site)
+    if caveat := caveat_on(checkpoints.store, run):
+        log.warning(caveat)
     if not (newest := next(filter(None, map(checkpoints.model, checkpoints.steps(marked=True))), None)):
         raise UserError(f"the run {model} has no whole checkpoint. Train it until it has saved one.")
     log.info(f"Using the checkpoint {newest}.")

@@ -83,9 +83,15 @@ class Run(Artifact):
     """The snapshot of `eval.validation` when the run started. Its plan leaves out the copies of those documents."""
     compile_as: float | None = None
     """In a comparison, the workload by which all its runs decide whether to compile, so that their times compare."""
+    replaces: str | None = None
+    """The name of its recipe's last accepted run, if this one has to be compared with that to be accepted."""
+    new_data: str | None = None
+    """The snapshot of its documents that the last accepted model's corpus did not have."""
+    withheld: list[str] = []
+    """The names of the rejected or diverged runs whose `new_data` was left out of `corpus`."""
     finished: bool = False
     restarted: datetime | None = None
-    """When it was last started again, which makes it its recipe's latest."""
+    """When it was last started again or accepted by hand, which makes it its recipe's latest."""
 
     @classmethod
     def key_for(cls, id: str) -> str:
@@ -107,6 +113,9 @@ class Run(Artifact):
     def needs(self) -> Iterable[Dependency]:
         snapshots = filter(None, (self.snapshot, self.corpus, self.validation))
         return [Dependency(key) for key in (Plan.key_for(self.plan), *map(Snapshot.key_for, snapshots))]
+
+    def retains(self) -> Iterable[str]:
+        return [Snapshot.key_for(self.new_data)] if self.new_data else []
 
     def save(self, store: Store, id: str | None = None) -> None:
         super().save(store, self.name)

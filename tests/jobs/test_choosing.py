@@ -82,6 +82,7 @@ def test_a_run_started_again_keeps_its_time_and_becomes_the_latest(folder, site)
 
 def test_short_new_documents_do_not_shrink_the_context(folder, site, tmp_path):
     recipe = recipe_in(folder, operations__on_new_data="continue", data__holdout=0.2, eval__held_out_tokens=2048)
+    recipe = override(recipe, {"operations.max_regression": None})
     first = train(recipe, site)
     for number in (1, 2):
         write(folder / f"short-{number}.jsonl", jsonl([text for text in SENTENCES[number::2] if len(text) < 100]))
