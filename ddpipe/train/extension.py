@@ -19,15 +19,23 @@ from ddpipe.train.loader import Batch
 
 
 def with_skips(batch: Batch, span: int) -> Batch:
-    """Cuts each row in two, and moves its second part to later positions, below `span`.
+    """Cuts each sequence in two, and moves its second part to later positions, below `span`. A sequence is a row, or
+    a segment of a row that has a document mask.
 
-    A row's cut and skip are drawn from the step and its own tokens, so they are the same on any number of ranks.
+    A row's cuts and skips are drawn from the step and its own tokens, so they are the same on any number of ranks.
     """
-    length = batch.inputs.size(1)
-    generators = (np.random.default_rng([batch.step, total]) for total in batch.inputs.sum(1).tolist())
-    cuts, skips = torch.tensor([each.integers([1, 0], [length, span - length + 1]).tolist() for each in generators]).T
-    places = torch.arange(length)
-    return replace(batch, position_ids=places + (places >= cuts[:, None]) * skips[:, None])
+    rows, length = batch.inputs.shape
+    row_edges = np.arange(rows + 1) * length
+    edges = row_edges if batch.cu_seqlens is None else batch.cu_seqlens.numpy().astype(np.int64)
+    sizes = np.diff(edges)
+    bounds = np.stack([np.maximum(sizes, 2), span - sizes + 1], 1)  # a single token is cut after its end
+    by_row = zip(batch.inputs.sum(1).tolist(), np.split(bounds, np.searchsorted(edges, row_edges[1:-1])), strict=True)
+    drawn = np.concatenate(
+        [np.random.default_rng([batch.step, total]).integers([1, 0], high) for total, high in by_row]
+    )
+    cuts, skips = np.repeat(drawn, sizes, 0).T
+    places = np.arange(rows * length) - np.repeat(edges[:-1], sizes)
+    return replace(batch, position_ids=torch.from_numpy(places + (places >= cuts) * skips).view(rows, length))
 
 
 class Teacher:

@@ -58,12 +58,14 @@ def unpacked(batch: Batch, rows: int, world: World) -> list[MicroBatch]:
     missing = max(1, *world.all_gather(len(places))) - len(places)
     places += [torch.full_like(batch.inputs[:rows], -1)] * missing
     inputs, targets = F.pad(batch.inputs.flatten(), (0, 1)), F.pad(batch.targets.flatten(), (0, 1), value=PADDING)
+    assert batch.position_ids is not None
+    positions = F.pad(batch.position_ids.flatten(), (0, 1))
     return [
         MicroBatch(
             to_device(inputs[table], world.device),
             to_device(targets[table], world.device),
             None,
-            torch.arange(table.size(1), device=world.device).expand(table.shape),
+            to_device(positions[table], world.device),
         )
         for table in places
     ]

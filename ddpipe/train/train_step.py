@@ -203,7 +203,7 @@ class TrainStep:
         """Accumulates the batch's gradient over micro-batches, and returns this rank's share of the loss."""
         setup, work, length = self.setup, self.work, batch.inputs.size(1)
         span = length
-        if work.context_length and length == work.longest and batch.cu_seqlens is None:
+        if work.context_length and length == work.longest:
             batch = with_skips(batch, span := work.context_length)
         cp_group = self.world.process_group(batch.cp_size)
         columns = context_parallel.local_columns(cp_group, length)
@@ -215,7 +215,9 @@ class TrainStep:
             span,
         )
         rows, losses = max(1, setup.micro_batch // (length // cp_group.size)), []
-        if batch.cu_seqlens is None or self.model.can_mask:
+        # A transformers model's document mask takes a token's position for its distance from the document's start.
+        can_mask = self.model.can_mask and not (work.model.transformers and span > length)
+        if batch.cu_seqlens is None or can_mask:
             parts = micro_batches.of_rows(batch, rows, columns, self.world.device)
         else:
             parts = micro_batches.unpacked(batch, rows, self.world)

@@ -1,5 +1,7 @@
 """Skipped positions, distillation and LongRoPE."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.nn import functional as F
 from ddpipe.errors import UserError
 from ddpipe.eval import loading
 from ddpipe.jobs.pipeline import choose_run
+from ddpipe.jobs.runs import remove_run
 from ddpipe.model.hub import hub_config
 from ddpipe.model.loss import PADDING
 from ddpipe.model.transformer import Transformer
@@ -22,8 +25,9 @@ from ddpipe.train.launch import launch
 from ddpipe.train.memory_probe import synthetic_batch
 from ddpipe.train.setup import Work
 from ddpipe.train.train_step import TrainStep
+from tests.chats import chat_tokenizer, random_chats, save_chats
 from tests.model.test_pretrained import llama_in
-from tests.train.runs import assert_identical, assert_near, course, lines, small_recipe, train, train_until
+from tests.train.runs import assert_identical, assert_near, course, lines, saved_steps, small_recipe, train, train_until
 
 LONGROPE = {"rope_type": "longrope", "factor": 4}
 
@@ -49,6 +53,60 @@ def test_skips_reach_every_distance_keep_the_order_and_do_not_depend_on_the_othe
     assert set((positions[:, :, None] - positions[:, None]).abs().unique().tolist()) == set(range(64))
     half = type(batch)(0, batch.inputs[1000:], batch.targets[1000:], 1, 16)
     assert torch.equal(with_skips(half, 64).position_ids, positions[1000:])
+
+
+def test_each_packed_sequence_skips_on_its_own_whatever_the_other_rows():
+    batch = synthetic_batch(2000, 16, 4096, (np.arange(2000)[:, None] * 16 + [1, 10]).flatten())
+    positions = with_skips(batch, 64).position_ids
+    single, *sequences = positions.tensor_split([1, 10], 1)
+    assert (single == 0).all()
+    for part in sequences:
+        assert (part[:, 0] == 0).all() and (part.diff() >= 1).all() and ((part.diff() > 1).sum(1) <= 1).all()
+        assert set(part.unique().tolist()) == set(range(64))
+    half = replace(batch, inputs=batch.inputs[1000:], cu_seqlens=batch.cu_seqlens[:3001])
+    assert torch.equal(with_skips(half, 64).position_ids, positions[1000:])
+
+
+@pytest.mark.parametrize("can_mask", [True, False])
+def test_packed_rows_train_as_their_sequences_would_alone_at_the_skipped_positions(can_mask, base):
+    config = with_positions(hub_config(base), ModelSettings(rope_base=1e5), 512)
+    train_step = TrainStep(Work(config, 128, {64: 1}, context_length=512), Site(), ALONE, dtype=torch.float32, z_loss=0)
+    train_step.load_pretrained(base, 0)
+    train_step.model.can_mask = can_mask
+    train_step.accumulate(batch := synthetic_batch(2, 64, 4096, np.array([20, 100])))
+    model, positions = Transformer(config), with_skips(batch, 512).position_ids
+    model.load_state_dict(train_step.weights())
+    parts = (tensor.view(1, -1).tensor_split([20, 64, 100], 1) for tensor in (batch.inputs, batch.targets, positions))
+    for inputs, targets, places in zip(*parts, strict=True):
+        (F.cross_entropy(model(inputs, positions=places)[0], targets[0], reduction="sum") / 128).backward()
+    for name, weight in model.named_parameters():
+        assert (train_step.parameters[name].grad - weight.grad).norm() < 1e-4 * weight.grad.norm(), name
+
+
+def test_conversations_in_the_longest_bucket_reach_the_new_context(base, corpus, site, tmp_path, monkeypatch):
+    reached, loss = [], Transformer.loss
+
+    def watched(model, inputs, targets, z_loss, segments, positions, execution):
+        reached.append(int(positions.max()) * bool(segments))
+        return loss(model, inputs, targets, z_loss, segments, positions, execution)
+
+    monkeypatch.setattr(Transformer, "loss", watched)
+    source = {"path": str(save_chats(tmp_path / "chats.jsonl", random_chats(150, 20))), "messages_field": "messages"}
+    chats = {"data__tokenizer": chat_tokenizer(tmp_path / "tokenizer", "plain"), "data__sources": [source]}
+    train(small_recipe(corpus, model__context_length=512, schedule__mixture="natural", **chats), site)
+    assert 400 < max(reached) < 512
+
+
+def test_a_teacher_is_neither_pruned_nor_removed(corpus, site):
+    recipe = small_recipe(corpus, schedule__steps=6, train__checkpoint_every=2, train__keep_checkpoints=1)
+    run_dir = train_until(2, recipe, site)
+    teacher = str(run_dir / "checkpoints/step-00000002")
+    student = small_recipe(corpus, model__from_pretrained=teacher, train__distill=1, schedule__steps=6)
+    name = train_until(3, student, site).name
+    assert saved_steps(train(recipe, site).run_dir) == [2, 6]
+    with pytest.raises(UserError, match=name):
+        remove_run(site, run_dir.name, lambda *_: None)
+    assert train(student, site).steps == 6
 
 
 def test_a_short_step_has_the_gradient_of_the_divergence_from_the_pretrained_model(base):

@@ -13,7 +13,13 @@ from ddpipe.model.tiled import tiled
 from ddpipe.model.transformers_lm import attention
 from ddpipe.model.transformers_lm.model import TransformersLM
 from ddpipe.model.transformers_lm.network import blocks_of
+from ddpipe.ranks.world import ALONE
+from ddpipe.recipe import Site
 from ddpipe.runs.weights import pretrained_weights
+from ddpipe.train.extension import with_skips
+from ddpipe.train.memory_probe import synthetic_batch
+from ddpipe.train.setup import Work
+from ddpipe.train.train_step import TrainStep
 from tests.with_transformers.models import MODELS, load
 
 CPU = torch.device("cpu")
@@ -65,6 +71,21 @@ def test_logits_loss_and_gradients_are_those_of_transformers(saved, kind):
             for m in (model.blocks, blocks_of(theirs.get_decoder()))
         )
         torch.testing.assert_close(*norms, rtol=1e-3, atol=1e-6)
+
+
+def test_packed_documents_that_skip_positions_see_no_other(saved):
+    folder, batch = saved("gemma2"), synthetic_batch(2, 40, 4096, np.array([7, 60]))
+    work = Work(hub_config(str(folder)), 80, {40: 1}, context_length=256)
+    train_step = TrainStep(work, Site(), ALONE, dtype=torch.float32)
+    train_step.load_pretrained(str(folder), 0)
+    tensors = batch.inputs, with_skips(batch, 256).position_ids
+    pieces, network = (
+        zip(*(tensor.view(1, -1).tensor_split([7, 40, 60], 1) for tensor in tensors), strict=True),
+        load(folder),
+    )
+    logits = [network(ids, torch.ones_like(ids), position_ids=places).logits[0] for ids, places in pieces]
+    expected = torch.nn.functional.cross_entropy(torch.cat(logits), batch.targets.flatten())
+    assert train_step.accumulate(batch).item() == pytest.approx(expected.item(), rel=1e-5)
 
 
 @pytest.mark.parametrize("kind", MODELS)
