@@ -1,4 +1,4 @@
-"""The base model that a LoRA run's checkpoints need, since they hold only what was trained. Needs no torch."""
+"""The models that a run needs beside its checkpoints: LoRA's base, and the teacher to distil from. Needs no torch."""
 
 from pathlib import Path
 
@@ -42,10 +42,20 @@ def base_weights(run: Run, site: Site) -> BaseWeights | None:
     return BaseWeights(name=name, id=initial_weights_id(name))
 
 
+def teacher_of(run: Run, store: Store) -> str | None:
+    """A branch, and a model that is continued each night, keep their first ancestor's teacher."""
+    return (run.lineage(store)[-1].source or run.source) if run.recipe.train.distill else None
+
+
 def adapters_on(run: Run, site: Site) -> dict[str, int]:
-    """The store's LoRA runs whose base is a checkpoint of this run, each with that checkpoint's step."""
-    checkpoints = Checkpoints(run, site)
+    """The store's runs whose LoRA base or teacher is a checkpoint of this run, each with that checkpoint's step.
+
+    A finished run counts too, since a branch from it reads the same teacher.
+    """
+    checkpoints, found = Checkpoints(run, site), {}
     steps = {checkpoints.folder(step).resolve(): step for step in checkpoints.steps(marked=True)}
-    runs = (other for other in all_runs(checkpoints.store) if other.recipe.train.weights == "lora")
-    bases = {other.name: Path(other.source).resolve() for other in runs if other.source}
-    return {name: steps[base] for name, base in bases.items() if base in steps}
+    for other in all_runs(checkpoints.store):
+        model = other.source if other.recipe.train.weights == "lora" else teacher_of(other, checkpoints.store)
+        if model and (step := steps.get(Path(model).resolve())):
+            found[other.name] = step
+    return found

@@ -19,7 +19,7 @@ from ddpipe.ranks.launch import Stopped, stop_requests
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Site
 from ddpipe.runs import metrics
-from ddpipe.runs.base_weights import adapters_on, base_weights, saved_lora
+from ddpipe.runs.base_weights import adapters_on, base_weights, saved_lora, teacher_of
 from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.divergence import Diverged, Divergence, divergence_key, refuse_if_diverged
 from ddpipe.runs.lease import RunLease
@@ -197,8 +197,7 @@ def _load(train_step: TrainStep, run: Run, plan: Plan, site: Site, base: BaseWei
 
 
 def _load_teacher(train_step: TrainStep, run: Run, site: Site) -> None:
-    """A branch, and a model that is continued each night, keep their first ancestor's teacher."""
-    source = run.lineage(Store.of(site))[-1].source or run.source
+    source = teacher_of(run, Store.of(site))
     assert source
     train_step.load_pretrained(source, run.recipe.seed)
     train_step.keep_as_teacher(train_step.world.on_rank_0(lambda: pretrained_config(source)))
