@@ -9,6 +9,7 @@ from ddpipe.errors import UserError
 from ddpipe.jobs.pipeline import choose_run
 from ddpipe.recipe import Site
 from ddpipe.runs.checkpoints import damaged_files
+from ddpipe.runs.divergence import Diverged
 from ddpipe.runs.lease import RunLease
 from ddpipe.store import locks
 from ddpipe.store.files import Store
@@ -43,11 +44,11 @@ def test_other_machines_resume_from_the_store(recipe, machine, site):
     model = ["model.json", "tokenizer.json", "weights-00000.safetensors"]
     assert stored(machine("a"), result.run_dir) == {
         *("run.json", "metrics.jsonl", "held_out.jsonl", "trainer.json", "samples.json"),
-        *(f"checkpoints/step-00000010/{name}" for name in [*model, "optimizer-00000.safetensors"]),
+        *(f"checkpoints/step-00000010/{name}" for name in [*model, "optimizer-00000.safetensors", "health.json"]),
         *(f"checkpoints/step-00000012/{name}" for name in model),
     }
     assert saved_steps(result.run_dir) == [12]
-    assert damaged_files(Store.of(machine("c")), choose_run(recipe, machine("c"))) == (7, [])
+    assert damaged_files(Store.of(machine("c")), choose_run(recipe, machine("c"))) == (8, [])
     assert_identical(launch(choose_run(recipe, machine("c")), machine("c")), unbroken)
 
 
@@ -98,3 +99,15 @@ def test_a_trainer_waits_for_one_that_is_saving_to_stop(recipe, machine, monkeyp
     finally:
         stopping.join()
         second.release()
+
+
+def test_another_machine_knows_that_the_run_has_diverged(corpus, machine):
+    recipe = small_recipe(corpus, train__lr=5, train__checkpoint_every=2)
+    with pytest.raises(Diverged) as first:
+        train(recipe, machine("a"))
+    with pytest.raises(Diverged) as second:
+        train(recipe, machine("b"))
+    run_dir = choose_run(recipe, machine("b")).folder(machine("b"))
+    assert second.value.divergence == first.value.divergence and not (run_dir / "metrics.jsonl").exists()
+    keys = stored(machine("b"), run_dir)
+    assert "metrics.jsonl" in keys and not any(key.startswith("checkpoints/") for key in keys)
