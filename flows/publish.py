@@ -9,7 +9,7 @@ from ddpipe.errors import UserError
 from ddpipe.flows import artifacts
 from ddpipe.flows.site import SiteFlags
 from ddpipe.flows.supervision import current_flow_run, run_as_task
-from ddpipe.flows.tracking import open_mlflow_run, retry_mlflow
+from ddpipe.flows.tracking import complete_token_axis, open_mlflow_run, retry_mlflow
 from ddpipe.jobs.export import export_model
 from ddpipe.recipe import Site
 from ddpipe.report.context import verdict
@@ -41,15 +41,19 @@ def publish_run(
 
     worker_site = site.resolve()
     store, result = Store.of(worker_site), final_model(run, worker_site)
-    results, settings = Results.load(run, worker_site), run.recipe.eval
+    results, earlier = Results.load(run, worker_site), Outcome.find(store, run)
     # Send any metrics that MLflow lacks, because the run was trained without a server or during an outage.
     connect = functools.partial(
         open_mlflow_run, run, worker_site, site.tracking_url(), mlflow_parent, current_flow_run()[1].id
     )
     tracked = retry_mlflow(Relay(connect, result.run_dir, results.plan.max_length).send)
-    scores = metrics.of_scores(results.scores if settings.tasks or scores_before(run.recipe) or more_tasks else {})
-    run_as_task("log", lambda: _log_results(tracked, results, scores, worker_site, result))
-    scores = {name: score for name, score in scores.items() if not name.startswith("score_errors/")}
+    retry_mlflow(lambda: complete_token_axis(run, store, site.tracking_url()))
+    # Without tasks, any scores in the run's folder are from tasks that the recipe has since dropped.
+    scored_earlier = earlier and earlier.scores and earlier.evaluation == evaluation_id(run)
+    has_scores = run.recipe.eval.tasks or scores_before(run.recipe) or more_tasks or scored_earlier
+    scores = metrics.of_scores(results.scores if has_scores else {})
+    logged_before = earlier is not None and earlier.mlflow_run_id == tracked.id
+    run_as_task("log", lambda: _log_results(tracked, results, scores, worker_site, result, logged_before))
 
     @functools.cache
     def exported() -> Path:
@@ -60,13 +64,17 @@ def publish_run(
 
     name, provenance = run.recipe.name, {"run": run.name, "dataset": run.snapshot, "plan": run.plan}
     version = retry_mlflow(lambda: registry.find_version(tracked, name))
+    # Once a version is published its alias is the user's to move, so scoring the run again leaves that alone.
+    is_new = not (version and earlier and earlier.model_version == str(version.version))
     if export:
-        if not version:
+        if not version and not retry_mlflow(lambda: registry.is_uploaded(tracked)):
             exported()  # export first, so that Prefect shows it as a separate task
         register = functools.partial(registry.register, tracked, name, exported, result.steps, provenance)
         version = run_as_task("register", lambda: retry_mlflow(register))
     if version:
         retry_mlflow(lambda: registry.attach_scores(tracked, version, [*scores, "held_out/loss"]))
+    if version and export and is_new:
+        retry_mlflow(lambda: registry.mark_newest(tracked, version))
 
     outcome = Outcome(
         steps=result.steps,
@@ -74,7 +82,7 @@ def publish_run(
         mlflow_run_id=tracked.id,
         mlflow_link=redact(tracked.ui_url() or "") or None,
         held_out_loss=results.final.get("loss"),
-        scores={name.partition("/")[2]: score for name, score in scores.items()},
+        scores={name.partition("/")[2]: scores[name] for name in scores if not name.startswith("score_errors/")},
         evaluation=evaluation_id(run),
         model_version=str(version.version) if version else None,
     )
@@ -82,8 +90,32 @@ def publish_run(
     return outcome
 
 
+def register_again(run: Run, site: SiteFlags) -> Outcome | None:
+    """Publish a run that is done once more, if its model version has been deleted. Otherwise return None."""
+    from ddpipe.tracking import registry
+    from ddpipe.tracking.runs import is_outage
+
+    outcome, url = Outcome.find(Store.of(site.resolve()), run), site.known_tracking_url()
+    if not (url and outcome and outcome.model_version):
+        return None
+    try:
+        if registry.has_version(url, run.recipe.name, outcome.model_version, outcome.mlflow_run_id):
+            return None
+    except Exception as error:  # a night with nothing to train must not fail on account of MLflow
+        cause = "does not answer" if is_outage(error) else "refuses the request"
+        log.warning("MLflow %s, so the model's version was not checked: %s", cause, error)
+        return None
+    log.info("MLflow lacks version %s of %s, so it is registered again.", outcome.model_version, run.recipe.name)
+    return publish_run(run, site, None, export=True)
+
+
 def _log_results(
-    tracked: "TrackedRun", results: Results, scores: dict[str, float], site: Site, result: TrainResult
+    tracked: "TrackedRun",
+    results: Results,
+    scores: dict[str, float],
+    site: Site,
+    result: TrainResult,
+    logged_before: bool,
 ) -> None:
     from ddpipe.tracking import metrics
 
@@ -94,11 +126,14 @@ def _log_results(
         tags["context"] = sentence
     retry_mlflow(lambda: tracked.describe(tags=tags))
     retry_mlflow(lambda: tracked.log_metrics(scores, result.steps))
-    if Outcome.find(store, run):  # the relay sends a step only once, and the last may have been scored again
+    if logged_before:  # the relay sends a step only once, and the last may have been scored again
         final = metrics.of_held_out(results.final, len(str(results.plan.max_length)))
         retry_mlflow(lambda: tracked.log_metrics(final, result.steps))
-    for length, values in metrics.by_length(results.models).items():
-        retry_mlflow(functools.partial(tracked.log_metrics, values, length))
+        tokens = run.tokens_before + result.steps * results.plan.tokens_per_step
+        retry_mlflow(lambda: tracked.log_metrics(metrics.on_token_axis(final), tokens))
+    for task in ("context_gain", "copy"):
+        if curves := metrics.by_length(results.models, task):
+            retry_mlflow(functools.partial(tracked.log_curves, f"{task}_by_length", curves))
     retry_mlflow(lambda: tracked.set_status("FINISHED"))
     if rows := [
         {"task": name, **{key: row.get(key) for key in ("score", "stderr", "examples", "shots", "truncated")}}
@@ -109,6 +144,6 @@ def _log_results(
     files = artifacts.report_run(run, site)
     files |= {key.removeprefix(f"{run.key}/"): store.read(key) for key in store.sizes(f"{run.key}/eval")}
     files |= {path.name: path for path in result.run_dir.glob("*.jsonl")}
-    if not Outcome.find(store, run):
+    if not logged_before:
         files |= {f"checkpoint/{path.name}": path for path in result.checkpoint.iterdir() if path.is_file()}
     retry_mlflow(lambda: tracked.log_files(files))

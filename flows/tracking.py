@@ -2,6 +2,10 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import UUID
 
@@ -12,6 +16,7 @@ from ddpipe.data.snapshot import Snapshot
 from ddpipe.errors import UserError
 from ddpipe.recipe import Site
 from ddpipe.recipe.defaults import decides_weights
+from ddpipe.runs.metrics import HELD_OUT, METRICS
 from ddpipe.runs.models import settings_used
 from ddpipe.runs.run import Run
 from ddpipe.schedule.plan import Plan
@@ -26,6 +31,9 @@ log = logging.getLogger(__name__)
 RETRY_SECONDS = 600
 """How long a flow waits for MLflow once training has finished."""
 
+_AXIS_TAG = "ddpipe.tokens_per_step"
+"""Only runs that have the metrics `by_tokens/*` have this tag."""
+
 Result = TypeVar("Result")
 
 
@@ -35,7 +43,7 @@ def open_mlflow_run(run: Run, site: Site, url: str, parent: str | None, flow_run
 
     store = Store.of(site)
     recipe, plan, snapshot = run.recipe, Plan.load(store, run.plan), Snapshot.load(store, run.snapshot)
-    tracked = TrackedRun.open(url, recipe.name, run.name, parent, flow_run)
+    tracked = TrackedRun.open(url, experiment_of(run, store), run.name, parent, flow_run, run.continues)
     used = settings_used(run, site)
     settings = {name: used[name] for name in ("seed", "data", "layout", "schedule", "model")}
     settings["data"]["sources"] = ", ".join(source.name for source in recipe.data.sources)
@@ -54,31 +62,68 @@ def open_mlflow_run(run: Run, site: Site, url: str, parent: str | None, flow_run
             "parent_step": str(run.parent_step),
             "tokens_before": str(run.tokens_before),
         }
-        if parent_run_id := tracked.find(run.continues.rpartition("-")[0], run.continues):
-            tags["parent_run_id"] = parent_run_id
+        if earlier := TrackedRun.find(url, run.continues):
+            tags["parent_run_id"] = earlier.id
             if recipe.train.branch and not parent:  # the UI then links the two, and nests them
-                tracked.describe(tags={"mlflow.parentRunId": parent_run_id})
-    tracked.describe(dict(_flatten(settings)), {f"ddpipe.{key}": value for key, value in tags.items()})
+                tracked.describe(tags={"mlflow.parentRunId": earlier.id})
+    tags = {f"ddpipe.{key}": value for key, value in tags.items()} | {_AXIS_TAG: str(plan.tokens_per_step)}
+    tracked.describe(dict(_flatten(settings)), tags)
     profile = {"documents": snapshot.documents, "tokens": snapshot.tokens}
     tracked.log_dataset(recipe.name, run.snapshot, store.address, profile)
     tracked.log_files({"recipe.yaml": yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False).encode()})
-    return tracked
+    return _with_token_axis(tracked, run, plan)
 
 
-def check_mlflow(url: str, name: str, export: bool = True) -> None:
+def experiment_of(run: Run, store: Store) -> str:
+    """A run's experiment is named after the recipe of its first ancestor."""
+    first = run.lineage(store)[-1]
+    return first.continues.rpartition("-")[0] if first.continues else first.recipe.name
+
+
+def _with_token_axis(tracked: "TrackedRun", run: Run, plan: Plan) -> "TrackedRun":
+    from ddpipe.tracking.runs import TokenAxis
+
+    return replace(tracked, tokens=TokenAxis(run.tokens_before, plan.tokens_per_step))
+
+
+def complete_token_axis(run: Run, store: Store, url: str) -> None:
+    """Put the run's ancestors on the token axis too, if an earlier release logged them."""
+    from ddpipe.tracking.relay import Relay
+    from ddpipe.tracking.runs import TrackedRun
+
+    lacking = []
+    for ancestor in run.lineage(store)[1:]:
+        tracked, plan = TrackedRun.find(url, ancestor.name), Plan.find(store, ancestor.plan)
+        if not tracked or not plan or _AXIS_TAG in tracked.tags():
+            break
+        lacking.append((ancestor, tracked, plan))
+    for ancestor, tracked, plan in reversed(lacking):  # oldest first, so that an interruption leaves no gap
+        with TemporaryDirectory() as scratch:
+            for name in (METRICS, HELD_OUT):
+                if store.exists(key := f"{ancestor.key}/{name}"):
+                    Path(scratch, name).write_bytes(store.read(key))
+            Relay(partial(_with_token_axis, tracked, ancestor, plan), Path(scratch), plan.max_length).send()
+        tracked.describe(tags={_AXIS_TAG: plan.tokens_per_step})
+
+
+def check_mlflow(url: str, name: str, export: bool = True, experiment: str | None = None) -> None:
     """Fail before a GPU is taken if MLflow would refuse the run. An outage only causes a warning."""
     from ddpipe.tracking.preflight import check_server
 
-    if outage := check_server(url, name, export):
+    if outage := check_server(url, name, export, experiment):
         log.warning("MLflow does not answer, so it was not checked: %s", outage)
 
 
 def mark_running(tracked: "TrackedRun", flow_run: UUID) -> None:
-    """Mark the run as running under this flow run, with a link back to it."""
+    """Mark the run as running under this flow run, with a link back to it. A finished run is only being scored."""
     from ddpipe.tracking.runs import FLOW_RUN_TAG
 
-    url = flow_runs.ui_url(flow_run)
-    note = f"[Open this run in Prefect]({url})"
+    if tracked.status() == "FINISHED":
+        return
+    url, tags = flow_runs.ui_url(flow_run), tracked.tags()
+    # The description is the user's to edit. Only the link in it follows the flow run.
+    note = tags.get("mlflow.note.content", f"[Open this run in Prefect]({url})")
+    note = note.replace(tags.get("prefect.url", url), url)
     tracked.describe(tags={FLOW_RUN_TAG: str(flow_run), "prefect.url": url, "mlflow.note.content": note})
     tracked.set_status("RUNNING")
 

@@ -1,6 +1,5 @@
 """Converts ddpipe's records to MLflow metrics. MLflow's UI groups charts by the part of a name before the slash."""
 
-import itertools
 import math
 import re
 import shutil
@@ -45,6 +44,15 @@ def of_held_out(record: Record, digits: int = 0) -> dict[str, float]:
     return _finite(values)
 
 
+def on_token_axis(values: Mapping[str, float]) -> dict[str, float]:
+    """The losses among these metrics, under the names that are logged with the token count as MLflow's step.
+
+    MLflow can chart one metric against another, but it thins out both first, and then loses most held-out points.
+    """
+    losses = (name for name in values if name in ("train/loss", "held_out/loss") or name.startswith("validation/"))
+    return {f"by_tokens/{name.replace('/', '_')}": values[name] for name in losses}
+
+
 def of_scores(scores: Record) -> dict[str, float]:
     values = {}
     for group, key in (("scores", "tasks"), ("score_means", "means")):
@@ -55,13 +63,16 @@ def of_scores(scores: Record) -> dict[str, float]:
     return _finite(values)
 
 
-def by_length(models: Mapping[str, Record]) -> dict[int, dict[str, float]]:
-    """Each model's long-context metrics by length, to be logged with the length as MLflow's step."""
-    values: dict[int, dict[str, float]] = {}
-    for (model, scores), task in itertools.product(models.items(), ("context_gain", "copy")):
+def by_length(models: Mapping[str, Record], task: str) -> dict[str, dict[int, float]]:
+    """Each model's curves on a long-context task, to be logged with the length as MLflow's step."""
+    curves: dict[str, dict[int, float]] = {}
+    for model, scores in models.items():
         for length, result in scores.get(task, {}).get("by_length", {}).items():
-            values.setdefault(int(length), {})[f"{task}_by_length/{model}"] = result["loss"]
-    return values
+            values = {model: result["loss"], f"{model}_baseline": scores[task].get("unseen")}
+            values |= {f"{model}_{key}": result.get(key) for key in ("stderr", "gain", "gain_stderr")}
+            for name, value in _finite(values).items():
+                curves.setdefault(name, {})[int(length)] = value
+    return curves
 
 
 def sanitize(name: str) -> str:

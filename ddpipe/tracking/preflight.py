@@ -11,14 +11,18 @@ from ddpipe.tracking.registry import model_name
 from ddpipe.tracking.runs import TrackedRun, http_status, is_outage
 
 
-def check_server(url: str, name: str, export: bool) -> str | None:
-    """Raise UserError for a request that would fail later. If the server is unavailable, return the cause."""
+def check_server(url: str, name: str, export: bool, experiment: str | None = None) -> str | None:
+    """Raise UserError for a request that would fail later. If the server is unavailable, return the cause.
+
+    `name` is the registered model's, and by default the experiment's.
+    """
+    experiment = experiment or name
     try:
-        tracked = TrackedRun.open(url, name, f"trial-{os.urandom(4).hex()}")
+        tracked = TrackedRun.open(url, experiment, f"trial-{os.urandom(4).hex()}")
     except Exception as error:
         if is_outage(error):
             return str(error)
-        raise UserError(f"MLflow refuses a new run in the experiment {name!r}: {error}") from None
+        raise UserError(f"MLflow refuses a new run in the experiment {experiment!r}: {error}") from None
     client = tracked.client
     checks: dict[str, Callable[[], object]] = {
         "a metric": lambda: tracked.log_metrics({"trial": 1}, 0),

@@ -1,16 +1,23 @@
 """Logs an exported model folder to MLflow and adds it to the model registry."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import mlflow
-from mlflow.entities import LoggedModelOutput, Metric
+from mlflow import MlflowClient
+from mlflow.entities import LoggedModel, LoggedModelOutput, Metric
 from mlflow.entities.model_registry import ModelVersion
 
-from ddpipe.tracking.runs import TrackedRun, registry_url
+from ddpipe.tracking.pyfunc import save_flavor, usage
+from ddpipe.tracking.runs import TrackedRun, registry_url, unless_missing
 
 ALIAS = "newest"  # MLflow reserves "latest"
+_EXTERNAL_TAG = "mlflow.model.isExternal"
+"""Marks the models that earlier releases logged, which MLflow cannot load."""
+_EARLIER_DESCRIPTION = "Hugging Face folders, trained by ddpipe."
 
 
 def model_name(recipe: str) -> str:
@@ -37,34 +44,82 @@ def find_version(tracked: TrackedRun, name: str) -> ModelVersion | None:
     return next(iter(_versions(tracked, model_name(name))), None)
 
 
+def has_version(url: str, name: str, number: str, run_id: str) -> bool:
+    """Whether the registry still has this version of that MLflow run. A new model of the same name reuses numbers."""
+    with unless_missing():
+        return bool(MlflowClient(url, registry_url(url)).get_model_version(model_name(name), number).run_id == run_id)
+    return False
+
+
+def _logged_model(tracked: TrackedRun) -> LoggedModel | None:
+    found = tracked.client.search_logged_models([tracked.experiment], f"source_run_id = '{tracked.id}'")
+    loadable = [model for model in found if _EXTERNAL_TAG not in model.tags]
+    return max(loadable, key=lambda model: model.status == "READY", default=None)
+
+
+def is_uploaded(tracked: TrackedRun) -> bool:
+    """Whether MLflow has the model's files. They outlast a deleted version."""
+    return (model := _logged_model(tracked)) is not None and model.status == "READY"
+
+
+def _upload(tracked: TrackedRun, export: Callable[[], Path], step: int, params: Mapping[str, str]) -> LoggedModel:
+    client = tracked.client
+    model = _logged_model(tracked) or client.create_logged_model(
+        tracked.experiment, "model", tracked.id, params=dict(params), model_type="causal-lm"
+    )
+    if model.status != "READY":
+        client.log_model_artifacts(model.model_id, str(folder := export()))
+        with TemporaryDirectory() as scratch:
+            save_flavor(Path(scratch), model, folder)
+            client.log_model_artifacts(model.model_id, scratch)
+        client.finalize_logged_model(model.model_id, "READY")
+    outputs = client.get_run(tracked.id).outputs
+    if not any(output.model_id == model.model_id for output in (outputs.model_outputs if outputs else ())):
+        client.log_outputs(tracked.id, [LoggedModelOutput(model.model_id, step)])
+    return model
+
+
 def register(
     tracked: TrackedRun, name: str, export: Callable[[], Path], step: int, params: Mapping[str, str]
 ) -> ModelVersion:
     """Register the run's model exactly once. Each step is idempotent, so this is safe to interrupt and call again."""
     client, name = tracked.client, model_name(name)
     if not _versions(tracked, name):
-        folder = export()
-        # `create_external_model` and `register_model` take no client, and use these global addresses.
+        model = _upload(tracked, export, step, params)
+        # `register_model` takes no client, and uses these global addresses.
         mlflow.set_tracking_uri(client.tracking_uri)
         mlflow.set_registry_uri(registry_url(client.tracking_uri))
-        logged = client.search_logged_models([tracked.experiment], f"source_run_id = '{tracked.id}'")
-        model = next((model for model in logged if model.status == "READY"), None) or mlflow.create_external_model(
-            "model", tracked.id, params=dict(params), model_type="causal-lm", experiment_id=tracked.experiment
-        )
-        client.log_model_artifacts(model.model_id, str(folder))
-        outputs = client.get_run(tracked.id).outputs
-        if not (outputs and outputs.model_outputs):
-            client.log_outputs(tracked.id, [LoggedModelOutput(model.model_id, step)])
         mlflow.register_model(model.model_uri, name, tags=dict(params))
     version, *duplicates = _versions(tracked, name)
     for duplicate in duplicates:  # MLflow's client resends a request whose response was lost
         client.delete_model_version(name, duplicate.version)
-    registered_model = client.get_registered_model(name)
-    if not registered_model.description:
-        client.update_registered_model(name, "Hugging Face folders, trained by ddpipe.")
-    if int(registered_model.aliases.get(ALIAS, 0)) < int(version.version):
-        client.set_registered_model_alias(name, ALIAS, version.version)
+    if not version.description and is_uploaded(tracked):
+        _show_usage(client, version)
     return version
+
+
+def _show_usage(client: MlflowClient, version: ModelVersion) -> None:
+    name = version.name
+    if client.get_registered_model(name).description in (None, "", _EARLIER_DESCRIPTION):
+        client.update_registered_model(name, usage(f"models:/{name}@{ALIAS}"))
+    client.update_model_version(name, version.version, usage(f"models:/{name}/{version.version}"))
+
+
+def mark_newest(tracked: TrackedRun, version: ModelVersion) -> None:
+    """Give this version the alias, unless the version that has it was registered or trained later."""
+    client = tracked.client
+
+    def trained_at(run_id: str) -> float:
+        return client.get_run(run_id).info.end_time or math.inf
+
+    if number := client.get_registered_model(version.name).aliases.get(ALIAS):
+        if int(number) >= int(version.version):
+            return
+        with unless_missing():  # an old model that is registered again gets the highest number
+            holder = client.get_model_version(version.name, number)
+            if holder.run_id and trained_at(holder.run_id) > trained_at(tracked.id):
+                return
+    client.set_registered_model_alias(version.name, ALIAS, version.version)
 
 
 def attach_scores(tracked: TrackedRun, version: ModelVersion, names: Iterable[str]) -> None:

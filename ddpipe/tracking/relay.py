@@ -6,12 +6,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from mlflow.entities import Metric
 
 from ddpipe.runs.metrics import HELD_OUT, METRICS, Tail
 from ddpipe.tracking import metrics
-from ddpipe.tracking.runs import TrackedRun
+from ddpipe.tracking.runs import TokenAxis, TrackedRun
 
 log = logging.getLogger(__name__)
 
@@ -19,10 +20,21 @@ SEND_SECONDS = 2
 SYSTEM_METRICS_SECONDS = 15
 MAX_BATCH = 1000  # MLflow's limit
 
-# For each file: its name, the prefixes of the metrics that show the last step MLflow has, and a line's converter.
-_FILES = (
-    (METRICS, ("train/length",), metrics.of_step),
-    (HELD_OUT, ("held_out/loss", "validation/"), metrics.of_held_out),
+
+class _Stream(NamedTuple):
+    file: str
+    markers: tuple[str, ...]
+    """The prefixes of the metrics that show the last step that MLflow has."""
+    convert: Callable[[metrics.Record, int], dict[str, float]]
+    by_tokens: bool = False
+
+
+_STREAMS = (
+    _Stream(METRICS, ("train/length",), metrics.of_step),
+    _Stream(HELD_OUT, ("held_out/loss", "validation/"), metrics.of_held_out),
+    # These are streams of their own, so that a run which an earlier release logged gets them from its first step.
+    _Stream(METRICS, ("by_tokens/train_",), metrics.of_step, by_tokens=True),
+    _Stream(HELD_OUT, ("by_tokens/held_out_", "by_tokens/validation_"), metrics.of_held_out, by_tokens=True),
 )
 
 
@@ -32,8 +44,9 @@ class Relay:
     def __init__(self, connect: Callable[[], TrackedRun], folder: Path, max_length: int = 0) -> None:
         self._connect, self._folder, self._digits = connect, folder, len(str(max_length))
         self._tracked: TrackedRun | None = None
-        self._tails = {name: Tail(folder / name) for name, _, _ in _FILES}
-        self._sent: dict[str, int] = {}
+        self._tails = {stream: Tail(folder / stream.file) for stream in _STREAMS}
+        self._sent: dict[_Stream, int] = {}
+        self._system_step, self._is_running = -1, False
         self._queue: deque[list[Metric]] = deque()
         self._lock = threading.Lock()
         self._stopping = threading.Event()
@@ -48,31 +61,41 @@ class Relay:
     def send(self) -> TrackedRun:
         """Send all new records. If this raises, nothing is lost, and the next call continues."""
         with self._lock:
-            if self._tracked is None:
-                tracked = self._connect()
-                self._sent = {name: metric.step for name, metric in tracked.latest().items()}
-                lengths = [name.partition("/")[2] for name in self._sent if name.startswith("loss_by_bucket/")]
-                if any(len(length) < self._digits for length in lengths):  # keep the names that this run already has
-                    self._digits = 0
-                for name, prefixes, _ in _FILES:
-                    self._sent[name] = max(
-                        (step for key, step in self._sent.items() if key.startswith(prefixes)), default=-1
-                    )
-                self._tracked = tracked
-            self._flush(self._tracked)
-            for name, _, convert in _FILES:
-                while records := self._tails[name].read():
+            tracked = self._tracked = self._tracked or self._resume(self._connect())
+            self._flush(tracked)
+            for stream in _STREAMS:
+                while (tracked.tokens or not stream.by_tokens) and (records := self._tails[stream].read()):
                     # Records have no timestamps, so work them out from each record's duration.
                     timestamp = time.time() - sum(record.get("seconds", 0) for record in records)
                     for record in records:
                         timestamp += record.get("seconds", 0)
-                        if record["step"] > self._sent[name]:
-                            self._sent[name] = record["step"]
-                            self._enqueue(convert(record, self._digits), record["step"], timestamp)
-                    self._flush(self._tracked)
+                        self._add(stream, record, timestamp, tracked.tokens)
+                    self._flush(tracked)
                     if len(records) < Tail.MOST:  # caught up; a fast trainer must not keep this loop going
                         break
-            return self._tracked
+            return tracked
+
+    def _resume(self, tracked: TrackedRun) -> TrackedRun:
+        """Find out how much MLflow already has."""
+        steps = {name: metric.step for name, metric in tracked.latest().items()}
+        lengths = [name.partition("/")[2] for name in steps if name.startswith("loss_by_bucket/")]
+        if any(len(length) < self._digits for length in lengths):  # keep the names that this run already has
+            self._digits = 0
+        for stream in _STREAMS:
+            self._sent[stream] = max((steps[name] for name in steps if name.startswith(stream.markers)), default=-1)
+        self._system_step = steps.get("system/cpu_utilization_percentage", -1)
+        self._is_running = tracked.status() == "RUNNING"
+        return tracked
+
+    def _add(self, stream: _Stream, record: metrics.Record, timestamp: float, tokens: TokenAxis | None) -> None:
+        step = tokens.at(record["step"]) if tokens and stream.by_tokens else record["step"]
+        if step > self._sent[stream]:
+            self._sent[stream], values = step, stream.convert(record, self._digits)
+            if stream.by_tokens:
+                values = metrics.on_token_axis(values)
+            elif tokens and stream.file == METRICS:
+                values["train/tokens"] = tokens.at(step)
+            self._enqueue(values, step, timestamp)
 
     def _flush(self, tracked: TrackedRun) -> None:
         while self._queue:
@@ -90,16 +113,16 @@ class Relay:
             self._queue[-1].append(Metric(name, value, int(timestamp * 1000), step))
 
     def _sample_system_metrics(self) -> None:
-        values, marker = metrics.of_system(self._folder), "system/cpu_utilization_percentage"
+        values = metrics.of_system(self._folder)
         with self._lock:
-            self._sent[marker] = self._sent.get(marker, -1) + 1
-            self._enqueue(values, self._sent[marker], time.time())
+            self._system_step += 1
+            self._enqueue(values, self._system_step, time.time())
 
     def _send_until_stopped(self) -> None:
         metrics.of_system(self._folder)  # CPU load is measured between two calls
         failing, sampled = False, time.monotonic() - SYSTEM_METRICS_SECONDS + SEND_SECONDS / 2
         while not self._stopping.is_set():
-            if self._tracked and time.monotonic() - sampled > SYSTEM_METRICS_SECONDS:
+            if self._is_running and time.monotonic() - sampled > SYSTEM_METRICS_SECONDS:
                 self._sample_system_metrics()
                 sampled = time.monotonic()
             try:

@@ -1,24 +1,39 @@
 """Finds or creates the MLflow run that belongs to a training run.
 
-The MLflow run is found by a tag, so a resumed training run continues in the same one.
+The MLflow run is found by a tag, so a resumed training run continues in the same one. A branch is placed in its
+parent's experiment, since MLflow charts and nests runs within one experiment.
 """
 
+import itertools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 from mlflow import MlflowClient
-from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
+from mlflow.entities import Dataset, DatasetInput, Experiment, InputTag, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
 RUN_TAG = "ddpipe.run"
 FLOW_RUN_TAG = "prefect.flow_run_id"
+_NOISE = 1e-3
+"""Losses that differ by less are taken as equal, since a GPU may round differently each time."""
+
+
+class TokenAxis(NamedTuple):
+    """Where a run's steps lie among all the tokens that its model has been trained on."""
+
+    before: int
+    per_step: int
+
+    def at(self, step: int) -> int:
+        return self.before + step * self.per_step
 
 
 @dataclass(frozen=True)
@@ -28,27 +43,49 @@ class TrackedRun:
     client: MlflowClient
     id: str
     experiment: str
+    tokens: TokenAxis | None = None
 
     @classmethod
     def open(
-        cls, url: str, experiment: str, name: str, parent: str | None = None, flow_run: object = ""
+        cls,
+        url: str,
+        experiment: str,
+        name: str,
+        parent: str | None = None,
+        flow_run: object = "",
+        continues: str | None = None,
     ) -> "TrackedRun":
-        """Find or create the run of this name. A run with a parent is placed in the parent's experiment."""
-        client = MlflowClient(url, registry_url(url))
-        experiment_id = client.get_run(parent).info.experiment_id if parent else _experiment_id(client, experiment)
-        # The name needs no escaping, because recipes do not allow quotes in names.
-        found = client.search_runs([experiment_id], f"tags.`{RUN_TAG}` = '{name}'", max_results=1)
-        tags = {RUN_TAG: name, FLOW_RUN_TAG: str(flow_run)}  # set at creation, so `close_abandoned` always finds it
-        run = found[0] if found else client.create_run(experiment_id, tags=tags, run_name=name)
-        if parent:
-            client.set_tag(run.info.run_id, "mlflow.parentRunId", parent)
-        return cls(client, run.info.run_id, experiment_id)
+        """Find or create the run of this name.
 
-    def find(self, experiment: str, name: str) -> str | None:
-        """The id of another run, if MLflow has it."""
-        other = self.client.get_experiment_by_name(_experiment_path(self.client, experiment))
-        found = self.client.search_runs([other.experiment_id], f"tags.`{RUN_TAG}` = '{name}'") if other else []
-        return str(found[0].info.run_id) if found else None
+        A new run is placed in the experiment of `parent`, an MLflow run that it is nested under. Failing that, it is
+        placed beside the training run that it `continues`, if MLflow has that, and otherwise in `experiment`.
+        """
+        if not (tracked := cls.find(url, name) if parent or continues else None):
+            client = MlflowClient(url, registry_url(url))
+            if parent:
+                experiment_id = client.get_run(parent).info.experiment_id
+            elif continues and (earlier := cls.find(url, continues)):
+                experiment_id = earlier.experiment
+            else:
+                experiment_id = _experiment_id(client, experiment)
+            found = client.search_runs([experiment_id], _named(name), max_results=1)
+            tags = {RUN_TAG: name, FLOW_RUN_TAG: str(flow_run)}  # set at creation, so `close_abandoned` always finds it
+            run = found[0] if found else client.create_run(experiment_id, tags=tags, run_name=name)
+            tracked = cls(client, run.info.run_id, experiment_id)
+        if parent:
+            tracked.client.set_tag(tracked.id, "mlflow.parentRunId", parent)
+        return tracked
+
+    @classmethod
+    def find(cls, url: str, name: str) -> "TrackedRun | None":
+        """The run of this name, in any experiment. A branch's may be named after an ancestor that is long gone."""
+        client = MlflowClient(url, registry_url(url))
+        folder = _experiment_path(client, "")
+        for page in _experiments(client):
+            ids = [one.experiment_id for one in page if one.name.rpartition("/")[0] == folder.rstrip("/")]
+            if ids and (found := client.search_runs(ids, _named(name), max_results=1)):
+                return cls(client, found[0].info.run_id, found[0].info.experiment_id)
+        return None
 
     def ui_url(self) -> str | None:
         base = os.environ.get("DDPIPE_MLFLOW_UI_URL") or str(self.client.tracking_uri)
@@ -76,6 +113,23 @@ class TrackedRun:
         new = [Metric(k, v, now, step) for k, v in values.items() if k not in known or known[k].value != v]
         self.client.log_batch(self.id, metrics=new, synchronous=True)
 
+    def log_curves(self, group: str, curves: Mapping[str, Mapping[int, float]]) -> None:
+        """Log each curve's values by step as the metric `group/name`, except for the points that MLflow already has.
+
+        MLflow cannot delete a point, and draws a zigzag through two values at each step. So curves that have
+        changed go to `group_2`, and so on.
+        """
+        known, now = self.latest(), int(time() * 1000)
+        for prefix in itertools.chain([group], (f"{group}_{number}" for number in itertools.count(2))):
+            named = {f"{prefix}/{name}": curve for name, curve in curves.items()}
+            points = {(name, step): value for name, curve in named.items() for step, value in curve.items()}
+            histories = (self.client.get_metric_history(self.id, name) for name in named if name in known)
+            logged = {(point.key, point.step): point.value for history in histories for point in history}
+            if all(abs(logged.get(at, value) - value) <= _NOISE for at, value in points.items()):
+                break
+        new = [Metric(name, value, now, step) for (name, step), value in points.items() if (name, step) not in logged]
+        self.client.log_batch(self.id, metrics=new, synchronous=True)
+
     def log_files(self, files: Mapping[str, bytes | Path]) -> None:
         """Upload bytes or local files. The keys are their paths among the run's artifacts."""
         with TemporaryDirectory() as scratch:
@@ -88,24 +142,52 @@ class TrackedRun:
                     path.write_bytes(content)
             self.client.log_artifacts(self.id, scratch)
 
+    def tags(self) -> dict[str, str]:
+        return dict(self.client.get_run(self.id).data.tags)
+
+    def status(self) -> str:
+        return str(self.client.get_run(self.id).info.status)
+
     def set_status(self, status: str) -> None:
-        if status == "RUNNING":
+        """A run that has ended keeps its end time, so that later scoring does not add to its duration."""
+        info = self.client.get_run(self.id).info
+        if status == "RUNNING" or info.status != "RUNNING":
             self.client.update_run(self.id, status)
         else:
             self.client.set_terminated(self.id, status)
 
 
+def _named(name: str) -> str:
+    return f"tags.`{RUN_TAG}` = '{name}'"  # recipes do not allow quotes in names
+
+
+def _experiments(client: MlflowClient) -> Iterator[list[Experiment]]:
+    """All experiments, in pages that are small enough for one search of runs."""
+    token = None
+    while True:
+        page = client.search_experiments(max_results=100, page_token=token)
+        yield page
+        if not (token := page.token):
+            return
+
+
 def close_abandoned(url: str, flow_run: str, status: str) -> None:
     """End the MLflow runs that a flow run left running, unless another flow run has resumed them since."""
     client = MlflowClient(url, registry_url(url))
-    page = client.search_experiments()
-    while True:
-        query = f"attributes.status = 'RUNNING' and tags.`{FLOW_RUN_TAG}` = '{flow_run}'"
+    query = f"attributes.status = 'RUNNING' and tags.`{FLOW_RUN_TAG}` = '{flow_run}'"
+    for page in _experiments(client):
         for run in client.search_runs([experiment.experiment_id for experiment in page], query):
             client.set_terminated(run.info.run_id, status)
-        if not page.token:
-            return
-        page = client.search_experiments(page_token=page.token)
+
+
+@contextmanager
+def unless_missing() -> Iterator[None]:
+    """Leaves the block if what it asks for has been deleted."""
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
 
 
 def http_status(error: BaseException) -> int | None:

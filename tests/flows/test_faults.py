@@ -1,5 +1,6 @@
 """Cancellations, crashes and outages, caused for real in one `ddpipe up`."""
 
+import json
 import os
 import re
 import signal
@@ -286,6 +287,7 @@ def test_a_failed_evaluation_keeps_the_checkpoint_and_is_taken_up_again(up, tmp_
     assert up.states("evaluate", name) == ["Failed", "Completed", "Completed"]
     assert [len(up.history(result["mlflow_run_id"], f"scores/{task}")) for task in ("quiz", "extra")] == [1, 1]
     assert len(up.mlflow("model-versions/search", filter=f"name = '{name}'")["model_versions"]) == 1
+    assert list(json.loads(Path(result["run_dir"], "eval/scores.json").read_text())["tasks"]) == ["quiz", "extra"]
 
 
 def test_a_second_up_is_refused(up):

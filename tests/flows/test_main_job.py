@@ -78,6 +78,7 @@ def check_mlflow(servers, result, steps):
     for metric in ("train/loss", "train/length", "speed/tokens_per_s"):
         assert servers.history(run_id, metric) == [(step["step"], step[metric.split("/")[1]]) for step in steps]
     assert servers.history(run_id, "held_out/loss")[-1] == (12, result["held_out_loss"])
+    assert servers.history(run_id, "by_tokens/held_out_loss")[-1] == (12 * 512, result["held_out_loss"])
     assert pairs(run["data"]["metrics"])["scores/quiz"] == result["scores"]["quiz"]
     assert servers.history(run_id, "system/cpu_utilization_percentage")
     files = set(servers.files(run_id))
@@ -87,7 +88,8 @@ def check_mlflow(servers, result, steps):
     version = servers.mlflow("registered-models/alias", name="whole", alias="newest")["model_version"]
     assert version["run_id"] == run_id
     assert pairs(version["tags"])["dataset"] == record["snapshot"]
-    assert {"scores/quiz", "held_out/loss"} <= set(pairs(version["tags"]))
+    assert {"scores/quiz", "score_errors/quiz", "held_out/loss"} <= set(pairs(version["tags"]))
+    assert "mlflow.pyfunc.load_model('models:/whole/1')" in version["description"]
     model = version["source"].removeprefix("models:/")
     folder = f"{run['info']['experiment_id']}/models/{model}/artifacts"
     listed = httpx.get(f"{servers.mlflow_url}/api/2.0/mlflow-artifacts/artifacts?path={folder}").json()["files"]

@@ -137,7 +137,8 @@ def test_a_branch_is_linked_to_its_parent_and_scored_beside_it(up, tmp_path, cor
     train |= {"cooldown": 8, "branch": {"run": trunk["run"]}}
     with up.run(write_recipe(tmp_path, "twig", corpus, 8, train=train, eval=sets)) as command:
         twig = command.result()
-    tags = pairs(up.tracked("twig")[0]["data"]["tags"])
+    tags = pairs(up.tracked("trunk")[1]["data"]["tags"])
+    assert up.history(twig["mlflow_run_id"], "by_tokens/held_out_loss")[-1] == (16 * 512, twig["held_out_loss"])
     assert (tags["mlflow.parentRunId"], tags["ddpipe.parent_step"]) == (trunk["mlflow_run_id"], "8")
     assert [step for step, _ in up.history(twig["mlflow_run_id"], "validation/legal")] == [4, 8]
     assert twig["held_out_loss"] < trunk["held_out_loss"]
