@@ -2,7 +2,8 @@
 
     corpus -> token store -> layout -> plan -> batches -> checkpoint -> scores, export
 
-`ddpipe.batches` and `ddpipe.Dataset` serve a recipe's batches to any trainer.
+`ddpipe.Pipeline` does what the commands do. `ddpipe.batches` and `ddpipe.Dataset` serve a recipe's batches to any
+training loop, and `ddpipe.integrations.transformers.Trainer` feeds them to transformers' Trainer.
 """
 
 from importlib import import_module
@@ -12,11 +13,17 @@ from ddpipe.errors import UserError
 
 if TYPE_CHECKING:
     from ddpipe.api.dataset import Dataset, batches
+    from ddpipe.api.pipeline import Pipeline
     from ddpipe.train.loader import Batch
 
-__all__ = ["Batch", "Dataset", "UserError", "batches"]
+__all__ = ["Batch", "Dataset", "Pipeline", "UserError", "batches"]
 
-_LAZY = {"Batch": "ddpipe.train.loader", "Dataset": "ddpipe.api.dataset", "batches": "ddpipe.api.dataset"}
+_LAZY = {
+    "Batch": "ddpipe.train.loader",
+    "Dataset": "ddpipe.api.dataset",
+    "Pipeline": "ddpipe.api.pipeline",
+    "batches": "ddpipe.api.dataset",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -24,3 +31,7 @@ def __getattr__(name: str) -> Any:
     if name in _LAZY:
         return getattr(import_module(_LAZY[name]), name)
     raise AttributeError(f"module 'ddpipe' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

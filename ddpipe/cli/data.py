@@ -1,15 +1,14 @@
 """Commands on a corpus and its store: `init`, `prepare`, `plan`, `trace`, `verify` and `gc`."""
 
 import logging
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ddpipe.cli.app import DASK, TRAINER, Json, command
-from ddpipe.cli.output import fail, print_result, progress, render_report
+from ddpipe.cli.output import fail, json_of, print_result, progress, render_report
 
 if TYPE_CHECKING:
-    from ddpipe.data.exclusions import Exclusions
     from ddpipe.recipe import Recipe, Site
 
 log = logging.getLogger(__name__)
@@ -56,41 +55,13 @@ def init(
 @command(*DASK)
 def prepare(recipe: "Recipe", site: "Site", as_json: Json = False) -> None:
     """Tokenize, decompose and count the corpus, with no server."""
-    from ddpipe.jobs import pipeline
-    from ddpipe.report import dataset_report
+    from ddpipe.jobs.preparation import prepare_and_report
 
     with progress() as update:
-        prepared = pipeline.prepare(recipe, site, update)
-    tokenized, snapshot, found = prepared.tokenized, prepared.tokenized.snapshot, prepared.contamination
-    report = dataset_report(site, snapshot, *prepared[1:])
-    path = report.save(site.workspace / "reports" / f"{recipe.name}-dataset.html")
-    counted = {excluded.reason: _counted(excluded, snapshot.tokens) for excluded in prepared.filtering.exclusions}
-    result = {
-        "snapshot": snapshot.id,
-        "documents": snapshot.documents,
-        "tokens": snapshot.tokens,
-        "rejected": tokenized.rejects.counts,
-        "rejected_list": tokenized.rejects_file,
-        "left_out": tokenized.rejects.files + tokenized.rejects.test_files,
-        "warnings": tokenized.rejects.warnings,
-        "revisions": snapshot.revisions,
-        "duplicates": _counted(prepared.duplicates, snapshot.tokens),
-        "contaminated": found and _counted(found, snapshot.tokens) | found.model_dump(include={"tasks", "matches"}),
-        "near_duplicates": counted.get("near_duplicate"),
-        "repetitive": counted.get("repetitive"),
-        "units": {"built": tokenized.built, "reused": tokenized.reused},
-        "buckets": prepared.layout.buckets(),
-        "report": path,
-    }
+        result, report = prepare_and_report(recipe, site, update)
     shown = "Buckets", "Sources", "Grouping", "Duplicates", "Contamination", "Filters", "Repetition", "Files left out"
-    summary = render_report(report, *shown)
-    print_result(
-        as_json, result, *summary, f"Work units: {tokenized.built} built, {tokenized.reused} reused", f"Report: {path}"
-    )
-
-
-def _counted(found: "Exclusions", tokens: int) -> dict[str, Any]:
-    return {"documents": found.documents, "tokens": found.tokens, "share": found.tokens / tokens}
+    units = f"Work units: {result.units['built']} built, {result.units['reused']} reused"
+    print_result(as_json, result._asdict(), *render_report(report, *shown), units, f"Report: {result.report}")
 
 
 @command(*DASK, *TRAINER)
@@ -105,47 +76,11 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Show what would be trained, and at what cost."""
-    from dataclasses import replace
+    from ddpipe.jobs.planning import plan_and_report
 
-    from ddpipe.data.snapshot import Snapshot
-    from ddpipe.jobs.pipeline import plan_or_outlook, plan_recipe
-    from ddpipe.report.cost import CostEstimate, Rental
-    from ddpipe.report.plan import plan_report, plan_summary
-    from ddpipe.runs.branches import with_parents_defaults
-    from ddpipe.runs.models import check_model, check_pretrained_weights
-    from ddpipe.runs.settings import for_corpus
-    from ddpipe.store.files import Store
-    from ddpipe.train.gpus import gpu_named
-    from ddpipe.train.launch import time_steps
-    from ddpipe.train.setup import check_ranks, check_whole_rows
-
-    rental = Rental(gpus or site.nproc or 1, gpu_named(gpu or "h100")) if gpus or gpu else None
-    step = recipe.schedule.tokens_per_step, recipe.layout.max_length
-    if rental:  # the groups are then meant for those GPUs, and all that are here may be timed
-        check_ranks(*step, rental.gpus, site)
-    here = site.model_copy(
-        update={"shard_group": None, "ranks_per_row": None} if rental else {"nproc": site.nproc or 1}
-    )
-    if site.nproc or (calibrate and not rental):
-        check_ranks(*step, here.nproc or 1, here)
-    if recipe.train.branch:
-        recipe = with_parents_defaults(recipe, site)
-    else:
-        check_whole_rows(check_model(recipe), *step, rental.gpus if rental else site.nproc or 1, site)
-        if calibrate:
-            check_pretrained_weights(recipe.model)
     with progress() as update:
-        planned = (plan_or_outlook if rental else plan_recipe)(recipe, site, update)
-        recipe = for_corpus(recipe, Snapshot.load(Store.of(site), planned.snapshot).tokens)
-        cost = CostEstimate.of(recipe, planned, site, rental)
-        if calibrate:
-            work = replace(cost.works["concat-masked"], steps=planned.bucket_steps)
-            cost = replace(cost, measured=time_steps(recipe, work, here, update))
-    report = plan_report(recipe, planned, site, cost)
-    path = report.save(site.workspace / "reports" / f"{recipe.name}-plan.html")
-    print_result(
-        as_json, plan_summary(recipe, planned, site, cost) | {"report": path}, *render_report(report), f"Report: {path}"
-    )
+        result, report = plan_and_report(recipe, site, gpus, gpu, calibrate, update)
+    print_result(as_json, json_of(result), *render_report(report), f"Report: {result.report}")
     for warning in report.warnings:
         log.warning(warning)
 

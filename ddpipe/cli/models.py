@@ -2,15 +2,11 @@
 
 import math
 import os.path
-import re
-from collections.abc import Iterator
 from contextlib import suppress
-from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from rich.console import RenderableType
 from typer import Argument, Option
 
 from ddpipe.cli import output
@@ -71,23 +67,23 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a checkpoint or a Hugging Face model."""
-    from ddpipe.jobs.evaluation import score_model
+    from ddpipe.jobs.scoring import evaluate_model
     from ddpipe.recipe.recipe import EvalSettings
+    from ddpipe.report.scores import scores_report
 
     names = [name.strip() for item in tasks or ["held_out"] for name in _split(item) if name.strip()]
     if not names:
         raise UserError("--tasks is empty; give tasks, such as --tasks copa,piqa")
     if rope_base is not None and math.isnan(rope_base):
         raise UserError("--rope-base is not a number; give one such as 500000")
-    label = re.sub(r"[^\w.-]+", "_", Path(model).name)[:80]
-    out = out or site.workspace / "evals" / f"{datetime.now():%Y%m%d-%H%M%S-%f}-{label}"
     settings = EvalSettings(tasks=names, data=data, shots=shots, limit=limit)
     options: dict[str, Any] = {"dtype": dtype and dtype.value, "max_length": max_length, "rope_base": rope_base}
     options["rope_scaling"] = None if rope_scaling is None else _scaling(rope_scaling)
     with output.progress() as progress:
-        scores = score_model(model, settings, site, out, run, progress, text, current_sets=True, **options)
+        scores = evaluate_model(model, settings, site, out, run, text, progress, **options)
     if scores:
-        output.print_result(as_json, scores | {"out": out.resolve()}, *tables(scores), f"Saved in {out}")
+        tables = (output.table(part.header, part.rows, part.title) for part in scores_report(scores._asdict()).sections)
+        output.print_result(as_json, output.json_of(scores), *tables, f"Saved in {scores.out}")
 
 
 def _scaling(text: str) -> dict[str, Any]:
@@ -160,74 +156,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a Hugging Face model folder."""
-    from ddpipe.jobs.export import export_adapter, export_model
-    from ddpipe.runs.models import model_folder
+    from ddpipe.jobs.export import export_run
 
-    if adapter and llama_cpp:
-        raise UserError(
-            "--llama-cpp changes the tokenizer, which an adapter does not hold. Leave out one of the flags."
-        )
-    path, precision = folder.resolve(), dtype.value if dtype else None
-    source = Path(model_folder(checkpoint, site, hub=False))
-    written = (
-        export_adapter(source, path, precision) if adapter else export_model(source, path, site, precision, llama_cpp)
-    )
-    output.print_result(as_json, written._asdict(), f"Wrote {path} ({written.architecture}, {written.dtype})")
-
-
-def tables(scores: dict[str, Any]) -> Iterator[RenderableType]:
-    def figures(result: dict[str, Any]) -> list[Any]:
-        counts = [result.get(key, "") for key in ("examples", "shots", "truncated")]
-        return [f"{100 * result['score']:.1f}", f"{100 * result['stderr']:.1f}", *counts]
-
-    rows = []
-    for name, result in scores["tasks"].items():
-        rows.append([name, *figures(result)])
-        for part in result.get("parts", []):
-            if "gold_position" in part:
-                rows.append([f"  gold at {part['gold_position']}", *figures(part)])
-    rows += [[f"{name} (mean)", *figures(result)] for name, result in scores["means"].items()]
-    if rows:
-        yield output.table(["Task", "Score %", "Error", "Examples", "Shots", "Truncated"], rows)
-
-    if probes := scores["tasks"].get("passkey", {}).get("parts"):
-        grid: dict[int, dict[str, str]] = {}
-        for part in probes:
-            grid.setdefault(part["length"], {})[f"{part['depth']:.0%}"] = f"{100 * part['score']:.0f}"
-        rows = [[length, *cells.values()] for length, cells in grid.items()]
-        yield output.table(["Length", *grid[probes[0]["length"]]], rows, "Passkey % by depth")
-
-    if probes := scores["tasks"].get("ruler", {}).get("parts"):
-        cells: dict[str, dict[str, str]] = {}
-        for part in probes:
-            cell = f"{100 * part['score']:.0f} ({part['log_probability']:.1f} ± {part['log_probability_stderr']:.1f})"
-            cells.setdefault(part["task"], {})[str(part["length"])] = cell
-        rows = [[task, *by_length.values()] for task, by_length in cells.items()]
-        yield output.table(
-            ["Task", *cells[probes[0]["task"]]], rows, "RULER % (the answer's log-probability) by length"
-        )
-
-    for name, label in (("context_gain", "Length"), ("copy", "Distance")):
-        if name in scores:
-            keys = "loss", "stderr", "gain", "gain_stderr"
-            rows = [[n, *(f"{row[key]:.4f}" for key in keys)] for n, row in scores[name]["by_length"].items()]
-            yield output.table(
-                [label, "Loss", "Error", "Gain", "Error"], rows, f"{name}, {scores[name]['documents']} documents"
-            )
-
-    def losses(sets: dict[str, Any]) -> list[list[Any]]:
-        return [
-            [name, f"{row['loss']:.4f}", f"{row['bits_per_byte']:.4f}", row["tokens"]] for name, row in sets.items()
-        ]
-
-    held_out = scores.get("held_out", {})
-    if sets := held_out.get("validation"):
-        yield output.table(["Set", "Loss", "Bits per byte", "Tokens"], losses(sets), "Validation sets")
-    if "loss" in held_out:
-        rows = losses(held_out["by_source"] | {"(all)": held_out})
-        yield output.table(["Source", "Loss", "Bits per byte", "Tokens"], rows, "Held-out documents")
-        rows = [
-            [f"{span['start']} to {span['end']}", f"{span['loss']:.4f}", span["tokens"]]
-            for span in held_out["by_position"]
-        ]
-        yield output.table(["Position", "Loss", "Tokens"], rows)
+    written = export_run(checkpoint, folder, site, dtype.value if dtype else None, llama_cpp, adapter)
+    output.print_result(as_json, written._asdict(), f"Wrote {written.path} ({written.architecture}, {written.dtype})")

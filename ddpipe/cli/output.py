@@ -2,20 +2,18 @@
 
 import logging
 import sys
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import orjson
 from rich import box
-from rich import progress as bars
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ddpipe.data.progress import Progress
-from ddpipe.errors import printable
+from ddpipe.console import LogHandler, PlainConsole
+from ddpipe.console import err as err
+from ddpipe.console import progress as progress
 
 if TYPE_CHECKING:
     from ddpipe.report import Report
@@ -24,25 +22,12 @@ REJECTED = 3
 """The exit status when a model was trained and then rejected."""
 
 
-class _Console(Console):
-    def render_str(self, text: str, **options: Any) -> Text:
-        """Escape unprintable characters. Rich calls this for every string, including table cells."""
-        return super().render_str(printable(text), **options)
-
-
-out = _Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 160)
-err = _Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
-
-
-class _Handler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        warning = record.levelno >= logging.WARNING
-        err.print(("Warning: " if warning else "") + record.getMessage(), style="yellow" if warning else None)
+out = PlainConsole(width=None if sys.stdout.isatty() else 160)
 
 
 def start_logging() -> None:
     logger = logging.getLogger("ddpipe")
-    logger.handlers = [_Handler()]
+    logger.handlers = [LogHandler()]
     logger.setLevel(logging.INFO)
     logger.propagate = False
 
@@ -67,6 +52,13 @@ def print_result(as_json: bool, result: Mapping[str, Any], *renderables: Rendera
             out.print(item, soft_wrap=isinstance(item, str))
 
 
+def json_of(result: NamedTuple) -> dict[str, Any]:
+    """Fields that have a default are left out where they do not apply."""
+    return {
+        key: value for key, value in result._asdict().items() if value is not None or key not in result._field_defaults
+    }
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> Table:
     """A table with left-aligned labels in its first column and right-aligned values in the rest."""
     result = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, pad_edge=False)
@@ -87,28 +79,3 @@ def render_report(report: "Report", *titles: str) -> Iterator[RenderableType]:
             yield Text(section.title, style="bold")
             yield from section.text
             yield table(section.header, [list(map(cell, row)) for row in section.rows]) if section.rows else ""
-
-
-@contextmanager
-def progress() -> Iterator[Progress]:
-    """Show progress: a bar for each stage on a terminal, or else a line every ten seconds."""
-    columns = bars.TextColumn("{task.description:12}", markup=False), bars.BarColumn()
-    tasks: dict[str, bars.TaskID] = {}
-    printed: dict[str, float] = {}
-    live = bars.Progress(*columns, bars.MofNCompleteColumn(), bars.TimeElapsedColumn(), console=err)
-
-    def update(stage: str, done: int, total: int) -> None:
-        if err.is_terminal:
-            if stage not in tasks:
-                live.start()
-                tasks[stage] = live.add_task(stage)
-            live.update(tasks[stage], completed=done, total=total)
-        elif done == total or stage not in printed or time.monotonic() - printed[stage] > 10:
-            printed[stage] = time.monotonic()
-            err.print(f"{stage}: {done:,} of {total:,}")
-
-    try:
-        yield update
-    finally:
-        if tasks:
-            live.stop()

@@ -18,6 +18,7 @@ from ddpipe.ranks.launch import Job, on_ranks
 from ddpipe.recipe import Site
 from ddpipe.report.card import model_card
 from ddpipe.runs.manifest import TOKENIZER, Manifest, read_manifest
+from ddpipe.runs.models import model_folder
 from ddpipe.runs.run import StoredRun, find_run
 from ddpipe.runs.tokenizers import kept_settings
 from ddpipe.store.files import file_id
@@ -30,6 +31,18 @@ class Export(NamedTuple):
     architecture: str
     dtype: str
     warnings: list[str]
+
+
+def export_run(
+    model: str, folder: Path, site: Site, dtype: str | None = None, llama_cpp: bool = False, adapter: bool = False
+) -> Export:
+    """`model` is a run, or one of its checkpoints."""
+    if adapter and llama_cpp:
+        raise UserError(
+            "--llama-cpp changes the tokenizer, which an adapter does not hold. Leave out one of the flags."
+        )
+    source, folder = Path(model_folder(model, site, hub=False)), folder.resolve()
+    return export_adapter(source, folder, dtype) if adapter else export_model(source, folder, site, dtype, llama_cpp)
 
 
 def export_model(
