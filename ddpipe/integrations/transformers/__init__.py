@@ -5,10 +5,11 @@ inputs    a plan's steps as the micro-batches that a transformers model takes
 checks    the arguments and models that would train on something other than the plan
 """
 
-from ddpipe.model.transformers_lm.config import need_transformers
+from importlib.util import find_spec
 
-need_transformers("ddpipe.integrations.transformers")
+if missing := [name for name in ("transformers", "accelerate") if not find_spec(name)]:
+    raise ModuleNotFoundError(f"{__name__} needs {missing[0]}. Install ddpipe with its `transformers` extra.")
 
-from ddpipe.integrations.transformers.trainer import Trainer  # noqa: E402
+from ddpipe.integrations.transformers.trainer import Trainer
 
 __all__ = ["Trainer"]
