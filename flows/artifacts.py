@@ -12,6 +12,7 @@ from uuid import UUID
 import orjson
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate
+from prefect.client.schemas.filters import ArtifactFilter
 
 from ddpipe.data.progress import Progress
 from ddpipe.data.snapshot import Snapshot
@@ -43,14 +44,31 @@ def show(key: str, data: Any, description: str, kind: str = "markdown") -> None:
         description=description,
         flow_run_id=flow_run.id,
     )
-    retry_prefect(lambda: client.create_artifact(artifact))
+    retry_prefect(lambda: _create_or_update(client, artifact))
 
 
 def show_link(client: SyncPrefectClient, flow_run: UUID, url: str) -> None:
     log.info("MLflow: %s", url)  # the log's link takes one click, whereas the artifact's takes two
     text = f"[Open this run in MLflow]({redact(url)})"
     artifact = ArtifactCreate(key="mlflow-run", type="markdown", data=text, description=text, flow_run_id=flow_run)
-    retry_prefect(lambda: client.create_artifact(artifact))
+    retry_prefect(lambda: _create_or_update(client, artifact))
+
+
+def _create_or_update(client: SyncPrefectClient, artifact: ArtifactCreate) -> UUID:
+    """A flow run that is resumed or retried updates its cards, and does not show them twice."""
+    conditions = {"flow_run_id": {"any_": [artifact.flow_run_id]}, "type": {"any_": [artifact.type]}}
+    conditions |= {"key": {"any_": [artifact.key]}} if artifact.key else {}
+    for earlier in client.read_artifacts(artifact_filter=ArtifactFilter.model_validate(conditions)):
+        if (earlier.metadata_ or {}).get("stage") == (artifact.metadata_ or {}).get("stage"):
+            _update(client, earlier.id, artifact)
+            return earlier.id
+    return client.create_artifact(artifact).id
+
+
+def _update(client: SyncPrefectClient, stored: UUID, artifact: ArtifactCreate) -> None:
+    """A plain request, because `update_artifact` also stores an event each time."""
+    values = artifact.model_dump(mode="json", include={"data", "description", "metadata_"})
+    client.request("PATCH", "/artifacts/{id}", path_params={"id": stored}, json=values)
 
 
 @contextmanager
@@ -63,14 +81,17 @@ def live_progress() -> Iterator[Progress]:
     finished = threading.Event()
 
     def send(stage: str, done: int, total: int) -> None:
-        percent = 100 * done / total if total else 100.0
-        values: dict[str, Any] = {"data": percent, "description": f"{stage}: {done:,} of {total:,}"}
-        values["metadata_"] = {"stage": stage, "done": str(done), "total": str(total)}  # read by `follow`
-        if stage in artifacts:  # a plain request, because `update_artifact` also stores an event each time
-            client.request("PATCH", "/artifacts/{id}", path_params={"id": artifacts[stage]}, json=values)
+        artifact = ArtifactCreate(
+            type="progress",
+            data=100 * done / total if total else 100.0,
+            description=f"{stage}: {done:,} of {total:,}",
+            metadata_={"stage": stage, "done": str(done), "total": str(total)},  # read by `follow`
+            flow_run_id=flow_run.id,
+        )
+        if stage in artifacts:
+            _update(client, artifacts[stage], artifact)
         else:
-            artifact = ArtifactCreate(type="progress", flow_run_id=flow_run.id, **values)
-            artifacts[stage] = client.create_artifact(artifact).id
+            artifacts[stage] = _create_or_update(client, artifact)
         sent[stage] = done, total
 
     def keep_sending() -> None:

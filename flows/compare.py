@@ -13,13 +13,14 @@ from ddpipe.errors import UserError
 from ddpipe.flows import artifacts
 from ddpipe.flows.artifacts import report_files
 from ddpipe.flows.follow import train_on_gpu
+from ddpipe.flows.forms import RecipeForm
 from ddpipe.flows.prepare import recipe_name
 from ddpipe.flows.site import SiteFlags
 from ddpipe.flows.supervision import current_flow_run, retry_prefect, run_as_task, run_name, supervised
 from ddpipe.flows.tracking import check_mlflow, mark_running, retry_mlflow
 from ddpipe.jobs.comparison import Design, arm_recipes, design
 from ddpipe.jobs.pipeline import Pipeline, pipeline
-from ddpipe.recipe import Recipe, Site
+from ddpipe.recipe import Site
 from ddpipe.runs.run import Comparison, Run, is_done
 from ddpipe.store.files import Store
 
@@ -32,10 +33,14 @@ COMPARISON_LABEL = "ddpipe.comparison"
 """The flow run label that holds the comparison's id."""
 
 
-@flow(flow_run_name=run_name(lambda parameters: f"compare {recipe_name(parameters)}"), persist_result=False)
+@flow(
+    flow_run_name=run_name(lambda parameters: f"compare {recipe_name(parameters)}"),
+    persist_result=False,
+    validate_parameters=False,
+)
 @supervised
 def compare(
-    recipe: Recipe,
+    recipe: RecipeForm,
     site: SiteFlags = SiteFlags(),  # noqa: B008
     arms: list[str] | None = None,
     seeds: int | None = None,

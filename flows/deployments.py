@@ -4,17 +4,20 @@ Each flow has a generic deployment that takes any recipe or run. `ddpipe deploy`
 """
 
 import asyncio
+import logging
+from datetime import datetime
 from typing import Any, cast
 from uuid import UUID
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from prefect import Flow
 from prefect.client.orchestration import get_client
-from prefect.client.schemas.actions import DeploymentScheduleCreate
+from prefect.client.schemas.actions import DeploymentScheduleCreate, DeploymentUpdate
 from prefect.client.schemas.filters import DeploymentFilter, FlowFilter
 from prefect.client.schemas.responses import DeploymentResponse
-from prefect.client.schemas.schedules import CronSchedule
+from prefect.client.schemas.schedules import SCHEDULE_TYPES, CronSchedule
 from prefect.deployments.runner import RunnerDeployment
+from prefect.exceptions import ObjectNotFound
 from prefect.server.schemas import schedules as calendars
 from prefect.types.entrypoint import EntrypointType
 from pydantic import TypeAdapter, ValidationError
@@ -22,29 +25,56 @@ from pydantic import TypeAdapter, ValidationError
 from ddpipe.errors import UserError
 from ddpipe.flows.compare import compare
 from ddpipe.flows.evaluate import evaluate
+from ddpipe.flows.forms import for_stored_recipe
+from ddpipe.flows.parameters import recipe_parameter
 from ddpipe.flows.prepare import prepare
 from ddpipe.flows.site import SiteFlags
 from ddpipe.flows.train import train
 from ddpipe.recipe import Recipe
-from ddpipe.recipe.defaults import given_values
 from ddpipe.recipe.values import Name, explain
 from ddpipe.services.flow_runs import TAG
 from ddpipe.services.pools import Kind, create_pools, generic_deployment, pool_name
+
+log = logging.getLogger(__name__)
 
 ANY_RECIPE = "any-recipe"
 
 
 def register() -> None:
-    """Create or update the pools and the generic deployments."""
+    """Create or update the pools, the generic deployments, and the forms of those that hold a recipe."""
     create_pools()
     flows: list[tuple[Flow[..., Any], Kind]] = [(prepare, "cpu"), (compare, "cpu"), (train, "gpu"), (evaluate, "gpu")]
     for flow, kind in flows:
-        apply(flow, generic_deployment(flow.name, pool_name(kind)).partition("/")[2], pool_name(kind))
+        _register_generic(flow, pool_name(kind))
+    _update_forms()
+
+
+def _register_generic(flow: Flow[..., Any], pool: str) -> None:
+    name, schema = generic_deployment(flow.name, pool), flow.parameters.model_dump_for_openapi()
+    with get_client(sync_client=True) as client:
+        try:
+            stored = client.read_deployment_by_name(name)
+        except ObjectNotFound:
+            apply(flow, name.partition("/")[2], pool)
+        else:  # `apply` would remove the schedules that were added in the UI
+            update = DeploymentUpdate(
+                parameter_openapi_schema=schema, description=flow.description, version=flow.version, work_pool_name=pool
+            )
+            client.update_deployment(stored.id, update)
+
+
+def _update_forms() -> None:
+    """A deployment stores its form, which an earlier release may have written. Other teams' pools are left alone."""
+    schema = for_stored_recipe(prepare.parameters.model_dump_for_openapi())
+    with get_client(sync_client=True) as client:
+        for deployment in _deployed().values():
+            if deployment.work_pool_name == pool_name("cpu") and deployment.parameter_openapi_schema != schema:
+                client.update_deployment(deployment.id, DeploymentUpdate(parameter_openapi_schema=schema))
 
 
 def main_job_parameters(recipe: Recipe, site: SiteFlags, fresh: bool = False) -> dict[str, Any]:
     return {
-        "recipe": given_values(recipe),
+        "recipe": recipe_parameter(recipe),
         "site": site.model_dump(mode="json", exclude_none=True),
         "fresh": fresh,
     }
@@ -63,7 +93,10 @@ def deploy(name: str, recipe: Recipe, site: SiteFlags, cron: str | None, timezon
     schedule = None if cron is None else _schedule(cron, timezone)
     register()
     earlier = _deployed().get(name)
-    active = not earlier or all(old.active for old in earlier.schedules)  # a paused schedule stays paused
+    replaced = earlier.schedules if earlier else []
+    active = not replaced or any(old.active for old in replaced)  # a paused schedule stays paused
+    if len(replaced) > bool(schedule) or any(old.parameters for old in replaced):  # more than a new --cron replaces
+        log.warning("Deploying %s again removes its earlier schedules, also those set in Prefect's UI.", name)
     deployment_id = apply(
         prepare,
         name,
@@ -71,6 +104,7 @@ def deploy(name: str, recipe: Recipe, site: SiteFlags, cron: str | None, timezon
         parameters=main_job_parameters(recipe, site),
         description=f"The main job on the recipe `{recipe.name}`: prepare what is new, train, evaluate.",
     )
+    _update_forms()
     with get_client(sync_client=True) as client:
         for old in client.read_deployment_schedules(deployment_id):
             client.delete_deployment_schedule(deployment_id, old.id)
@@ -124,7 +158,7 @@ def _schedule(cron: str, timezone: str) -> CronSchedule:
         raise UserError(f"--timezone {timezone} is not known; write it like UTC or Europe/Paris") from None
     try:
         schedule = CronSchedule(cron=cron, timezone=timezone)
-        _next_time(schedule)  # catches a well-formed date that never occurs, such as 30 February
+        _next_times(schedule)[0]  # catches a well-formed date that never occurs, such as 30 February
     except (ValueError, IndexError):
         raise UserError(
             f"--cron {cron!r} names no time. Give minute, hour, day, month and weekday, "
@@ -133,19 +167,22 @@ def _schedule(cron: str, timezone: str) -> CronSchedule:
     return schedule
 
 
-def _next_time(schedule: CronSchedule) -> str:
-    calendar = calendars.CronSchedule.model_validate(schedule.model_dump())
-    return asyncio.run(calendar.get_dates(1))[0].isoformat(" ", "minutes")
+def _next_times(schedule: SCHEDULE_TYPES) -> list[datetime]:
+    """The next one, or none if the schedule has run out."""
+    calendar = getattr(calendars, type(schedule).__name__).model_validate(schedule.model_dump())
+    return list(asyncio.run(calendar.get_dates(1)))
 
 
 def _describe(deployment: DeploymentResponse) -> dict[str, Any]:
     crons = [item.schedule for item in deployment.schedules if isinstance(item.schedule, CronSchedule)]
-    paused = deployment.paused or not all(item.active for item in deployment.schedules)
+    active = [item.schedule for item in deployment.schedules if item.active]
+    paused = deployment.paused or bool(deployment.schedules and not active)
+    times = [] if paused else [time for schedule in active for time in _next_times(schedule)]
     return {
         "name": deployment.name,
         "id": deployment.id,
         "cron": crons[0].cron if crons else None,
         "timezone": crons[0].timezone if crons else None,
-        "next": _next_time(crons[0]) if crons and not paused else None,
+        "next": min(times).isoformat(" ", "minutes") if times else None,
         "paused": paused,
     }

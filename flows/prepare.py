@@ -10,9 +10,12 @@ from prefect.client.schemas.objects import FlowRun, State
 from prefect.states import Completed
 from pydantic import ValidationError
 
+from ddpipe.errors import UserError
 from ddpipe.flows import artifacts
 from ddpipe.flows.artifacts import report_data
 from ddpipe.flows.follow import train_on_gpu
+from ddpipe.flows.forms import RecipeForm
+from ddpipe.flows.parameters import effective_parameters
 from ddpipe.flows.site import SiteFlags
 from ddpipe.flows.supervision import current_flow_run, retry_prefect, run_as_task, run_name, supervised
 from ddpipe.flows.tracking import check_mlflow
@@ -25,14 +28,16 @@ from ddpipe.store.files import Store
 
 
 def recipe_name(parameters: Mapping[str, Any]) -> str:
-    """The recipe's name in a flow run's parameters, which Prefect may not have parsed yet."""
-    recipe = parameters["recipe"]
-    return str(recipe.name if isinstance(recipe, Recipe) else recipe.get("name", "ddpipe"))
+    """The recipe's name in a flow run's parameters, which have not been checked yet."""
+    match parameters:
+        case {"recipe": {"name": str(name)}}:
+            return name
+    return str(Recipe.model_fields["name"].default)
 
 
-@flow(flow_run_name=run_name(recipe_name), persist_result=False)
+@flow(flow_run_name=run_name(recipe_name), persist_result=False, validate_parameters=False)
 @supervised
-def prepare(recipe: Recipe, site: SiteFlags = SiteFlags(), fresh: bool = False) -> State[Any]:  # noqa: B008
+def prepare(recipe: RecipeForm, site: SiteFlags = SiteFlags(), fresh: bool = False) -> State[Any]:  # noqa: B008
     """Prepare what is new in a corpus, then have the "gpu" pool train and evaluate a model.
 
     Args:
@@ -58,11 +63,12 @@ def prepare(recipe: Recipe, site: SiteFlags = SiteFlags(), fresh: bool = False) 
 
     if url := site.known_tracking_url():
         check_mlflow(url, recipe.name)
+    summary = f"{run.name} was already trained, and is now logged." if run.finished else f"Trained {run.name}."
     outcome = train_on_gpu(run, site.model_copy(update={"store": store.address}))
     if outcome.mlflow_link:
         artifacts.show_link(client, flow_run.id, outcome.mlflow_link)
     loss = "" if outcome.held_out_loss is None else f" Held-out loss: {outcome.held_out_loss:.4f}."
-    return Completed(message=f"Trained {run.name}.{loss}")
+    return Completed(message=summary + loss)
 
 
 def _earlier_run(recipe: Recipe, store: Store) -> FlowRun | None:
@@ -78,9 +84,10 @@ def _earlier_run(recipe: Recipe, store: Store) -> FlowRun | None:
     for other in sorted(active, key=lambda run: (run.state.timestamp if run.state else run.created, run.id)):
         if other.id == flow_run.id:
             break
-        with suppress(ValidationError):  # another team or version of ddpipe may have started that run
-            settings = identity(Recipe.model_validate(other.parameters["recipe"]))
-            address = Store.of(SiteFlags.model_validate(other.parameters.get("site")).resolve()).address
+        with suppress(ValidationError, UserError):  # that run may be invalid, or from another version of ddpipe
+            parameters = effective_parameters(client, other)
+            settings = identity(Recipe.model_validate(parameters.get("recipe")))
+            address = Store.of(SiteFlags.model_validate(parameters.get("site")).resolve()).address
             paused = other.state and other.state.is_paused()
             if (settings, address) == (identity(recipe), store.address) and (
                 paused or not flow_runs.is_known_dead(other)

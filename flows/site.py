@@ -3,9 +3,10 @@
 import os
 from typing import Self
 
-from pydantic import Field, field_validator
+from pydantic import ConfigDict, field_validator
 
 from ddpipe.errors import UserError
+from ddpipe.flows.forms import shape_section
 from ddpipe.recipe import Site
 from ddpipe.recipe.data import without_credentials
 from ddpipe.recipe.site import Unset
@@ -16,9 +17,11 @@ from ddpipe.store.files import Store
 class SiteFlags(Unset):
     """The machine settings. An empty field takes its value from the worker's `DDPIPE_*` variables."""
 
+    model_config = ConfigDict(json_schema_extra=shape_section)
+
     workspace: str | None = None
     """The folder for working files, as an absolute path on the worker."""
-    mlflow_url: str | None = Field(None, title="MLflow URL")
+    mlflow_url: str | None = None
     """The MLflow server. Its credentials come from the worker's environment."""
 
     @field_validator("store")

@@ -1,6 +1,7 @@
 """What every flow needs around its work: heartbeats, log forwarding, Prefect tasks, and the right final state."""
 
 import functools
+import inspect
 import logging
 import os
 import signal
@@ -8,12 +9,12 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any, ParamSpec, TypeVar
 
 import psutil
-from prefect import get_run_logger, runtime, task
+from prefect import get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.objects import FlowRun, State
@@ -24,6 +25,7 @@ from prefect.types import KeyValueLabels
 from tenacity import RetryCallState, Retrying, retry_if_exception
 
 from ddpipe.errors import UserError, printable
+from ddpipe.flows.parameters import effective_parameters, parse_arguments, store_effective_parameters
 from ddpipe.services import flow_runs
 from ddpipe.services.environment import redact
 from ddpipe.services.exit_with_parent import WORKER_PID_VARIABLE, exit_with_parent, terminate_self
@@ -58,9 +60,11 @@ def run_name(from_parameters: Callable[[Mapping[str, Any]], str]) -> Callable[[]
     """
 
     def name() -> str:
-        _, flow_run = current_flow_run()
-        unnamed = flow_run.auto_scheduled or not flow_run.deployment_id
-        return from_parameters(runtime.flow_run.parameters) if unnamed else flow_run.name
+        client, flow_run = current_flow_run()
+        if flow_run.auto_scheduled or not flow_run.deployment_id:
+            with suppress(UserError):  # the flow reports it
+                return from_parameters(retry_prefect(lambda: effective_parameters(client, flow_run)))
+        return flow_run.name
 
     return name
 
@@ -90,28 +94,40 @@ def retry_prefect(call: Callable[[], Result], fatal_statuses: tuple[int, ...] = 
 
 
 def supervised(body: Callable[Parameters, State[Any]]) -> Callable[Parameters, State[Any]]:
-    """Give a flow heartbeats and log forwarding, and turn its exceptions into states. Apply it below `@flow`."""
+    """Give a flow checked arguments, heartbeats and log forwarding, and turn its exceptions into states.
+
+    Apply it below `@flow(validate_parameters=False)`.
+    """
 
     @functools.wraps(body)
     def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> State[Any]:
         client, flow_run = current_flow_run()
         with _logging_to_prefect(), _heartbeat(flow_run):
             try:
-                state = body(*args, **kwargs)
-            except PauseRequested:
+                state = _call(body, inspect.signature(body).bind_partial(*args, **kwargs).arguments)
+            except (PauseRequested, Pause):  # Prefect raises its own when a task starts or ends
                 if not flow_run.deployment_id:  # an in-process subflow leaves the pause to its parent
                     raise
                 log.info("Paused. Resume continues from the last checkpoint.")
                 raise Pause(state=Suspended()) from None
             except Exception as error:
                 state = _state_for(error)
-                if not isinstance(error, EndFlowRun | UserError):
+                if isinstance(error, UserError):
+                    log.error("%s", error)
+                elif not isinstance(error, EndFlowRun):
                     log.error("%s", traceback.format_exc())
             # Wait for the server here, because Prefect's engine gives up on reporting the state within a minute.
             retry_prefect(client.hello)
         return state
 
     return run
+
+
+def _call(body: Callable[..., State[Any]], given: dict[str, Any]) -> State[Any]:
+    client, flow_run = current_flow_run()
+    if flow_run.auto_scheduled:
+        given = retry_prefect(lambda: store_effective_parameters(client, flow_run))
+    return body(**parse_arguments(body, given))
 
 
 def run_as_task(name: str, work: Callable[[], Result]) -> Result:
@@ -122,9 +138,9 @@ def run_as_task(name: str, work: Callable[[], Result]) -> Result:
     def body() -> State[Any] | None:
         try:
             results.append(work())
-        except PauseRequested as error:
+        except (PauseRequested, TerminationSignal) as error:
             errors.append(error)
-            return Cancelled(message="Paused.")
+            return Cancelled(message="Paused." if isinstance(error, PauseRequested) else "Stopped.")
         except Exception as error:
             errors.append(error)
             return Failed(message=_state_for(error).message)
@@ -165,11 +181,19 @@ def _drop_redundant_traceback(record: logging.LogRecord) -> bool:
     return not isinstance(error, FailedRun | CrashedRun | CancelledRun | TerminationSignal)
 
 
+def _stopping_is_no_error(record: logging.LogRecord) -> bool:
+    """A log filter. Prefect logs a cancelled task as an error, and a cancelled flow as finished in state Running."""
+    if str(record.msg).startswith("Finished in state Cancelled"):
+        record.levelno, record.levelname = logging.INFO, "INFO"
+    return record.msg != "Finished in state Running()"
+
+
 @contextmanager
 def _logging_to_prefect() -> Iterator[None]:
-    # The filter is never removed, because Prefect's engine still logs after the flow has returned.
+    # The filters are never removed, because Prefect's engine still logs after the flow has returned.
     for name in ("flow_runs", "task_runs", "engine"):
         logging.getLogger(f"prefect.{name}").addFilter(_drop_redundant_traceback)
+        logging.getLogger(f"prefect.{name}").addFilter(_stopping_is_no_error)
     logger = logging.getLogger("ddpipe")
     before = logger.handlers, logger.propagate
     logger.handlers, logger.propagate = [_PrefectLogHandler()], False
@@ -186,15 +210,13 @@ def _heartbeat(flow_run: FlowRun) -> Iterator[None]:
     done, in_main_thread = threading.Event(), threading.current_thread() is threading.main_thread()
 
     def poll(client: SyncPrefectClient, send_heartbeat: bool) -> None:
-        state = client.read_flow_run(flow_run.id).state
-        if done.is_set() or not state:
+        current = client.read_flow_run(flow_run.id)
+        if done.is_set() or not (state := current.state):
             return
         if state.is_final():
             terminate_self()
         elif state.id != flow_run.state_id and not state.is_cancelling() and flow_run.deployment_id and in_main_thread:
-            # The run was paused, and may already be resumed. Resume starts a new process only for a Suspended run.
-            if state.is_paused() and not state.state_details.pause_reschedule:
-                client.set_flow_run_state(flow_run.id, Suspended(), force=True)
+            flow_runs.keep_resumable(client, current)  # the run was paused, and may already be resumed
             done.set()
             os.kill(os.getpid(), signal.SIGUSR1)
         elif send_heartbeat:

@@ -19,13 +19,13 @@ from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.schedule.plan import Plan
 from ddpipe.services import flow_runs
 from ddpipe.store.files import Store
-from ddpipe.train.launch import launch
+from ddpipe.train.launch import finished_result, launch
 
 if TYPE_CHECKING:
     from ddpipe.tracking.runs import TrackedRun
 
 
-@flow(flow_run_name=run_name(lambda parameters: parameters["run"]), persist_result=False)
+@flow(flow_run_name=run_name(lambda parameters: parameters["run"]), persist_result=False, validate_parameters=False)
 @supervised
 def train(
     run: str,
@@ -49,6 +49,7 @@ def train(
     worker_site, url = site.resolve(), site.tracking_url()
     store = Store.of(worker_site)
     record = load_run(worker_site, run)
+    already_trained = finished_result(record, worker_site) is not None
     if record.recipe.eval.tasks:
         run_as_task("check tasks", lambda: check_tasks(record.recipe.eval, worker_site))
     if not record.finished and not Checkpoints(record, worker_site).steps():  # MLflow never blocks a resume
@@ -78,4 +79,6 @@ def train(
             f"{run} is trained, and its checkpoint is kept at {result.checkpoint}, "
             f"but its evaluation failed: {state.message}"
         )
+    if already_trained:
+        return Completed(message=f"Nothing was trained: {run} had already finished its {result.steps:,} steps.")
     return Completed(message=f"Trained {result.steps:,} steps.")

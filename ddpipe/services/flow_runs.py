@@ -20,7 +20,7 @@ from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
-from prefect.states import Cancelled, Cancelling
+from prefect.states import Cancelled, Cancelling, Suspended
 
 from ddpipe.services.environment import without_login
 from ddpipe.services.supervisor import is_alive
@@ -112,6 +112,18 @@ def cancel(client: SyncPrefectClient, run: FlowRun, reason: str) -> None:
     if run.state and not (run.state.is_final() or run.state.is_cancelling()):
         state = Cancelled if run.state.is_scheduled() or run.state.is_paused() else Cancelling
         client.set_flow_run_state(run.id, state(message=reason))
+
+
+def keep_resumable(client: SyncPrefectClient, run: FlowRun) -> None:
+    """If the run is paused, let it wait for Resume without a time limit, and have Resume start a new process.
+
+    The UI's dialog insists on a timeout, and says that the run resumes after it. The server fails the run instead.
+    """
+    if run.state and run.state.is_paused():
+        details = run.state.state_details
+        if details.pause_timeout or not details.pause_reschedule:
+            message = "Paused until you choose Resume. The dialog's timeout does not apply."
+            client.set_flow_run_state(run.id, Suspended(message=message), force=True)
 
 
 def ui_url(flow_run: UUID | None = None) -> str:

@@ -68,7 +68,7 @@ class Watchdog:
         with get_client(sync_client=True) as client:
             for number in itertools.count():
                 stopping, active_before = self._stopping.wait(CHECK_SECONDS), self._active_states
-                _run_steps(client, self.mark_dead, skip_scheduled)
+                _run_steps(client, self.mark_dead, keep_pauses_resumable, skip_scheduled)
                 if stopping or self._active_states != active_before or not number % CLEANUP_CHECKS:
                     _run_steps(client, cancel_orphans, report_ended_runs)
                 if stopping:  # this last check covered the flows that the worker's shutdown ended
@@ -129,20 +129,36 @@ def _why_it_cannot_start(client: SyncPrefectClient, run: FlowRun, pending_checks
     return None
 
 
+def keep_pauses_resumable(client: SyncPrefectClient) -> None:
+    """A flow does this itself, unless it ends or dies first."""
+    for run in flow_runs.find(client, "PAUSED", deployment_id={"is_null_": False}):
+        flow_runs.keep_resumable(client, run)
+
+
 def skip_scheduled(client: SyncPrefectClient) -> None:
-    """Skip all but the newest of a schedule's due runs. Skip that one too while an earlier run is still going."""
+    """Of the due runs that would do the same job, skip all but the newest. Skip that too while the job is going.
+
+    This only spares the start of a process. `prepare` itself finds a run that gives its recipe in other words.
+    """
     now = datetime.now(UTC)
     soon = {"before_": now + timedelta(seconds=2 * CHECK_SECONDS)}  # look ahead, or the worker would start them first
-    runs = [run for run in flow_runs.find(client, "SCHEDULED", expected_start_time=soon) if run.auto_scheduled]
-    busy = {run.deployment_id for run in flow_runs.find(client, "PENDING", "RUNNING", "PAUSED")} if runs else set()
-    has_later_run: set[UUID | None] = set()
-    for run in sorted(runs, key=lambda run: run.expected_start_time or now, reverse=True):
-        if run.deployment_id in has_later_run:
+    scheduled = flow_runs.find(client, "SCHEDULED", expected_start_time=soon)
+    due = [run for run in scheduled if run.auto_scheduled and not run.start_time]  # a user resumed or retried the rest
+    active = flow_runs.find(client, "PENDING", "RUNNING", "PAUSED") if due else []
+    later: list[FlowRun] = []
+    for run in sorted(due, key=lambda run: run.expected_start_time or now, reverse=True):
+        if any(other.id == run.id for other in active):
+            pass  # a worker took it between the two requests
+        elif any(_same_job(run, other) for other in later):
             client.set_flow_run_state(run.id, Cancelled(name="Skipped", message="A later run is due too."))
-        elif run.deployment_id in busy:
+        elif any(_same_job(run, other) for other in active):
             client.set_flow_run_state(run.id, flow_runs.skipped_state())
         if (run.expected_start_time or now) <= now:
-            has_later_run.add(run.deployment_id)
+            later.append(run)
+
+
+def _same_job(run: FlowRun, other: FlowRun) -> bool:
+    return (run.deployment_id, run.parameters) == (other.deployment_id, other.parameters)
 
 
 def cancel_orphans(client: SyncPrefectClient) -> None:

@@ -138,6 +138,9 @@ class Servers:
     def artifacts(self, flow_run):
         return self.prefect("artifacts/filter", artifacts={"flow_run_id": {"any_": [flow_run["id"]]}})
 
+    def logs(self, flow_run):
+        return self.prefect("logs/filter", logs={"flow_run_id": {"any_": [flow_run["id"]]}})
+
     def tracked(self, name, trials=False):
         """The runs in a recipe's experiment, oldest first. `trials` includes the preflight check's temporary runs."""
         experiments = self.mlflow("experiments/search", max_results=100)["experiments"]

@@ -108,13 +108,20 @@ def test_pause_frees_the_gpus_and_resume_or_retry_goes_on(up, tmp_path, corpus):
         [*_, newest] = sorted(up.workspace.glob(f"runs/{name}-*/checkpoints/*"))
         assert newest.name == f"step-{steps_done(up, name):08d}"
 
-    suspended = {"type": "PAUSED", "name": "Suspended", "state_details": {"pause_reschedule": True}}
+    def pause(flow):
+        """As the UI's dialog does, but with a shorter timeout."""
+        timeout = datetime.now(UTC) + timedelta(seconds=15)
+        details = {"pause_reschedule": True, "pause_timeout": timeout.isoformat()}
+        ask(flow, state={"type": "PAUSED", "name": "Suspended", "state_details": details}, force=True)
+        return timeout
+
     with up.run(write_recipe(tmp_path, name, corpus, STEPS, train={"checkpoint_every": 10_000})) as command:
         train_past(up, name, 2)
         for flow in ("train", "prepare"):
             with held_until_told_to_stop(up):
-                ask(flow, state=suspended, force=True)  # as the UI's button does
+                timeout = pause(flow)
             stopped()
+            eventually(lambda: datetime.now(UTC) > timeout)  # noqa: B023
             assert up.states(flow, name) == ["Suspended"]
             ask(flow, "resume")
             train_past(up, name, steps_done(up, name) + 2)
@@ -122,9 +129,10 @@ def test_pause_frees_the_gpus_and_resume_or_retry_goes_on(up, tmp_path, corpus):
             ask("train", state={"type": "CANCELLING"})
         assert command.wait() == 1
     stopped()
-    cancelled = up.flow_runs("train", name)[-1]["id"]
-    logs = [line["message"] for line in up.prefect("logs/filter", logs={"flow_run_id": {"any_": [cancelled]}})]
-    assert not [line for line in logs if "Traceback" in line or "NoneType" in line]
+    for run in up.flow_runs("prepare", name) + up.flow_runs("train", name):
+        assert not [line for line in up.logs(run) if line["level"] >= 40 or "Traceback" in line["message"]]
+        cards = [item["key"] or item["metadata_"]["stage"] for item in up.artifacts(run)]
+        assert len(cards) == len(set(cards))
 
     retry = {"type": "SCHEDULED", "name": "AwaitingRetry"}
     ask("prepare", state=retry)

@@ -128,6 +128,20 @@ def test_deploying_again_replaces_the_schedule_and_keeps_a_pause(up, tmp_path, c
     assert up.prefect(f"deployments/{made['id']}", "GET")["schedules"] == deployment["schedules"]
 
 
+def test_an_earlier_form_is_updated_and_schedules_from_the_ui_are_kept(up, tmp_path, corpus):
+    made = ddpipe_json("deploy", write_recipe(tmp_path, "old", corpus), "--workspace", up.workspace)
+    paths = f"deployments/{made['id']}", "deployments/name/prepare/any-recipe"
+    current = [up.prefect(path, "GET") for path in paths]
+    earlier = {"parameter_openapi_schema": {"type": "object"}, "schedules": [{"schedule": {"cron": "0 2 29 2 *"}}]}
+    for deployment in current:
+        up.prefect(f"deployments/{deployment['id']}", "PATCH", **earlier)
+    up.python("from ddpipe.flows.deployments import register; register()")
+    for path, before in zip(paths, current, strict=True):
+        after = up.prefect(path, "GET")
+        assert [item["schedule"]["cron"] for item in after["schedules"]] == ["0 2 29 2 *"]
+        assert all(after[key] == before[key] for key in ("parameter_openapi_schema", "parameters"))
+
+
 def test_a_branch_is_linked_to_its_parent_and_scored_beside_it(up, tmp_path, corpus):
     train = {"optimizer": "muon", "lr_schedule": "wsd", "cooldown": 0}
     with up.run(write_recipe(tmp_path, "trunk", corpus, 8, train=train)) as command:
