@@ -27,7 +27,8 @@ from ddpipe.data.shard import Shard, ShardWriter, read_documents, read_whole
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.jobs.cluster import Cluster
-from ddpipe.jobs.pipeline import Pipeline, plainly
+from ddpipe.jobs.pipeline import Pipeline
+from ddpipe.jobs.stages import plainly
 from ddpipe.layout import access
 from ddpipe.layout.index import Index
 from ddpipe.layout.layout import Group, Layout, Tally

@@ -1,4 +1,4 @@
-"""The `evaluate` flow: scores a trained run, and adds its model to MLflow's registry."""
+"""The `evaluate` flow: judges and scores a trained run, and adds an accepted model to MLflow's registry."""
 
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,14 @@ from ddpipe.flows.publish import final_model, publish_run
 from ddpipe.flows.site import SiteFlags
 from ddpipe.flows.supervision import run_as_task, run_name, supervised
 from ddpipe.jobs.evaluation import score_run
+from ddpipe.jobs.gate import judge, needs_judging
 from ddpipe.recipe import Site
 from ddpipe.report.results import BEFORE
 from ddpipe.runs.migration import migrate
 from ddpipe.runs.run import Run, is_done
 from ddpipe.runs.settings import scores_before
+from ddpipe.runs.verdicts import rejection
+from ddpipe.services.flow_runs import rejected_state
 from ddpipe.store.files import Store
 from ddpipe.train.launch import TrainResult
 
@@ -44,7 +47,7 @@ def evaluate(
         run: The run's name, which is its folder under `runs/` in the store.
         site: The machine settings. Empty fields take the worker's values.
         more_tasks: Tasks to score in addition to those that it has scores for: names, groups or JSON lines files.
-        export: Export the model, and add it to MLflow's registry.
+        export: Export the model and add it to MLflow's registry, unless it is worse than the one it would replace.
         mlflow_parent: The id of the MLflow run that this one is nested under.
         publish: Log and export in this flow. If false, the scores stay in the store for the caller to publish.
     """
@@ -54,6 +57,9 @@ def evaluate(
     if (task_files := files_id(record.recipe.eval)) != record.task_files:  # they changed after the run was prepared
         record.task_files = task_files
         record.save(store)
+    if needs_judging(record, worker_site, registering=export):  # first, so that no failing task leaves it unjudged
+        with artifacts.live_progress() as progress:
+            run_as_task("gate", lambda: judge(record, worker_site, progress, registering=export))
     tasks, earlier = list(dict.fromkeys(record.recipe.eval.tasks + more_tasks)), _current_scores(store, record)
     if earlier and more_tasks:
         named_tasks(tasks)  # refuses a task that would replace the scores of another
@@ -62,6 +68,8 @@ def evaluate(
         run_as_task("score", lambda: _score(record, worker_site, final_model(record, worker_site), tasks, earlier))
     if publish:
         publish_run(record, site, mlflow_parent, export, bool(more_tasks))
+    if export and not more_tasks and (reason := rejection(store, record)):
+        return rejected_state(reason)
     return Completed(
         message=f"Scored {', '.join(Path(task).name for task in tasks)}." if tasks else "No tasks to score."
     )

@@ -39,7 +39,7 @@ class FlowCrashed(RuntimeError):
 def run_and_follow(
     deployment: str, parameters: Mapping[str, Any], name: str, queue: str | None, progress: Progress
 ) -> FlowRun:
-    """Start a flow run and return it once it completes, or raise with the reason it did not. Ctrl-C cancels it."""
+    """Start a flow run and return it once it has a result, or raise with the reason it has none. Ctrl-C cancels it."""
     with get_client(sync_client=True) as client:
         while True:
             started = client.create_flow_run_from_deployment(
@@ -122,6 +122,8 @@ class _TerminalView:
 def _require_completed(flow_run: FlowRun) -> FlowRun:
     state = flow_run.state
     assert state
+    if state.name == flow_runs.REJECTED:
+        return flow_run
     if state.is_failed():
         raise UserError(state.message)
     if not state.is_completed():
@@ -146,7 +148,7 @@ def train_on_gpu(run: Run, site: SiteFlags, mlflow_parent: str | None = None, ex
     """Run the `train` deployment as a child of this flow run and wait for it. A crash is retried.
 
     The uploads then run in this flow, so that they hold no GPU. If training does not complete, this flow ends in
-    the same state as the child.
+    the same state as the child. A rejected run is uploaded like any other.
     """
     parameters = {
         "run": run.name,
@@ -160,7 +162,7 @@ def train_on_gpu(run: Run, site: SiteFlags, mlflow_parent: str | None = None, ex
     for attempt in range(retries + 1):
         state = _wait_for_child(_start_child(run, deployment, parameters, attempt)).state
         assert state
-        if state.is_completed():
+        if state.is_completed() or state.name == flow_runs.REJECTED:
             published = parameters["publish"] and Outcome.find(Store.of(site.resolve()), run)
             return published if isinstance(published, Outcome) else publish_run(run, site, mlflow_parent, export)
         if state.is_cancelled():

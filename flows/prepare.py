@@ -16,13 +16,17 @@ from ddpipe.flows.artifacts import report_data
 from ddpipe.flows.follow import train_on_gpu
 from ddpipe.flows.forms import RecipeForm
 from ddpipe.flows.parameters import effective_parameters
+from ddpipe.flows.publish import publish_divergence, register_again
 from ddpipe.flows.site import SiteFlags
 from ddpipe.flows.supervision import current_flow_run, retry_prefect, run_as_task, run_name, supervised
-from ddpipe.flows.tracking import check_mlflow
-from ddpipe.jobs.pipeline import pipeline, plainly
+from ddpipe.flows.tracking import check_mlflow, experiment_of
+from ddpipe.jobs.pipeline import pipeline
+from ddpipe.jobs.stages import plainly
 from ddpipe.recipe import Recipe
 from ddpipe.recipe.defaults import identity
-from ddpipe.runs.run import is_done
+from ddpipe.runs.divergence import refuse_if_diverged
+from ddpipe.runs.run import Run, is_done
+from ddpipe.runs.verdicts import rejection, standing_of, unlogged_rejection
 from ddpipe.services import flow_runs
 from ddpipe.store.files import Store
 
@@ -56,19 +60,42 @@ def prepare(recipe: RecipeForm, site: SiteFlags = SiteFlags(), fresh: bool = Fal
 
     with artifacts.live_progress() as progress, pipeline(worker_site, progress, run_as_task, always=True) as stages:
         run, reason = stages.choose_run(recipe, fresh)
+        if _is_settled(store, run):
+            run = unlogged_rejection(store, run) or run
         retry_prefect(lambda: client.update_flow_run_labels(flow_run.id, {flow_runs.RUN_LABEL: run.name}))
-        if is_done(store, run):
-            return Completed(name="Nothing to do", message=f"Nothing to do. {reason}")
+        if _is_settled(store, run):
+            return _without_training(run, site, reason)
         run_as_task("report", lambda: report_data(run, replace(stages, stage=plainly)))
 
     if url := site.known_tracking_url():
-        check_mlflow(url, recipe.name)
+        check_mlflow(url, recipe.name, experiment=experiment_of(run, store))
     summary = f"{run.name} was already trained, and is now logged." if run.finished else f"Trained {run.name}."
     outcome = train_on_gpu(run, site.model_copy(update={"store": store.address}))
     if outcome.mlflow_link:
         artifacts.show_link(client, flow_run.id, outcome.mlflow_link)
+    if cause := rejection(store, Run.load(store, run.name)):
+        return flow_runs.rejected_state(cause)
     loss = "" if outcome.held_out_loss is None else f" Held-out loss: {outcome.held_out_loss:.4f}."
     return Completed(message=summary + loss)
+
+
+def _is_settled(store: Store, run: Run) -> bool:
+    """Whether the "gpu" pool has nothing to add."""
+    standing = standing_of(store, run)
+    return standing == "diverged" or (standing != "unjudged" and is_done(store, run, export=standing == "accepted"))
+
+
+def _without_training(run: Run, site: SiteFlags, reason: str) -> State[Any]:
+    """A recipe that has no accepted model to fall back on keeps failing, with the same cause."""
+    store = Store.of(site.resolve())
+    if standing_of(store, run) == "diverged" and site.known_tracking_url():  # it may have diverged without a server
+        publish_divergence(run, site)
+    refuse_if_diverged(store, run)
+    if cause := rejection(store, run):
+        return flow_runs.rejected_state(cause)
+    if again := register_again(run, site):
+        return Completed(message=f"Registered {run.name} again, as version {again.model_version}.")
+    return Completed(name="Nothing to do", message=f"Nothing to do. {reason}")
 
 
 def _earlier_run(recipe: Recipe, store: Store) -> FlowRun | None:

@@ -9,11 +9,12 @@ from ddpipe.errors import UserError
 from ddpipe.flows import artifacts
 from ddpipe.flows.site import SiteFlags
 from ddpipe.flows.supervision import current_flow_run, run_as_task
-from ddpipe.flows.tracking import complete_token_axis, open_mlflow_run, retry_mlflow
+from ddpipe.flows.tracking import complete_token_axis, describe_standing, open_mlflow_run, retry_mlflow
 from ddpipe.jobs.export import export_model
 from ddpipe.recipe import Site
 from ddpipe.report.context import verdict
 from ddpipe.report.results import Results
+from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.run import Outcome, Run, evaluation_id
 from ddpipe.runs.settings import scores_before
 from ddpipe.services.environment import redact
@@ -21,6 +22,7 @@ from ddpipe.store.files import Store
 from ddpipe.train.launch import TrainResult, finished_result
 
 if TYPE_CHECKING:
+    from ddpipe.tracking.relay import Relay
     from ddpipe.tracking.runs import TrackedRun
 
 log = logging.getLogger(__name__)
@@ -35,18 +37,18 @@ def final_model(run: Run, site: Site) -> TrainResult:
 def publish_run(
     run: Run, site: SiteFlags, mlflow_parent: str | None, export: bool, more_tasks: bool = False
 ) -> Outcome:
-    """Log, export and register a run. Each step is idempotent, so this is safe to interrupt and call again."""
+    """Log a run, and export and register its model if that is accepted.
+
+    Each step is idempotent, so this is safe to interrupt and call again.
+    """
     from ddpipe.tracking import metrics, registry
-    from ddpipe.tracking.relay import Relay
 
     worker_site = site.resolve()
     store, result = Store.of(worker_site), final_model(run, worker_site)
+    run = Run.load(store, run.name)  # the caller's may be from before training
     results, earlier = Results.load(run, worker_site), Outcome.find(store, run)
-    # Send any metrics that MLflow lacks, because the run was trained without a server or during an outage.
-    connect = functools.partial(
-        open_mlflow_run, run, worker_site, site.tracking_url(), mlflow_parent, current_flow_run()[1].id
-    )
-    tracked = retry_mlflow(Relay(connect, result.run_dir, results.plan.max_length).send)
+    export = export and results.standing == "accepted"
+    tracked = retry_mlflow(_relay(results, site, mlflow_parent).send)
     retry_mlflow(lambda: complete_token_axis(run, store, site.tracking_url()))
     # Without tasks, any scores in the run's folder are from tasks that the recipe has since dropped.
     scored_earlier = earlier and earlier.scores and earlier.evaluation == evaluation_id(run)
@@ -74,7 +76,8 @@ def publish_run(
     if version:
         retry_mlflow(lambda: registry.attach_scores(tracked, version, [*scores, "held_out/loss"]))
     if version and export and is_new:
-        retry_mlflow(lambda: registry.mark_newest(tracked, version))
+        by_hand = bool(results.verdict and results.verdict.overruled and not (earlier and earlier.model_version))
+        retry_mlflow(lambda: registry.mark_newest(tracked, version, even_if_older=by_hand))
 
     outcome = Outcome(
         steps=result.steps,
@@ -88,6 +91,29 @@ def publish_run(
     )
     outcome.save(store, run)
     return outcome
+
+
+def _relay(results: Results, site: SiteFlags, mlflow_parent: str | None = None) -> "Relay":
+    """Sends any metrics that MLflow lacks, because the run was trained without a server or during an outage."""
+    from ddpipe.tracking.relay import Relay
+
+    run, worker_site, flow_run = results.run, site.resolve(), current_flow_run()[1].id
+    connect = functools.partial(open_mlflow_run, run, worker_site, site.tracking_url(), mlflow_parent, flow_run)
+    return Relay(connect, run.folder(worker_site), results.plan.max_length)
+
+
+def publish_divergence(run: Run, site: SiteFlags, relay: "Relay | None" = None) -> None:
+    """Show a diverged run's report and cause. It waits for no server, and no failure here hides the divergence."""
+    worker_site = site.resolve()
+    try:
+        Checkpoints(run, worker_site).fetch_metrics()
+        results, files = Results.load(run, worker_site), artifacts.report_run(run, worker_site)
+        tracked = (relay or _relay(results, site)).send()
+        describe_standing(tracked, results)
+        tracked.set_status("FAILED")
+        tracked.log_files(files | {path.name: path for path in run.folder(worker_site).glob("*.jsonl")})
+    except Exception as error:
+        log.warning("The divergence could not be logged to MLflow: %s", error)
 
 
 def register_again(run: Run, site: SiteFlags) -> Outcome | None:
@@ -125,7 +151,8 @@ def _log_results(
         log.info(sentence)
         tags["context"] = sentence
     retry_mlflow(lambda: tracked.describe(tags=tags))
-    retry_mlflow(lambda: tracked.log_metrics(scores, result.steps))
+    retry_mlflow(lambda: describe_standing(tracked, results))
+    retry_mlflow(lambda: tracked.log_metrics(scores | metrics.of_verdict(results.verdict), result.steps))
     if logged_before:  # the relay sends a step only once, and the last may have been scored again
         final = metrics.of_held_out(results.final, len(str(results.plan.max_length)))
         retry_mlflow(lambda: tracked.log_metrics(final, result.steps))

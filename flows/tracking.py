@@ -16,6 +16,8 @@ from ddpipe.data.snapshot import Snapshot
 from ddpipe.errors import UserError
 from ddpipe.recipe import Site
 from ddpipe.recipe.defaults import decides_weights
+from ddpipe.report.page import escape_markdown
+from ddpipe.report.results import Results
 from ddpipe.runs.metrics import HELD_OUT, METRICS
 from ddpipe.runs.models import settings_used
 from ddpipe.runs.run import Run
@@ -33,6 +35,9 @@ RETRY_SECONDS = 600
 
 _AXIS_TAG = "ddpipe.tokens_per_step"
 """Only runs that have the metrics `by_tokens/*` have this tag."""
+
+_CAUSE_TAG = "ddpipe.cause"
+_LONGEST_CAUSE = 2000  # MLflow limits a tag's length, and the description is a tag
 
 Result = TypeVar("Result")
 
@@ -126,6 +131,23 @@ def mark_running(tracked: "TrackedRun", flow_run: UUID) -> None:
     note = note.replace(tags.get("prefect.url", url), url)
     tracked.describe(tags={FLOW_RUN_TAG: str(flow_run), "prefect.url": url, "mlflow.note.content": note})
     tracked.set_status("RUNNING")
+
+
+def describe_standing(tracked: "TrackedRun", results: Results) -> None:
+    """Tag the run with its state, and show in its description why it was rejected or has diverged."""
+    old, cause = tracked.tags(), (results.problem or "")[:_LONGEST_CAUSE]
+    tags = {"ddpipe.state": "diverged" if cause and not results.run.finished else results.state}
+    tags["ddpipe.skipped_steps"] = str(len(results.skipped))
+    if cause != (earlier := old.get(_CAUSE_TAG, "")):  # the rest of the description is the user's
+        note = old.get("mlflow.note.content", "").replace(_as_markdown(earlier), "")
+        tags |= {_CAUSE_TAG: cause, "mlflow.note.content": _as_markdown(cause) + note}
+    tracked.describe(tags=tags)
+
+
+def _as_markdown(text: str) -> str:
+    """Keeps line breaks and indentation, since a remedy may be YAML."""
+    lines = (escape_markdown(line).replace("  ", "&nbsp;&nbsp;") for line in text.split("\n"))
+    return "  \n".join(lines) + "\n\n" if text else ""
 
 
 def retry_mlflow(call: Callable[[], Result]) -> Result:

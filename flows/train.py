@@ -12,10 +12,12 @@ from ddpipe.errors import UserError
 from ddpipe.eval.tasks import check_tasks
 from ddpipe.flows import artifacts
 from ddpipe.flows.evaluate import evaluate, load_run
+from ddpipe.flows.publish import publish_divergence
 from ddpipe.flows.site import SiteFlags
 from ddpipe.flows.supervision import current_flow_run, retry_prefect, run_as_task, run_name, supervised
-from ddpipe.flows.tracking import check_mlflow, mark_running, open_mlflow_run
+from ddpipe.flows.tracking import check_mlflow, experiment_of, mark_running, open_mlflow_run
 from ddpipe.runs.checkpoints import Checkpoints
+from ddpipe.runs.divergence import Diverged
 from ddpipe.schedule.plan import Plan
 from ddpipe.services import flow_runs
 from ddpipe.store.files import Store
@@ -53,7 +55,7 @@ def train(
     if record.recipe.eval.tasks:
         run_as_task("check tasks", lambda: check_tasks(record.recipe.eval, worker_site))
     if not record.finished and not Checkpoints(record, worker_site).steps():  # MLflow never blocks a resume
-        check_mlflow(url, record.recipe.name, export)
+        check_mlflow(url, record.recipe.name, export, experiment_of(record, store))
 
     def connect() -> "TrackedRun":
         tracked = open_mlflow_run(record, worker_site, url, mlflow_parent, flow_run.id)
@@ -64,8 +66,12 @@ def train(
 
     # If this raises, the watchdog closes the MLflow run to match this flow run's final state.
     with Relay(connect, record.folder(worker_site), Plan.load(store, record.plan).max_length) as relay:
-        with artifacts.live_progress() as progress:
-            result = run_as_task("train", lambda: launch(record, worker_site, progress, apart=True))
+        try:
+            with artifacts.live_progress() as progress:
+                result = run_as_task("train", lambda: launch(record, worker_site, progress, apart=True))
+        except Diverged:
+            publish_divergence(record, site, relay)
+            raise
         with suppress(Exception):  # `publish_run` waits for MLflow later, and sends what is left
             relay.send().set_status("FINISHED")
 
@@ -74,6 +80,8 @@ def train(
     publish = publish or not parent or flow_runs.has_ended(parent)  # no parent waits after a Retry in the UI
     with tags(flow_runs.TAG):
         state = evaluate(run, site, export=export, mlflow_parent=mlflow_parent, publish=publish, return_state=True)
+    if state.name == flow_runs.REJECTED:
+        return flow_runs.rejected_state(str(state.message))
     if not state.is_completed():
         raise UserError(
             f"{run} is trained, and its checkpoint is kept at {result.checkpoint}, "

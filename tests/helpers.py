@@ -1,5 +1,7 @@
 import json
 import os
+import random
+import string
 import subprocess
 import sys
 import time
@@ -27,6 +29,11 @@ def ddpipe_json(*args, **options):
 
 def jsonl(texts, field="text"):
     return "".join(json.dumps({field: text}) + "\n" for text in texts).encode()
+
+
+def junk(count=200, seed=0):
+    draw = random.Random(seed)
+    return ["".join(draw.choices(string.ascii_uppercase + "@#$%&", k=100)) for _ in range(count)]
 
 
 def write(path, data):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ddpipe.cli.app import DASK, POOLS, TRAINER, Fresh, Json, command
-from ddpipe.cli.output import fail, print_result, progress, render_report, table
+from ddpipe.cli.output import fail, fail_if_rejected, print_result, progress, render_report, table
 from ddpipe.errors import UserError
 
 if TYPE_CHECKING:
@@ -74,6 +74,7 @@ def _main_job(recipe: "Recipe", site: "Site", fresh: bool, as_json: bool) -> Non
             )
         result, text = summarize(flow_run, site, running, time.monotonic() - started)
         print_result(as_json, result, text)
+    fail_if_rejected(result["rejected"])
 
 
 def summarize(flow_run: "FlowRun", site: "Site", running: "Services", seconds: float) -> tuple[dict[str, Any], str]:
@@ -81,6 +82,7 @@ def summarize(flow_run: "FlowRun", site: "Site", running: "Services", seconds: f
     from ddpipe.report.results import Results
     from ddpipe.runs.metrics import METRICS
     from ddpipe.runs.run import REPORT, Outcome, Run
+    from ddpipe.runs.verdicts import rejection
     from ddpipe.services import flow_runs
     from ddpipe.store.files import Store
 
@@ -93,7 +95,8 @@ def summarize(flow_run: "FlowRun", site: "Site", running: "Services", seconds: f
         for name in (REPORT, METRICS):
             store.download(f"{run.key}/{name}", folder / name)
     checkpoint = folder / outcome.checkpoint
-    nothing_to_do = flow_run.state_name != "Completed"
+    nothing_to_do = flow_run.state_name not in ("Completed", flow_runs.REJECTED)
+    rejected = rejection(store, run)
     result = {
         "run": run.name,
         "run_dir": folder,
@@ -106,6 +109,7 @@ def summarize(flow_run: "FlowRun", site: "Site", running: "Services", seconds: f
         "held_out_loss": outcome.held_out_loss,
         "scores": outcome.scores,
         "model_version": outcome.model_version,
+        "rejected": rejected,
     }
     scores = (
         outcome.scores if outcome.held_out_loss is None else {"Held-out loss": outcome.held_out_loss} | outcome.scores
@@ -115,9 +119,10 @@ def summarize(flow_run: "FlowRun", site: "Site", running: "Services", seconds: f
     rows: dict[str, object] = {name: f"{score:.4f}" for name, score in numbers.items()}
     if results.samples:
         rows["Sample"] = repr("[{prompt}]{text}".format_map(results.samples[0]))
+    registered = f"{run.recipe.name}, version {outcome.model_version}, in MLflow's registry"
     rows |= {
         "Checkpoint": result["checkpoint"],
-        "Model": f"{run.recipe.name}, version {outcome.model_version}, in MLflow's registry",
+        "Model": "rejected, and so not in MLflow's registry" if rejected else registered,
         "Report": result["report"],
         "Prefect": flow_runs.ui_url(flow_run.id),
         "MLflow": outcome.mlflow_link or outcome.mlflow_run_id,

@@ -59,11 +59,13 @@ def json_of(result: NamedTuple) -> dict[str, Any]:
     }
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> Table:
-    """A table with left-aligned labels in its first column and right-aligned values in the rest."""
+def table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None, prose: bool = False
+) -> Table:
+    """A table with left-aligned labels in its first column. The rest is right-aligned, unless it is `prose`."""
     result = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, pad_edge=False)
     for number, name in enumerate(header):
-        result.add_column(name, justify="right" if number else "left", overflow="fold")
+        result.add_column(name, justify="right" if number and not prose else "left", overflow="fold")
     for row in rows:
         result.add_row(*(f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row))
     return result
@@ -78,4 +80,5 @@ def render_report(report: "Report", *titles: str) -> Iterator[RenderableType]:
         if (section.text or section.rows) and (section.title in titles or not titles):
             yield Text(section.title, style="bold")
             yield from section.text
-            yield table(section.header, [list(map(cell, row)) for row in section.rows]) if section.rows else ""
+            rows = [list(map(cell, row)) for row in section.rows]
+            yield table(section.header, rows, prose=section.prose) if rows else ""

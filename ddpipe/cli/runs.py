@@ -106,7 +106,7 @@ def dashboard(
     print_result(
         as_json,
         {"report": path, "runs": pages, "warnings": report.warnings},
-        *render_report(report, "Runs"),
+        *render_report(report, "Runs", "Rejected and diverged runs"),
         f"Report: {path}",
         "Each run has a report.html in its folder.",
     )

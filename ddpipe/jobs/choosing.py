@@ -1,6 +1,7 @@
 """Decides which run a recipe means today: one to resume, the last accepted one, or a new one."""
 
 import logging
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from ddpipe.data.snapshot import Snapshot, new_documents
@@ -11,9 +12,9 @@ from ddpipe.runs.branches import Origin, check_parent, continuation_of, origin_o
 from ddpipe.runs.models import starts_as_before
 from ddpipe.runs.run import Run, runs_of
 from ddpipe.runs.settings import for_corpus
-from ddpipe.runs.verdicts import last_accepted, standing_of
+from ddpipe.runs.verdicts import last_accepted, registered_run, standing_of
 from ddpipe.schedule.planner import BudgetError
-from ddpipe.store.files import Store
+from ddpipe.store.files import DamagedError, Store
 
 if TYPE_CHECKING:
     from ddpipe.jobs.pipeline import Pipeline
@@ -43,6 +44,8 @@ def choose(stages: "Pipeline", recipe: Recipe, fresh: bool) -> Choice:
         choice = _after(stages, recipe, _following(store, last, recipe), _suspects(store, recipe, accepted, runs))
     else:
         choice = _start_anew(stages, recipe, stages.tokenize(recipe, scored=True, new=[recipe]).snapshot)
+    if standing_of(store, choice.run) == "unfinished":
+        _prepare_gate(stages, choice.run, accepted)
     return choice
 
 
@@ -129,3 +132,24 @@ def _withholding(stages: "Pipeline", choice: Choice, usable: Usable) -> Choice:
         choice.run.withheld = list(usable.withheld)
         choice.run.save(stages.store)
     return choice
+
+
+def _prepare_gate(stages: "Pipeline", run: Run, accepted: Run | None) -> None:
+    """Records the model that the run would replace, and which of its documents that model's corpus did not have."""
+    store, recipe = stages.store, run.recipe
+    if not (earlier := accepted or registered_run(store, recipe.name)):
+        return
+    gated = accepted and recipe.operations.max_regression is not None
+    if gated and not (recipe.data.holdout or recipe.eval.validation):
+        gated = False
+        log.warning(
+            f"{run.name} will replace {earlier.name} unchecked, since there are no documents to compare them on. "
+            "Set data.holdout or eval.validation. `operations.max_regression: null` turns this warning off."
+        )
+    run.replaces = earlier.name if gated else None
+    ours, theirs = (Snapshot.find(store, one.corpus) for one in (run, earlier))
+    if not run.new_data and ours and theirs and ours.tokenizer == theirs.tokenizer:
+        with suppress(DamagedError):  # the earlier model's data may be gone, which must not stop this run
+            new = stages.stage("find new documents", lambda: new_documents(stages.executor, ours, theirs.id, True))
+            run.new_data = new.id if new.tokens else None
+    run.save(store)

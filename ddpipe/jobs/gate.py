@@ -25,8 +25,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-FEWEST_DOCUMENTS = 5
-"""Fewer say too little about noise: a t-test would then pass even a ruined model. So the mean decides alone."""
+FEWEST_DOCUMENTS, USUAL_SPREAD = 5, 0.25
+"""Fewer documents say so little about noise that a t-test would pass even a ruined model. The change in a document's
+loss is then taken to have this standard deviation, in nats, as it has between small models of successive nights."""
 NAMED_FILES = 5
 
 
@@ -37,6 +38,10 @@ def judge(run: Run, site: Site, progress: Progress = silent, registering: bool =
     job = Job(f"{__name__}:judge_as_rank", (run, site, registering), ("ddpipe", "gate"))
     reason: str | None = on_all_ranks(job, site, progress)
     return reason
+
+
+def needs_judging(run: Run, site: Site, registering: bool) -> bool:
+    return bool(_rivals(Store.of(site), run, registering))
 
 
 def judge_as_rank(run: Run, site: Site, registering: bool, world: "World", progress: Progress) -> str | None:
@@ -127,6 +132,10 @@ def _final_model(name: str | None, site: Site, or_earlier: bool = False) -> "Fin
 def _change(against: str, name: str | None, sums: "PairedSums", sets: int, history: Verdict) -> LossChange:
     difference, tokens = paired(sums.after, sums.before, sums.tokens), sums.tokens.sum()
     drifted = next((change.drift for change in history.changes if change.validation_set == name), 0)
+    if sums.documents < FEWEST_DOCUMENTS:
+        beyond_noise = abs(difference.mean) > 2 * USUAL_SPREAD / sums.documents**0.5
+    else:
+        beyond_noise = difference.is_significant(sets)
     return LossChange(
         against=against,
         validation_set=name,
@@ -134,7 +143,7 @@ def _change(against: str, name: str | None, sums: "PairedSums", sets: int, histo
         before=sums.before.sum() / tokens,
         after=sums.after.sum() / tokens,
         error=difference.error,
-        beyond_noise=sums.documents < FEWEST_DOCUMENTS or difference.is_significant(sets),
+        beyond_noise=beyond_noise,
         drift=max(0, drifted * (not history.overruled) + difference.mean),
     )
 

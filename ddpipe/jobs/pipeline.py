@@ -28,8 +28,7 @@ from ddpipe.eval.tasks import check_tasks, decontamination_tasks, files_id, name
 from ddpipe.jobs.choosing import Choice, choose
 from ddpipe.jobs.cluster import Cluster
 from ddpipe.jobs.filters import Filters
-from ddpipe.jobs.stages import Stage
-from ddpipe.jobs.stages import plainly as plainly
+from ddpipe.jobs.stages import Stage, plainly
 from ddpipe.jobs.withholding import without_data_of
 from ddpipe.layout.kinds import KINDS, IndexSettings
 from ddpipe.layout.layout import Layout, build_layout

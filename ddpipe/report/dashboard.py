@@ -1,5 +1,6 @@
 """The dashboard: the report across an experiment's runs."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from ddpipe.report.results import Results
 from ddpipe.report.run import held_out_figure, score_text
 from ddpipe.runs.models import settings_used
 from ddpipe.runs.run import REPORT, Outcome, Run
+from ddpipe.runs.verdicts import why_refused
 from ddpipe.store.files import Store
 
 _LONGEST_SUMMARY = 40  # in characters
@@ -22,8 +24,16 @@ _LONGEST_SUMMARY = 40  # in characters
 def experiment_report(name: str, runs: list[Run], site: Site) -> Report:
     labels = _labels(runs)
     every = {labels[run.name]: Results.load(run, site) for run in reversed(runs)}
-    sections = [_runs(every, labels, site), *_curves(every), *_settings(every, site), *_scores(every)]
+    sections = [
+        *_problems(every, site),
+        _runs(every, labels, site),
+        *_curves(every),
+        *_settings(every, site),
+        *_scores(every),
+    ]
     facts: dict[str, object] = {"Runs": len(runs), "Finished": sum(run.finished for run in runs)}
+    standings = Counter(results.standing for results in every.values())
+    facts |= {standing.title(): standings[standing] for standing in ("rejected", "diverged") if standings[standing]}
     return Report(f"Experiment {name}", facts, sections, list(_unlike_scores(every)))
 
 
@@ -51,10 +61,6 @@ def _links(run: Run, site: Site) -> dict[str, Path | str]:
     return links
 
 
-def _state(results: Results) -> str:
-    return "finished" if results.run.finished else f"{len(results.steps['step']):,} of {results.plan.steps:,}"
-
-
 def _runs(every: dict[str, Results], labels: dict[str, str], site: Site) -> Section:
     shortest = min((results.seconds for results in every.values() if results.seconds), default=0)
     rows = []
@@ -64,7 +70,7 @@ def _runs(every: dict[str, Results], labels: dict[str, str], site: Site) -> Sect
             "Run": Linked(label, _links(run, site)),
             "Id": run.id,
             "Started (UTC)": f"{run.created:%Y-%m-%d %H:%M}",
-            "State": _state(results),
+            "State": results.state,
             "Dataset": run.snapshot[:8],
             "Tokens": results.tokens,
             "Time": duration(results.seconds, shortest) if results.seconds else None,
@@ -72,6 +78,8 @@ def _runs(every: dict[str, Results], labels: dict[str, str], site: Site) -> Sect
             "Bits per byte": final.get("bits_per_byte"),
             "Tokens scored": final.get("tokens"),
         }
+        if results.skipped:
+            row["Skipped steps"] = len(results.skipped)
         if parent := run.continues:
             row["Branch of"] = f"{labels.get(parent, parent)} at {run.parent_step or 'its end'}"
         rows.append(row | {f"Loss on {name}": one.get("loss") for name, one in final.get("validation", {}).items()})
@@ -79,8 +87,21 @@ def _runs(every: dict[str, Results], labels: dict[str, str], site: Site) -> Sect
     return Section("Runs", header=header, rows=[list(map(row.get, header)) for row in rows])
 
 
+def _problems(every: dict[str, Results], site: Site) -> list[Section]:
+    rows = [
+        [Linked(label, _links(results.run, site)), why_refused(Store.of(site), results.run)]
+        for label, results in every.items()
+        if results.problem
+    ]
+    text = [
+        "No later run starts from these models. Each run's report gives the remedy. A rejected run's own held-out "
+        "loss may look good, since its held-out documents include some of its new data."
+    ]
+    return [Section("Rejected and diverged runs", text, header=["Run", "Cause"], rows=rows, prose=True)] if rows else []
+
+
 def _curves(every: dict[str, Results]) -> list[Section]:
-    scored = [item for item in every.items() if "loss" in item[1].final]
+    scored = [item for item in every.items() if "loss" in item[1].final and item[1].standing != "diverged"]
     text = [f"The latest {len(COLOURS)} runs."] * (len(scored) > len(COLOURS))
     return [Section("Held-out loss", text, held_out_figure(dict(scored[: len(COLOURS)])))] if scored else []
 

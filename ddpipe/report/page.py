@@ -17,7 +17,7 @@ from ddpipe.report.figures import Figure
 from ddpipe.report.numbers import cell, duration, short
 from ddpipe.store.files import file_id, replacing
 
-__all__ = ["Linked", "Report", "Section", "cell", "duration", "short"]
+__all__ = ["Linked", "Report", "Section", "cell", "duration", "escape_markdown", "short"]
 
 _LONGEST_UNWRAPPED = 20
 """A cell of up to so many characters stays on one line."""
@@ -99,13 +99,13 @@ class Report:
 
     @property
     def markdown(self) -> str:
-        blocks = [f"# {_escaped(self.title)}", _table(list(self.facts), [list(self.facts.values())])]
-        blocks += [f"**Warning:** {_escaped(warning)}" for warning in self.warnings]
+        blocks = [f"# {escape_markdown(self.title)}", _table(list(self.facts), [list(self.facts.values())])]
+        blocks += [f"**Warning:** {escape_markdown(warning)}" for warning in self.warnings]
         for section in self.sections:
-            blocks += [f"## {_escaped(section.title)}", *map(_escaped, section.text)]
+            blocks += [f"## {escape_markdown(section.title)}", *map(escape_markdown, section.text)]
             if section.figure:
                 png, notes = section.figure.picture
-                blocks += [f"![{section.name}]({_data_uri(png)})", *map(_escaped, notes)]
+                blocks += [f"![{section.name}]({_data_uri(png)})", *map(escape_markdown, notes)]
             if section.rows:
                 blocks.append(_table(section.header, section.rows, section.prose))
         return "\n\n".join(blocks)
@@ -146,11 +146,11 @@ def _data_uri(png: bytes) -> str:
     return f"data:image/png;base64,{base64.b64encode(png).decode()}"
 
 
-def _escaped(value: object) -> str:
+def escape_markdown(value: object) -> str:
     return re.sub(r"[\\`*_\[\]<>|&!#~$@:\r\n]|(?<=www)\.", lambda found: f"&#{ord(found[0])};", cell(value))
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[object]], prose: bool = False) -> str:
-    lines = [list(map(_escaped, row)) for row in (header, *rows)]
+    lines = [list(map(escape_markdown, row)) for row in (header, *rows)]
     lines.insert(1, ["---", *["---" if prose else "--:"] * (len(header) - 1)])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -13,11 +13,12 @@ from ddpipe.recipe import Site
 from ddpipe.recipe.ids import content_id
 from ddpipe.runs import metrics
 from ddpipe.runs.run import Run
+from ddpipe.runs.verdicts import Standing, Verdict, problem_of, standing_of
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.arrow import Array
 from ddpipe.store.files import Store
 
-_PER_STEP = ("step", "length", "loss", "seconds", "cpu_seconds", "tokens_per_s", "data_wait")
+_PER_STEP = ("step", "length", "loss", "seconds", "cpu_seconds", "tokens_per_s", "data_wait", "skipped")
 BEFORE = "before", "untrained"
 """The model that a run starts from: as it is, and with the run's RoPE settings."""
 
@@ -33,6 +34,10 @@ class Results:
     samples: list[dict[str, str]]
     before: dict[str, dict[str, Any]]
     """The starting model's scores, by the names in `BEFORE`."""
+    standing: Standing
+    problem: str | None
+    """Why it was rejected or has diverged, with the remedy."""
+    verdict: Verdict | None
 
     @classmethod
     def load(cls, run: Run, site: Site) -> Self:
@@ -56,6 +61,9 @@ class Results:
             orjson.loads(b"".join(lines("eval/scores.json")) or b"{}"),
             orjson.loads(b"".join(lines(metrics.SAMPLES)) or b"[]"),
             {name: orjson.loads(data) for name in BEFORE if (data := b"".join(lines(f"eval/{name}/scores.json")))},
+            standing_of(store, run),
+            problem_of(store, run),
+            Verdict.find(store, run),
         )
 
     @property
@@ -79,6 +87,19 @@ class Results:
     def seconds(self) -> float:
         """Time in training steps, without scoring and saving."""
         return float(self.steps["seconds"].sum())
+
+    @property
+    def skipped(self) -> list[int]:
+        """The steps whose updates were left out."""
+        return [int(step) for step in self.steps["step"][self.steps["skipped"] == 1]]
+
+    @property
+    def state(self) -> str:
+        if self.standing == "unfinished":
+            return f"{len(self.steps['step']):,} of {self.plan.steps:,}"
+        if self.standing == "accepted":
+            return "accepted by hand" if self.verdict and self.verdict.overruled else "finished"
+        return self.standing
 
     @property
     def final(self) -> dict[str, Any]:

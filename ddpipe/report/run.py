@@ -7,6 +7,7 @@ import numpy as np
 
 from ddpipe.recipe import Site
 from ddpipe.report.context import MODELS, context_sections
+from ddpipe.report.differences import Difference
 from ddpipe.report.figures import (
     COLOURS,
     Figure,
@@ -22,6 +23,7 @@ from ddpipe.report.page import Report, Section
 from ddpipe.report.plan import ledger_section
 from ddpipe.report.results import Results
 from ddpipe.runs.run import Run
+from ddpipe.runs.verdicts import Verdict
 
 _FIGURES = {"tokens": "Tokens", "loss": "Loss", "bits_per_byte": "Bits per byte", "eos_loss": "Loss on EOS"}
 
@@ -44,7 +46,12 @@ def run_report(run: Run, site: Site) -> Report:
     }
     if run.continues:
         facts["Branch of"] = run.continues + (f" at step {run.parent_step:,}" if run.parent_step else "")
-    sections = [_loss_by_bucket(results)] if results.tokens else []
+    if results.skipped:
+        facts["Skipped steps"] = len(results.skipped)
+    if results.state != "finished" and results.standing != "unfinished":
+        facts = {"State": results.state} | facts
+    sections = [_gate(results.verdict)] if results.verdict and results.verdict.changes else []
+    sections += [_loss_by_bucket(results)] if results.tokens else []
     if "loss" in final:
         rows = [[name, *map(result.get, _FIGURES)] for name, result in final["by_source"].items()]
         figure = held_out_figure({run.name: results})
@@ -78,7 +85,28 @@ def run_report(run: Run, site: Site) -> Report:
                 row.append(score_text(scores[group][task]) if task in scores[group] else None)
         sections.append(Section("Scores", header=header, rows=rows))
     sections.append(ledger_section(results.plan))
-    return Report(f"Run {run.name}", facts, sections, results.plan.warnings, results.id)
+    warnings = [*filter(None, [results.problem]), *results.plan.warnings]
+    return Report(f"Run {run.name}", facts, sections, warnings, results.id)
+
+
+def _gate(verdict: Verdict) -> Section:
+    header = ["Documents", "Count", "Earlier model", "Its loss", "This model's loss", "Change ± standard error"]
+    rows = [
+        [
+            one.validation_set or "held out",
+            one.documents,
+            one.against,
+            one.before,
+            one.after,
+            str(Difference(one.rise, one.error)),
+        ]
+        for one in verdict.changes
+    ]
+    why = (
+        "Both models are scored on the same text. "
+        f"operations.max_regression allows a rise of {verdict.max_regression:g}."
+    )
+    return Section("Compared with the model it would replace", [why], header=header, rows=rows)
 
 
 def score_text(score: dict[str, Any]) -> str:
@@ -91,15 +119,25 @@ def _loss_by_bucket(results: Results) -> Section:
 
     def draw(axes: Any) -> None:
         for length, colour in length_colours(list(results.step_seconds())).items():
-            chosen = steps["length"] == length
+            chosen = (steps["length"] == length) & (steps["skipped"] != 1) & np.isfinite(steps["loss"])
+            if not chosen.any():
+                continue
             points = thinned(steps["step"][chosen], steps["loss"][chosen], 100)
             axes.plot(*points, ".-", color=colour, label=str(length), lw=0.8, ms=3)
+        if skipped := results.skipped:  # along the top edge, since their losses may be far off the scale
+            where = axes.get_xaxis_transform()
+            axes.plot(skipped, [0.97] * len(skipped), "x", color=COLOURS[3], label="skipped step", transform=where)
         axes.set(xlabel="step", ylabel="training loss")
         count_axis(axes.xaxis)
 
     why = "Longer sequences give more context and come from other texts, so compare losses within a length."
     panels: list[Panel] = [draw, functools.partial(lengths_by_step, steps["length"].astype(int))]
-    return Section("Loss by bucket", [why], Figure(panels, "Length"))
+    return Section("Loss by bucket", [why, *_on_skipped(results.skipped)], Figure(panels, "Length"))
+
+
+def _on_skipped(steps: list[int]) -> list[str]:
+    listed = ", ".join(map(str, steps[:20])) + f", and {len(steps) - 20:,} more" * (len(steps) > 20)
+    return [f"These steps had a wild loss or gradient norm, so their updates were skipped: {listed}."] * bool(steps)
 
 
 def _throughput(results: Results) -> Section:

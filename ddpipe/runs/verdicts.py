@@ -101,6 +101,12 @@ def rejection(store: Store, run: Run) -> str | None:
     return f"{why_refused(store, run)} {remedy} To use this model anyway, run: ddpipe accept {run.name}"
 
 
+def problem_of(store: Store, run: Run) -> str | None:
+    """The cause and the remedies, if the run was rejected or has diverged."""
+    divergence = None if run.finished else Divergence.find(store, run)
+    return divergence.message if divergence else rejection(store, run)
+
+
 def caveat_on(store: Store, run: Run) -> str | None:
     """For a user who names a run whose model is not accepted."""
     if standing_of(store, run) == "unjudged":
@@ -118,7 +124,12 @@ def latest_model(store: Store, recipe: Recipe) -> Run | None:
 
 
 def registered_run(store: Store, name: str) -> Run | None:
-    """Of the runs of recipes with this name, the one that was registered last, and so has the alias `newest`."""
-    outcomes = ((run, Outcome.find(store, run)) for run in all_runs(store) if run.recipe.name == name)
-    versions = {int(outcome.model_version): run for run, outcome in outcomes if outcome and outcome.model_version}
-    return versions[max(versions)] if versions else None
+    """The latest registered run of the recipes with this name: the one that ddpipe gave the alias `newest`."""
+    runs = (run for run in reversed(all_runs(store)) if run.recipe.name == name)
+    return next((run for run in runs if (outcome := Outcome.find(store, run)) and outcome.model_version), None)
+
+
+def unlogged_rejection(store: Store, accepted: Run) -> Run | None:
+    """A run that was rejected in favour of this one and is not in MLflow, as after `ddpipe train` or a kill."""
+    runs = (run for run in all_runs(store) if run.replaces == accepted.name and not Outcome.find(store, run))
+    return next((run for run in runs if standing_of(store, run) == "rejected"), None)

@@ -20,7 +20,7 @@ from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
-from prefect.states import Cancelled, Cancelling, Suspended
+from prefect.states import Cancelled, Cancelling, Failed, Suspended
 
 from ddpipe.services.environment import without_login
 from ddpipe.services.supervisor import is_alive
@@ -38,6 +38,9 @@ RUN_LABEL = "ddpipe.run"
 """The name of the training run that a `prepare` flow run chose."""
 SKIPPED_FOR_LABEL = "ddpipe.yielded_to"
 """On a skipped flow run, the id of the earlier run of the same recipe that was still going."""
+
+REJECTED = "Rejected"
+"""The name of the Failed state of a flow run whose model was trained and logged, and then not accepted."""
 
 REQUEST_ERRORS = httpx.HTTPError, ObjectNotFound, json.JSONDecodeError
 """What Prefect's client raises when the server, or a proxy in front of it, returns no result."""
@@ -101,6 +104,10 @@ def parent_of(client: SyncPrefectClient, run: FlowRun) -> FlowRun | None:
 
 def has_ended(run: FlowRun) -> bool:
     return bool(run.state and run.state.is_final())
+
+
+def rejected_state(reason: str) -> State[Any]:
+    return Failed(name=REJECTED, message=reason)
 
 
 def skipped_state() -> State[Any]:

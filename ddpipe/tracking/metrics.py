@@ -11,6 +11,8 @@ from typing import Any
 
 import psutil
 
+from ddpipe.runs.verdicts import Verdict
+
 Record = Mapping[str, Any]
 
 _STEP_METRICS = {
@@ -28,6 +30,7 @@ _STEP_METRICS = {
 def of_step(record: Record, digits: int = 0) -> dict[str, float]:
     """A training step's metrics. Lengths in names are zero-padded to `digits`, because the UI sorts charts as text."""
     values = {name: record.get(key) for key, name in _STEP_METRICS.items()}
+    values["train/skipped"] = record.get("skipped") or None  # charts thin out points, and would lose a 1 among zeros
     # The raw loss jumps with the sequence length. The loss within one bucket shows the real progress.
     return _finite(values | {f"loss_by_bucket/{record['length']:0{digits}}": record["loss"]})
 
@@ -60,6 +63,16 @@ def of_scores(scores: Record) -> dict[str, float]:
             values[f"{group}/{sanitize(name)}"] = result["score"]
             values[f"score_errors/{sanitize(name)}"] = result.get("stderr")
     values["scores/ruler_log_probability"] = scores.get("tasks", {}).get("ruler", {}).get("log_probability")
+    return _finite(values)
+
+
+def of_verdict(verdict: Verdict | None) -> dict[str, float]:
+    """The losses by which the gate judged a model."""
+    values: dict[str, float | None] = {}
+    for change in verdict.changes if verdict else ():
+        name = f"validation_{sanitize(change.validation_set)}" if change.validation_set else "held_out"
+        figures = {"before": change.before, "after": change.after, "change": change.rise, "stderr": change.error}
+        values |= {f"gate/{name}_{key}": value for key, value in figures.items()}
     return _finite(values)
 
 

@@ -105,7 +105,7 @@ def _show_usage(client: MlflowClient, version: ModelVersion) -> None:
     client.update_model_version(name, version.version, usage(f"models:/{name}/{version.version}"))
 
 
-def mark_newest(tracked: TrackedRun, version: ModelVersion) -> None:
+def mark_newest(tracked: TrackedRun, version: ModelVersion, even_if_older: bool = False) -> None:
     """Give this version the alias, unless the version that has it was registered or trained later."""
     client = tracked.client
 
@@ -117,7 +117,7 @@ def mark_newest(tracked: TrackedRun, version: ModelVersion) -> None:
             return
         with unless_missing():  # an old model that is registered again gets the highest number
             holder = client.get_model_version(version.name, number)
-            if holder.run_id and trained_at(holder.run_id) > trained_at(tracked.id):
+            if not even_if_older and holder.run_id and trained_at(holder.run_id) > trained_at(tracked.id):
                 return
     client.set_registered_model_alias(version.name, ALIAS, version.version)
 

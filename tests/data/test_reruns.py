@@ -17,7 +17,8 @@ from ddpipe.data.progress import silent
 from ddpipe.data.tokenizer import BUILTIN
 from ddpipe.errors import UserError
 from ddpipe.jobs.cluster import Cluster
-from ddpipe.jobs.pipeline import Pipeline, choose_run, plainly, prepare
+from ddpipe.jobs.pipeline import Pipeline, choose_run, prepare
+from ddpipe.jobs.stages import plainly
 from ddpipe.recipe import Site, load_recipe
 from ddpipe.schedule.plan import Plan
 from ddpipe.store.files import Store

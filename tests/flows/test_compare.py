@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.flows.stack import pairs
 from tests.helpers import ddpipe_json
 
 pytestmark = pytest.mark.slow
@@ -40,3 +41,7 @@ def test_a_sweep_outlasts_a_candidate_that_diverges(up, recipe_file):
     result = ddpipe_json("compare", recipe_file, *flags, "--set", "compare.tune={train.lr: [0.01, 1.0e+20]}")
     assert result["tuned"] == {"decompose": "train.lr 0.01"}
     assert [loss is None for loss in result["tuning"]["decompose"].values()] == [False, True]
+    (failed,) = (run for run in up.tracked("swept") if run["info"]["status"] == "FAILED")
+    tags = pairs(failed["data"]["tags"])
+    assert tags["ddpipe.state"] == "diverged" and "The likely cause is train.lr" in tags["mlflow.note.content"]
+    assert up.history(failed["info"]["run_id"], "train/skipped")

@@ -38,6 +38,12 @@ def test_run_trains_and_up_shows_it(tmp_path, corpus, site):
         assert servers.states("prepare", "whole") == ["Completed", "Nothing to do", "Nothing to do"]
         assert servers.states("train", "whole") == ["Completed"]
 
+        deleted = {"name": "whole", "version": "1"}
+        url = f"{servers.mlflow_url}/api/2.0/mlflow/model-versions/delete"
+        httpx.request("DELETE", url, json=deleted).raise_for_status()
+        assert ddpipe_json("run", recipe, *flags)["model_version"] == "2"
+        assert servers.states("train", "whole") == ["Completed"]
+
         broken = ddpipe("run", recipe, "--set", "data.sources.0.text_field=body", *flags)
         assert broken.returncode == 2
         assert "body" in broken.stderr

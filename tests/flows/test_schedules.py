@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 import pytest
 
 from tests.flows.stack import Background, Servers, eventually, pairs, write_recipe
-from tests.helpers import ddpipe, ddpipe_json, jsonl, write
+from tests.helpers import ddpipe, ddpipe_json, jsonl, junk, write
 
 pytestmark = pytest.mark.slow
 
@@ -60,10 +60,10 @@ def test_a_schedule_outlives_its_servers_and_missed_runs_do_not_pile_up(tmp_path
     assert skipped == {"A later run is due too.", "An earlier run of this recipe is still going."}
 
 
-def test_new_data_continues_the_last_model_once_there_is_enough(up, tmp_path):
+def test_new_data_continues_the_last_accepted_model_once_there_is_enough(up, webhook, tmp_path):
     corpus = write(tmp_path / "corpus/first.jsonl", jsonl(TEXTS[:30])).parent
     operations = {"on_new_data": "continue", "min_new_tokens": 5000}
-    recipe = write_recipe(tmp_path, "growing", corpus, 6, operations=operations, schedule={"mixture": "natural"})
+    recipe = write_recipe(tmp_path, "growing", corpus, 20, operations=operations, schedule={"mixture": "natural"})
     ddpipe_json("deploy", recipe, "--workspace", up.workspace)
     first = finish(up, start(up, "growing"))
     assert first["state_name"] == "Completed"
@@ -87,12 +87,34 @@ def test_new_data_continues_the_last_model_once_there_is_enough(up, tmp_path):
     assert profile == {"documents": expected["documents"], "tokens": expected["tokens"]}
     losses = [up.history(run["info"]["run_id"], "train/loss")[0][1] for run in up.tracked("growing")]
     assert losses[1] < losses[0] - 0.05
-    assert up.mlflow("registered-models/alias", name="growing", alias="newest")["model_version"]["version"] == "2"
+
+    def newest():
+        return up.mlflow("registered-models/alias", name="growing", alias="newest")["model_version"]["version"]
+
+    assert newest() == "2"
+
+    write(corpus / "junk_*.jsonl", jsonl(junk()))
+    done = ddpipe("run", recipe, "--json", "--workspace", up.workspace)
+    bad = json.loads(done.stdout)
+    assert (done.returncode, bad["model_version"], newest()) == (3, None, "2") and "junk_*.jsonl" in bad["rejected"]
+    (message,) = eventually(lambda: [message for message in webhook.messages if message["id"] == bad["flow_run_id"]])
+    assert (message["state"], message["message"]) == ("Rejected", bad["rejected"])
+    assert up.prefect(f"flow_runs/{bad['flow_run_id']}", "GET")["state_type"] == "FAILED"
+    tags = pairs(up.tracked("growing")[2]["data"]["tags"])
+    assert (tags["ddpipe.state"], tags["ddpipe.cause"]) == ("rejected", bad["rejected"])
+    assert up.history(bad["mlflow_run_id"], "gate/held_out_change")[0][1] > 0.1
+    idle = finish(up, start(up, "growing"))
+    assert idle["state_name"] == "Nothing to do" and bad["run"] in idle["state"]["message"]
+
+    ddpipe_json("accept", bad["run"], "--workspace", up.workspace)
+    assert (finish(up, start(up, "growing"))["state_name"], newest()) == ("Completed", "3")
+    assert "rejected" not in pairs(up.tracked("growing")[2]["data"]["tags"])["mlflow.note.content"]
 
 
 def test_runs_never_overlap_and_a_gpu_worker_trains_one_at_a_time(up, tmp_path):
     corpus = write(tmp_path / "corpus/first.jsonl", jsonl(TEXTS[:30])).parent
-    recipes = [write_recipe(tmp_path, name, corpus) for name in ("rival-a", "rival-a", "rival-b")]
+    ungated = {"max_regression": None}  # two models of 12 steps may differ by any amount
+    recipes = [write_recipe(tmp_path, name, corpus, operations=ungated) for name in ("rival-a", "rival-a", "rival-b")]
     with up.run(recipes[0]) as one, up.run(recipes[1]) as same, up.run(recipes[2]) as other:
         results = [command.result() for command in (one, same, other)]
     assert results[0]["checkpoint"] == results[1]["checkpoint"]
