@@ -31,7 +31,7 @@ def doublings(first: int, last: int) -> list[int]:
 
 def same_endings(model: LanguageModel, documents: Sequence[Ids]) -> Cases:
     """Each document's last tokens, at the end of rows of growing length. All lengths have the same documents."""
-    ending = min(ENDING, model.max_length // 2)
+    ending = min(ENDING, model.max_length // 4)
     second = sorted(map(len, documents))[-2:][0] if documents else 0  # a standard error needs two documents
     if not (lengths := [length for length in doublings(2 * ending, model.max_length) if length < second]):
         raise UserError(f"context_gain needs documents of over {2 * ending} tokens; give --text, or raise data.holdout")

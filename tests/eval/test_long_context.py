@@ -61,11 +61,16 @@ def test_copy_scores_a_passage_that_began_so_many_tokens_earlier(model, checkpoi
         assert row["losses"] == pytest.approx(slow, abs=1e-5)
 
 
+def test_a_model_with_a_short_context_still_has_two_lengths_to_compare(model, text):
+    found = score_by_length(replace(model, max_length=512), "context_gain", text, None, 1024)
+    assert list(found["by_length"]) == ["256", "512"] and found["by_length"]["512"]["gain"] != 0
+
+
 def test_context_gain_stops_where_the_documents_do(model, tmp_path, caplog):
     short = Source(path=str(write(tmp_path / "t.jsonl", jsonl([text[:2500] for text in TEXTS]))))
     found = score_by_length(replace(model, max_length=4096), "context_gain", short, None, 1024)
     assert list(found["by_length"]) == ["512"] and "stops at 512" in caplog.text
-    with pytest.raises(UserError, match="needs documents of over 512 tokens"):
+    with pytest.raises(UserError, match="needs documents of over 256 tokens"):
         score_by_length(model, "context_gain", Source(path=str(write(tmp_path / "a.txt", "Short."))), None, 1024)
 
 
