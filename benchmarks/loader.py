@@ -27,7 +27,7 @@ from ddpipe.data.shard import Shard, ShardWriter, read_documents, read_whole
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.jobs.cluster import Cluster
-from ddpipe.jobs.pipeline import Pipeline
+from ddpipe.jobs.pipeline import Stages
 from ddpipe.jobs.stages import plainly
 from ddpipe.layout import access
 from ddpipe.layout.index import Index
@@ -115,7 +115,7 @@ def beside_olmo(corpus: Path, tokenizer: Path, shards: int, shard_tokens: int, o
         parse_recipe({"data": data, "layout": {"min_length": 64, "remainder": "drop"}}),
         Site(workspace=scratch / "w"),
     )
-    store, stages = Store.of(site), Pipeline(site, Cluster(site, spawn=False), silent, plainly)
+    store, stages = Store.of(site), Stages(site, Cluster(site, spawn=False), silent, plainly)
     snapshot = multiplied(stages.tokenize(recipe).snapshot, store, shards, shard_tokens)
     (scratch / "olmo").mkdir()
     for number, shard in enumerate(snapshot.shards):
@@ -154,7 +154,7 @@ def beside_olmo(corpus: Path, tokenizer: Path, shards: int, shard_tokens: int, o
     print(f"With a third of the files mapped, at 256: {min(seconds[shards // 3]) / min(seconds[shards]):.2f}x the time")
 
 
-def with_remainders(stages: Pipeline, recipe: Recipe, snapshot: Snapshot) -> None:
+def with_remainders(stages: Stages, recipe: Recipe, snapshot: Snapshot) -> None:
     """The default layout beside the paper's, which is the one that OLMo-core has. Each is the best of three rounds."""
     from ddpipe.train.loader import Loader
 

@@ -17,7 +17,7 @@ from prefect.client.schemas.filters import ArtifactFilter
 from ddpipe.data.progress import Progress
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.flows.supervision import current_flow_run, retry_prefect
-from ddpipe.jobs.pipeline import Pipeline
+from ddpipe.jobs.pipeline import Stages
 from ddpipe.layout.layout import Layout
 from ddpipe.recipe import Site
 from ddpipe.runs.run import REPORT, Run
@@ -112,7 +112,7 @@ def live_progress() -> Iterator[Progress]:
         thread.join(5)
 
 
-def report_data(run: Run, stages: Pipeline) -> None:
+def report_data(run: Run, stages: Stages) -> None:
     """Show the run's dataset and plan reports in Prefect, and store their files for the upload to MLflow."""
     from ddpipe.report import dataset_report, plan_report  # matplotlib is slow to import
 

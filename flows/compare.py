@@ -18,8 +18,8 @@ from ddpipe.flows.prepare import recipe_name
 from ddpipe.flows.site import SiteFlags
 from ddpipe.flows.supervision import current_flow_run, retry_prefect, run_as_task, run_name, supervised
 from ddpipe.flows.tracking import check_mlflow, mark_running, retry_mlflow
-from ddpipe.jobs.comparison import Design, arm_recipes, design
-from ddpipe.jobs.pipeline import Pipeline, pipeline
+from ddpipe.jobs.comparison import arm_recipes, design
+from ddpipe.jobs.pipeline import pipeline
 from ddpipe.recipe import Site
 from ddpipe.runs.run import Comparison, Run, is_done
 from ddpipe.store.files import Store
@@ -69,28 +69,15 @@ def compare(
         _train_arms(comparison, flags, parent, progress, may_fail)
         return parent
 
-    def trial(planned: Design, stages: Pipeline, may_fail: bool = False) -> Comparison:
-        """Trains runs that only inform the comparison."""
-        parent = train(comparison := planned.start(stages), stages.progress, may_fail)
+    def trial(comparison: Comparison, may_fail: bool = False) -> None:
+        parent = train(comparison, progress, may_fail)
         retry_mlflow(lambda: parent.set_status("FINISHED"))
-        return comparison
-
-    def in_equal_time(planned: Design, stages: Pipeline) -> Design:
-        log.info("Training a short pilot run of each arm first, to measure its step time.")
-        return planned.in_equal_time(trial(planned.pilots(stages), stages), stages)
 
     check_mlflow(url, recipe.name, export=False)
     with artifacts.live_progress() as progress:
         with pipeline(worker_site, progress, run_as_task) as stages:
-            planned, by_time = design(recipe, recipes, stages), recipe.compare.match == "time"
-            planned.announce(worker_site)
-            if by_time:
-                (planned := in_equal_time(planned, stages)).announce(worker_site)
-            if recipe.compare.tune:
-                sweep = planned.sweep(stages)
-                sweep = in_equal_time(sweep, stages) if by_time and planned.tuning_changes_speed else sweep
-                planned = planned.tuned(sweep, trial(sweep, stages, may_fail=True), stages)
-            comparison = planned.start(stages)
+            (planned := design(recipe, recipes, stages)).announce(worker_site)
+            comparison = planned.settled(stages, trial).start(stages)
         parent = train(comparison, progress)
     return Completed(message=run_as_task("report", lambda: _report(comparison, worker_site, parent)))
 

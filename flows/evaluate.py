@@ -31,7 +31,7 @@ Scores = dict[str, dict[str, Any]]
 """The content of each of `_SCORE_FILES` that exists."""
 
 
-@flow(flow_run_name=run_name(lambda parameters: parameters["run"]), persist_result=False)
+@flow(flow_run_name=run_name(lambda parameters: parameters["run"]), persist_result=False, validate_parameters=False)
 @supervised
 def evaluate(
     run: str,

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ddpipe.cli.app import DASK, TRAINER, Json, command
-from ddpipe.cli.output import fail, json_of, print_result, progress, render_report
+from ddpipe.cli.output import fail, json_of, print_result, render_report
+from ddpipe.console import progress
 
 if TYPE_CHECKING:
     from ddpipe.recipe import Recipe, Site

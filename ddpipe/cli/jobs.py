@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ddpipe.cli.app import DASK, POOLS, TRAINER, Fresh, Json, command
-from ddpipe.cli.output import fail, fail_if_rejected, print_result, progress, render_report, table
+from ddpipe.cli.output import fail, fail_if_rejected, print_result, render_report, table
+from ddpipe.console import progress
 from ddpipe.errors import UserError
 
 if TYPE_CHECKING:

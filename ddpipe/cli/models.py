@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from ddpipe import console
 from ddpipe.cli import output
 from ddpipe.cli.app import Json, command
 from ddpipe.errors import UserError
@@ -79,7 +80,7 @@ def evaluate(
     settings = EvalSettings(tasks=names, data=data, shots=shots, limit=limit)
     options: dict[str, Any] = {"dtype": dtype and dtype.value, "max_length": max_length, "rope_base": rope_base}
     options["rope_scaling"] = None if rope_scaling is None else _scaling(rope_scaling)
-    with output.progress() as progress:
+    with console.progress() as progress:
         scores = evaluate_model(model, settings, site, out, run, text, progress, **options)
     if scores:
         tables = (output.table(part.header, part.rows, part.title) for part in scores_report(scores._asdict()).sections)

@@ -11,9 +11,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ddpipe.console import LogHandler, PlainConsole
-from ddpipe.console import err as err
-from ddpipe.console import progress as progress
+from ddpipe.console import LogHandler, PlainConsole, err
 
 if TYPE_CHECKING:
     from ddpipe.report import Report
@@ -73,7 +71,7 @@ def table(
 
 def render_report(report: "Report", *titles: str) -> Iterator[RenderableType]:
     """Render a report for the terminal, without its figures. With `titles`, only those sections."""
-    from ddpipe.report.page import cell
+    from ddpipe.report.numbers import cell
 
     yield "\n".join(f"{name + ':':18} {cell(value)}" for name, value in report.facts.items()) + "\n"
     for section in report.sections:

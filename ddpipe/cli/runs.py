@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ddpipe.cli.app import Json, command
-from ddpipe.cli.output import print_result, progress, render_report, table
+from ddpipe.cli.output import print_result, render_report, table
+from ddpipe.console import progress
 from ddpipe.errors import UserError
 
 if TYPE_CHECKING:

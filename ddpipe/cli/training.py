@@ -7,7 +7,8 @@ from typer import Option
 
 from ddpipe.cli import output
 from ddpipe.cli.app import DASK, TRAINER, Fresh, Json, command
-from ddpipe.cli.output import print_result, progress, table
+from ddpipe.cli.output import print_result, table
+from ddpipe.console import err, progress
 from ddpipe.errors import UserError
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ def check(
     if unknown := [name for name in names if name not in PRESETS]:
         raise UserError(f"--presets: there is no preset {unknown[0]!r}; use {', '.join(PRESETS)}")
     job = Job("ddpipe.jobs.check:check", (site, names, precision.value, profile), label=("ddpipe", "check"))
-    console = output.err if as_json else output.out
+    console = err if as_json else output.out
     if result := on_all_ranks(job, site, lambda line: console.print(line, soft_wrap=True)):
         output.print_result(as_json, result, *["All checks passed."] * (not result["failures"]))
         if result["failures"]:

@@ -48,7 +48,7 @@ def sample(model: LanguageModel, text: Text) -> Texts:
     """Documents are chosen by their content, so that all models get the same."""
     if isinstance(text, StoredRun):
         return Texts(*(_in_tokens_of(model, text, documents) for documents in run_texts(*text)))
-    chosen = heapq.nsmallest(SAMPLE_DOCUMENTS, _read(text), key=_hash)
+    chosen = heapq.nsmallest(SAMPLE_DOCUMENTS, read_texts(text), key=_hash)
     # By characters, about four to a token, of which a long document counts only so many.
     count = np.searchsorted(np.cumsum([min(len(document), 2**15) for document in chosen]), 4 * SAMPLE_TOKENS) + 1
     return Texts([_document(model, text.name, ids) for ids in model.encode(chosen[:count])], [])
@@ -58,7 +58,7 @@ def longest(model: LanguageModel, text: Text, count: int) -> list[Ids]:
     """Returns documents that fill the model's context, or else the longest that there are, without their EOS."""
     if isinstance(text, Source):
         return list(
-            model.encode(heapq.nlargest(count, _read(text), key=lambda document: (len(document), _hash(document))))
+            model.encode(heapq.nlargest(count, read_texts(text), key=lambda document: (len(document), _hash(document))))
         )
     found = long_documents(text.store, text.run.corpus, text.run.recipe.data.holdout, model.max_length + 1, count)
     return [document.tokens[:-1] for document in _in_tokens_of(model, text, found)]
@@ -90,7 +90,7 @@ def _hash(text: str) -> str:
     return content_id(text.encode(errors="replace"))
 
 
-def _read(source: Source) -> Iterator[str]:
+def read_texts(source: Source) -> Iterator[str]:
     good = bad = 0
     for part in list_source(source)[0]:
         with closing(read(part, source, None)) as records:

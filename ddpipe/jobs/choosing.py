@@ -17,7 +17,7 @@ from ddpipe.schedule.planner import BudgetError
 from ddpipe.store.files import DamagedError, Store
 
 if TYPE_CHECKING:
-    from ddpipe.jobs.pipeline import Pipeline
+    from ddpipe.jobs.pipeline import Stages
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Choice(NamedTuple):
     """Why no new run was started, where `run` is a finished one."""
 
 
-def choose(stages: "Pipeline", recipe: Recipe, fresh: bool) -> Choice:
+def choose(stages: "Stages", recipe: Recipe, fresh: bool) -> Choice:
     """The recipe's latest run if that is unfinished or unjudged. The last accepted one if too little has changed since.
     Otherwise a new one."""
     store, runs = stages.store, runs_of(stages.store, recipe)
@@ -66,7 +66,7 @@ def _suspects(store: Store, recipe: Recipe, accepted: Run | None, runs: list[Run
     return [run.name for run in since if standing_of(store, run) in refused]
 
 
-def _after(stages: "Pipeline", recipe: Recipe, last: Run, suspects: list[str]) -> Choice:
+def _after(stages: "Stages", recipe: Recipe, last: Run, suspects: list[str]) -> Choice:
     """`last` is the last accepted run or, if there is none, the latest."""
     as_before, continuing = last.defaults_for(recipe), recipe.operations.on_new_data == "continue"
     listed = stages.tokenize(as_before, scored=True, continuing=continuing, like=last).snapshot
@@ -100,13 +100,13 @@ def _after(stages: "Pipeline", recipe: Recipe, last: Run, suspects: list[str]) -
     return _withholding(stages, _start_anew(stages, recipe, usable.corpus), usable)
 
 
-def _same_documents(stages: "Pipeline", corpus: Snapshot, earlier: str) -> bool:
+def _same_documents(stages: "Stages", corpus: Snapshot, earlier: str) -> bool:
     """Withholding documents may put the others into new shards, and so change the snapshot's id."""
     same_size = Snapshot.load(stages.store, earlier).tokens == corpus.tokens
     return same_size and not new_documents(stages.executor, corpus, earlier).tokens
 
 
-def _continue(stages: "Pipeline", recipe: Recipe, last: Run, corpus: Snapshot, new: Snapshot) -> Choice:
+def _continue(stages: "Stages", recipe: Recipe, last: Run, corpus: Snapshot, new: Snapshot) -> Choice:
     if joined := [source.name for source in recipe.data.sources if source.group_by]:
         log.warning(f"A group of {joined[0]} that has gained records is a new document, with its old text too.")
     choice = _start(stages, recipe, corpus, continuation_of(stages.store, stages.repaired(last)), new)
@@ -114,12 +114,12 @@ def _continue(stages: "Pipeline", recipe: Recipe, last: Run, corpus: Snapshot, n
     return choice
 
 
-def _start_anew(stages: "Pipeline", recipe: Recipe, corpus: Snapshot) -> Choice:
+def _start_anew(stages: "Stages", recipe: Recipe, corpus: Snapshot) -> Choice:
     return _start(stages, for_corpus(recipe, corpus.tokens), corpus)
 
 
 def _start(
-    stages: "Pipeline", recipe: Recipe, corpus: Snapshot, origin: Origin | None = None, new: Snapshot | None = None
+    stages: "Stages", recipe: Recipe, corpus: Snapshot, origin: Origin | None = None, new: Snapshot | None = None
 ) -> Choice:
     origin = origin or origin_of(recipe, stages.site)
     if origin and not new and not stages.has_run(recipe, corpus):
@@ -127,14 +127,14 @@ def _start(
     return Choice(stages.start(recipe, stages.plan(recipe, corpus, origin, new), corpus, origin))
 
 
-def _withholding(stages: "Pipeline", choice: Choice, usable: Usable) -> Choice:
+def _withholding(stages: "Stages", choice: Choice, usable: Usable) -> Choice:
     if choice.run.withheld != list(usable.withheld):
         choice.run.withheld = list(usable.withheld)
         choice.run.save(stages.store)
     return choice
 
 
-def _prepare_gate(stages: "Pipeline", run: Run, accepted: Run | None) -> None:
+def _prepare_gate(stages: "Stages", run: Run, accepted: Run | None) -> None:
     """Records the model that the run would replace, and which of its documents that model's corpus did not have."""
     store, recipe = stages.store, run.recipe
     if not (earlier := accepted or registered_run(store, recipe.name)):

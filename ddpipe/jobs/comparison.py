@@ -6,12 +6,14 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from ddpipe.data.progress import silent
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.errors import UserError
-from ddpipe.jobs.pipeline import Pipeline
+from ddpipe.jobs.pipeline import Stages
 from ddpipe.jobs.stages import plainly
 from ddpipe.layout.holdout import long_documents
 from ddpipe.recipe import Recipe, Site, override
@@ -19,7 +21,7 @@ from ddpipe.recipe.ids import make_key
 from ddpipe.recipe.recipe import BUILT_IN_ARMS, DEFAULT_ARMS
 from ddpipe.report.comparison import scored
 from ddpipe.report.cost import CostEstimate
-from ddpipe.report.page import duration, short
+from ddpipe.report.numbers import duration, in_units, short
 from ddpipe.report.results import Results, step_times
 from ddpipe.runs.branches import Origin, origin_of, with_parents_defaults
 from ddpipe.runs.models import model_config
@@ -56,7 +58,11 @@ def arm_recipes(recipe: Recipe, names: Sequence[str] = (), seeds: int | None = N
     if unknown := [name for name in names if name not in BUILT_IN_ARMS and given.get(name) is None]:
         known = ", ".join(dict.fromkeys([*BUILT_IN_ARMS, *(name for name in given if given[name] is not None)]))
         raise UserError(f"there is no arm {unknown[0]!r}. Use {known}, or give its overrides under compare.arms.")
-    if len(names) < 2 and not recipe.compare.tune:
+    sweeps = {name: recipe.compare.sweep_of(name) for name in names}
+    if len(set((counts := {name: _count(tune) for name, tune in sweeps.items()}).values())) > 1:
+        sizes = ", ".join(f"{name} has {count}" for name, count in counts.items())
+        raise UserError(f"a fair comparison tunes as many candidates for each arm, but {sizes}. Change their `tune`.")
+    if len(names) < 2 and not any(sweeps.values()):
         raise UserError("a comparison needs two arms, such as --arms decompose,concat-masked, or compare.tune")
     if (baseline := recipe.compare.baseline) and baseline not in {*given, *BUILT_IN_ARMS}:
         raise UserError(f"compare.baseline: there is no arm {baseline!r}. The arms are {', '.join(names)}.")
@@ -68,10 +74,15 @@ def arm_recipes(recipe: Recipe, names: Sequence[str] = (), seeds: int | None = N
     arms = {}
     for name in names:
         changes: dict[str, Any] = BUILT_IN_ARMS.get(name, {}) | (given.get(name) or {}) | {"compare": {}}
+        changes.pop("tune", None)
         with _naming(name):
             arms[name] = [override(recipe, changes | {"seed": seed}) for seed in [recipe.seed, *later]]
-            _candidates(arms[name][0], recipe.compare.tune)  # so that a bad value is refused before any work
+            _candidates(arms[name][0], sweeps[name])  # so that a bad value is refused before any work
     return arms
+
+
+def _count(tune: Mapping[str, list[Any]]) -> int:
+    return math.prod(map(len, tune.values())) if tune else 0
 
 
 def _candidates(recipe: Recipe, tune: Mapping[str, list[Any]]) -> dict[str, Recipe]:
@@ -81,9 +92,14 @@ def _candidates(recipe: Recipe, tune: Mapping[str, list[Any]]) -> dict[str, Reci
         recipe = override(recipe, {"schedule.tokens": steps * recipe.schedule.tokens_per_step})
     for values in itertools.product(*tune.values()):
         changes = dict(zip(tune, values, strict=True))
-        label = ", ".join(f"{key} {value}" for key, value in changes.items())
+        label = ", ".join(f"{key} {value}".replace("'", "") for key, value in changes.items())
         found[label] = override(recipe, changes | {"seed": seed})
     return found
+
+
+class Trial(Protocol):
+    def __call__(self, comparison: Comparison, may_fail: bool = False) -> None:
+        """Trains runs that only inform a comparison: its pilots, or its sweep."""
 
 
 class Design(NamedTuple):
@@ -102,10 +118,32 @@ class Design(NamedTuple):
     tuning: Mapping[str, dict[str, float | None]] = {}
     """By arm and candidate, the final held-out loss in the sweep. None is a run that failed."""
 
+    @property
+    def sweeps(self) -> dict[str, dict[str, list[Any]]]:
+        """By arm, the values to try. It is empty or not for all arms alike."""
+        return {arm: self.recipe.compare.sweep_of(arm) for arm in self.runs}
+
+    def settled(self, stages: Stages, trial: Trial) -> "Design":
+        """With the steps that its pilots give each arm, and the candidates that its sweep chooses."""
+
+        def timed(planned: Design) -> Design:
+            log.info("Training a short pilot run of each arm first, to measure its step time.")
+            trial(pilots := planned.pilots(stages).start(stages))
+            return planned.in_equal_time(pilots.arms, stages)
+
+        planned, by_time = self, self.recipe.compare.match == "time"
+        if by_time:
+            (planned := timed(planned)).announce(stages.site)
+        if not self.sweeps[self.baseline]:
+            return planned
+        sweep = planned.sweep(stages)
+        sweep = timed(sweep) if by_time and planned.tuning_changes_speed else sweep
+        trial(trained := sweep.start(stages), may_fail=True)
+        return planned.tuned(sweep, trained, stages)
+
     def summary(self, site: Site) -> dict[str, Any]:
         """Estimates the cost, and warns of what may keep the comparison from deciding anything."""
-        tune = {} if self.tuning else self.recipe.compare.tune  # a candidate counts as costing what its arm does
-        sweep = math.prod(map(len, tune.values())) if tune else 0
+        sweep = 0 if self.tuning else _count(self.sweeps[self.baseline])  # each counts as costing what its arm does
         every = [(name, *run) for name, runs in self.runs.items() for run in runs + runs[:1] * sweep]
         flops = sum(CostEstimate.of(recipe, plan, site).summary()["cost"]["plan"]["flops"] for _, recipe, plan in every)
         plans = {name: runs[0][1] for name, runs in self.runs.items()}
@@ -124,13 +162,13 @@ class Design(NamedTuple):
         time = f"an estimated {duration(summary['h100_hours'] * 3600)} of one H100, at {_USUAL_MFU:.0%} of its peak"
         if summary["seconds"]:
             time = f"about {duration(summary['seconds'])} of training, by the pilots' steps"
-        size = f"{summary['runs']} runs, {short(summary['tokens'])} tokens and {summary['flops']:.2g} FLOPs"
+        size = f"{summary['runs']} runs, {short(summary['tokens'])} tokens and {in_units(summary['flops'], 'FLOPs')}"
         log.info(f"The comparison is {size}: {time}.")
         for warning in summary["warnings"]:
             log.warning(warning)
         return summary
 
-    def start(self, stages: Pipeline) -> Comparison:
+    def start(self, stages: Stages) -> Comparison:
         quietly, names, started = _quietly(stages), dict[str, list[str]](), []
         for arm, runs in self.runs.items():
             for recipe, plan in runs:
@@ -149,7 +187,7 @@ class Design(NamedTuple):
         comparison.save(stages.store)
         return comparison
 
-    def pilots(self, stages: Pipeline) -> "Design":
+    def pilots(self, stages: Stages) -> "Design":
         """A short run of each arm, only to be timed."""
         name = f"{self.recipe.name[:74]}-pilot"
         changes: dict[str, Any] = {
@@ -164,10 +202,10 @@ class Design(NamedTuple):
         }
         return self._replace(recipe=override(self.recipe, {"name": name}))._planned(arms, stages)
 
-    def in_equal_time(self, pilots: Comparison, stages: Pipeline) -> "Design":
-        """Each arm gets the steps that take as long as the baseline's."""
+    def in_equal_time(self, pilots: Mapping[str, Sequence[str]], stages: Stages) -> "Design":
+        """Each arm gets the steps that take as long as the baseline's. `pilots` has the names of timed runs, by arm."""
         store, plans = Store.of(stages.site), {arm: runs[0][1] for arm, runs in self.runs.items()}
-        timed = [Results.load(Run.load(store, pilots.arms[arm][0]), stages.site) for arm in plans]
+        timed = [Results.load(Run.load(store, pilots[arm][0]), stages.site) for arm in plans]
         seconds = {
             arm: _mean_step(plan, results.steps["length"], times)
             for (arm, plan), results, times in zip(plans.items(), timed, step_times(timed)[0], strict=True)
@@ -179,11 +217,11 @@ class Design(NamedTuple):
         }
         return self._replace(step_seconds=seconds, seconds=total)._planned(arms, stages)
 
-    def sweep(self, stages: Pipeline) -> "Design":
+    def sweep(self, stages: Stages) -> "Design":
         """Each candidate of each arm, as an arm with one seed."""
         arms, origins = {}, {}
         for arm, [(recipe, _), *_] in self.runs.items():
-            for label, candidate in _candidates(recipe, self.recipe.compare.tune).items():
+            for label, candidate in _candidates(recipe, self.sweeps[arm]).items():
                 arms[f"{arm}: {label}"], origins[f"{arm}: {label}"] = [candidate], origin_of(candidate, stages.site)
                 model_config(candidate.model, 1, candidate.layout.max_length)
         swept = self._replace(origins=origins, step_seconds={})._planned(arms, stages)
@@ -191,11 +229,12 @@ class Design(NamedTuple):
 
     @property
     def tuning_changes_speed(self) -> bool:
-        return any(not key.startswith("train.") or key in _SPEED_SETTINGS for key in self.recipe.compare.tune)
+        keys = itertools.chain(*self.sweeps.values())
+        return any(not key.startswith("train.") or key in _SPEED_SETTINGS for key in keys)
 
-    def tuned(self, sweep: "Design", trained: Comparison, stages: Pipeline) -> "Design":
+    def tuned(self, sweep: "Design", trained: Comparison, stages: Stages) -> "Design":
         """Each arm takes the candidate with the lowest loss, on the positions that all its candidates reach."""
-        arms, origins, tuning = {}, {}, dict[str, dict[str, float | None]]()
+        arms, origins, winners, tuning = {}, {}, {}, dict[str, dict[str, float | None]]()
         for arm, runs in self.runs.items():
             names = {name.removeprefix(f"{arm}: "): name for name in sweep.runs if name.startswith(f"{arm}: ")}
             results = {
@@ -209,22 +248,29 @@ class Design(NamedTuple):
             best = names[min(losses, key=losses.__getitem__)]
             arms[arm] = [override(sweep.runs[best][0][0], {"seed": recipe.seed}) for recipe, _ in runs]
             origins[arm], tuning[arm] = sweep.origins[best], {label: losses.get(label) for label in names}
-        return self._replace(origins=origins, tuning=tuning)._planned(arms, stages)
+            winners[arm] = trained.arms[best]
+        tuned = self._replace(origins=origins, tuning=tuning, seconds=None)._planned(arms, stages)
+        # The winners' whole runs measure their speed better than the pilots did.
+        return tuned.in_equal_time(winners, stages) if self.step_seconds else tuned
 
-    def _planned(self, arms: Arms, stages: Pipeline) -> "Design":
+    def _planned(self, arms: Arms, stages: Stages) -> "Design":
         snapshot = Snapshot.load(stages.store, self.runs[self.baseline][0][1].snapshot)
         return self._replace(runs=_plan_arms(arms, snapshot, self.origins, stages))
 
 
 def _mean_step(plan: Plan, lengths: Any, seconds: Any) -> float:
-    """Averages over the plan's lengths. The slow first step is ignored, and a length that the pilot lacks gets the
-    mean."""
+    """Averages over the plan's lengths, of which one that the pilot lacks gets the mean. The first step is ignored, and
+    so are others that take several times the usual, as they do while kernels are compiled."""
     lengths, seconds = (lengths[1:], seconds[1:]) if len(lengths) > 1 else (lengths, seconds)
-    by_length = {length: (seconds[lengths == length] if length in lengths else seconds) for length in plan.bucket_steps}
-    return float(sum(count * by_length[length].mean() for length, count in plan.bucket_steps.items()) / plan.steps)
+
+    def mean_at(length: int) -> float:
+        times = seconds[lengths == length] if length in lengths else seconds
+        return float(times[times <= 3 * np.median(times)].mean())
+
+    return sum(count * mean_at(length) for length, count in plan.bucket_steps.items()) / plan.steps
 
 
-def design(recipe: Recipe, arms: Arms, stages: Pipeline) -> Design:
+def design(recipe: Recipe, arms: Arms, stages: Stages) -> Design:
     """Tokenize once, and plan every arm before any is trained."""
     recipe = with_parents_defaults(recipe, stages.site)
     arms = {name: [with_parents_defaults(seeded, stages.site) for seeded in recipes] for name, recipes in arms.items()}
@@ -240,7 +286,7 @@ def design(recipe: Recipe, arms: Arms, stages: Pipeline) -> Design:
     baseline = next(name for name in (recipe.compare.baseline, "concat", *arms) if name in arms)
     workload = CostEstimate.of(*runs[baseline][0], stages.site).works["plan"].workload
     planned = Design(recipe, baseline, runs, origins, workload=workload)
-    if recipe.compare.tune:
+    if planned.sweeps[baseline]:
         planned.sweep(stages)  # so that a candidate that cannot be planned is refused before anything is trained
     return planned
 
@@ -260,12 +306,12 @@ def _shared_settings(recipe: Recipe, arms: Arms, snapshot: Snapshot, store: Stor
     return changes
 
 
-def _quietly(stages: Pipeline) -> Pipeline:
+def _quietly(stages: Stages) -> Stages:
     return replace(stages, progress=silent, stage=plainly)
 
 
 def _plan_arms(
-    arms: Arms, snapshot: Snapshot, origins: Mapping[str, Origin | None], stages: Pipeline
+    arms: Arms, snapshot: Snapshot, origins: Mapping[str, Origin | None], stages: Stages
 ) -> dict[str, list[tuple[Recipe, Plan]]]:
     """Arms with no budget get the largest that fits them all."""
     quietly, jobs, fits = _quietly(stages), [(name, recipe) for name, recipes in arms.items() for recipe in recipes], []

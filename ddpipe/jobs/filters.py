@@ -13,7 +13,7 @@ from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.tokenize import list_corpus
 from ddpipe.data.tokenizer import TokenizerSpec, resolve_tokenizer
 from ddpipe.eval.tasks import ReadyTask, decontamination_tasks
-from ddpipe.jobs.stages import Stages
+from ddpipe.jobs.stages import StageRunner
 from ddpipe.layout.holdout import holdout
 from ddpipe.recipe import Recipe
 from ddpipe.recipe.ids import make_id
@@ -23,7 +23,7 @@ from ddpipe.store.files import file_id
 
 
 @dataclass(frozen=True)
-class Filters(Stages):
+class Filters(StageRunner):
     _validation_sets: dict[str, Snapshot] = field(default_factory=dict)
 
     def duplicates(self, snapshot: Snapshot) -> Exclusions:

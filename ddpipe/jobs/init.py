@@ -28,7 +28,7 @@ from ddpipe.recipe import Site
 from ddpipe.recipe.data import HUB_TOKENIZER, Data, Source, name_for
 from ddpipe.recipe.files import recipe_of
 from ddpipe.recipe.values import Count, Length, absolute, explain
-from ddpipe.report.page import duration, short
+from ddpipe.report.numbers import duration, short
 from ddpipe.runs.models import pretrained_config
 from ddpipe.runs.tokenizers import chat_template_of
 from ddpipe.store.files import Store

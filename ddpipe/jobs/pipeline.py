@@ -74,7 +74,7 @@ class Prepared(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pipeline(Filters):
+class Stages(Filters):
     """Every stage skips what is stored, so calling one again costs little."""
 
     def tokenize(
@@ -228,11 +228,11 @@ class Pipeline(Filters):
 
 
 @contextmanager
-def pipeline(site: Site, progress: Progress = silent, stage: Stage = plainly, **dask: bool) -> Iterator[Pipeline]:
+def pipeline(site: Site, progress: Progress = silent, stage: Stage = plainly, **dask: bool) -> Iterator[Stages]:
     """`gc` is held off until the end, by when a run or a pin keeps the data. `dask` is for `Cluster`."""
     migrate(site)
     with preparing(site), Cluster(site, **dask) as cluster:
-        yield Pipeline(site, cluster, progress, stage)
+        yield Stages(site, cluster, progress, stage)
 
 
 def prepare(recipe: Recipe, site: Site, progress: Progress = silent, spawn: bool = True) -> Prepared:

@@ -8,7 +8,7 @@ from typing import Any
 from ddpipe.errors import UserError
 from ddpipe.recipe import Site
 from ddpipe.runs import metrics
-from ddpipe.runs.base_weights import adapters_on
+from ddpipe.runs.base_weights import dependents_of
 from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.lease import RunLease
 from ddpipe.runs.run import Run, all_runs, waiting_branches
@@ -68,10 +68,10 @@ def remove_run(site: Site, name: str, confirm: Callable[[str, int], object]) -> 
                 f"{run.name} is needed by unfinished runs that branch from it: {', '.join(branches)}. "
                 "Finish or remove those first."
             )
-        if adapters := adapters_on(run, site):
+        if dependents := dependents_of(run, site):
             raise UserError(
-                f"{run.name} is the base model of LoRA runs, whose checkpoints lack its weights: "
-                f"{', '.join(adapters)}. Remove those first. To keep their models, export them before that."
+                f"{run.name} is the base model of LoRA runs, or the teacher of runs that distil it: "
+                f"{', '.join(dependents)}. Remove those first. To keep their models, export them before that."
             )
 
     check()

@@ -27,7 +27,7 @@ def plainly(name: str, work: Callable[[], Result]) -> Result:
 
 
 @dataclass(frozen=True)
-class Stages:
+class StageRunner:
     site: Site
     cluster: Cluster
     progress: Progress

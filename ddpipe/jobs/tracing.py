@@ -10,7 +10,7 @@ from ddpipe.data.search import Hit, search_shard
 from ddpipe.data.shard import read_documents
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.errors import UserError
-from ddpipe.jobs.pipeline import Pipeline, pipeline, traced_run, trained_plan
+from ddpipe.jobs.pipeline import Stages, pipeline, traced_run, trained_plan
 from ddpipe.recipe import Recipe, Site
 from ddpipe.runs.run import Run
 from ddpipe.schedule.ancestry import reading_ancestors
@@ -78,9 +78,7 @@ def _generations(store: Store, plan: Plan, recipe: Recipe, run: Run | None) -> I
         yield (child := _Generation(theirs, steps, parent.recipe if parent else child.recipe, parent))
 
 
-def _fates(
-    stages: Pipeline, generation: _Generation, snapshot: Snapshot, hits: dict[str, list[Hit]]
-) -> Iterator[Traced]:
+def _fates(stages: Stages, generation: _Generation, snapshot: Snapshot, hits: dict[str, list[Hit]]) -> Iterator[Traced]:
     plan, shards, sources = generation.plan, snapshot.shards, snapshot.shard_sources
     rows = {number: [hit.row for hit in hits[shard.id]] for number, shard in enumerate(shards) if hits[shard.id]}
     placed = steps_of(stages.executor, plan, rows)

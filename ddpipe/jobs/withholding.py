@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ddpipe.data.snapshot import Snapshot, new_documents
-from ddpipe.jobs.stages import Stages
+from ddpipe.jobs.stages import StageRunner
 from ddpipe.runs.run import Run
 from ddpipe.store.artifacts import is_complete
 
@@ -27,7 +27,7 @@ class Usable(NamedTuple):
         return f"{sum(self.withheld.values()):,} tokens are left out, since training on them went wrong in {runs}."
 
 
-def without_data_of(stages: Stages, runs: Iterable[str], corpus: Snapshot) -> Usable:
+def without_data_of(stages: StageRunner, runs: Iterable[str], corpus: Snapshot) -> Usable:
     """Documents are matched by content, so those of a file that has moved or grown are still found."""
     store, executor, usable, withheld = stages.store, stages.executor, corpus, {}
     for name in runs:

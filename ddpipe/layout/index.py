@@ -2,7 +2,7 @@
 
 An index is an Arrow file of named arrays. `place` has an entry for each span, bucket after bucket: twice its first
 token's offset in its shard, plus one if it starts a document, with the span's checksum in the upper 32 bits. A row is
-one span, except in a packed bucket. That is a baseline's only bucket, or the shortest one where remainders are kept,
+one span, except in a packed bucket. That is any bucket of a baseline, or the shortest one where remainders are kept,
 and it adds each span's `length` and each `row`'s first span. A baseline also has each span's `shard`.
 
 In an index of conversations every bucket is packed, and each span has its number of `targets`. Its loss mask is a run
@@ -115,11 +115,15 @@ def build_index(members: Sequence[Member], store: Store, settings: IndexSettings
         sequences = np.bincount(bucket, minlength=buckets).tolist()
         filled = np.bincount(bucket[row], length, buckets).astype(np.int64).tolist()
         conversations = Conversations(tokens=filled, cut=int((documents.sizes > settings.lengths[-1]).sum()))
-    elif kind.packed or settings.remainders:
+    elif kind.packed:
+        arrays |= _packed_arrays(row, length, shard, mixes_shards=True)
+        bucket = np.searchsorted(settings.lengths, np.bincount(row, length))
+        sequences = np.bincount(bucket, minlength=len(settings.lengths)).tolist()
+    elif settings.remainders:
         row, packed = row[: ends[0]], length[: ends[0]]
-        arrays |= _packed_arrays(row, packed, shard, kind.packed)
+        arrays |= _packed_arrays(row, packed, shard, mixes_shards=False)
         sequences[0] = len(arrays["row"]) - 1
-        remainders = PackedBucket.of(row, packed, settings.lengths[0]) if settings.remainders else None
+        remainders = PackedBucket.of(row, packed, settings.lengths[0])
     id, size = write_index(store, arrays)
     return Index(
         id=id,

@@ -10,10 +10,10 @@ from ddpipe.data.shard import Shard
 from ddpipe.layout import neighbours
 from ddpipe.layout.decompose import decompose, shuffled_offsets, spread
 from ddpipe.layout.documents import Candidates
-from ddpipe.layout.pack import Packing, best_fit, concat_and_chunk, pack_remainders
+from ddpipe.layout.pack import Packing, best_fit, concat_and_chunk, concat_in_two_stages, pack_remainders
 from ddpipe.layout.shuffling import mix
 from ddpipe.recipe.ids import make_key
-from ddpipe.recipe.schedule import LayoutSettings
+from ddpipe.recipe.schedule import LayoutSettings, Window
 from ddpipe.store.arrow import Array
 from ddpipe.store.files import Store
 
@@ -34,11 +34,18 @@ class IndexSettings:
     def of(cls, settings: LayoutSettings, seed: int) -> "IndexSettings":
         spread = not settings.packed and settings.long_documents == "spread"
         seeded = spread or KINDS[settings.kind].seeded
-        return cls(settings.kind, settings.lengths, spread, settings.keeps_remainders, seed if seeded else None)
+        fields = settings.kind, settings.lengths, spread, settings.keeps_remainders, seed if seeded else None
+        return TwoStages(*fields, settings.short_stage.share) if settings.short_stage else cls(*fields)
 
     @property
     def key(self) -> np.uint64:
         return np.uint64(make_key("layout", self.seed))
+
+
+@dataclass(frozen=True)
+class TwoStages(IndexSettings):
+    short_share: float
+    """The share of the tokens that goes into rows of the first length."""
 
 
 class Tokens(NamedTuple):
@@ -91,16 +98,13 @@ def _with_remainders(pieces: Packing, documents: Candidates, shortest: int) -> P
 
 
 def _concatenated(documents: Candidates, settings: IndexSettings) -> Packing:
+    if isinstance(settings, TwoStages):
+        return concat_in_two_stages(documents.sizes, settings.lengths[0], settings.lengths[1], settings.short_share)
     return concat_and_chunk(documents.sizes, settings.lengths[0])
 
 
 def _best_fitting(documents: Candidates, settings: IndexSettings) -> Packing:
     return best_fit(documents.sizes, settings.lengths[0])
-
-
-def skyladder_window(step: int, steps: int, length: int) -> int:
-    """SkyLadder's attention window grows evenly from 32 tokens, and reaches the row's length at 64% of the run."""
-    return min(length, 32 + int(max(0, length - 32) * step / (0.64 * steps)))
 
 
 @dataclass(frozen=True)
@@ -110,7 +114,7 @@ class LayoutKind:
     cut: Callable[[Candidates, IndexSettings], Packing]
     """From documents in that order to the spans of each row."""
     packed: bool = True
-    """Whether all rows have one length, and mix the documents of many shards. Otherwise there is a bucket for each
+    """Whether rows are filled with the documents of many shards. Otherwise there is a bucket for each
     length, and only rows of remainders have several spans."""
     seeded: bool = True
     """Whether the order depends on the recipe's seed."""
@@ -118,8 +122,8 @@ class LayoutKind:
     """The default of `layout.mask`."""
     padded: bool = False
     """Whether a row may end in padding."""
-    window: Callable[[int, int, int], int] | None = None
-    """The attention window at a step of so many, for rows of a length. None attends over the whole row."""
+    window: Window | None = None
+    """The default of `layout.window`."""
     reproducible: bool = True
     """Whether every machine builds the same index."""
     check_installed: Callable[[], None] = lambda: None
@@ -131,7 +135,7 @@ KINDS = {
     "decompose": LayoutKind(_as_stored, _decomposed, packed=False, seeded=False),
     "concat": LayoutKind(_shuffled, _concatenated),
     "best-fit": LayoutKind(_shuffled, _best_fitting, masked=True, padded=True),
-    "skyladder": LayoutKind(_shuffled, _concatenated, masked=True, window=skyladder_window),
+    "skyladder": LayoutKind(_shuffled, _concatenated, masked=True, window=Window()),
     "iclm": LayoutKind(
         _by_similarity,
         _concatenated,
@@ -145,3 +149,7 @@ KINDS = {
 
 def is_masked(settings: LayoutSettings) -> bool:
     return KINDS[settings.kind].masked if settings.mask is None else settings.mask
+
+
+def window_of(settings: LayoutSettings) -> Window | None:
+    return settings.window or KINDS[settings.kind].window

@@ -85,7 +85,7 @@ class Layout(Artifact):
         return any(group.index.remainders for group in self.groups)
 
     def tokens(self) -> Array:
-        """Of a decomposed layout, by source and bucket. Padding is not counted."""
+        """By source set and bucket. The padding of remainders and conversations is not counted."""
         tokens = self.supply() * self.lengths
         for group in self.groups:
             tokens[group.source_set, 0] -= group.index.remainders.total_padding if group.index.remainders else 0
@@ -94,10 +94,10 @@ class Layout(Artifact):
         return np.asarray(tokens)
 
     def buckets(self) -> dict[int, dict[str, int]]:
-        placed = [sum(tally.placed for tally in self.sources.values())]
-        counts = zip(
-            self.supply().sum(0).tolist(), placed if self.packed else self.tokens().sum(0).tolist(), strict=True
-        )
+        tokens = self.tokens().sum(0).tolist()
+        if self.packed and len(self.lengths) == 1:  # its rows may be padded
+            tokens = [sum(tally.placed for tally in self.sources.values())]
+        counts = zip(self.supply().sum(0).tolist(), tokens, strict=True)
         return {
             length: {"sequences": sequences, "tokens": tokens}
             for length, (sequences, tokens) in zip(self.lengths, counts, strict=True)

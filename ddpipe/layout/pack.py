@@ -22,6 +22,13 @@ def concat_and_chunk(sizes: Array, length: int) -> Packing:
     return _cut_at(sizes, np.arange(0, int(sizes.sum()) + 1, length))
 
 
+def concat_in_two_stages(sizes: Array, short: int, long: int, short_share: float) -> Packing:
+    """Joins the documents, and cuts the first `short_share` of the tokens into short rows and the rest into long."""
+    total = int(sizes.sum())
+    switch = int(total * short_share) // short * short
+    return _cut_at(sizes, np.append(np.arange(0, switch, short), np.arange(switch, total + 1, long)))
+
+
 def _cut_at(sizes: Array, row_edges: Array) -> Packing:
     """Joins the documents, and cuts them into rows with these edges, for as long as both last."""
     ends = np.cumsum(sizes)

@@ -19,7 +19,13 @@ Scope = Callable[[str], bool]
 
 _SECTIONS = "data", "layout", "schedule", "model", "train", "eval", "operations", "compare"
 _OPERATIONAL = {"data.max_bad_fraction", "train.checkpoint_every", "train.keep_checkpoints", "train.milestones"}
-_OFF = [("data.max_repetition", None), ("model.context_length", None), ("train.distill", 0)]
+_OFF = [
+    ("data.max_repetition", None),
+    ("layout.short_stage", None),
+    ("layout.window", None),
+    ("model.context_length", None),
+    ("train.distill", 0),
+]
 """These settings count only where they are on."""
 
 

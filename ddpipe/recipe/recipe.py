@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -57,14 +58,21 @@ class Operations(Settings):
     """How many times one flow run restarts a crashed training from its checkpoint."""
 
 
-_PACKED = {"layout.transform": None}
-BUILT_IN_ARMS: dict[str, dict[str, Any]] = {
-    "decompose": {"layout.kind": "decompose", "layout.mask": None},
-    "concat": {"layout.kind": "concat", "layout.mask": False, **_PACKED},
-    "concat-masked": {"layout.kind": "concat", "layout.mask": True, **_PACKED},
-    "best-fit": {"layout.kind": "best-fit", "layout.mask": True, **_PACKED},
-    "skyladder": {"layout.kind": "skyladder", "layout.mask": True, **_PACKED},
-    "iclm": {"layout.kind": "iclm", "layout.mask": False, **_PACKED},
+_ONLY_FOR = {"layout.transform": "decompose", "layout.short_stage": "concat", "layout.window": "skyladder"}
+
+
+def _arm(kind: str, mask: bool | None) -> dict[str, Any]:
+    """It clears the recipe's settings that belong to other kinds."""
+    return {"layout.kind": kind, "layout.mask": mask} | {key: None for key in _ONLY_FOR if _ONLY_FOR[key] != kind}
+
+
+BUILT_IN_ARMS = {
+    "decompose": _arm("decompose", None),
+    "concat": _arm("concat", False),
+    "concat-masked": _arm("concat", True),
+    "best-fit": _arm("best-fit", True),
+    "skyladder": _arm("skyladder", True),
+    "iclm": _arm("iclm", False),
 }
 DEFAULT_ARMS = [name for name in BUILT_IN_ARMS if name != "iclm"]  # which needs an extra
 MOST_CANDIDATES = 64
@@ -75,7 +83,8 @@ class CompareSettings(Settings):
     """Only `ddpipe compare` reads this. None of it is part of a run's id."""
 
     arms: dict[Name, dict[str, Any] | None] = Field({})
-    """Named sets of `key.path: value` overrides. A built-in arm needs none. Default: all built-in arms but `iclm`."""
+    """Named sets of `key.path: value` overrides. A built-in arm needs none. Under `tune`, an arm may have values to try
+    beyond those of `compare.tune`. Default: all built-in arms but `iclm`."""
     baseline: str | None = None
     """The arm that the others are compared with. Default: `concat` if it takes part, and otherwise the first."""
     seeds: int = Field(3, ge=1, le=100)
@@ -93,7 +102,7 @@ class CompareSettings(Settings):
     @field_validator("tune")
     @classmethod
     def _tunable(cls, tune: dict[str, list[Any]]) -> dict[str, list[Any]]:
-        cls._comparable({"it": tune})
+        _check_keys("it", tune)
         if (count := math.prod(map(len, tune.values()))) > MOST_CANDIDATES:
             raise ValueError(f"it has {count:,} combinations of values, and the limit is {MOST_CANDIDATES}")
         return tune
@@ -102,13 +111,30 @@ class CompareSettings(Settings):
     @classmethod
     def _comparable(cls, arms: dict[str, dict[str, Any] | None]) -> dict[str, dict[str, Any] | None]:
         for name, changes in arms.items():
-            for key in changes or ():
-                if not re.fullmatch(_MAY_DIFFER, key):
-                    raise ValueError(
-                        f"{name} sets {key!r}. An arm may set keys of layout, schedule, model and train, written like "
-                        "schedule.curriculum, and sources' weights. All arms share the rest, so that losses compare"
-                    )
+            _check_keys(name, (key for key in changes or () if key != "tune"))
         return arms
+
+    @model_validator(mode="after")
+    def _arms_are_tunable(self) -> Self:
+        for name, changes in self.arms.items():
+            own = (changes or {}).get("tune", {})
+            if not (isinstance(own, dict) and all(isinstance(values, list) and values for values in own.values())):
+                raise ValueError(f"the `tune` of {name} needs a list of values for each key, such as train.lr: [0.01]")
+            self._tunable(self.sweep_of(name))
+        return self
+
+    def sweep_of(self, arm: str) -> dict[str, list[Any]]:
+        own: dict[str, list[Any]] = (self.arms.get(arm) or {}).get("tune", {})
+        return self.tune | own
+
+
+def _check_keys(owner: str, keys: Iterable[str]) -> None:
+    for key in keys:
+        if not re.fullmatch(_MAY_DIFFER, key):
+            raise ValueError(
+                f"{owner} sets {key!r}. An arm may set keys of layout, schedule, model and train, written like "
+                "schedule.curriculum, and sources' weights. All arms share the rest, so that losses compare"
+            )
 
 
 class Recipe(Settings):
@@ -170,6 +196,8 @@ class Recipe(Settings):
     def _conversations_stay_whole(self) -> Self:
         if self.layout.transform and self.data.has_conversations:
             raise ValueError("layout.transform would cut or join conversations; remove it, or those sources")
+        if self.layout.short_stage and self.data.has_conversations:
+            raise ValueError("layout.short_stage would cut conversations; remove it, or those sources")
         return self
 
     @model_validator(mode="after")

@@ -18,6 +18,28 @@ class Transform(Settings):
     """The bucket that they become. Its own pieces go unused."""
 
 
+class Window(Settings):
+    """SkyLadder's attention window: blocks of each row that grow evenly until they cover it."""
+
+    start: Count = 32
+    """The length of the blocks at the first step."""
+    until: float = Field(0.64, gt=0, le=1)
+    """The fraction of the run at which they reach the row's length."""
+
+    def at(self, step: int, steps: int, length: int) -> int:
+        """The length of the blocks at a step of so many, in rows of that length."""
+        return min(length, self.start + int(max(0, length - self.start) * step / (self.until * steps)))
+
+
+class ShortStage(Settings):
+    """A first stage of shorter rows, on other documents than the long stage that follows it."""
+
+    length: Length
+    """The length of its rows."""
+    share: float = Field(gt=0, lt=1)
+    """Its share of the tokens."""
+
+
 class LayoutSettings(Settings):
     """How documents become sequences."""
 
@@ -33,6 +55,10 @@ class LayoutSettings(Settings):
     longest pieces first, and the document's end is lost."""
     mask: bool | None = None
     """Whether a baseline masks attention across documents. Default: on, except for `concat` and `iclm`."""
+    window: Window | None = None
+    """How the attention window of `skyladder` grows. Default: as in its paper."""
+    short_stage: ShortStage | None = None
+    """Has `concat` train on short rows first, and then on rows of `max_length`."""
     long_documents: Literal["longest", "spread"] = "longest"
     """Cut long documents into `max_length` pieces, or spread their tokens evenly over the buckets."""
     lead: Literal["previous", "start"] = "previous"
@@ -43,6 +69,10 @@ class LayoutSettings(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.window and self.kind != "skyladder":
+            raise ValueError("window needs `kind: skyladder`")
+        if self.short_stage and (self.kind != "concat" or self.short_stage.length >= self.max_length):
+            raise ValueError("short_stage needs `kind: concat`, and a length below max_length")
         if self.packed:
             if self.transform:
                 raise ValueError("transform needs `kind: decompose`")
@@ -67,6 +97,8 @@ class LayoutSettings(Settings):
 
     @property
     def lengths(self) -> list[int]:
+        if self.short_stage:
+            return [self.short_stage.length, self.max_length]
         shortest = self.max_length if self.packed else self.min_length
         return [1 << bit for bit in range(shortest.bit_length() - 1, self.max_length.bit_length())]
 

@@ -260,8 +260,11 @@ def _tuned(comparison: Comparison) -> Iterator[str]:
 def _tuning(comparison: Comparison) -> list[Section]:
     if not (tuning := comparison.tuning):
         return []
-    labels = next(iter(tuning.values()))
-    rows = [[label, *(losses[label] or "failed" for losses in tuning.values())] for label in labels]
+    labels = dict.fromkeys(label for losses in tuning.values() for label in losses)
+    rows = [
+        [label, *((losses[label] or "failed") if label in losses else None for losses in tuning.values())]
+        for label in labels
+    ]
     text = "Held-out loss of each candidate, on one seed that the comparison itself does not use."
     return [Section("Tuning", [text], header=["Candidate", *tuning], rows=rows)]
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ddpipe.data.histogram import Histogram
-from ddpipe.layout.kinds import KINDS, is_masked
+from ddpipe.layout.kinds import is_masked, window_of
 from ddpipe.recipe import Recipe, Site
 from ddpipe.report.numbers import duration, in_units, percent, rounded
 from ddpipe.report.page import Section
@@ -59,8 +59,8 @@ class CostEstimate:
         masked = replace(concat, masked_context=masked_context(histogram, longest))
         if isinstance(plan, Plan):
             planned = Work.planned(recipe, model, plan)
-        elif window := KINDS[recipe.layout.kind].window:
-            windows = [window(step, 100, longest) for step in range(100)]
+        elif window := window_of(recipe.layout):
+            windows = [window.at(step, 100, longest) for step in range(100)]
             contexts = [
                 masked_context(histogram, size) if is_masked(recipe.layout) else (size - 1) / 2 for size in windows
             ]

@@ -14,10 +14,8 @@ from rich.cells import cell_len
 
 from ddpipe.recipe.ids import content_id, make_id
 from ddpipe.report.figures import Figure
-from ddpipe.report.numbers import cell, duration, short
+from ddpipe.report.numbers import cell
 from ddpipe.store.files import file_id, replacing
-
-__all__ = ["Linked", "Report", "Section", "cell", "duration", "escape_markdown", "short"]
 
 _LONGEST_UNWRAPPED = 20
 """A cell of up to so many characters stays on one line."""

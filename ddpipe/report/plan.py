@@ -152,7 +152,7 @@ def _order(plan: Plan, schedule: LrSchedule) -> list[Section]:
     steps, text = _some_steps(plan, 400), []
 
     def draw_lengths(axes: Any) -> None:
-        if plan.layout_kind.window:
+        if plan.windows:
             axes.plot(steps, list(map(plan.window, steps)))
             axes.set(xlabel="step", ylabel="window")
             count_axis(axes.xaxis)
@@ -167,7 +167,7 @@ def _order(plan: Plan, schedule: LrSchedule) -> list[Section]:
     def bars(levels: Any) -> str:
         return "".join("▁▂▃▄▅▆▇█"[round(level)] for level in levels)
 
-    if plan.layout_kind.window:
+    if plan.windows:
         text.append(f"From {plan.window(0)} tokens to {plan.window(steps[-1])}.")
     elif len(plan.bucket_steps) > 1:
         shortest, cycles = min(plan.bucket_steps), f"{plan.cycles} cycle{'s' * (plan.cycles > 1)}"
@@ -180,7 +180,7 @@ def _order(plan: Plan, schedule: LrSchedule) -> list[Section]:
     start = f"rises to {peak} in {schedule.warmup} steps" if schedule.warmup else f"starts at {peak}"
     heights = [7 * schedule.at(step) / schedule.peak for step in _some_steps(plan, 72)]
     text += [f"The learning rate {start}, and {falling}:", bars(heights)]
-    title = "Attention window" if plan.layout_kind.window else "Order of lengths"
+    title = "Attention window" if plan.windows else "Order of lengths"
     return [Section(title, text, Figure([draw_lengths, draw_lr]))]
 
 

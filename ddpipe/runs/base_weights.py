@@ -47,7 +47,7 @@ def teacher_of(run: Run, store: Store) -> str | None:
     return (run.lineage(store)[-1].source or run.source) if run.recipe.train.distill else None
 
 
-def adapters_on(run: Run, site: Site) -> dict[str, int]:
+def dependents_of(run: Run, site: Site) -> dict[str, int]:
     """The store's runs whose LoRA base or teacher is a checkpoint of this run, each with that checkpoint's step.
 
     A finished run counts too, since a branch from it reads the same teacher.

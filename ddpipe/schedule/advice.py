@@ -36,7 +36,7 @@ def trained_mix(plan: Plan) -> Array:
 def mix_by_bucket(plan: Plan) -> Array:
     """Shares by bucket and source."""
     if plan.layout_kind.packed:
-        return trained_mix(plan)[None]
+        return np.tile(trained_mix(plan), (len(plan.buckets), 1))
     return _normalized(np.array([bucket.quotas for bucket in plan.buckets]))
 
 

@@ -57,6 +57,8 @@ class Supply:
     weights: Array | None
     corpus_shares: Array | None = None
     """Without weights: the shares to keep, as far as the mixture allows. Unlike weights, they limit no budget."""
+    takes_mixture: bool = True
+    """A baseline's lengths have the shares that its layout gave them."""
 
     @property
     def tokens(self) -> Array:
@@ -76,7 +78,7 @@ class _Limit:
 def _limit(supply: Supply, schedule: Schedule, passes: int) -> _Limit:
     room, step = supply.tokens * passes, schedule.tokens_per_step
     capacity = room.sum(0) // step
-    shares = fixed_shares(schedule, supply.lengths, capacity)
+    shares = fixed_shares(schedule, supply.lengths, capacity) if supply.takes_mixture else None
     if supply.weights is None:
         return _Limit(int(capacity.sum()), capacity) if shares is None else _Limit(most_steps(shares, capacity), shares)
     if shares is None:
@@ -99,7 +101,8 @@ def unbounded_steps(supply: Supply, schedule: Schedule) -> dict[int, int]:
     """Returns the budget's steps by length, as if the corpus had any amount of text with this length distribution."""
     tokens = supply.tokens
     natural = tokens.sum(0) if supply.weights is None else supply.weights / tokens.sum(1).clip(1) @ tokens
-    shares = np.ones(1) if len(natural) == 1 else fixed_shares(schedule, supply.lengths, np.ones(len(natural)))
+    shares = fixed_shares(schedule, supply.lengths, np.ones(len(natural))) if supply.takes_mixture else None
+    shares = np.ones(1) if len(natural) == 1 else shares
     if shares is None and not natural.any():
         raise UserError("the corpus has no piece of these lengths, and so no mixture. Give schedule.mixture.")
     steps = apportion(schedule.budget or 0, natural if shares is None else shares)

@@ -16,6 +16,7 @@ from ddpipe.errors import UserError
 from ddpipe.layout.kinds import KINDS, LayoutKind
 from ddpipe.layout.layout import Layout
 from ddpipe.recipe.ids import content_id, make_id, make_key
+from ddpipe.recipe.schedule import Window
 from ddpipe.schedule.quotas import taken_before
 from ddpipe.store.arrow import Array
 from ddpipe.store.artifacts import Artifact, Dependency
@@ -72,7 +73,8 @@ class Bucket(BaseModel):
     quotas: list[int]
     """The sequences that each source set contributes."""
     packed_context: float | None = None
-    """If it has packed remainders or conversations: the earlier tokens that its tokens attend to, on average."""
+    """If it has packed remainders or conversations, or is one of two masked stages: the earlier tokens that
+    its tokens attend to, on average."""
 
 
 class Plan(Artifact):
@@ -85,6 +87,8 @@ class Plan(Artifact):
     seed: int
     kind: str
     masked: bool
+    given_window: Window | None = None
+    """The recipe's `layout.window`."""
     tokens_per_step: int
     cycles: int
     source_sets: list[str]
@@ -117,6 +121,7 @@ class Plan(Artifact):
     def batches_id(self, store: Store) -> str:
         """Equal for plans that give the same batches, whatever ids they and their layouts are stored under."""
         fields = {"seed", "kind", "masked", "lead", "tokens_per_step", "buckets", "ancestors"}
+        fields |= {"given_window"} if self.given_window else set()
         layout = Layout.load(store, self.layout).content_id()
         return make_id(layout, self.model_dump(include=fields), content_id(self.step_buckets))
 
@@ -173,7 +178,7 @@ class Plan(Artifact):
     @property
     def masked_contexts(self) -> dict[int, float]:
         """The average context at each length that is trained on with attention confined to segments."""
-        if self.masked or self.layout_kind.window:
+        if (self.masked or self.windows) and len(self.buckets) == 1:
             return {self.max_length: self.average_context_length}
         return {b.length: b.packed_context for b in self.buckets if b.steps and b.packed_context is not None}
 
@@ -197,9 +202,12 @@ class Plan(Artifact):
         excluded = {reason: sum(ledger.excluded.get(reason, 0) for ledger in ledgers) for reason in LEDGER_REASONS}
         return Ledger(excluded=excluded, **{name: sum(getattr(ledger, name) for ledger in ledgers) for name in counts})
 
+    @property
+    def windows(self) -> Window | None:
+        return self.given_window or self.layout_kind.window
+
     def window(self, step: int) -> int:
-        window = self.layout_kind.window
-        return window(step, self.steps, self.max_length) if window else self.max_length
+        return self.windows.at(step, self.steps, self.max_length) if self.windows else self.max_length
 
     def check_step(self, step: int) -> None:
         if not 0 <= step < self.steps:

@@ -9,7 +9,7 @@ from ddpipe.data.exclusions import SETTINGS, USED
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.errors import UserError
 from ddpipe.layout.index import read_index
-from ddpipe.layout.kinds import KINDS, is_masked
+from ddpipe.layout.kinds import is_masked, window_of
 from ddpipe.layout.layout import Group, Layout
 from ddpipe.layout.shuffling import permute
 from ddpipe.recipe.ids import make_id
@@ -46,9 +46,9 @@ def supply_of(settings: PlanSettings, layout: Layout) -> Supply:
     by_source = settings.weights
     weights = np.array([by_source[source_set] for source_set in layout.source_sets]) if by_source else None
     if weights is not None:
-        return Supply(layout.source_sets, list(served), sequences, weights / weights.sum())
+        return Supply(layout.source_sets, list(served), sequences, weights / weights.sum(), None, not layout.packed)
     if layout.packed or not settings.schedule.keep_source_shares:
-        return Supply(layout.source_sets, list(served), sequences, None)
+        return Supply(layout.source_sets, list(served), sequences, None, None, not layout.packed)
     sizes = np.array(
         [tally.placed + tally.left_over + tally.excluded.get(USED, 0) for tally in layout.sources.values()]
     )
@@ -68,7 +68,9 @@ def make_plan(
         layout.id,
         schedule.model_dump(mode="json", exclude={"steps", "tokens", *unused}),
         schedule.budget,
-        settings.layout.model_dump(mode="json", include={"kind", "transform", "lead"}),
+        settings.layout.model_dump(
+            mode="json", include={"kind", "transform", "lead", *["window"] * bool(settings.layout.window)}
+        ),
         masked,
         settings.weights,
         settings.seed,
@@ -99,12 +101,15 @@ def make_plan(
     if steps.sum() > MOST_STEPS:
         raise BudgetError(f"a plan may have {MOST_STEPS:,} steps, not {steps.sum():,}. Raise schedule.tokens_per_step.")
     cycles = 1 if layout.packed else min(schedule.cycles or min(DEFAULT_CYCLES, steps.min()), steps.max())
-    odds = odds_of("uniform" if layout.packed else schedule.curriculum, [supply.lengths[number] for number in used])
-    order = order_steps(steps, odds * steps if schedule.scale_odds else odds, cycles, settings.seed)
+    if layout.packed:
+        order = np.repeat(np.arange(len(steps)), steps)
+    else:
+        odds = odds_of(schedule.curriculum, [supply.lengths[number] for number in used])
+        order = order_steps(steps, odds * steps if schedule.scale_odds else odds, cycles, settings.seed)
 
     snapshot = Snapshot.load(store, layout.snapshot)
     if layout.packed:
-        usage = packed_usage(settings, store, snapshot, layout, buckets[0])
+        usage = packed_usage(settings, store, snapshot, layout, buckets)
     else:
         usage = decomposed_usage(settings.seed, store, snapshot, layout, buckets)
     for number, context in usage.packed_contexts.items():
@@ -117,6 +122,7 @@ def make_plan(
         seed=settings.seed,
         kind=settings.layout.kind,
         masked=masked,
+        given_window=settings.layout.window,
         lead=settings.layout.lead,
         tokens_per_step=schedule.tokens_per_step,
         cycles=int(cycles),
@@ -270,17 +276,26 @@ def _indexed_usage(
     return totals, by_length[0], by_length[1]
 
 
-def packed_usage(settings: PlanSettings, store: Store, snapshot: Snapshot, layout: Layout, bucket: Bucket) -> Usage:
-    totals, chats, texts = _indexed_usage(settings.seed, store, snapshot, layout, bucket, layout.groups)
-    if not is_masked(settings.layout):
-        sizes = np.arange(bucket.length + 1)
-        texts = (sizes == bucket.length) * (texts @ sizes / bucket.length)
-    windows = [bucket.length]
-    if window := KINDS[settings.layout.kind].window:
-        steps = np.linspace(0, bucket.steps - 1, min(bucket.steps, 200)).astype(int)
-        windows = [window(step, bucket.steps, bucket.length) for step in steps.tolist()]
-    averages = _averages(chats + texts, windows)
-    return Usage(totals[0], totals[1], totals[2], totals[3], *averages, {0: averages[1]} if chats.any() else {})
+def packed_usage(
+    settings: PlanSettings, store: Store, snapshot: Snapshot, layout: Layout, buckets: list[Bucket]
+) -> Usage:
+    longest, masked, windows = buckets[-1], is_masked(settings.layout), [buckets[-1].length]
+    if window := window_of(settings.layout):
+        steps = np.linspace(0, longest.steps - 1, min(longest.steps, 200)).astype(int)
+        windows = [window.at(step, longest.steps, longest.length) for step in steps.tolist()]
+    totals, spans, contexts = np.zeros((4, len(layout.sources))), np.zeros(longest.length + 1), {}
+    for number, bucket in enumerate(buckets):
+        if not bucket.steps:
+            continue
+        counted, chats, texts = _indexed_usage(settings.seed, store, snapshot, layout, bucket, layout.groups)
+        if not masked:
+            sizes = np.arange(bucket.length + 1)
+            texts = (sizes == bucket.length) * (texts @ sizes / bucket.length)
+        totals += counted
+        spans[: bucket.length + 1] += chats + texts
+        if chats.any() or (masked and len(buckets) > 1):
+            contexts[number] = _averages(chats + texts, windows)[1]
+    return Usage(totals[0], totals[1], totals[2], totals[3], *_averages(spans, windows), contexts)
 
 
 def _averages(spans_by_length: Array, windows: list[int]) -> tuple[float, float]:

@@ -19,7 +19,7 @@ from ddpipe.ranks.launch import Stopped, stop_requests
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Site
 from ddpipe.runs import metrics
-from ddpipe.runs.base_weights import adapters_on, base_weights, saved_lora, teacher_of
+from ddpipe.runs.base_weights import base_weights, dependents_of, saved_lora, teacher_of
 from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.divergence import Diverged, Divergence, divergence_key, refuse_if_diverged
 from ddpipe.runs.lease import RunLease
@@ -206,7 +206,7 @@ def _load_teacher(train_step: TrainStep, run: Run, site: Site) -> None:
 def _needed_by_others(run: Run, site: Site) -> tuple[list[int], list[int]]:
     """The steps whose checkpoints other runs read from this machine's folder, and those that they branch from."""
     branches = [branch.parent_step for branch in waiting_branches(Store.of(site), run)]
-    return list(adapters_on(run, site).values()), list(filter(None, branches))
+    return list(dependents_of(run, site).values()), list(filter(None, branches))
 
 
 def _prune(run: Run, site: Site, healthy_step: int) -> list[int]:

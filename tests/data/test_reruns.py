@@ -17,7 +17,7 @@ from ddpipe.data.progress import silent
 from ddpipe.data.tokenizer import BUILTIN
 from ddpipe.errors import UserError
 from ddpipe.jobs.cluster import Cluster
-from ddpipe.jobs.pipeline import Pipeline, choose_run, prepare
+from ddpipe.jobs.pipeline import Stages, choose_run, prepare
 from ddpipe.jobs.stages import plainly
 from ddpipe.recipe import Site, load_recipe
 from ddpipe.schedule.plan import Plan
@@ -112,10 +112,10 @@ def test_5000_tiny_files_make_few_units_and_dask_gives_the_snapshot_of_one_proce
 
     other = Site(workspace=tmp_path / "dask", workers=2)
     with Cluster(other, always=True) as cluster:
-        assert Pipeline(other, cluster, silent, plainly).tokenize(recipe).snapshot.id == alone.snapshot.id
+        assert Stages(other, cluster, silent, plainly).tokenize(recipe).snapshot.id == alone.snapshot.id
         write(tmp_path / "bad.jsonl", jsonl(["x"], "body"))
         with pytest.raises(UserError, match="Its fields are: 'body'"):
-            Pipeline(other, cluster, silent, plainly).tokenize(recipe_for(tmp_path / "bad.jsonl"))
+            Stages(other, cluster, silent, plainly).tokenize(recipe_for(tmp_path / "bad.jsonl"))
     write(tmp_path / "c" / "2500a.txt", "One more.")
     assert work(recipe, site)[0] <= 2
 
@@ -129,7 +129,7 @@ def test_new_documents_are_those_that_the_earlier_snapshot_lacked(tmp_path, site
     write(tmp_path / "c" / "more.jsonl", jsonl(["new two"]))
     (tmp_path / "c" / "large.jsonl").rename(tmp_path / "c" / "renamed.jsonl")
     after = prepare(recipe, site).tokenized.snapshot
-    stages = Pipeline(site, Cluster(site), silent, plainly)
+    stages = Stages(site, Cluster(site), silent, plainly)
     assert stored_documents(site, stages.new_documents(recipe, after, before.id)) == encoded(["new one", "new two"])
     assert stages.new_documents(recipe, after, after.id).tokens == 0
 

@@ -157,7 +157,7 @@ def test_matching_by_time_gives_each_arm_the_steps_that_its_pilot_allows(corpus,
             lengths = Plan.load(stages.store, run.plan).lengths.tolist()
             steps = [{"step": n, "length": length, "seconds": speed if n else 99} for n, length in enumerate(lengths)]
             write(run.folder(site) / "metrics.jsonl", "".join(f"{json.dumps(step)}\n" for step in steps))
-        summary = planned.in_equal_time(pilots, stages).summary(site)
+        summary = planned.in_equal_time(pilots.arms, stages).summary(site)
     assert (summary["steps"], summary["seconds"]) == ({"decompose": 80, "concat": 40}, 4 * 80)
 
 
@@ -240,6 +240,34 @@ def test_each_arm_takes_its_best_candidate_by_a_seed_that_the_comparison_does_no
     )
 
 
+def test_arms_tune_settings_of_their_own_and_the_winners_whole_runs_set_the_steps(corpus, site):
+    stages_to_try = [{"length": 32, "share": 0.5}, {"length": 64, "share": 0.5}]
+    arms = {
+        "concat": {"tune": {"layout.short_stage": stages_to_try}},
+        "decompose": {"tune": {"schedule.curriculum": ["uniform", "grow-p100"]}},
+    }
+    recipe = recipe_for(corpus, data__holdout=0.1, schedule__steps=40, compare={"arms": arms, "match": "time"})
+
+    def trial(comparison, may_fail=False):
+        """Only in whole runs is decomposition twice as fast. Later candidates have lower losses."""
+        for number, (arm, name) in enumerate(comparison.in_order()):
+            plan = Plan.load(Store.of(site), (run := Run.load(Store.of(site), name)).plan)
+            seconds = 1 if may_fail and arm.startswith("decompose") else 2
+            steps = [
+                {"step": n, "length": length, "seconds": seconds} for n, length in enumerate(plan.lengths.tolist())
+            ]
+            write(run.folder(site) / "metrics.jsonl", "".join(f"{json.dumps(step)}\n" for step in steps))
+            scores = {"step": plan.steps, "by_position": [{"start": 0, "end": 16, "tokens": 1, "loss": 9 - number}]}
+            write(run.folder(site) / "held_out.jsonl", f"{json.dumps(scores)}\n")
+            run.finish(Store.of(site))
+
+    with pipeline(site, spawn=False) as stages:
+        settled = design(recipe, arm_recipes(recipe, seeds=1), stages).settled(stages, trial)
+    [(concat, _)], [(decompose, _)] = settled.runs.values()
+    assert (concat.layout.short_stage.length, decompose.schedule.curriculum) == (64, "grow-p100")
+    assert settled.summary(site)["steps"] == {"concat": 40, "decompose": 80}
+
+
 def test_candidates_of_another_batch_size_get_the_same_tokens_and_a_learning_rate_to_fit(corpus, site):
     recipe = small_recipe(
         corpus, data__holdout=0.1, compare__tune={"schedule.tokens_per_step": [256, 1024]}, **DEFAULTS
@@ -259,6 +287,9 @@ def test_candidates_of_another_batch_size_get_the_same_tokens_and_a_learning_rat
         ({"tune": {"train.lr": []}}, "at least 1 item"),
         ({"tune": {"train.lr": [0.1, "fast"]}}, "train.lr"),
         ({"tune": {"train.lr": [1] * 9, "train.clip": [1] * 9}}, "81 combinations"),
+        ({"arms": {"concat": None, "decompose": {"tune": {"train.lr": [1, 2]}}}}, "concat has 0, decompose has 2"),
+        ({"arms": {"concat": {"tune": {"train.lr": 1}}}}, "needs a list of values"),
+        ({"arms": {"concat": {"tune": {"data.holdout": [0.1]}}}}, "sets 'data.holdout'"),
     ],
 )
 def test_a_slip_in_a_comparisons_settings_is_refused_before_any_work(compare, message, corpus):

@@ -126,7 +126,7 @@ def test_a_corpus_of_short_records_needs_no_setting_and_each_is_served_whole(tmp
             assert tuple(segment) in whole or set(segment) == {-100}
 
 
-@pytest.mark.parametrize("name", ["concat-masked", "best-fit", "skyladder"])
+@pytest.mark.parametrize("name", ["concat-masked", "short-long", "best-fit", "skyladder"])
 def test_masked_segments_are_exactly_the_parts_of_documents(name, counted, site):
     plan = plan_recipe(counted()[1](**LAYOUTS[name]), site)
     sizes = []
@@ -135,7 +135,7 @@ def test_masked_segments_are_exactly_the_parts_of_documents(name, counted, site)
         edges = [
             at
             for at in range(256)
-            if at % 64 % window == 0
+            if at % batch.inputs.size(1) % window == 0
             or (targets[at] != -100 and inputs[at] != targets[at - 1])
             or targets[at - 1] != targets[at] == -100
         ]
@@ -155,6 +155,23 @@ def test_skyladders_window_grows_from_32_to_full_length_at_64_percent(counted, s
     )
     windows = [batch.max_seqlen for batch in served(plan, site)]
     assert windows == [min(256, 32 + 7 * step) for step in range(50)]
+
+
+def test_skyladders_window_can_start_and_end_elsewhere(counted, site):
+    settings = {"layout__kind": "skyladder", "layout__mask": False, "layout__max_length": 256, "schedule__steps": 50}
+    plans = [
+        plan_recipe(counted()[1](**settings, layout__window=one), site) for one in (None, {"start": 6, "until": 1})
+    ]
+    assert [batch.max_seqlen for batch in served(plans[1], site)] == list(range(6, 256, 5))
+    assert len({plan.batches_id(Store.of(site)) for plan in plans}) == 2
+
+
+def test_a_short_stage_comes_first_with_its_share_and_its_rows_come_from_all_over(counted, site):
+    mixture = {"schedule__mixture": {8: 1, 64: 9}, "schedule__curriculum": "shrink-p100", "schedule__steps": 40}
+    batches = served(plan_recipe(counted()[1](**LAYOUTS["short-long"], **mixture), site), site)
+    assert [batch.inputs.size(1) for batch in batches] == [16] * 30 + [64] * 10
+    neighbours = sum(int((batch.inputs[1:, 0] == batch.targets[:-1, -1]).sum()) for batch in batches[:30])
+    assert neighbours < 5
 
 
 def test_a_transform_serves_only_the_pieces_of_its_bucket(counted, site):
