@@ -96,8 +96,9 @@ def main(corpus: Path, size: str, seeds: int | None, site: Site, workers: Execut
     recipe = load_recipe(HERE / f"{size}.yaml", sets)
 
     def trial(comparison: Comparison, may_fail: bool = False) -> None:
-        names = [name for _, name in comparison.in_order()]
-        list(workers.map(functools.partial(train_run, site=site, may_fail=may_fail), names))
+        names = list(dict.fromkeys(name for _, name in comparison.in_order()))
+        for together in [names] if may_fail else [[name] for name in names]:  # a pilot has the machine to itself
+            list(workers.map(functools.partial(train_run, site=site, may_fail=may_fail), together))
 
     with pipeline(site, spawn=False) as stages:
         tuned = design(recipe, arm_recipes(recipe, seeds=seeds), stages).settled(stages, trial)

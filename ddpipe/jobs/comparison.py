@@ -85,14 +85,23 @@ def _count(tune: Mapping[str, list[Any]]) -> int:
     return math.prod(map(len, tune.values())) if tune else 0
 
 
-def _candidates(recipe: Recipe, tune: Mapping[str, list[Any]]) -> dict[str, Recipe]:
-    """An arm's recipe with each combination of the values, by a label, on a seed that is used for nothing else."""
+def _changes_speed(key: str) -> bool:
+    return not key.startswith("train.") or key in _SPEED_SETTINGS
+
+
+def _candidates(recipe: Recipe, tune: Mapping[str, list[Any]], for_timing: bool = False) -> dict[str, Recipe]:
+    """An arm's recipe with each combination of the values, by a label, on a seed that is used for nothing else.
+
+    `for_timing` leaves out the values that cannot change the speed. So candidates that differ only in those share a
+    pilot and get equal steps, and no pilot diverges for a candidate's learning rate.
+    """
     seed, found = make_key("tune", recipe.seed) % 10**9 + 10**9, {}
     if (steps := recipe.schedule.steps) and "schedule.tokens_per_step" in tune:  # all must get the same tokens
         recipe = override(recipe, {"schedule.tokens": steps * recipe.schedule.tokens_per_step})
     for values in itertools.product(*tune.values()):
         changes = dict(zip(tune, values, strict=True))
         label = ", ".join(f"{key} {value}".replace("'", "") for key, value in changes.items())
+        changes = {key: value for key, value in changes.items() if _changes_speed(key) or not for_timing}
         found[label] = override(recipe, changes | {"seed": seed})
     return found
 
@@ -126,18 +135,19 @@ class Design(NamedTuple):
     def settled(self, stages: Stages, trial: Trial) -> "Design":
         """With the steps that its pilots give each arm, and the candidates that its sweep chooses."""
 
-        def timed(planned: Design) -> Design:
+        def timed(planned: Design, like: Design) -> Design:
             log.info("Training a short pilot run of each arm first, to measure its step time.")
-            trial(pilots := planned.pilots(stages).start(stages))
+            trial(pilots := like.pilots(stages).start(stages))
             return planned.in_equal_time(pilots.arms, stages)
 
         planned, by_time = self, self.recipe.compare.match == "time"
         if by_time:
-            (planned := timed(planned)).announce(stages.site)
+            (planned := timed(planned, planned)).announce(stages.site)
         if not self.sweeps[self.baseline]:
             return planned
         sweep = planned.sweep(stages)
-        sweep = timed(sweep) if by_time and planned.tuning_changes_speed else sweep
+        if by_time and any(map(_changes_speed, itertools.chain(*self.sweeps.values()))):
+            sweep = timed(sweep, planned.sweep(stages, for_timing=True))
         trial(trained := sweep.start(stages), may_fail=True)
         return planned.tuned(sweep, trained, stages)
 
@@ -217,20 +227,15 @@ class Design(NamedTuple):
         }
         return self._replace(step_seconds=seconds, seconds=total)._planned(arms, stages)
 
-    def sweep(self, stages: Stages) -> "Design":
+    def sweep(self, stages: Stages, for_timing: bool = False) -> "Design":
         """Each candidate of each arm, as an arm with one seed."""
         arms, origins = {}, {}
         for arm, [(recipe, _), *_] in self.runs.items():
-            for label, candidate in _candidates(recipe, self.sweeps[arm]).items():
+            for label, candidate in _candidates(recipe, self.sweeps[arm], for_timing).items():
                 arms[f"{arm}: {label}"], origins[f"{arm}: {label}"] = [candidate], origin_of(candidate, stages.site)
                 model_config(candidate.model, 1, candidate.layout.max_length)
         swept = self._replace(origins=origins, step_seconds={})._planned(arms, stages)
         return swept._replace(baseline=next(iter(arms)))
-
-    @property
-    def tuning_changes_speed(self) -> bool:
-        keys = itertools.chain(*self.sweeps.values())
-        return any(not key.startswith("train.") or key in _SPEED_SETTINGS for key in keys)
 
     def tuned(self, sweep: "Design", trained: Comparison, stages: Stages) -> "Design":
         """Each arm takes the candidate with the lowest loss, on the positions that all its candidates reach."""

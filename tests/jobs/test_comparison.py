@@ -268,6 +268,16 @@ def test_arms_tune_settings_of_their_own_and_the_winners_whole_runs_set_the_step
     assert settled.summary(site)["steps"] == {"concat": 40, "decompose": 80}
 
 
+def test_candidates_that_differ_only_in_their_learning_rate_share_a_pilot_that_cannot_diverge(corpus, site):
+    tune = {"schedule.tokens_per_step": [256, 1024], "train.lr": [0.001, 1e20]}
+    recipe = small_recipe(corpus, data__holdout=0.1, compare__tune=tune, train__lr=0.01)
+    with pipeline(site, spawn=False) as stages:
+        sweep = design(recipe, arm_recipes(recipe, ["concat"], 1), stages).sweep(stages, for_timing=True)
+        names = [name for _, name in sweep.pilots(stages).start(stages).in_order()]
+    assert names[0] == names[1] != names[2] == names[3]
+    assert {Run.load(Store.of(site), name).recipe.train.lr for name in names} == {0.01}
+
+
 def test_candidates_of_another_batch_size_get_the_same_tokens_and_a_learning_rate_to_fit(corpus, site):
     recipe = small_recipe(
         corpus, data__holdout=0.1, compare__tune={"schedule.tokens_per_step": [256, 1024]}, **DEFAULTS
