@@ -71,7 +71,7 @@ def _from_settings(train: TrainSettings, schedule: Schedule, plan: Plan, peak: f
             "train.warmup, or raise schedule.steps."
         )
     ordered = len(plan.bucket_steps) > 1 and (schedule.curriculum != "uniform" or plan.cycles > 1)
-    if not (asked and ordered):
+    if not (asked and ordered) or plan.layout_kind.packed:  # a baseline's two stages are no cycle
         return LrSchedule(steps, peak, warmup, asked)
     # A cycle runs from short rows to long ones, so a part of one would cool down on some lengths only.
     sizes = split_into_cycles(np.array([bucket.steps for bucket in plan.buckets]), plan.cycles).sum(1)

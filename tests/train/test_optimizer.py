@@ -176,8 +176,10 @@ def test_a_cool_down_is_whole_cycles_and_so_has_the_runs_mixture(cooldown, cycle
     assert any("whole cycles" in warning for warning in summary["warnings"]) == (cooldown == 1)
 
 
-def test_with_one_length_a_cool_down_is_as_long_as_asked(corpus, site):
-    recipe = small_recipe(corpus, layout__kind="concat", schedule__steps=100, train__lr_schedule="wsd")
+@pytest.mark.parametrize("short_stage", [None, {"length": 32, "share": 0.75}])
+def test_a_baselines_cool_down_is_as_long_as_asked(short_stage, corpus, site):
+    changes = {"layout__kind": "concat", "layout__short_stage": short_stage, "train__lr_schedule": "wsd"}
+    recipe = small_recipe(corpus, schedule__steps=100, **changes)
     assert lr_schedule(recipe.train, recipe.schedule, plan_recipe(recipe, site), 1).cooldown == 50
 
 
