@@ -66,7 +66,10 @@ class CostEstimate:
             ]
             planned = replace(concat, masked_context=float(np.mean(contexts)))
         else:
-            planned = masked if is_masked(recipe.layout) else replace(concat, steps=plan.bucket_steps)
+            planned = replace(concat, steps=plan.bucket_steps)
+            if is_masked(recipe.layout):
+                by_length = {length: masked_context(histogram, length) for length in plan.bucket_steps}
+                planned = replace(planned, masked_context=by_length[min(by_length)], masked_lengths=by_length)
         works = {"plan": planned, "concat": concat, "concat-masked": masked}
         return cls(works, site, rental, fp32=recipe.train.precision == "fp32")
 

@@ -170,7 +170,8 @@ def _order(plan: Plan, schedule: LrSchedule) -> list[Section]:
     if plan.windows:
         text.append(f"From {plan.window(0)} tokens to {plan.window(steps[-1])}.")
     elif len(plan.bucket_steps) > 1:
-        shortest, cycles = min(plan.bucket_steps), f"{plan.cycles} cycle{'s' * (plan.cycles > 1)}"
+        shortest = min(plan.bucket_steps)
+        cycles = "Two stages" if plan.layout_kind.packed else f"{plan.cycles} cycle{'s' * (plan.cycles > 1)}"
         levels = np.interp(np.log2(_mean_lengths(plan, 72)), np.log2([shortest, plan.max_length]), [0, 7])
         text += [f"{cycles}, from {shortest} (▁) to {plan.max_length} (█):", bars(levels)]
     falling = {None: "falls by a cosine", 0: "stays"}.get(

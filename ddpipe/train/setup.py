@@ -58,8 +58,9 @@ class Work:
     """None without LoRA."""
     extends_context: bool = False
     """Whether RoPE changes or the rows outgrow the model's context. With LoRA, embeddings and norms then train too."""
-    masked_lengths: tuple[int, ...] = ()
-    """The lengths whose rows have a mask, which conversations may give to any. Default: the shortest."""
+    masked_lengths: Mapping[int, float] = field(default_factory=dict)
+    """The same for each length whose rows have a mask, as conversations and a short stage give it to longer ones too.
+    Default: only the shortest."""
     context_length: int | None = None
     """The positions that the longest rows span, if they skip some."""
     distill: float = 0
@@ -89,7 +90,7 @@ class Work:
     @classmethod
     def planned(cls, recipe: Recipe, model: ModelConfig, plan: Plan) -> Self:
         work = cls.of(recipe, model, plan.bucket_steps, plan.masked_context)
-        return replace(work, masked_lengths=tuple(plan.masked_contexts))
+        return replace(work, masked_lengths=plan.masked_contexts)
 
     @property
     def longest(self) -> int:
@@ -124,9 +125,10 @@ class Work:
         return self.masked_context is not None and length in (self.masked_lengths or [min(self.steps)])
 
     def context(self, length: int) -> float:
-        """Longer masked rows are mostly one conversation, and count as unmasked."""
-        is_shortest = length == min(self.masked_lengths or self.steps)
-        return self.masked_context if self.masked_context is not None and is_shortest else (length - 1) / 2
+        """The earlier tokens that a token in a row of this length attends to, on average."""
+        if self.masked_context is None or not self.is_masked(length):
+            return (length - 1) / 2
+        return self.masked_lengths.get(length, self.masked_context)
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ def with_phrase(seed, count=120):
         {"schedule__steps": 12},
         {"schedule__steps": 50, "schedule__max_repeats": 2},
         {"layout__kind": "concat", "schedule__steps": 12},
+        {"layout__kind": "concat", "layout__short_stage": {"length": 32, "share": 0.5}, "schedule__steps": 12},
         {
             "layout__remainder": "drop",
             "layout__transform": {"from_length": 128, "to_length": 64},
