@@ -1,5 +1,8 @@
 import itertools
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 from torch.nn.functional import cross_entropy
@@ -90,3 +93,21 @@ def test_the_held_out_batches_give_the_trainers_own_loss(recipe_file, site):
     )
     scored = lines(result.run_dir, "held_out.jsonl")[-1]
     assert nats / sum(batch.step_targets for batch in batches) == pytest.approx(scored["loss"], rel=1e-5)
+
+
+SCRIPT = """
+import sys
+import ddpipe
+from ddpipe.jobs import cluster
+
+print("started", flush=True)
+cluster.Cluster._wanted = lambda self, *_: self.spawn  # so that this small corpus goes to Dask
+assert len(list(ddpipe.batches("recipe.yaml", "workspace"))) == 12 and "distributed" in sys.modules
+"""
+
+
+@pytest.mark.slow
+def test_a_script_with_no_main_guard_prepares_on_dask_and_runs_once(recipe_file, tmp_path):
+    command, env = [sys.executable, write(tmp_path / "script.py", SCRIPT)], os.environ | {"DDPIPE_WORKERS": "1"}
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "started\n"), done.stderr

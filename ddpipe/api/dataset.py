@@ -211,8 +211,8 @@ def _called_by_accelerate() -> bool:
 
 
 def _prepare(recipe: Recipe, site: Site) -> tuple[Recipe, Plan]:
-    """One rank prepares while the others wait. It starts no process, which would run the caller's script again."""
-    with pipeline(site, spawn=False) as stages, FileLock(site.workspace / ".batches.lock"):
+    """One rank prepares while the others wait."""
+    with pipeline(site) as stages, FileLock(site.workspace / ".batches.lock"):
         snapshot = stages.tokenize(recipe).snapshot
         plan = stages.plan(recipe := for_corpus(recipe, snapshot.tokens), snapshot)
         pin(stages.store, recipe, plan, None)

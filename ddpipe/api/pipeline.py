@@ -3,10 +3,8 @@
 import functools
 import logging
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Annotated, Any, Literal, ParamSpec, TypeVar
 
@@ -183,24 +181,9 @@ def _working() -> Iterator[Progress]:
     a level above INFO on the logger `ddpipe` hides the progress too."""
     logger = logging.getLogger("ddpipe")
     with ExitStack() as stack:
-        stack.enter_context(_main_not_imported())
         if not logger.hasHandlers():
             logger.addHandler(handler := console.LogHandler())
             stack.callback(logger.removeHandler, handler)
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logger.level or logging.INFO)
         yield silent if logger.level > logging.INFO else stack.enter_context(console.progress())
-
-
-@contextmanager
-def _main_not_imported() -> Iterator[None]:
-    """Keeps Dask's workers, which need nothing from the user's script, from running it again.
-
-    multiprocessing runs the main module in each process that it starts, unless that module's spec is named `__main__`.
-    """
-    main = sys.modules["__main__"]
-    spec, main.__spec__ = getattr(main, "__spec__", None), ModuleSpec("__main__", None)
-    try:
-        yield
-    finally:
-        main.__spec__ = spec

@@ -2,12 +2,15 @@
 
 import itertools
 import logging
+import multiprocessing
 import pickle
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from importlib.machinery import ModuleSpec
 from typing import Any, Self
 from uuid import uuid4
 
@@ -65,7 +68,8 @@ class Cluster:
     def _wanted(self, count: int, seconds: float) -> bool:
         if self.always or self.site.dask_address:
             return True
-        if not (self.spawn and count > 1):
+        is_daemon = multiprocessing.current_process().daemon  # such as a DataLoader's worker, which may start none
+        if not (self.spawn and count > 1) or is_daemon:
             return False
         return seconds > _TRIVIAL if self.site.workers else seconds > _START_UP and _cores() > 1
 
@@ -75,6 +79,7 @@ class Cluster:
 
         address: Any = self.site.dask_address
         if not address:
+            self._stack.enter_context(_main_not_imported())  # until the end, since a worker may be restarted
             self._stack.enter_context(dask.config.set(_QUIET_WORKERS))
             address = LocalCluster(
                 n_workers=self._local_workers(count),
@@ -173,6 +178,20 @@ class Cluster:
     def _gone(self, how: str) -> UserError:
         where = f" at {self.site.dask_address}" if self.site.dask_address else ""
         return UserError(f"the Dask cluster{where} {how}. Start it and run again; finished work is kept.")
+
+
+@contextmanager
+def _main_not_imported() -> Iterator[None]:
+    """Keeps Dask's workers, which need nothing from the user's script, from running it again.
+
+    multiprocessing runs the main module in each process that it starts, unless that module's spec is named `__main__`.
+    """
+    main = sys.modules["__main__"]
+    spec, main.__spec__ = getattr(main, "__spec__", None), ModuleSpec("__main__", None)
+    try:
+        yield
+    finally:
+        main.__spec__ = spec
 
 
 def _on_worker(work: Callable[[Item], Result], items: Sequence[Item]) -> tuple[str, list[Result]]:
