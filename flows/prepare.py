@@ -8,6 +8,7 @@ from typing import Any
 from prefect import flow
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.states import Completed
+from prefect.types import KeyValueLabels
 from pydantic import ValidationError
 
 from ddpipe.errors import UserError
@@ -62,7 +63,8 @@ def prepare(recipe: RecipeForm, site: SiteFlags = SiteFlags(), fresh: bool = Fal
         run, reason = stages.choose_run(recipe, fresh)
         if _is_settled(store, run):
             run = unlogged_rejection(store, run) or run
-        retry_prefect(lambda: client.update_flow_run_labels(flow_run.id, {flow_runs.RUN_LABEL: run.name}))
+        labels: KeyValueLabels = {flow_runs.RUN_LABEL: run.name, flow_runs.ALREADY_TRAINED_LABEL: run.finished}
+        retry_prefect(lambda: client.update_flow_run_labels(flow_run.id, labels))
         if _is_settled(store, run):
             return _without_training(run, site, reason)
         run_as_task("report", lambda: report_data(run, replace(stages, stage=plainly)))
@@ -114,7 +116,7 @@ def _earlier_run(recipe: Recipe, store: Store) -> FlowRun | None:
         with suppress(ValidationError, UserError):  # that run may be invalid, or from another version of ddpipe
             parameters = effective_parameters(client, other)
             settings = identity(Recipe.model_validate(parameters.get("recipe")))
-            address = Store.of(SiteFlags.model_validate(parameters.get("site")).resolve()).address
+            address = Store.of(SiteFlags.model_validate(parameters.get("site") or {}).resolve()).address
             paused = other.state and other.state.is_paused()
             if (settings, address) == (identity(recipe), store.address) and (
                 paused or not flow_runs.is_known_dead(other)

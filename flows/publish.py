@@ -15,6 +15,7 @@ from ddpipe.recipe import Site
 from ddpipe.report.context import verdict
 from ddpipe.report.results import Results
 from ddpipe.runs.checkpoints import Checkpoints
+from ddpipe.runs.divergence import Divergence
 from ddpipe.runs.run import Outcome, Run, evaluation_id
 from ddpipe.runs.settings import scores_before
 from ddpipe.services.environment import redact
@@ -83,7 +84,7 @@ def publish_run(
         steps=result.steps,
         checkpoint=str(result.checkpoint.relative_to(result.run_dir)),
         mlflow_run_id=tracked.id,
-        mlflow_link=redact(tracked.ui_url() or "") or None,
+        mlflow_link=_link_to(tracked),
         held_out_loss=results.final.get("loss"),
         scores={name.partition("/")[2]: scores[name] for name in scores if not name.startswith("score_errors/")},
         evaluation=evaluation_id(run),
@@ -91,6 +92,10 @@ def publish_run(
     )
     outcome.save(store, run)
     return outcome
+
+
+def _link_to(tracked: "TrackedRun") -> str | None:
+    return redact(tracked.ui_url() or "") or None
 
 
 def _relay(results: Results, site: SiteFlags, mlflow_parent: str | None = None) -> "Relay":
@@ -111,6 +116,8 @@ def publish_divergence(run: Run, site: SiteFlags, relay: "Relay | None" = None) 
         tracked = (relay or _relay(results, site)).send()
         describe_standing(tracked, results)
         tracked.set_status("FAILED")
+        if divergence := Divergence.find(store := Store.of(worker_site), run):
+            divergence.model_copy(update={"mlflow_link": _link_to(tracked)}).save(store, run)
         tracked.log_files(files | {path.name: path for path in run.folder(worker_site).glob("*.jsonl")})
     except Exception as error:
         log.warning("The divergence could not be logged to MLflow: %s", error)

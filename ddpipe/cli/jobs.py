@@ -129,7 +129,11 @@ def summarize(flow_run: "FlowRun", site: "Site", running: "Services", seconds: f
         "MLflow": outcome.mlflow_link or outcome.mlflow_run_id,
     }
     width = max(map(len, rows))
-    done = f"Trained {run.name}: {outcome.steps:,} steps. This command took {seconds:.0f} s."
+    if flow_run.labels.get(flow_runs.ALREADY_TRAINED_LABEL):
+        done = f"Nothing was trained: {run.name} had already finished its {outcome.steps:,} steps."
+    else:
+        done = f"Trained {run.name}: {outcome.steps:,} steps."
+    done += f" This command took {seconds:.0f} s."
     lines = ["", str(flow_run.state.message) if nothing_to_do and flow_run.state else done]
     lines += [f"  {name:{width}}  {value}" for name, value in rows.items()]
     if running.temporary:

@@ -13,6 +13,7 @@ from ddpipe.report.numbers import duration, plain
 from ddpipe.report.page import Linked, Report, Section
 from ddpipe.report.results import Results
 from ddpipe.report.run import held_out_figure, score_text
+from ddpipe.runs.divergence import Divergence
 from ddpipe.runs.models import settings_used
 from ddpipe.runs.run import REPORT, Outcome, Run
 from ddpipe.runs.verdicts import why_refused
@@ -55,9 +56,9 @@ def _labels(runs: list[Run]) -> dict[str, str]:
 def _links(run: Run, site: Site) -> dict[str, Path | str]:
     links: dict[str, Path | str] = {"Report": run.folder(site) / REPORT}
     with suppress(UserError):  # a damaged record costs only the link
-        outcome = Outcome.find(Store.of(site), run)
-        if outcome and outcome.mlflow_link and outcome.mlflow_link.startswith(("http://", "https://")):
-            links["MLflow"] = outcome.mlflow_link
+        record = Outcome.find(store := Store.of(site), run) or Divergence.find(store, run)
+        if record and record.mlflow_link and record.mlflow_link.startswith(("http://", "https://")):
+            links["MLflow"] = record.mlflow_link
     return links
 
 

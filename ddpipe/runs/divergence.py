@@ -35,10 +35,15 @@ class Divergence(BaseModel):
     """Whether a passing fault may be the cause, so that the run may try once more."""
     path: str
     """Where this record was stored."""
+    mlflow_link: str | None = None
+    """Set once the run has been logged."""
 
     @classmethod
     def find(cls, store: Store, run: Run) -> Self | None:
         return store.find(divergence_key(run), cls)
+
+    def save(self, store: Store, run: Run) -> None:
+        store.save(divergence_key(run), self)
 
     @property
     def summary(self) -> str:

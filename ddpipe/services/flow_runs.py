@@ -36,6 +36,8 @@ STATE_LABEL = "ddpipe.state"
 """The id of the Running state that this process belongs to. A retry starts with the previous attempt's labels."""
 RUN_LABEL = "ddpipe.run"
 """The name of the training run that a `prepare` flow run chose."""
+ALREADY_TRAINED_LABEL = "ddpipe.already_trained"
+"""Whether that run had finished its training before this flow run chose it."""
 SKIPPED_FOR_LABEL = "ddpipe.yielded_to"
 """On a skipped flow run, the id of the earlier run of the same recipe that was still going."""
 

@@ -227,7 +227,7 @@ def _give_up(run: Run, site: Site, health: Health, schedule: LrSchedule, done: i
         if step > health.healthy_step and step not in (*read, *branched):
             checkpoints.set_aside(step)
     checkpoints.secure_metrics()
-    checkpoints.store.save(divergence_key(run), divergence)
+    divergence.save(checkpoints.store, run)
     return divergence
 
 

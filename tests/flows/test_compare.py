@@ -45,3 +45,5 @@ def test_a_sweep_outlasts_a_candidate_that_diverges(up, recipe_file):
     tags = pairs(failed["data"]["tags"])
     assert tags["ddpipe.state"] == "diverged" and "The likely cause is train.lr" in tags["mlflow.note.content"]
     assert up.history(failed["info"]["run_id"], "train/skipped")
+    dashboard = ddpipe_json("dashboard", "swept", "--workspace", up.workspace)["report"]
+    assert failed["info"]["run_id"] in Path(dashboard).read_text()

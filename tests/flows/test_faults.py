@@ -286,6 +286,7 @@ def test_a_failed_evaluation_keeps_the_checkpoint_and_is_taken_up_again(up, tmp_
     with up.run(recipe) as command:
         result = command.result()
     assert logged_steps(up.workspace, name) == trained
+    assert up.prefect(f"flow_runs/{result['flow_run_id']}", "GET")["labels"]["ddpipe.already_trained"]
     assert (list(result["scores"]), result["model_version"]) == (["quiz"], "1")
 
     deployment = up.prefect("deployments/name/evaluate/any-run", "GET")
