@@ -13,6 +13,7 @@ from ddpipe.jobs.evaluation import on_all_ranks
 from ddpipe.ranks.launch import Job
 from ddpipe.recipe import Site
 from ddpipe.report.differences import paired
+from ddpipe.report.numbers import with_error
 from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.run import Outcome, Run
 from ddpipe.runs.verdicts import FileLoss, LossChange, Verdict, registered_run, rejection, standing_of
@@ -159,9 +160,8 @@ def _report(change: LossChange, allowed: float) -> None:
 
 
 def _from_to(change: LossChange) -> str:
-    error = "" if change.error is None else f" ± {change.error:.3f}"
     documents = f"{change.documents:,} document" + "s" * (change.documents > 1)
-    return f"from {change.before:.3f} to {change.after:.3f} ({change.rise:+.3f}{error}, {documents})"
+    return f"from {change.before:.3f} to {change.after:.3f} ({with_error(change.rise, change.error)}, {documents})"
 
 
 def _on_files(files: list[FileLoss], usual: float, sources: int) -> str:

@@ -1,6 +1,7 @@
 """The report on a comparison: which differences are significant, and which are within noise."""
 
 import functools
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,8 +10,9 @@ import numpy as np
 
 from ddpipe.errors import UserError
 from ddpipe.recipe import Site
+from ddpipe.report.differences import paired
 from ddpipe.report.figures import COLOURS, Figure, length_axis, rows_axis, tick_labels
-from ddpipe.report.numbers import duration, percent, rounded, short
+from ddpipe.report.numbers import duration, percent, rounded, short, with_error
 from ddpipe.report.page import Report, Section
 from ddpipe.report.plan import ledger_columns
 from ddpipe.report.results import Results, step_times
@@ -89,28 +91,26 @@ def scored(line: Mapping[str, Any], length: int) -> tuple[float, int]:
 MOST_SEEDS = 100
 
 
-class Difference(NamedTuple):
+class Interval(NamedTuple):
+    """The confidence interval of a difference between two arms."""
+
     mean: float
     margin: float | None
-    """Half of its interval; unknown with one seed."""
+    """Half of its width; unknown with one seed."""
     more_seeds: int | None = None
     """How many more would make it significant, at this mean and spread. None if even `MOST_SEEDS` would not."""
 
     def __str__(self) -> str:
-        return f"{self.mean:+.4f}" + ("" if self.margin is None else f" ± {self.margin:.4f}")
+        return with_error(self.mean, self.margin, 4)
 
 
-def difference(ours: Array, theirs: Array, among: int = 1) -> Difference:
+def difference(ours: Array, theirs: Array, among: int = 1) -> Interval:
     """Paired by seed, since arms of one seed start from the same weights. `among` such intervals all hold together
-    95% of the time or more, by Bonferroni's rule. Tukey's would be narrower, and wrong when one arm is noisier."""
-    from scipy.stats import t
-
-    if len(gaps := ours - theirs) < 2:
-        return Difference(float(gaps.mean()), None)
-    seeds = np.arange(len(gaps), max(len(gaps), MOST_SEEDS) + 1)
-    margins = t.ppf(1 - 0.025 / among, seeds - 1) * gaps.std(ddof=1) / np.sqrt(seeds)
-    enough = np.flatnonzero(margins < abs(gaps.mean()))
-    return Difference(float(gaps.mean()), float(margins[0]), int(enough[0]) if len(enough) else None)
+    95% of the time or more."""
+    gap = paired(ours, theirs)
+    seeds = range(gap.samples, max(gap.samples, MOST_SEEDS) + 1)
+    enough = (count - gap.samples for count in seeds if gap.with_samples(count).is_significant(among))
+    return Interval(gap.mean, gap.margin(among), next(enough, None))
 
 
 def _rivals(arms: Mapping[str, Arm]) -> list[str]:
@@ -250,11 +250,20 @@ def best_candidates(comparison: Comparison) -> dict[str, str]:
 
 def _tuned(comparison: Comparison) -> Iterator[str]:
     for arm, best in best_candidates(comparison).items():
-        labels = list(comparison.tuning[arm])
-        edge = " That is at the end of the sweep, so a value beyond it may be better." * (
-            best in (labels[0], labels[-1])
-        )
-        yield f"{arm} did best in the sweep with {best}.{edge}"
+        tried = list(map(_numbers_in, comparison.tuning[arm]))
+        ends = [
+            key
+            for key, value in _numbers_in(best).items()
+            if len(values := {one[key] for one in tried if key in one}) > 1 and value in (min(values), max(values))
+        ]
+        edge = f" That is at the end of the sweep for {' and '.join(ends)}, so a value beyond it may be better."
+        yield f"{arm} did best in the sweep with {best}.{edge * bool(ends)}"
+
+
+def _numbers_in(label: str) -> dict[str, float]:
+    """The settings of a candidate that are numbers, since only those have ends. Its label is `KEY VALUE, KEY VALUE`."""
+    settings = re.findall(r"(?:^|, )(\w+\.[\w.]+) (\d[\d.]*(?:e[-+]?\d+)?)(?=, |$)", label)
+    return {key: float(value) for key, value in settings}
 
 
 def _tuning(comparison: Comparison) -> list[Section]:
@@ -410,10 +419,10 @@ def _data(arms: Arms) -> list[Section]:
     plans = {name: arm.runs[0].plan for name, arm in arms.items()}
     first = next(iter(plans.values()))
     mixes = np.array([corpus_mix(first), *map(trained_mix, plans.values())]).T
-    why = (
-        "The arms differ in more than attention. A layout may leave out documents' short tails, and a mixture "
-        "can shift the sources. These are the first seed's."
-    )
+    why = "The arms may differ in more than attention, since a mixture of lengths can shift the sources."
+    if dropping := [name for name, plan in plans.items() if plan.ledger.too_short]:
+        why += f" With `layout.remainder: drop`, documents' short tails are left out: in {', '.join(dropping)}."
+    why += " These are the first seed's."
     fields = ledger_columns(list(plans.values()))
     columns = [name.replace("_", " ").capitalize() for name in fields]
     return [

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ddpipe.report.differences import in_held_out, outgrown_length, paired
+from ddpipe.report.differences import Difference, in_held_out, outgrown_length, paired
 from ddpipe.report.figures import COLOURS, Figure, length_axis, rows_axis, tick_labels
 from ddpipe.report.numbers import rounded
 from ddpipe.report.page import Section
@@ -15,7 +15,7 @@ from ddpipe.report.results import Results
 MODELS = {"before": "Before", "untrained": "New RoPE, untrained", "after": "After"}
 _PANELS = {
     "context_gain": ("tokens read", "loss on the same last tokens"),
-    "copy": ("distance", "loss on a copied passage"),
+    "copy": ("distance", "loss on a passage (dotted: no copy)"),
 }
 _COLOURS = dict(zip(MODELS, (COLOURS[7], COLOURS[1], COLOURS[0]), strict=True))
 _SPANS = {"loss": "", "short_loss": "the first 512 tokens of "}
@@ -66,6 +66,10 @@ def context_sections(results: Results) -> list[Section]:
             changes = (result and str(in_held_out(last, result, key)) for result in found[:-1])
             rows += [[span + name, *(result and result[key] for result in found), *changes]] if key in last else []
     for task in tasks:
+        if "unseen" in results.scores[task]:
+            baselines = [scores.get(task, {}).get("unseen") for scores in models.values()]
+            changes = (None if loss is None else str(Difference(baselines[-1] - loss)) for loss in baselines[:-1])
+            rows.append([f"{task}, with no earlier copy", *baselines, *changes])
         for length, last in results.scores[task]["by_length"].items():
             found = [scores.get(task, {}).get("by_length", {}).get(length) for scores in models.values()]
             row = [
@@ -101,6 +105,8 @@ def _figure(models: Mapping[str, Any], tasks: list[str], short: Mapping[str, dic
             found = scores.get(task, {}).get("by_length", {})
             lengths = list(map(int, found))
             axes.plot(lengths, [result["loss"] for result in found.values()], ".-", **styles[name])
+            if (baseline := scores.get(task, {}).get("unseen")) is not None:
+                axes.axhline(baseline, color=_COLOURS[name], ls=":", lw=1)
         bits = range(lengths[0].bit_length() - 1, (lengths[-1] - 1).bit_length() + 1)
         length_axis(axes.xaxis, [1 << bit for bit in bits])
         axes.set(xlabel=_PANELS[task][0], ylabel=_PANELS[task][1])

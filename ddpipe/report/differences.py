@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ddpipe.report.numbers import with_error
+
 LEVEL = 0.05
 
 
@@ -17,14 +19,23 @@ class Difference(NamedTuple):
     samples: int = 1
 
     def __str__(self) -> str:
-        return f"{self.mean:+.3f}" + ("" if self.error is None else f" ± {self.error:.3f}")
+        return with_error(self.mean, self.error)
 
-    def is_significant(self, comparisons: int = 1) -> bool:
-        """By a t-test. If it is the pick of several comparisons, they share the level."""
+    def margin(self, comparisons: int = 1) -> float | None:
+        """Half of its t-interval. If it is the pick of several comparisons, they share the level, by Bonferroni's
+        rule. Tukey's would be narrower, and wrong when one of them is noisier."""
         from scipy.special import stdtrit
 
-        quantile = stdtrit(self.samples - 1, 1 - LEVEL / 2 / comparisons)
-        return self.error is not None and bool(abs(self.mean) > quantile * self.error)
+        if self.error is None:
+            return None
+        return float(stdtrit(self.samples - 1, 1 - LEVEL / 2 / comparisons) * self.error)
+
+    def is_significant(self, comparisons: int = 1) -> bool:
+        return (margin := self.margin(comparisons)) is not None and abs(self.mean) > margin
+
+    def with_samples(self, samples: int) -> "Difference":
+        """The same mean and spread, as if it came from so many samples."""
+        return Difference(self.mean, self.error and self.error * (self.samples / samples) ** 0.5, samples)
 
 
 def paired(after: ArrayLike, before: ArrayLike, tokens: ArrayLike = 1) -> Difference:

@@ -17,6 +17,15 @@ def rounded(number: float, decimals: int) -> str:
     return f"{number:,.{decimals}f}"
 
 
+def with_error(change: float, error: float | None, decimals: int = 3) -> str:
+    """A signed change. Both numbers get more places if the error would otherwise show as zero."""
+    if error is None:
+        return f"{change:+.{decimals}f}"
+    while error and not round(error, decimals):
+        decimals += 1
+    return f"{change:+.{decimals}f} ± {error:.{decimals}f}"
+
+
 def cell(value: object) -> str:
     if isinstance(value, float):
         return rounded(value, 0 if abs(value) >= 1000 else 3)

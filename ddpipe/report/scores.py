@@ -49,6 +49,8 @@ def _sections(scores: Mapping[str, Any]) -> Iterator[Section]:
         if scores.get(name):
             keys = "loss", "stderr", "gain", "gain_stderr"
             rows = [[n, *(f"{row[key]:.4f}" for key in keys)] for n, row in scores[name]["by_length"].items()]
+            if "unseen" in scores[name]:  # gains are measured against it
+                rows.insert(0, ["no copy", f"{scores[name]['unseen']:.4f}", "", "", ""])
             yield _table(
                 [label, "Loss", "Error", "Gain", "Error"], rows, f"{name}, {scores[name]['documents']} documents"
             )

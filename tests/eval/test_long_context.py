@@ -18,6 +18,7 @@ from ddpipe.jobs.pipeline import plan_recipe
 from ddpipe.model.attention import SDPA
 from ddpipe.model.execution import Execution
 from ddpipe.recipe.data import Source
+from ddpipe.report.scores import scores_report
 from ddpipe.runs.branches import warnings_on
 from tests.eval.helpers import END, TOKENIZER, encode, plain_logits
 from tests.helpers import ddpipe, ddpipe_json, jsonl, recipe_for, write
@@ -54,6 +55,8 @@ def test_context_gain_scores_the_same_last_tokens_behind_each_context(model, che
 
 def test_copy_scores_a_passage_that_began_so_many_tokens_earlier(model, checkpoint, text):
     found = score_by_length(replace(model, max_length=512), "copy", text, None, 1024)
+    scores = {"model": "", "dtype": "", "max_length": 512, "tasks": {}, "means": {}, "copy": found}
+    assert scores_report(scores).sections[0].rows[0][:2] == ["no copy", f"{found['unseen']:.4f}"]
     assert list(found["by_length"]) == ["128", "256", "447"]
     for distance, row in found["by_length"].items():
         rests = [ids[len(ids) // 2 :] for ids in map(encode, TEXTS)]
