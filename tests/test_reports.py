@@ -10,18 +10,21 @@ import pytest
 from markdown_it import MarkdownIt
 
 from ddpipe.jobs.init import suggest_recipe
-from ddpipe.jobs.pipeline import choose_run, plan_recipe, prepare
+from ddpipe.jobs.pipeline import choose_run, plan_or_outlook, plan_recipe, prepare
 from ddpipe.recipe import load_recipe, override
 from ddpipe.report import dataset_report, experiment_report, plan_report
+from ddpipe.report.comparison import _tuned
 from ddpipe.report.cost import CostEstimate, Rental
 from ddpipe.report.figures import Figure, stacked_bars
-from ddpipe.report.numbers import cell, duration, in_units, percent, plain, short
+from ddpipe.report.numbers import cell, duration, in_units, percent, plain, short, with_error
 from ddpipe.report.page import Report, Section
 from ddpipe.report.plan import plan_summary
-from ddpipe.runs.run import Outcome
+from ddpipe.runs.run import Comparison, Outcome
 from ddpipe.store.files import Store
 from ddpipe.train.gpus import GPUS
+from ddpipe.train.metrics_logger import context_of
 from tests.helpers import ddpipe_json, jsonl, recipe_for, write
+from tests.train.batches import served
 from tests.train.runs import small_recipe, train
 
 HOSTILE = "<img src=x onerror=alert(1)>|[a](b) *$x$* {{ 7*7 }}"
@@ -58,6 +61,20 @@ def test_the_planners_estimate_of_a_masked_baseline_is_close_to_the_real_layouts
     masked = plan_recipe(override(recipe, {"layout.kind": "concat", "layout.mask": True}), site)
     assert cost["concat-masked"]["context"] == pytest.approx(masked.average_context_length, rel=0.04)
     assert cost["concat"]["context"] == 511.5
+
+
+def test_both_stages_of_a_masked_baseline_cost_their_masked_contexts(corpus, site):
+    stages = {"layout__kind": "concat", "layout__mask": True, "layout__short_stage": {"length": 64, "share": 0.5}}
+    recipe = recipe_for(corpus, layout__max_length=1024, **stages)
+    plan, beyond = plan_recipe(recipe, site), override(recipe, {"schedule.steps": 10**5})
+    contexts = [context_of(batch) for batch in served(plan, site)]
+    planned, estimated = (
+        CostEstimate.of(one, plan_or_outlook(one, site), site).summary()["cost"]["plan"]["context"]
+        for one in (recipe, beyond)
+    )
+    assert planned == pytest.approx(sum(contexts) / len(contexts))
+    assert estimated == pytest.approx(planned, rel=0.1)
+    assert "Two stages, from 64" in plan_report(recipe, plan, site, CostEstimate.of(recipe, plan, site)).html
 
 
 def test_hours_follow_from_the_step_times_as_worked_out_by_hand(corpus, site):
@@ -155,7 +172,7 @@ def test_init_keeps_a_sources_dotted_name(path, tmp_path, site):
     source = str(tmp_path / Path(path).parts[0])
     recipe = load_recipe(write(tmp_path / "r.yaml", suggest_recipe(source, site, "builtin-4k", None)))
     assert [source.name for source in recipe.data.sources] == ["web.v1"]
-    assert recipe_for(source).data.sources[0].name == "web"  # stored runs are matched by this default
+    assert recipe_for(source).data.sources[0].name == "web.v1"
 
 
 def test_a_tiny_plans_costs_are_neither_zero_nor_powers_of_ten(corpus, site):
@@ -171,6 +188,9 @@ def test_numbers_at_the_edges_of_their_units():
     assert list(map(short, (0.25, 999, 999.6, 999_999, 1.5e6, 2e15))) == ["0.25", "999", "1k", "1M", "1.5M", "2000T"]
     assert list(map(duration, (0, 2.79e-5, 0.04, 1))) == ["0 s", "0.028 ms", "40 ms", "1.0 s"]
     assert list(map(cell, (0.0, 2.79e-5, -0.5, 12345.6))) == ["0.000", "0.000028", "-0.500", "12,346"]
+    assert [with_error(0.01234, error) for error in (None, 0, 0.002, 0.00004)] == [
+        "+0.012", "+0.012 ± 0.000", "+0.012 ± 0.002", "+0.01234 ± 0.00004",
+    ]  # fmt: skip
     assert [percent(part, 10_000) for part in (0, 1, 250)] == ["0.0%", "< 0.1%", "2.5%"]
     assert (plain(3e-5), in_units(1.234e21, "FLOPs"), in_units(12, "B")) == ("0.00003", "1.23 ZFLOPs", "12 B")
 
@@ -193,3 +213,16 @@ def test_the_dashboard_flags_losses_that_were_scored_on_different_text(corpus, s
 def test_times_that_stand_together_share_a_unit():
     assert [duration(seconds) for seconds in (90, 150, 5400)] == ["90.0 s", "2.5 min", "1.5 h"]
     assert [duration(seconds, 90) for seconds in (90, 150, 5400)] == ["90.0 s", "150.0 s", "5,400.0 s"]
+
+
+@pytest.mark.parametrize(
+    ("best", "ends"), [((0.01, 64), None), ((1e-05, 64), "train.lr,"), ((0.1, 128), "train.lr and layout.min_length,")]
+)
+def test_a_sweeps_ends_are_those_of_each_numeric_key(best, ends):
+    losses = {
+        f"train.lr {lr}, schedule.mixture {{64: 4, 128: 5}}, layout.min_length {length}": 1 + ((lr, length) != best)
+        for lr in (0.01, 1e-05, 0.1)
+        for length in (64, 32, 128)
+    }
+    [sentence] = _tuned(Comparison(name="sweep", baseline="arm", arms={}, tuning={"arm": losses}))
+    assert f"end of the sweep for {ends}" in sentence if ends else "end of the sweep" not in sentence

@@ -11,11 +11,12 @@ from typing import Literal
 import orjson
 
 from ddpipe.data.readers import naming_errors, open_part
-from ddpipe.data.readers.formats import SHARD_SUFFIXES, WEB_PAGE, suffix_of
+from ddpipe.data.readers.formats import WEB_PAGE
 from ddpipe.data.readers.records import File, Part
 from ddpipe.data.readers.streams import HEAD_BYTES, open_raw
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source
+from ddpipe.recipe.suffixes import SHARD_SUFFIXES, suffix_of
 
 ALWAYS_IGNORED = re.compile(
     # Hidden files, and those of operating systems and editors.

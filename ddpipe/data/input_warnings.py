@@ -10,7 +10,7 @@ import numpy as np
 
 from ddpipe.data.ignored_files import is_ignored_by_name
 from ddpipe.data.readers import open_part, read
-from ddpipe.data.readers.formats import CODE_SUFFIXES, COMPRESSION_SUFFIX, MARKUP_SUFFIXES, TOKEN_FORMATS, suffix_of
+from ddpipe.data.readers.formats import TOKEN_FORMATS
 from ddpipe.data.readers.records import MAX_LEADING_REJECTS, File, Part, Rejected
 from ddpipe.data.readers.streams import HEAD_BYTES
 from ddpipe.data.readers.tokens import LLMC_TYPES, NUMPY_MAGIC, headerless_dtype
@@ -18,6 +18,7 @@ from ddpipe.data.splits import find_test_splits
 from ddpipe.data.tokenizer import TokenizerSpec
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source
+from ddpipe.recipe.suffixes import CODE_SUFFIXES, COMPRESSION_SUFFIX, MARKUP_SUFFIXES, suffix_of
 
 
 def check_file_start(part: Part, source: Source, spec: TokenizerSpec | None) -> str | None:

@@ -10,12 +10,13 @@ from collections.abc import Iterable
 from typing import Literal
 
 from ddpipe.data.readers import first_records, open_part
-from ddpipe.data.readers.formats import CODE_SUFFIXES, MARKUP_SUFFIXES, SHARD_SUFFIXES, TOKEN_FORMATS, suffix_of
+from ddpipe.data.readers.formats import TOKEN_FORMATS
 from ddpipe.data.readers.records import Part
 from ddpipe.data.readers.streams import HEAD_BYTES
 from ddpipe.data.text_fields import conversation_field, has_usual_name, is_prose, texts_by_field
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source
+from ddpipe.recipe.suffixes import CODE_SUFFIXES, MARKUP_SUFFIXES, SHARD_SUFFIXES, suffix_of
 
 MANIFEST = re.compile(
     r"(package|composer|deno)\.json|(pyproject|Cargo)\.toml|setup\.py|go\.mod|pom\.xml|build\.gradle(\.kts)?"

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Collection, Iterable
 
-from ddpipe.data.readers.formats import CODE_SUFFIXES, SHARD_SUFFIXES, suffix_of
+from ddpipe.recipe.suffixes import CODE_SUFFIXES, SHARD_SUFFIXES, suffix_of
 
 _SPLIT = re.compile(
     r"(?<![a-z])(?:(?P<train>train(?:ing)?)|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval)(?![a-z])", re.IGNORECASE

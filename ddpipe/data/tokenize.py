@@ -23,7 +23,6 @@ from ddpipe.data.input_warnings import (
 )
 from ddpipe.data.listing import list_source, real_addresses
 from ddpipe.data.readers.fields import SHOWN_VALUES, Fields
-from ddpipe.data.readers.formats import CODE_SUFFIXES, suffix_of
 from ddpipe.data.readers.records import Rejected
 from ddpipe.data.shard import Shard
 from ddpipe.data.snapshot import Head, OfSnapshot, Snapshot
@@ -33,6 +32,7 @@ from ddpipe.errors import UserError, printable
 from ddpipe.recipe import Site
 from ddpipe.recipe.data import Data, Source
 from ddpipe.recipe.ids import make_id
+from ddpipe.recipe.suffixes import CODE_SUFFIXES, suffix_of
 from ddpipe.store import hub
 from ddpipe.store.files import Store, replacing
 

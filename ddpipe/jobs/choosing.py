@@ -83,7 +83,7 @@ def _after(stages: "Stages", recipe: Recipe, last: Run, suspects: list[str]) -> 
     def stay(reason: str) -> Choice:
         return Choice(last, f"{reason} {usable.note}".strip())
 
-    if last.corpus == corpus.id or (suspects and _same_documents(stages, corpus, last.corpus)):
+    if last.corpus == corpus.id or ((suspects or last.withheld) and _same_documents(stages, corpus, last.corpus)):
         stages.repaired(last)
         return stay(f"{'Nothing else has' if usable.withheld else 'The corpus has not'} changed since {last.name}.")
     if needed := recipe.operations.min_new_tokens or int(continuing or not corpus.tokens):

@@ -25,7 +25,7 @@ from ddpipe.model.context_length import base_for, context_length, scaling_for
 from ddpipe.model.transformers_lm.config import need_transformers
 from ddpipe.ranks.launch import gpu_memory
 from ddpipe.recipe import Site
-from ddpipe.recipe.data import HUB_TOKENIZER, Data, Source, name_for
+from ddpipe.recipe.data import HUB_TOKENIZER, Data, Source, name_for, short_name_for
 from ddpipe.recipe.files import recipe_of
 from ddpipe.recipe.values import Count, Length, absolute, explain
 from ddpipe.report.numbers import duration, short
@@ -122,15 +122,16 @@ def suggest_recipe(
         return for_new_model(documents, spec.vocab_size if spec else _HUB_VOCABULARY, machine, budget, length)
 
     def render(choice: Suggestion) -> str:
+        rope = _new_rope(pretrained, choice.span, bool(choice.distill)) if pretrained else None
         return _template().render(
-            name=name_for(path if "://" in path else str(absolute(path))),
+            name=_recipe_name(path, model, choice.span if rope else None),
             sources=[sample.source for sample in samples],
             tokenizer=str(absolute(tokenizer)) if Path(tokenizer).exists() else tokenizer,
             has_token_files=has_token_files,
             has_bos=bool(pretrained and spec and spec.start != spec.eos),
             model=model,
             context=pretrained and context_length(pretrained),
-            rope=_new_rope(pretrained, choice.span, bool(choice.distill)) if pretrained else None,
+            rope=rope,
             machine=machine,
             mixture=dict(zip(choice.lengths, choice.shares, strict=True)),
             corpus_tokens=documents.tokens,
@@ -149,6 +150,15 @@ def suggest_recipe(
         choice = suggest(machine)
     _report(choice, machine, budget)
     return render(choice)
+
+
+def _recipe_name(corpus: str, model: str | None, new_context: int | None) -> str:
+    """Such as `books`, `books-pythia-70m` or `books-pythia-70m-8192`. A model is judged against the last one of its
+    name, so one that is trained anew, adapted or extended needs a name of its own."""
+    name = short_name_for(corpus if "://" in corpus else str(absolute(corpus)))
+    if not model:
+        return name
+    return f"{name[:30]}-{name_for(model)[:40]}" + f"-{new_context}" * bool(new_context)
 
 
 def _new_rope(model: ModelConfig, length: int, distills: bool) -> dict[str, Any] | None:

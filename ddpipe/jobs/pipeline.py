@@ -30,6 +30,7 @@ from ddpipe.jobs.cluster import Cluster
 from ddpipe.jobs.filters import Filters
 from ddpipe.jobs.stages import Stage, plainly
 from ddpipe.jobs.withholding import without_data_of
+from ddpipe.layout.holdout import held_out_documents
 from ddpipe.layout.kinds import KINDS, IndexSettings
 from ddpipe.layout.layout import Layout, build_layout
 from ddpipe.ranks.launch import given_rank
@@ -147,7 +148,11 @@ class Stages(Filters):
             return self.stage("plan", lambda: make_plan(self.store, *again, ancestors, left))
         if new and (settings.schedule.budget or 0) > largest_budget(supply_of(settings, left), settings.schedule):
             settings = override(recipe, {"schedule.steps": None, "schedule.tokens": None}).plan_settings
-        return self.stage("plan", lambda: make_plan(self.store, settings, left, ancestors))
+        held_out_elsewhere = bool(new and self._holds_out(recipe, corpus))
+        return self.stage("plan", lambda: make_plan(self.store, settings, left, ancestors, None, held_out_elsewhere))
+
+    def _holds_out(self, recipe: Recipe, corpus: Snapshot) -> bool:
+        return bool(recipe.data.holdout and held_out_documents(self.store, corpus.id, recipe.data.holdout, 1, 1))
 
     def has_run(self, recipe: Recipe, snapshot: Snapshot) -> bool:
         return any(run.snapshot == snapshot.id for run in runs_of(self.store, recipe))
@@ -178,7 +183,7 @@ class Stages(Filters):
         return choice
 
     def start(self, recipe: Recipe, plan: Plan, corpus: Snapshot, origin: Origin | None, quiet: bool = False) -> Run:
-        for warning in warnings_on(recipe, plan, self.site):
+        for warning in warnings_on(recipe, plan, self.site, corpus.id):
             log.log(logging.DEBUG if quiet else logging.WARNING, warning)
         parent, (tasks, sets) = origin[:4] if origin else (), self._excluded_texts(recipe, plan.tokenizer)
         data = plan.id, plan.snapshot, corpus.id

@@ -11,14 +11,7 @@ from ddpipe.data.input_warnings import check_file_start, file_name_warnings, man
 from ddpipe.data.listing import Listing, list_source, pin_revision
 from ddpipe.data.readers import first_records, format_of, open_part, read
 from ddpipe.data.readers.csv import check_header
-from ddpipe.data.readers.formats import (
-    CODE_SUFFIXES,
-    COMPRESSION_SUFFIX,
-    MARKUP_SUFFIXES,
-    SHARD_SUFFIXES,
-    TOKEN_FORMATS,
-    suffix_of,
-)
+from ddpipe.data.readers.formats import TOKEN_FORMATS
 from ddpipe.data.readers.records import CONVERSATION_FIELDS, Conversation, NoSuchFieldError, Part
 from ddpipe.data.readers.streams import HEAD_BYTES, is_splittable, open_raw
 from ddpipe.data.repositories import MANIFEST
@@ -27,6 +20,7 @@ from ddpipe.data.text_fields import conversation_field, text_field_candidates
 from ddpipe.data.tokenize import UNLISTED, log_left_out
 from ddpipe.errors import UserError, printable
 from ddpipe.recipe.data import Source, name_for
+from ddpipe.recipe.suffixes import CODE_SUFFIXES, SHARD_SUFFIXES, suffix_of
 from ddpipe.recipe.values import absolute
 from ddpipe.store import hub
 
@@ -38,7 +32,6 @@ _EXCERPTS, _EXCERPT_CHARACTERS = 200, 4096
 _KEPT_CHARACTERS, _KEPT_OF_ONE = 2**24, 2**18
 _COMPRESSION_RATIO = 3
 _MAX_SOURCES = 64
-_FORMAT_SUFFIXES = {"txt", "text", *SHARD_SUFFIXES, *MARKUP_SUFFIXES}
 
 
 @dataclass(frozen=True)
@@ -69,7 +62,7 @@ def sample_corpus(path: str, excluded: tuple[str, ...], text_field: str | list[s
     for source, parts in (sources := _split_into_sources(whole, listing, excluded)):
         if path.startswith(hub.SCHEME):  # keep the user's revision, so that later runs see new commits
             source = source.model_copy(update={"path": hub.Address.of(source.path).written_as(path)})
-        stem = _whole_name(source.path)
+        stem = name_for(source.path)
         name = next(n for n in (stem, *(f"{stem}-{i}" for i in range(2, 99))) if n not in names)
         names.add(name)
         source = _with_text_field(source.model_copy(update={"name": name}), parts)
@@ -78,12 +71,6 @@ def sample_corpus(path: str, excluded: tuple[str, ...], text_field: str | list[s
     for warning in file_name_warnings(addresses):
         log.warning(printable(warning, lines=False))
     return samples
-
-
-def _whole_name(path: str) -> str:
-    """Only suffixes that name a format are dropped: `web.v1` and `web.v1.jsonl.gz` are both `web.v1`."""
-    path = COMPRESSION_SUFFIX.sub("", path)
-    return name_for(path.rpartition(".")[0] if suffix_of(path) in _FORMAT_SUFFIXES else path, whole=True)
 
 
 def _split_into_sources(whole: Source, listing: Listing, excluded: tuple[str, ...]) -> list[tuple[Source, list[Part]]]:

@@ -10,9 +10,11 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 from ddpipe.recipe.ids import make_id
+from ddpipe.recipe.suffixes import COMPRESSION_SUFFIX, MARKUP_SUFFIXES, SHARD_SUFFIXES, suffix_of
 from ddpipe.recipe.values import Name, Positive, Settings, parse_count
 
 HUB_TOKENIZER = "EleutherAI/pythia-70m"
+_FORMAT_SUFFIXES = {"txt", "text", *SHARD_SUFFIXES, *MARKUP_SUFFIXES}
 
 Format = Literal[
     "auto", "jsonl", "json", "parquet", "arrow", "csv", "tsv", "wet", "text", "lines",
@@ -20,14 +22,26 @@ Format = Literal[
 ]  # fmt: skip
 
 
-def name_for(path: str, whole: bool = False) -> str:
-    """A source's default name: the last part of its path that has no wildcard, up to its first dot. Stored runs are
-    matched by that name, so only a name that is written into a recipe may be `whole`."""
+def name_for(path: str) -> str:
+    """A source's default name: the last part of its path that has no wildcard, without the suffixes that name a
+    format. `web.v1/` and `web.v1.jsonl.gz` are both `web.v1`."""
+    stem = COMPRESSION_SUFFIX.sub("", _last_part(path))
+    return _as_name(stem.rpartition(".")[0] if suffix_of(stem) in _FORMAT_SUFFIXES else stem)
+
+
+def short_name_for(path: str) -> str:
+    """Up to its first dot. That was a source's default name in earlier releases."""
+    return _as_name(_last_part(path).split(".")[0])
+
+
+def _last_part(path: str) -> str:
     parts = [part for part in PurePosixPath(path).parts if not re.search(r"[*?]", part)]
-    stem = parts[-1].lstrip(".") if parts else ""
-    stem = stem if whole else stem.split(".")[0]
-    stem = stem.partition("@")[0] if path.startswith("hf://") else stem
-    return re.sub(r"[^\w.+-]+", "_", stem).strip("_.+-")[:80] or "corpus"
+    last = parts[-1].lstrip(".") if parts else ""
+    return last.partition("@")[0] if path.startswith("hf://") else last
+
+
+def _as_name(text: str) -> str:
+    return re.sub(r"[^\w.+-]+", "_", text).strip("_.+-")[:80] or "corpus"
 
 
 class Source(Settings):
@@ -98,6 +112,12 @@ class Source(Settings):
         if self.messages_field and (self.group_by or self.separator or self.text_field != "text"):
             raise ValueError("messages_field reads whole conversations, so remove text_field, group_by and separator")
         return self
+
+    @property
+    def other_default_name(self) -> str | None:
+        """`web` for the source `web.v1` at a path of that name, and the reverse. Either has been its default."""
+        names = {name_for(self.path), short_name_for(self.path)}
+        return min(names - {self.name}, default=None) if self.name in names else None
 
     @property
     def reading(self) -> tuple[str, ...]:

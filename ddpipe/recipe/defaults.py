@@ -104,17 +104,40 @@ def with_defaults(recipe: Recipe, defaults: Mapping[str, Any]) -> Recipe:
     return leaving_out(Recipe.model_validate(values), unset)
 
 
+def named_as_in(recipe: Recipe, stored: Recipe) -> Recipe:
+    """The recipe, with the stored one's name for each source that has its other default name there.
+
+    A source's name decides the order of its data, so a stored run must keep the one that it began with.
+    """
+    return with_other_names(recipe, {(source.path, source.name) for source in stored.data.sources})
+
+
+def with_other_names(recipe: Recipe, wanted: Collection[tuple[str, str]]) -> Recipe:
+    """Gives each source its other default name, if its path and that name are `wanted` and the name is free."""
+    names, sources = {source.name for source in recipe.data.sources}, []
+    for source in recipe.data.sources:
+        if (name := source.other_default_name) and name not in names and (source.path, name) in wanted:
+            names.add(name)
+            source = source.model_copy(update={"name": name})
+        sources.append(source)
+    if sources == recipe.data.sources:
+        return recipe
+    return recipe.model_copy(update={"data": recipe.data.model_copy(update={"sources": sources})})
+
+
 class Meaning:
     """A recipe's settings in some scope, to hold against those of any number of stored runs."""
 
     def __init__(self, recipe: Recipe, scope: Scope = decides_run) -> None:
-        self.scope, self.settings, self.left_out = scope, identity(recipe, scope), left_out(recipe)
+        self.recipe, self.scope, self.settings, self.left_out = recipe, scope, identity(recipe, scope), left_out(recipe)
 
     def agrees(self, stored: Recipe, defaults: Collection[str]) -> bool:
         """`defaults` are the paths of the stored settings that were not given."""
-        settings, both_default = identity(stored, self.scope), self.left_out.intersection(defaults)
-        return settings.keys() == self.settings.keys() and all(
-            path in both_default or settings[path] == value for path, value in self.settings.items()
+        renamed = named_as_in(self.recipe, stored)
+        ours = self if renamed is self.recipe else Meaning(renamed, self.scope)
+        settings, both_default = identity(stored, self.scope), ours.left_out.intersection(defaults)
+        return settings.keys() == ours.settings.keys() and all(
+            path in both_default or settings[path] == value for path, value in ours.settings.items()
         )
 
 

@@ -1,5 +1,6 @@
 """Finds where a run starts in another: at `train.branch`, or at the last run's end under `on_new_data: continue`."""
 
+import functools
 import logging
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -14,11 +15,12 @@ from ddpipe.errors import UserError
 from ddpipe.layout.holdout import longest_held_out
 from ddpipe.model.context_length import uncovered
 from ddpipe.recipe import Recipe, Site
-from ddpipe.recipe.defaults import decides_run, decides_weights, left_out
+from ddpipe.recipe.defaults import decides_run, decides_weights, left_out, named_as_in
 from ddpipe.recipe.training import Branch
 from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.models import model_config, pretrained_config, run_config, with_positions
-from ddpipe.runs.run import Run, find_run, runs_of
+from ddpipe.runs.pins import Pin, all_pins
+from ddpipe.runs.run import Run, all_runs, find_run, runs_of
 from ddpipe.runs.settings import peak_lr, resolved
 from ddpipe.runs.tokenizers import tokenizer_of
 from ddpipe.runs.verdicts import caveat_on
@@ -74,9 +76,10 @@ def origin_of(recipe: Recipe, site: Site) -> Origin | None:
 
 
 def with_parents_defaults(recipe: Recipe, site: Site) -> Recipe:
-    """A branch goes on with its parent's model, optimizer and tokenizer, so it takes the defaults that those had."""
+    """A branch goes on with its parent's model, optimizer and tokenizer, so it takes the defaults that those had.
+    Any recipe keeps the names that its sources have had."""
     if not (branch := recipe.train.branch):
-        return recipe
+        return _with_earlier_names(recipe, Store.of(site))
 
     def is_inherited(path: str) -> bool:
         return decides_weights(path) or path in ("data.tokenizer", "data.eos", "data.bos")
@@ -86,6 +89,15 @@ def with_parents_defaults(recipe: Recipe, site: Site) -> Recipe:
         return (_first_run(store, recipe) or _parent(store, recipe, branch)).defaults_for(recipe, is_inherited)
     except ValidationError:  # what it gives conflicts with them, which `_check_alike` explains
         return recipe
+
+
+def _with_earlier_names(recipe: Recipe, store: Store) -> Recipe:
+    """Those in the latest run or pin of this name, so that its plans, comparisons and batches stay as they were."""
+    if not any(source.other_default_name for source in recipe.data.sources):
+        return recipe
+    holders: list[Run | Pin] = [*all_pins(store), *all_runs(store)]
+    earlier = [holder.recipe for holder in holders if holder.recipe and holder.recipe.name == recipe.name]
+    return functools.reduce(named_as_in, earlier, recipe)
 
 
 def parents_tokenizer(recipe: Recipe, site: Site) -> TokenizerSpec | None:
@@ -182,14 +194,14 @@ def planned_lr(recipe: Recipe, plan: Plan, site: Site) -> LrSchedule:
     return lr_schedule(recipe.train, recipe.schedule, plan, peak_lr(recipe), origin.start_lr if origin else None)
 
 
-def warnings_on(recipe: Recipe, plan: Plan, site: Site) -> list[str]:
+def warnings_on(recipe: Recipe, plan: Plan, site: Site, corpus: str | None = None) -> list[str]:
     """Returns the plan's warnings, and those that depend on how it is trained. Raises if the LR schedule does not fit
-    it."""
+    it. If the plan has only new documents, `corpus` is the snapshot of all, from which documents are held out."""
     return [
         *plan.warnings,
         *_on_chat_markers(plan, site),
         *_on_training(recipe, plan),
-        *_on_context(recipe, plan, site),
+        *_on_context(recipe, plan, site, corpus or plan.snapshot),
         *_on_earlier_runs(recipe, plan, site),
     ]
 
@@ -220,12 +232,12 @@ def _on_training(recipe: Recipe, plan: Plan) -> Iterator[str]:
         yield f"The run ends at step {plan.steps:,}, before the milestones {', '.join(late[:9])}."
 
 
-def _on_context(recipe: Recipe, plan: Plan, site: Site) -> Iterator[str]:
+def _on_context(recipe: Recipe, plan: Plan, site: Site, corpus: str) -> Iterator[str]:
     store, model, longest = Store.of(site), recipe.model, max(plan.max_length, recipe.model.context_length or 0)
     if (
         plan.ledger.held_out
         and (plan.layout_kind.packed or not plan.is_packed(longest))  # whose documents may all be shorter
-        and (reach := longest_held_out(store, plan.snapshot, recipe.data.holdout, longest)) < longest
+        and (reach := longest_held_out(store, corpus, recipe.data.holdout, longest)) < longest
     ):
         yield (
             f"The longest held-out document found has {reach:,} tokens, so no score shows what rows of {longest} "

@@ -6,14 +6,17 @@ from datetime import datetime
 from typing import ClassVar, Self
 
 from ddpipe.recipe import Recipe
+from ddpipe.recipe.data import short_name_for
 from ddpipe.recipe.defaults import (
     Meaning,
     decides_batches,
     given_values,
     identity,
     left_out,
+    named_as_in,
     settings_of,
     with_defaults,
+    with_other_names,
 )
 from ddpipe.recipe.ids import make_id
 from ddpipe.schedule.plan import Plan
@@ -53,11 +56,15 @@ class Pin(Artifact):
     def is_meant_by(self, recipe: Recipe) -> bool:
         if self.recipe:
             return Meaning(recipe, decides_batches).agrees(self.recipe, self.defaults)
-        return self.data_key in (data_key(recipe), old_data_key(given_values(recipe)))
+        short_names = {(source.path, short_name_for(source.path)) for source in recipe.data.sources}
+        spellings = recipe, with_other_names(recipe, short_names)
+        return any(self.data_key in (data_key(one), old_data_key(given_values(one))) for one in spellings)
 
     def defaults_for(self, recipe: Recipe) -> Recipe:
         """The recipe, with the defaults that it had when this plan was made."""
-        return with_defaults(recipe, settings_of(self.recipe, decides_batches)) if self.recipe else recipe
+        if not self.recipe:
+            return recipe
+        return with_defaults(named_as_in(recipe, self.recipe), settings_of(self.recipe, decides_batches))
 
 
 def pin(store: Store, recipe: Recipe, plan: Plan, served: datetime | None) -> None:
@@ -66,10 +73,13 @@ def pin(store: Store, recipe: Recipe, plan: Plan, served: datetime | None) -> No
         new.save(store, f"{plan.id}-{new.data_key}")
 
 
+def all_pins(store: Store) -> list[Pin]:
+    return [store.load(key, Pin) for key in Pin.stored_files(store) if key.endswith(".json")]
+
+
 def last_served(store: Store, recipe: Recipe) -> Pin | None:
     """The pin of the plan that the recipe was last served from."""
-    pins = [store.load(key, Pin) for key in Pin.stored_files(store) if key.endswith(".json")]
-    served = {pin.served: pin for pin in pins if pin.served and pin.is_meant_by(recipe)}
+    served = {pin.served: pin for pin in all_pins(store) if pin.served and pin.is_meant_by(recipe)}
     if not served:
         return None
     last = served[when := max(served)]

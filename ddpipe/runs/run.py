@@ -21,6 +21,7 @@ from ddpipe.recipe.defaults import (
     decides_weights,
     identity,
     left_out,
+    named_as_in,
     settings_of,
     with_defaults,
 )
@@ -191,7 +192,9 @@ class Run(Artifact):
     def defaults_for(self, recipe: Recipe, scope: Scope = decides_run) -> Recipe:
         """The recipe, with this run's values for the settings that both left out."""
         ours = settings_of(self.recipe, scope)
-        return with_defaults(recipe, {path: ours[path] for path in ours.keys() & self.defaults})
+        return with_defaults(
+            named_as_in(recipe, self.recipe), {path: ours[path] for path in ours.keys() & self.defaults}
+        )
 
     def follow(self, recipe: Recipe) -> None:
         """For a recipe that means this run: takes from it the settings that do not decide the run."""

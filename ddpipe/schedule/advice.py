@@ -48,7 +48,7 @@ def mix_through_cycle(plan: Plan, parts: int = 4) -> Array:
     return _normalized(steps.reshape(parts, -1) @ mix_by_bucket(plan))
 
 
-def warnings_for(plan: Plan, settings: PlanSettings, layout: Layout) -> Iterator[str]:
+def warnings_for(plan: Plan, settings: PlanSettings, layout: Layout, held_out_elsewhere: bool) -> Iterator[str]:
     ledger, names, schedule = plan.ledger, list(plan.sources), settings.schedule
     weights = settings.weights
     meant = _normalized(np.array([weights[name] for name in names])) if weights else corpus_mix(plan)
@@ -87,7 +87,7 @@ def warnings_for(plan: Plan, settings: PlanSettings, layout: Layout) -> Iterator
             f"{cut:,} of the conversations are longer than layout.max_length, so they are cut, and their later parts "
             "train without the earlier ones. Raise layout.max_length to keep them whole."
         )
-    if not ledger.held_out:
+    if not (ledger.held_out or held_out_elsewhere):
         yield "No document is held out, so there will be no held-out loss. Raise data.holdout to get one."
     if ledger.repeated:
         yield f"{ledger.repeated:,} tokens ({ledger.repeated / (ledger.trained + ledger.repeated):.0%}) are repeats."

@@ -56,11 +56,17 @@ def supply_of(settings: PlanSettings, layout: Layout) -> Supply:
 
 
 def make_plan(
-    store: Store, settings: PlanSettings, layout: Layout, ancestors: Sequence[Ancestor] = (), left: Layout | None = None
+    store: Store,
+    settings: PlanSettings,
+    layout: Layout,
+    ancestors: Sequence[Ancestor] = (),
+    left: Layout | None = None,
+    held_out_elsewhere: bool = False,
 ) -> Plan:
     """Returns the stored plan if there is one, so that a run's order never changes.
 
     For a branch that may repeat its ancestors' tokens, `layout` has all tokens and `left` has the unused ones.
+    `held_out_elsewhere` says that the layout is of a corpus's new documents, and that the corpus has held-out ones.
     """
     schedule, masked = settings.schedule, is_masked(settings.layout)
     unused = {"mixture", "curriculum", "cycles", "scale_odds", "keep_source_shares"} if layout.packed else set()
@@ -139,7 +145,7 @@ def make_plan(
         plan.replays = bool(left)
         for name, tally in (left or layout).sources.items():
             plan.sources[name].ancestors = tally.excluded.get(USED, 0)
-    plan.warnings = list(warnings_for(plan, settings, layout))
+    plan.warnings = list(warnings_for(plan, settings, layout, held_out_elsewhere))
     if left and plan.ledger.ancestors:
         plan.warnings.append("This branch may train again on its ancestors' tokens, as schedule.max_repeats allows.")
     plan.save(store)

@@ -7,9 +7,9 @@ from pathlib import PurePosixPath
 import pytest
 
 from ddpipe.data.listing import list_source, real_addresses
-from ddpipe.data.readers.formats import COMPRESSION_SUFFIX, suffix_of
 from ddpipe.errors import UserError
 from ddpipe.recipe.data import Source
+from ddpipe.recipe.suffixes import COMPRESSION_SUFFIX, suffix_of
 from tests.helpers import encoded, write
 
 

@@ -1,13 +1,14 @@
 """A default can improve without changing a stored run, and one run's record cannot break another's."""
 
 import json
+import shutil
 from contextlib import contextmanager
 from pydoc_data.topics import topics
 
 import pytest
 
 import ddpipe
-from ddpipe.jobs.pipeline import choose_run
+from ddpipe.jobs.pipeline import choose_run, plan_recipe
 from ddpipe.jobs.runs import list_runs, remove_run
 from ddpipe.model.config import PRESETS
 from ddpipe.recipe import Recipe, override, parse_recipe
@@ -135,3 +136,21 @@ def test_one_unreadable_record_does_not_break_the_other_runs(fault, recipe, site
     assert choose_run(recipe(seed=1), site).name == Run.named(store, good.id).name == good.name
     remove_run(site, good.name, lambda *_: None)
     assert path.exists() and not good.folder(site).exists()
+
+
+def test_a_source_keeps_the_short_name_that_an_earlier_release_gave_it(tmp_path, site):
+    folder = write(tmp_path / "web.v1/a.jsonl", jsonl(sorted(topics.values())[:20])).parent
+    recipe = recipe_for(folder, schedule__steps=4, operations__on_new_data="continue")
+    earlier = override(recipe, {"data.sources.0.name": "web"})
+    state = (dataset := ddpipe.Dataset(earlier, site.workspace)).state_dict()
+    assert ddpipe.Dataset(recipe, site.workspace).plan.id == dataset.plan.id
+    assert ddpipe.Dataset(recipe, site.workspace, state=state).state_dict() == state
+    shutil.rmtree(site.workspace / "pins")
+    assert ddpipe.Dataset(recipe, site.workspace, state=state).plan.id == dataset.plan.id
+
+    (first := choose_run(earlier, site)).finish(Store.of(site))
+    assert choose_run(recipe, site).name == first.name and plan_recipe(recipe, site).id == first.plan
+    write(folder / "b.jsonl", jsonl(sorted(topics.values())[20:40]))
+    night = choose_run(recipe, site)
+    assert (night.continues, night.recipe.data.sources[0].name) == (first.name, "web")
+    assert list(plan_recipe(override(recipe, {"name": "new"}), site).sources) == ["web.v1"]

@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from itertools import chain, count
 from pydoc_data.topics import topics
 
 import pytest
@@ -19,14 +20,17 @@ from ddpipe.jobs.pipeline import choose_run
 from ddpipe.jobs.runs import accept_run, list_runs, remove_run
 from ddpipe.jobs.upkeep import collect_garbage, verify
 from ddpipe.ranks.world import ALONE
+from ddpipe.recipe import Site
 from ddpipe.report import experiment_report, run_report
 from ddpipe.runs.divergence import Diverged
 from ddpipe.runs.models import model_folder
 from ddpipe.runs.run import Outcome, Run, all_runs
 from ddpipe.runs.verdicts import Verdict, latest_model
 from ddpipe.schedule.plan import Plan
+from ddpipe.schedule.rows import trace_step
 from ddpipe.store.files import Store
 from ddpipe.train import loop
+from tests.chats import chat_tokenizer, save_chats, turns
 from tests.helpers import encoded, jsonl, junk, recipe_for, stored_documents, word_tokenizer, write
 from tests.train.runs import lines
 
@@ -147,6 +151,19 @@ def test_rejected_nights_in_a_row_and_the_ways_to_overrule_them(folder, site, ca
     assert latest_model(store, recipe).name == again.name
 
 
+def test_removing_a_rejected_run_and_its_documents_retrains_nothing(folder, site):
+    recipe = nightly(folder, operations__on_new_data="retrain")
+    night(recipe, site)
+    add(folder, junk=junk(600))
+    bad, _ = night(recipe, site)
+    add(folder, junk=junk(600) + THIRD)
+    (third := choose_run(recipe, site)).finish(Store.of(site))
+    accept_run(site, third.name)
+    remove_run(site, bad.name, lambda *_: None)
+    add(folder, junk=THIRD)
+    assert choose_run(recipe, site).name == third.name
+
+
 def test_a_model_that_is_not_yet_judged_is_no_parent(folder, site):
     recipe = nightly(folder)
     night(recipe, site)
@@ -217,6 +234,65 @@ def test_a_diverged_night_is_neither_resumed_nor_a_parent(folder, site, monkeypa
     add(folder, third=THIRD)
     run = choose_run(recipe, site)
     assert run.continues == first.name and documents(site, run.snapshot) == sorted(encoded(THIRD))
+
+
+def test_a_night_that_holds_nothing_out_is_still_scored_and_says_so(folder, site, caplog):
+    recipe = nightly(folder, schedule__tokens_per_step=64)
+    night(recipe, site)
+    add(folder, second=[" ".join(SECOND)])
+    run, _ = night(recipe, site)
+    assert not Plan.load(Store.of(site), run.plan).ledger.held_out
+    assert lines(run.folder(site), "held_out.jsonl")[-1]["loss"] and "No document is held out" not in caplog.text
+
+
+@pytest.mark.parametrize("weights", ["all", "lora"])
+def test_an_adapted_model_is_judged_with_what_it_has_learned(weights, folder, site):
+    base, _ = night(nightly(folder, name="base"), site)
+    model = dict.fromkeys(("model__preset", "model__width", "model__layers", "model__heads"))
+    recipe = nightly(folder, **model, model__from_pretrained=model_folder(base.name, site), train__weights=weights)
+    first, _ = night(recipe, site)
+    add(folder, junk=junk(600))
+    bad, reason = night(recipe, site)
+    [change] = Verdict.find(Store.of(site), bad).changes
+    assert change.before == pytest.approx(lines(first.folder(site), "held_out.jsonl")[-1]["loss"], abs=1e-4)
+    assert "junk.jsonl" in reason
+    add(folder, third=THIRD)
+    assert choose_run(recipe, site).continues == first.name
+
+
+def test_conversations_are_judged_on_their_answers_and_keep_their_masks_when_others_are_withheld(tmp_path, site):
+    def save(*answers):
+        return save_chats(tmp_path / "chats/all.jsonl", [turns("Explain.", answer[:120]) for answer in chain(*answers)])
+
+    sources = [{"path": str(save(FIRST).parent), "messages_field": "messages"}]
+    tokenizer, store = chat_tokenizer(tmp_path / "tokenizer", "plain"), Store.of(site)
+    recipe = nightly(tmp_path, data__sources=sources, data__tokenizer=tokenizer, layout__max_length=128)
+    first, _ = night(recipe, site)
+    save(FIRST, junk())
+    bad, reason = night(recipe, site)
+    [change] = Verdict.find(store, bad).changes
+    assert change.before == pytest.approx(lines(first.folder(site), "held_out.jsonl")[-1]["loss"], abs=1e-4)
+    assert "all.jsonl" in reason
+
+    save(THIRD, junk(), FIRST)
+    plan = Plan.load(store, choose_run(recipe, site).plan)
+    answers = [
+        text for step in range(plan.steps) for span in trace_step(plan, site, step) for text in span.target_texts
+    ]
+    assert answers and all(any(text.startswith(new[:100].strip()) for new in THIRD) for text in map(str.strip, answers))
+
+
+@pytest.mark.slow
+def test_each_night_may_run_on_another_machine(folder, s3, tmp_path):
+    recipe, machines = nightly(folder), (Site(workspace=tmp_path / f"machine-{n}", store=s3) for n in count())
+    first, _ = night(recipe, next(machines))
+    add(folder, junk=junk(600))
+    loop.train(choose_run(recipe, site := next(machines)), site, ALONE)
+    bad, reason = night(recipe, next(machines))
+    assert "junk.jsonl" in reason and reason in run_report(bad, next(machines)).warnings
+    add(folder, third=THIRD)
+    third = choose_run(recipe, site := next(machines))
+    assert third.continues == first.name and documents(site, third.snapshot) == sorted(encoded(THIRD))
 
 
 def change_of(rises, history=None):

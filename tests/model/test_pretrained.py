@@ -253,6 +253,7 @@ def test_init_raises_a_models_own_factor_and_only_beyond_its_context(
 ):
     recipe = suggested(llama_in(tmp_path / "model", rope_scaling=own), corpus, site, **wishes)
     assert (recipe.longest_span, recipe.model.rope_base, recipe.model.rope_scaling) == (length, None, scaling)
+    assert recipe.name == (f"corpus-model-{length}" if scaling else "corpus-model")  # plain `init` gives "corpus"
 
 
 def test_init_extends_qwen3_from_the_length_that_it_was_trained_at(tmp_path, site):

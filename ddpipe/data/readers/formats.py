@@ -7,23 +7,18 @@ from ddpipe.data.readers.csv import is_table
 from ddpipe.data.readers.records import Part
 from ddpipe.data.readers.tokens import LLMC_TYPES, NUMPY_MAGIC, is_streaming_chunk
 from ddpipe.errors import UserError
+from ddpipe.recipe.suffixes import (
+    CODE_SUFFIXES,
+    COMPRESSION_SUFFIX,
+    HEADERLESS_FORMATS,
+    MARKUP_SUFFIXES,
+    SHARD_SUFFIXES,
+    suffix_of,
+)
 
 TOKEN_FORMATS = ("megatron", "datatrove", "dolma", "llmc", "nanogpt")
 BINARY_FORMATS = ("parquet", "arrow", *TOKEN_FORMATS)
 _FORMAT_BY_INDEX = {".idx": "megatron", ".ds.index": "datatrove", ".csv.gz": "dolma", ".csv": "dolma"}
-_HEADERLESS_FORMATS = {"bin": "nanogpt", "npy": "dolma", "ds": "datatrove"}
-
-SHARD_SUFFIXES = {"jsonl", "ndjson", "json", "parquet", "arrow", "csv", "tsv", "wet", "mds", *_HEADERLESS_FORMATS}
-"""A shard is a file of many records, as opposed to a plain text."""
-MARKUP_SUFFIXES = {"md", "markdown", "rst"}
-CODE_SUFFIXES = {
-    "py", "pyi", "pyx", "js", "jsx", "mjs", "cjs", "ts", "tsx", "vue", "svelte", "css", "scss", "c", "h", "cc", "cpp",
-    "cxx", "hh", "hpp", "cu", "cuh", "m", "mm", "cs", "fs", "vb", "java", "kt", "kts", "scala", "groovy", "clj", "go",
-    "rs", "zig", "nim", "swift", "dart", "rb", "php", "pl", "pm", "lua", "r", "jl", "hs", "ml", "mli", "elm", "ex",
-    "exs", "erl", "lisp", "el", "scm", "rkt", "f", "f90", "pas", "adb", "cob", "asm", "s", "v", "sv", "vhd", "lean",
-    "sol", "sql", "proto", "tf", "nix", "tcl", "sh", "bash", "zsh", "ps1", "bat",
-}  # fmt: skip
-COMPRESSION_SUFFIX = re.compile(r"(\.(gz|gzip|zst|zstd|bz2|xz))+$")
 
 WEB_PAGE = re.compile(rb"\s*(<\?xml[^>]*>\s*)?<(!doctype html|html|head|error)\b", re.IGNORECASE)
 _EMPTY_DATAFRAME = re.compile(rb'(\{("\w+":\{\},?)*\}|"")\s*')  # as pandas writes one to JSON and to CSV
@@ -37,12 +32,6 @@ _UNSUPPORTED = {
     rb"LITPKDS": "a lit-gpt packed dataset, which ddpipe does not read. Use the text that it was made from",
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
-
-
-def suffix_of(name: str) -> str:
-    """The suffix in lower case, without its dot or any compression suffix: `a.JSONL.gz` gives `jsonl`."""
-    stem, _, suffix = COMPRESSION_SUFFIX.sub("", name.lower()).rstrip("/").rpartition("/")[2].rpartition(".")
-    return suffix if stem else ""
 
 
 def detect_binary_format(head: bytes, part: Part) -> str | None:
@@ -66,7 +55,7 @@ def detect_binary_format(head: bytes, part: Part) -> str | None:
     for magic, description in _UNSUPPORTED.items():
         if re.match(magic, head):
             raise UserError(f"{part.file.address} is {description}, or move it out of the source.")
-    return _HEADERLESS_FORMATS.get(suffix_of(part.file.name)) if _is_binary(head) else None
+    return HEADERLESS_FORMATS.get(suffix_of(part.file.name)) if _is_binary(head) else None
 
 
 def detect_text_format(head: bytes, part: Part, field: str) -> str:
