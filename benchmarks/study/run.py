@@ -19,11 +19,12 @@ from typing import Any
 
 import torch
 from threadpoolctl import threadpool_limits
+from timing import step_seconds
 
 from ddpipe.errors import UserError
 from ddpipe.eval.evaluate import evaluate
 from ddpipe.eval.tasks import Evaluation, check_tasks
-from ddpipe.jobs.comparison import Design, arm_recipes, design
+from ddpipe.jobs.comparison import Design, Trial, arm_recipes, design
 from ddpipe.jobs.evaluation import score_model
 from ddpipe.jobs.pipeline import Stages, pipeline
 from ddpipe.ranks.world import ALONE
@@ -82,6 +83,16 @@ def measure(name: str, site: Site) -> dict[str, Any]:
     return {key: round(value, 5) for key, value in row.items()}
 
 
+def settled_in_turns(planned: Design, stages: Stages, trial: Trial) -> Design:
+    """As `Design.settled`, with the steps timed in turns and not by pilots."""
+    sweep = planned.sweep(stages)
+    sweep = sweep._replace(baseline=next(name for name in sweep.runs if name.startswith(f"{planned.baseline}:")))
+    sweep = sweep.at_speeds(step_seconds(sweep, stages.site, rounds=32), stages)
+    trial(trained := sweep.start(stages), may_fail=True)
+    tuned = planned.tuned(sweep, trained, stages)
+    return tuned.at_speeds(step_seconds(tuned, stages.site, rounds=256), stages)
+
+
 def in_less_time(tuned: Design, time: float, stages: Stages) -> Comparison:
     arms = {
         arm: [override(recipe, {"schedule.steps": round(plan.steps * time)}) for recipe, plan in runs]
@@ -96,12 +107,12 @@ def main(corpus: Path, size: str, seeds: int | None, site: Site, workers: Execut
     recipe = load_recipe(HERE / f"{size}.yaml", sets)
 
     def trial(comparison: Comparison, may_fail: bool = False) -> None:
-        names = list(dict.fromkeys(name for _, name in comparison.in_order()))
-        for together in [names] if may_fail else [[name] for name in names]:  # a pilot has the machine to itself
-            list(workers.map(functools.partial(train_run, site=site, may_fail=may_fail), together))
+        names = [name for _, name in comparison.in_order()]
+        list(workers.map(functools.partial(train_run, site=site, may_fail=may_fail), names))
 
     with pipeline(site, spawn=False) as stages:
-        tuned = design(recipe, arm_recipes(recipe, seeds=seeds), stages).settled(stages, trial)
+        planned = design(recipe, arm_recipes(recipe, seeds=seeds), stages)
+        tuned = planned.settled(stages, trial) if ON_GPUS else settled_in_turns(planned, stages, trial)
         whole = tuned.start(stages)
         comparisons = {time: in_less_time(tuned, time, stages) for time in TIMES}
     first = Results.load(Run.load(stages.store, whole.arms[whole.baseline][0]), site)
@@ -126,7 +137,8 @@ if __name__ == "__main__":
     parser.add_argument("--size", choices=["cpu", "gpu"], default="gpu" if ON_GPUS else "cpu")
     parser.add_argument("--seeds", type=int)
     arguments = parser.parse_args()
-    logging.basicConfig(level=logging.WARNING)
+    if not ON_GPUS:
+        start_worker()  # this process times the steps
     count, context = 1 if ON_GPUS else os.cpu_count(), multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(count, context, None if ON_GPUS else start_worker) as pool:
         main(arguments.corpus.resolve(), arguments.size, arguments.seeds, Site.load(), pool)

@@ -220,7 +220,11 @@ class Design(NamedTuple):
             arm: _mean_step(plan, results.steps["length"], times)
             for (arm, plan), results, times in zip(plans.items(), timed, step_times(timed)[0], strict=True)
         }
-        total = self.seconds or seconds[self.baseline] * plans[self.baseline].steps
+        return self.at_speeds(seconds, stages)
+
+    def at_speeds(self, seconds: Mapping[str, float], stages: Stages) -> "Design":
+        """The same, given each arm's mean seconds for a step."""
+        total = self.seconds or seconds[self.baseline] * self.runs[self.baseline][0][1].steps
         arms = {
             arm: [override(recipe, {"schedule.steps": max(1, round(total / seconds[arm]))}) for recipe, _ in runs]
             for arm, runs in self.runs.items()

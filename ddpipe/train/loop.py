@@ -75,7 +75,7 @@ def train(run: Run, site: Site, world: World, progress: Progress = silent) -> Tr
         if work.model.transformers:
             check_model_code(train_step, _longest_rows(plan, site, world).inputs[0])
         loader = stack.enter_context(Loader(plan, site, world.rank, world.size, train_step.setup))
-        fit(train_step, site.attention, [loader.batch(step) for step in _masked_samples(plan)])
+        fit(train_step, site.attention, [loader.batch(step) for step in masked_samples(plan)])
         world.on_rank_0(lambda: _open_metrics(checkpoints, train_step, run, site, done))
 
         health = world.on_rank_0(lambda: saved_health(checkpoints, done)) or Health.new(
@@ -129,7 +129,7 @@ def _work(run: Run, plan: Plan, site: Site) -> Work:
     return replace(work, extends_context=True) if saved and saved.extends_context else work
 
 
-def _masked_samples(plan: Plan) -> list[int]:
+def masked_samples(plan: Plan) -> list[int]:
     """A few of the shortest steps with masked rows, from all through the run, since SkyLadder's windows grow."""
     steps = np.flatnonzero(plan.lengths == min(plan.masked_contexts, default=0)).tolist()
     return [steps[len(steps) * eighth // 8] for eighth in (1, 3, 5, 7) if steps]
