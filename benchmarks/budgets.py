@@ -4,6 +4,11 @@
 
 Loss is on all held-out documents, up to 2,048 tokens of each. The last column is the loss on the last 256 tokens of
 long held-out documents with 2,048 tokens of context, less that with 512. Times are the CPU seconds of the steps.
+
+The manual's figures for nanochat are from its own model and optimizer on concatenated rows from ddpipe's loader. Its
+best settings were 2 layers of width 64 or 128, rows of 128 tokens, 2,048 tokens a step, and several times its default
+learning rates. At 480 s, where it was not tuned, it had 3 layers of width 192, rows of 256 and 4,096 tokens a step.
+That shape did worse in ddpipe than the 2 layers of width 128 that `init` chose.
 """
 
 import argparse

@@ -4,6 +4,10 @@
 
 CHATS is the folder that self_answers.py wrote. Each LR:WEIGHT is a run, where WEIGHT is the conversations' share of the
 tokens. Choose settings on `dev`, and report on `test`. A run that has been trained, or scored, is not repeated.
+
+The manual's figures come from `dev 2e-4:0 2e-4:0.25 1e-4:0 1e-4:0.35 5e-5:0 5e-5:0.5`, and then from
+`test 1e-4:0 5e-5:0 5e-5:0.5`. The conversations give little signal, since their prompts are longer than their answers.
+Held-out conversations have other topics but the same kinds of prompt, so a mixed run's brevity is partly taught.
 """
 
 import itertools

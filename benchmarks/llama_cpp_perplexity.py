@@ -5,6 +5,7 @@ python benchmarks/llama_cpp_perplexity.py CORPUS "python convert_hf_to_gguf.py" 
 Pythia needs a converter that runs on transformers 4, and builtin-4k one that knows it, so they run only if named.
 Each model is trained briefly, exported, converted in fp32, and scored on Python's help topics. ddpipe scores as
 `llama-perplexity` does: the second half of each chunk, whose first token is replaced by BOS if the model has one.
+The manual's figure is from llama.cpp's build 9222, with the converter of its commit 7d442abf.
 """
 
 import argparse

@@ -165,7 +165,8 @@ class Dataset(IterableDataset[Batch]):
         return self._serve(min(self._next, self.plan.steps), stride)
 
     def _serve(self, start: int, stride: int) -> Iterator[Batch]:
-        if self.world_size > 1 and _called_by_accelerate():  # through a dataset of the user's that wraps this one
+        # Through a dataset of the user's that wraps this one. A worker that is spawned, not forked, cannot see that.
+        if self.world_size > 1 and _called_by_accelerate():
             raise UserError(_PREPARED)
         with self.loader() as loader:
             for batch in loader.iterate(start, stride=stride):

@@ -3,7 +3,8 @@
     signatures -> sorted by band -> candidate pairs -> sorted by leader -> verified pairs -> sorted by shard
 
 The documents that share a band are compared only with the most preferred of them, their leader. So a cluster of any
-size takes linear time, and no step needs more than a slice of a sort in memory.
+size takes linear time, and no step needs more than a slice of a sort in memory. Clusters are not joined
+transitively: two documents that resemble a less preferred third one, but not each other, both stay.
 """
 
 import heapq

@@ -2,6 +2,9 @@
 
 A row is a key and a value, both bytes. A run is a list of blocks in key order. The driver holds only each block's first
 key, and uses those to cut the runs into slices of similar size. One worker sorts each slice.
+
+Dask's shuffles need memory that grows with the data. Its peer-to-peer `sort_values` does not, but needs a cluster, and
+cuts its output at places that depend on the graph.
 """
 
 import itertools

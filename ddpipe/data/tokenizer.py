@@ -166,7 +166,8 @@ class Tokenizer:
 
     def _encode_long(self, text: str) -> Ids:
         """Encodes in parts that are cut at the ends of words. Each part is encoded after some of the preceding text,
-        whose ids are then dropped, so that a tokenizer which marks the start of a text does not mark each part."""
+        whose ids are then dropped, so that a tokenizer which marks the start of a text does not mark each part.
+        A text with no end of a word before `LONGEST_PART` is cut anyway, which may change a few ids there."""
         parts, start = [], 0
         while start < len(text):
             word_end = _WORD_END.search(text, start + PART, start + LONGEST_PART)
