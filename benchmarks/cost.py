@@ -13,8 +13,8 @@ from pathlib import Path
 
 
 def main(corpus, tokenizer):
-    header = ["Model", "Longest", "H100s", "GB per GPU", "Ranks per row", "Steps that share", "Tokens/s", "Hours"]
-    header += ["GPU-hours", "Plain", "Masked"]
+    header = ["Model", "Longest", "H100s", "GB per GPU", "Context parallel ranks", "Context-parallel steps"]
+    header += ["Tokens/s", "Hours", "GPU-hours", "Concat-and-chunk", "Masked concat"]
     print(f"| {' | '.join(header)} |\n|---{'|--:' * (len(header) - 1)}|")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "recipe.json")
