@@ -148,13 +148,25 @@ def file_name_warnings(sources: list[list[str]]) -> Iterator[str]:
         yield f"{_files_are(copies)} named like a copy of another file, and both are read. If it is a copy, remove it."
 
 
+def may_be_document(ignored: str) -> bool:
+    return suffix_of(ignored) in ("txt", "html", *MARKUP_SUFFIXES) and not is_ignored_by_name(ignored)
+
+
 def ignored_text_warnings(names: list[str]) -> Iterator[str]:
     """Warns of ignored files that may be documents."""
-    suffixes = ("txt", "html", *MARKUP_SUFFIXES)
-    if texts := [name for name in names if suffix_of(name) in suffixes and not is_ignored_by_name(name)]:
+    if texts := list(filter(may_be_document, names)):
         yield (
             f"{_files_are(texts)} ignored, as plain text among shards. To train on such files, put them in a separate "
             "source, with a path such as FOLDER/*.txt."
+        )
+
+
+def unread_file_warnings(names: list[str], folder: str | None) -> Iterator[str]:
+    if names:
+        yield (
+            f"{_files_are(names)} in {folder} but in none of the recipe's sources, and will not be trained on. Move "
+            "such files into a source's folder, or add a source, which starts a new run. `data.folder: null` turns "
+            "this warning off."
         )
 
 

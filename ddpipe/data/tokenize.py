@@ -15,13 +15,16 @@ from typing import ClassVar, NamedTuple
 from ddpipe.data import grouping
 from ddpipe.data.chat_template import ChatTemplate
 from ddpipe.data.executor import Executor
+from ddpipe.data.globs import glob_regex
 from ddpipe.data.input_warnings import (
     file_name_warnings,
     ignored_text_warnings,
     many_documents_warnings,
+    may_be_document,
     missing_field_warnings,
+    unread_file_warnings,
 )
-from ddpipe.data.listing import list_source, real_addresses
+from ddpipe.data.listing import list_source, pin_revision, real_addresses
 from ddpipe.data.readers.fields import SHOWN_VALUES, Fields
 from ddpipe.data.readers.records import Rejected
 from ddpipe.data.shard import Shard
@@ -177,9 +180,25 @@ def list_corpus(data: Data, site: Site, test_splits: bool = False) -> Corpus:
         )
     corpus.warnings.extend(file_name_warnings([] if test_splits else addresses))
     corpus.warnings.extend(ignored_text_warnings(corpus.left_out))
+    corpus.warnings.extend(unread_file_warnings(_unread_files(data, store.own_folders(site)), data.folder))
     for warning in corpus.warnings:  # before the costly work
         log.warning(printable(warning, lines=False))
     return corpus
+
+
+def _unread_files(data: Data, excluded: tuple[str, ...]) -> list[str]:
+    """The names of the files in `data.folder` that may be data, and that lie outside every source's path."""
+    if not data.folder:
+        return []
+    folder, *paths = (pin_revision(path).rstrip("/") for path in (data.folder, *(one.path for one in data.sources)))
+    if folder in paths or not any(path.startswith(f"{folder}/") for path in paths):
+        return []  # the second: a recipe that extends another has replaced its sources
+    covered = re.compile(
+        f"({'|'.join(f'{re.escape(path)}|{glob_regex(path, True)}' for path in paths)})(/.*)?", re.DOTALL
+    )
+    listing = list_source(Source(path=folder), excluded, test_splits=False)
+    names = [*(part.file.name for part in listing.parts), *filter(may_be_document, listing.ignored)]
+    return [name for name in names if not covered.fullmatch(f"{folder}/{name}")]
 
 
 def tokenize(

@@ -40,7 +40,7 @@ class Filters(StageRunner):
         `tokenizer` is the corpus's."""
         if not recipe.eval.validation:
             return None
-        data = recipe.data.model_copy(update={"sources": list(recipe.eval.validation.values())})
+        data = recipe.data.model_copy(update={"sources": list(recipe.eval.validation.values()), "folder": None})
         if (key := f"{data.model_dump_json()} {tokenizer}") not in self._validation_sets:
             files, name = list_corpus(data, self.site, test_splits=True), f"{recipe.name}-validation"
             spec = resolve_tokenizer(data, self.store, tokenizer)

@@ -18,7 +18,7 @@ from ddpipe.data.tokenizer import Tokenizer, TokenizerSpec, find_tokenizer
 from ddpipe.errors import UserError, printable
 from ddpipe.jobs.cleaning import MAX_REPETITION, suggest_cleaning
 from ddpipe.jobs.corpus_estimate import Documents
-from ddpipe.jobs.sampling import sample_corpus
+from ddpipe.jobs.sampling import corpus_address, sample_corpus
 from ddpipe.jobs.sizing import Budget, Machine, Suggestion, for_new_model, for_pretrained_model
 from ddpipe.model.config import ModelConfig
 from ddpipe.model.context_length import base_for, context_length, scaling_for
@@ -126,6 +126,7 @@ def suggest_recipe(
         return _template().render(
             name=_recipe_name(path, model, choice.span if rope else None),
             sources=[sample.source for sample in samples],
+            folder=len(samples) > 1 and corpus_address(path),
             tokenizer=str(absolute(tokenizer)) if Path(tokenizer).exists() else tokenizer,
             has_token_files=has_token_files,
             has_bos=bool(pretrained and spec and spec.start != spec.eos),
@@ -155,7 +156,7 @@ def suggest_recipe(
 def _recipe_name(corpus: str, model: str | None, new_context: int | None) -> str:
     """Such as `books`, `books-pythia-70m` or `books-pythia-70m-8192`. A model is judged against the last one of its
     name, so one that is trained anew, adapted or extended needs a name of its own."""
-    name = short_name_for(corpus if "://" in corpus else str(absolute(corpus)))
+    name = short_name_for(corpus_address(corpus))
     if not model:
         return name
     return f"{name[:30]}-{name_for(model)[:40]}" + f"-{new_context}" * bool(new_context)

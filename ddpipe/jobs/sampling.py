@@ -51,9 +51,13 @@ class Sample:
     """As many of the documents as its share of `_KEPT_CHARACTERS` allows: each one's length, and its text or start."""
 
 
+def corpus_address(path: str) -> str:
+    return path.rstrip("/") if "://" in path else str(absolute(path))
+
+
 def sample_corpus(path: str, excluded: tuple[str, ...], text_field: str | list[str] | None) -> list[Sample]:
     """Divides a corpus into sources, and samples each. `excluded` are the folders that ddpipe writes to."""
-    path = path.rstrip("/") if "://" in path else str(absolute(path))
+    path = corpus_address(path)
     samples, names, addresses = [], set(), []
     whole = Source.model_validate({"path": pin_revision(path)} | ({"text_field": text_field} if text_field else {}))
     listing = list_source(whole, excluded, test_splits=False)

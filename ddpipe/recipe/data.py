@@ -208,6 +208,8 @@ class Data(Settings):
     """The BOS token, which starts each document, or its id. Default: the one that the tokenizer adds, if any."""
     sources: list[Source] = Field(min_length=1)
     """The parts of the corpus."""
+    folder: str | None = Field(None, min_length=1)
+    """The folder that the sources are meant to cover. Data in it that no source reads causes a warning."""
     holdout: float = Field(0.005, ge=0, lt=1)
     """The fraction of documents that are held out of training, for scoring."""
     max_bad_fraction: float = Field(0.001, ge=0, le=1)
@@ -218,6 +220,11 @@ class Data(Settings):
     """Drop the documents in which over this share of the tokens repeats earlier text, such as 0.5."""
     decontaminate: list[str] = Field([])
     """Leave out the documents that contain an example of these tasks. They are named as in `eval.tasks`."""
+
+    @field_validator("folder")
+    @classmethod
+    def _no_secret(cls, folder: str | None) -> str | None:
+        return folder and without_credentials(folder)
 
     @field_validator("deduplicate", mode="wrap")
     @classmethod

@@ -18,7 +18,13 @@ Scope = Callable[[str], bool]
 """Tells whether a setting counts, by its path."""
 
 _SECTIONS = "data", "layout", "schedule", "model", "train", "eval", "operations", "compare"
-_OPERATIONAL = {"data.max_bad_fraction", "train.checkpoint_every", "train.keep_checkpoints", "train.milestones"}
+_OPERATIONAL = {
+    "data.folder",
+    "data.max_bad_fraction",
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+    "train.milestones",
+}
 _OFF = [
     ("data.max_repetition", None),
     ("layout.short_stage", None),

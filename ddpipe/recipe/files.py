@@ -244,9 +244,9 @@ def _anchored(values: dict[str, Any], base: Path) -> dict[str, Any]:
             else value
         )
 
-    for section, key in (("data", "tokenizer"), ("model", "from_pretrained"), ("eval", "data")):
+    for section, key in (("data", "tokenizer"), ("data", "folder"), ("model", "from_pretrained"), ("eval", "data")):
         if isinstance(values.get(section), dict) and key in values[section]:
-            values[section][key] = anchor(values[section][key], always=key == "data")
+            values[section][key] = anchor(values[section][key], always=key in ("data", "folder"))
     for section, key in (("eval", "tasks"), ("data", "decontaminate")):
         if isinstance(values.get(section), dict) and isinstance(tasks := values[section].get(key), list):
             tasks[:] = [anchor(task) if "." in str(task) else task for task in tasks]

@@ -10,10 +10,12 @@ from ddpipe.errors import UserError
 from ddpipe.jobs import init
 from ddpipe.jobs.corpus_estimate import Documents
 from ddpipe.jobs.init import Wishes, parse_budget, suggest_recipe
-from ddpipe.jobs.pipeline import plan_recipe
+from ddpipe.jobs.pipeline import choose_run, plan_recipe
 from ddpipe.jobs.sizing import Budget, Machine, for_new_model
-from ddpipe.recipe import Site, load_recipe, parse_recipe
+from ddpipe.recipe import Site, load_recipe, override, parse_recipe
 from ddpipe.runs.branches import warnings_on
+from ddpipe.runs.run import runs_of
+from ddpipe.store.files import Store
 from ddpipe.train.estimate import choose
 from ddpipe.train.gpus import GPUS
 from ddpipe.train.setup import Work
@@ -39,6 +41,34 @@ def test_init_writes_a_source_per_subfolder_and_finds_their_text(tmp_path, site)
     assert plan.steps > 50
     assert plan.ledger.held_out > 0
     assert plan.ledger.trained > 0.4 * plan.ledger.read  # the second source is a copy of the first
+
+
+def test_files_that_arrive_beside_the_sources_that_init_listed_cause_a_warning(tmp_path, site, caplog):
+    corpus, texts = tmp_path / "c [1]", [f"Document {number} " + "has words " * number for number in range(300)]
+    for name, some in (("books", texts[::2]), ("web", texts[1::2])):
+        write(corpus / name / "x.jsonl", jsonl(some))
+    for name in ("README.md", "dataset_info.json", "covers/a.png", ".git/HEAD"):
+        write(corpus / name, "{}")
+    recipe = load_recipe(write(tmp_path / "r.yaml", suggest_recipe(str(corpus), site, "builtin-4k", None)))
+
+    def warned(**changes):
+        caplog.clear()
+        run = choose_run(override(recipe, {f"data.{key}": value for key, value in changes.items()}), site, fresh=True)
+        return [message for message in caplog.messages if "none of the recipe's sources" in message], run.plan
+
+    write(corpus / "web" / "y.jsonl", jsonl(["It has a source."]))
+    none, plan = warned()
+    assert not none
+    for name in ("crawl.jsonl", "note.txt", "web2/x.jsonl"):
+        write(corpus / name, jsonl(["It has none."]))
+    [warning], same = warned()
+    assert warning.startswith(f"crawl.jsonl and 2 more files are in {corpus} but") and same == plan
+    assert warned(folder=None) == ([], plan)
+    assert runs_of(Store.of(site), override(recipe, {"data.folder": None}))
+    [warning], _ = warned(sources=[{"path": f"{corpus}/*/*.jsonl"}, {"path": f"{corpus}/crawl.jsonl"}])
+    assert warning.startswith("note.txt is in")
+    for path in (corpus, write(tmp_path / "other.jsonl", jsonl(texts))):
+        assert not warned(sources=[{"path": str(path)}])[0]
 
 
 def web(tokens):
