@@ -44,8 +44,10 @@ def _show(result: "Trained", as_json: bool) -> None:
         *([] if loss is None else [f"Held-out loss: {loss:.4f} ({bits:.4f} bits per byte)"]),
         *(f"Loss on {name}: {value:.4f}" for name, value in result.validation.items()),
         *filter(None, [result.changes]),
-        f"Trained {result.steps:,} steps. Metrics: {result.run_dir / METRICS}",
+        f"Trained {result.run}: {result.steps:,} steps.",
+        f"Metrics: {result.run_dir / METRICS}",
         f"Checkpoint: {result.checkpoint}",
+        f"Report: {result.report}",
     )
 
 

@@ -1,4 +1,4 @@
-"""Brings the pages of many runs up to date."""
+"""Brings runs' HTML reports up to date."""
 
 import functools
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ def save_run_pages(runs: Sequence[Run], site: Site, progress: Progress) -> dict[
     pages = {run.name: run.folder(site) / REPORT for run in runs}
     outdated = [run for run in runs if not _is_current(run, site)]
     with Cluster(site.model_copy(update={"dask_address": None})) as cluster:
-        saved = cluster.map(functools.partial(_save, site=site), outdated, len(outdated) / _PAGES_PER_SECOND)
+        saved = cluster.map(functools.partial(save_run_page, site=site), outdated, len(outdated) / _PAGES_PER_SECOND)
         for done, _ in enumerate(saved, 1):
             progress("pages", done, len(outdated))
     return pages
@@ -30,5 +30,5 @@ def _is_current(run: Run, site: Site) -> bool:
     return page.is_file() and run_report(run, site).is_saved(page)
 
 
-def _save(run: Run, site: Site) -> None:
-    run_report(run, site).save(run.folder(site) / REPORT)
+def save_run_page(run: Run, site: Site) -> Path:
+    return run_report(run, site).save(run.folder(site) / REPORT)

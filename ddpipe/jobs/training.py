@@ -1,4 +1,4 @@
-"""All that `ddpipe train` does: chooses the run, trains it, and compares its model with earlier ones."""
+"""All that `ddpipe train` does: chooses the run, trains it, compares its model with earlier ones, and reports."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ddpipe.data.progress import Progress, silent
 from ddpipe.jobs.evaluation import before_and_after
 from ddpipe.jobs.gate import judge, judge_as_rank
+from ddpipe.jobs.pages import save_run_page
 from ddpipe.jobs.pipeline import choose_run
 from ddpipe.ranks.launch import Job, given_rank
 from ddpipe.recipe import Recipe, Site
 from ddpipe.runs import metrics
 from ddpipe.runs.models import check_runs_here
+from ddpipe.runs.run import Run
 from ddpipe.train.launch import TrainResult, launch
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ class Trained(NamedTuple):
     """How the run changed the model that it started from, if `eval.before` applies."""
     rejected: str | None
     """Why the model was rejected, if it was."""
+    report: Path
 
 
 def train_recipe(recipe: Recipe, site: Site, fresh: bool = False, progress: Progress = silent) -> Trained:
@@ -44,7 +47,7 @@ def train_recipe(recipe: Recipe, site: Site, fresh: bool = False, progress: Prog
         return trained
     result = launch(run := choose_run(recipe, site, fresh, progress), site, progress)
     rejected = judge(run, site, progress)
-    return _summary(result, before_and_after(run, site, result.checkpoint, progress), rejected)
+    return _summary(run, site, result, before_and_after(run, site, result.checkpoint, progress), rejected)
 
 
 def _train_as_rank(recipe: Recipe, site: Site, fresh: bool, world: "World", progress: Progress) -> Trained:
@@ -53,10 +56,10 @@ def _train_as_rank(recipe: Recipe, site: Site, fresh: bool, world: "World", prog
     run = world.on_rank_0(lambda: choose_run(recipe, site, fresh, progress))
     result = loop.train(run, site, world, progress)
     rejected = judge_as_rank(run, site, False, world, progress)
-    return world.on_rank_0(lambda: _summary(result, None, rejected))
+    return world.on_rank_0(lambda: _summary(run, site, result, None, rejected))
 
 
-def _summary(result: TrainResult, changes: str | None, rejected: str | None) -> Trained:
+def _summary(run: Run, site: Site, result: TrainResult, changes: str | None, rejected: str | None) -> Trained:
     scores = metrics.read(result.run_dir / metrics.HELD_OUT)
     final: dict[str, Any] = next((line for line in scores if line["step"] == result.steps), {})
     return Trained(
@@ -68,4 +71,5 @@ def _summary(result: TrainResult, changes: str | None, rejected: str | None) -> 
         validation={name: figures["loss"] for name, figures in final.get("validation", {}).items()},
         changes=changes,
         rejected=rejected,
+        report=save_run_page(run, site),
     )
