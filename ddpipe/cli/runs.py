@@ -34,7 +34,8 @@ def runs(site: "Site", as_json: Json = False) -> None:
         for run in found
     ]
     listing = table(["Run", "State", "Step", "Checkpoints", "Parent", "MB"], rows)
-    notes = ["* has optimizer state, so a branch can start there.", *(run["reason"] for run in found if run["reason"])]
+    notes = ["* has optimizer state, so a branch can start there."] * any(run["with_optimizer"] for run in found)
+    notes += [run["reason"] for run in found if run["reason"]]
     print_result(
         as_json, {"runs": found}, *([listing, *notes] if found else [f"{site.store or site.workspace} has no runs."])
     )

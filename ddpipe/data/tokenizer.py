@@ -249,7 +249,10 @@ def _first(given: int | str | None, declared: int | str | None) -> int | str | N
 @functools.cache
 def _warn_if_slow() -> None:
     if not FAST:
-        log.warning(f"tokenizers {LIBRARY_VERSION} is slow. Version 1.0 gives the same ids many times faster.")
+        log.warning(
+            f"tokenizers {LIBRARY_VERSION} is slow. Version 1.0 is many times faster, but transformers does not work "
+            "with it. For a large corpus, run `ddpipe prepare` in an environment that has 1.0. Its tokens are reused."
+        )
 
 
 @functools.lru_cache(maxsize=1)

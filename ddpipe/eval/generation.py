@@ -84,6 +84,12 @@ def continuation(model: LanguageModel, context: Ids, temperature: float, seed: i
             window = model.shortened(window, len(window) - max(1, model.max_length // 2))
 
 
+def whole_characters(model: LanguageModel, ids: Ids) -> Ids:
+    """Drops the last tokens if they hold only a part of a character, which has at most four bytes."""
+    shorter = (ids[: max(0, len(ids) - dropped)] for dropped in range(4))
+    return next((start for start in shorter if not model.decode(start.tolist()).endswith("\ufffd")), ids)
+
+
 def decode_until_eos(model: LanguageModel, context: Ids, tokens: Iterable[int]) -> str:
     """Decodes the tokens up to EOS, together with their context, since some tokenizers drop a leading space."""
     before, written = context.tolist()[-8:], list(itertools.takewhile(lambda token: token not in model.ends, tokens))

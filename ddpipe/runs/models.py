@@ -68,11 +68,14 @@ def model_folder(model: str, site: Site, hub: bool = True) -> str:
         model = folder.resolve().name
     elif folder.parent == site.workspace / "runs" and folder.is_dir():  # a remote store's copy
         model = folder.name
-    elif path.exists() or "/" in model:
+    elif "/" in model or is_checkpoint(model) or (path / "config.json").is_file():
         return model
-    elif hub and not re.search("-[0-9a-f]{12}$", model):  # as a run's name ends
+    # Any other folder may only share the name, as a corpus does with the recipe that `init` wrote for it.
+    elif path.exists() or (hub and not re.search("-[0-9a-f]{12}$", model)):  # as a run's name ends
         runs = all_runs(store)
-        if not any(model in (run.id, run.recipe.name) for run in runs):
+        if not any(model in (run.name, run.id, run.recipe.name) for run in runs):
+            if path.exists():
+                return model
             try:
                 need_file(model, "config.json")
             except UserError as error:

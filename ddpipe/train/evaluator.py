@@ -13,7 +13,7 @@ import orjson
 from ddpipe.data.tokenizer import Tokenizer, load_tokenizer
 from ddpipe.eval import loading
 from ddpipe.eval.evaluate import BATCH_TOKENS
-from ddpipe.eval.generation import continuation, decode_until_eos
+from ddpipe.eval.generation import continuation, decode_until_eos, whole_characters
 from ddpipe.eval.held_out import held_out_loss, score_held_out, score_texts
 from ddpipe.eval.precision import load_in_best_dtype
 from ddpipe.eval.texts import Texts, run_texts
@@ -82,7 +82,7 @@ class Evaluator:
             model = loading.language_model(network, config, tokenizer, [spec.start], [spec.eos])
             documents = [document for document in texts.held_out if document.loss_mask is None]
             documents = documents[:: len(documents) // SAMPLES or 1]
-            starts = [document.tokens[:-1][:PROMPT_TOKENS] for document in documents]
+            starts = [whole_characters(model, document.tokens[:-1][:PROMPT_TOKENS]) for document in documents]
             samples = []
             for seed, start in enumerate((starts + [*model.encode([""])] * SAMPLES)[:SAMPLES]):
                 tokens = list(itertools.islice(continuation(model, start, TEMPERATURE, seed), SAMPLE_TOKENS))

@@ -11,9 +11,10 @@ import torch
 
 from ddpipe.errors import UserError
 from ddpipe.eval import loading
-from ddpipe.eval.generation import continuation
+from ddpipe.eval.generation import continuation, whole_characters
 from ddpipe.jobs.pipeline import choose_run
 from ddpipe.jobs.runs import list_runs, remove_run
+from ddpipe.jobs.training import train_recipe
 from ddpipe.jobs.upkeep import collect_garbage
 from ddpipe.recipe import Site, override
 from ddpipe.report import run_report
@@ -49,6 +50,7 @@ def test_validation_sets_are_scored_shown_and_kept_from_gc(done):
     report = run_report(choose_run(recipe, site), site)
     assert {"Validation sets", "Samples"} <= {section.title for section in report.sections}
     assert "legal" in report.html
+    assert "Validation sets" in train_recipe(recipe, site).report.read_text()
 
     for head in site.workspace.glob("heads/*"):
         head.unlink()
@@ -65,13 +67,25 @@ def test_a_missing_set_is_refused_before_the_corpus_is_tokenized(done, site):
     assert not list(site.workspace.glob("shards/*"))
 
 
-def test_a_run_stands_for_its_newest_checkpoint_by_name_id_recipe_or_folder(done):
+def test_a_run_stands_for_its_newest_checkpoint_by_name_id_recipe_or_folder(done, tmp_path, monkeypatch):
     _, site, result = done
     name = result.run_dir.name
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "mine" / "a.txt", "`init` names a recipe after the folder of its corpus.")
     for given in (name, name[-12:], "mine", result.run_dir, result.run_dir / "checkpoints", result.checkpoint):
         assert model_folder(str(given), site) == str(result.checkpoint)
     with pytest.raises(UserError, match=f"has no run 'mine-000000000000'. Its newest runs: {name}"):
         model_folder("mine-000000000000", site)
+    write(tmp_path / "mine" / "config.json", "{}")
+    assert model_folder("mine", site) == "mine"
+
+
+def test_a_samples_prompt_ends_with_a_whole_character(done):
+    model, text = loading.load(str(done[2].checkpoint), torch.device("cpu")), "Maelström 中文 😀."
+    [ids] = model.encode([text])
+    assert any(not text.startswith(model.decode(ids[:end].tolist())) for end in range(len(ids)))
+    starts = {model.decode(whole_characters(model, ids[:end]).tolist()) for end in range(len(ids) + 1)}
+    assert all(map(text.startswith, starts)) and {"Maelströ", "Maelström 中", text} <= starts
 
 
 def test_greedy_text_is_that_of_whole_passes_and_a_seed_fixes_a_sample(done):
