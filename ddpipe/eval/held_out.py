@@ -4,6 +4,7 @@ Each document is scored alone, from its start, so that the figures of all layout
 only the assistant's turns are scored.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -48,12 +49,16 @@ def score_held_out(
     device: torch.device,
     world: World = ALONE,
     cp_size_at: Callable[[int], int] = lambda length: 1,
+    switch: int | None = None,
 ) -> dict[str, Any] | None:
     """Scores the first `max_length` tokens of each document. Returns None if there is no document.
 
     `token_losses(inputs, targets, group)` returns the loss at each position of two [rows, length] tensors. The
     `cp_size_at(length)` ranks of a context-parallel group pass it the same rows. All ranks call it equally often, as
     FSDP requires, and all get the result. A rank's part of a batch has at most `batch_tokens` tokens, or one row.
+
+    With LongRoPE, a row of more than `switch` tokens gets other frequencies from its first token on. So short
+    documents are batched apart from long ones, and a long one's start is scored again alone, as a short text.
     """
     if not (documents := with_targets(documents, max_length)):
         return None
@@ -67,14 +72,26 @@ def score_held_out(
     def rows_at(length: int) -> int:
         return world.size // cp_size_at(length) * max(1, batch_tokens * cp_size_at(length) // length)
 
-    for length, batch in in_batches(documents, max_length, rows_at):
+    def is_long(length: int) -> bool:
+        return switch is not None and length > switch
+
+    def batches(long: bool) -> Iterator[tuple[int, Sequence[HeldOut]]]:
+        return in_batches([one for one in documents if is_long(len(one.tokens)) == long], max_length, rows_at)
+
+    for length, batch in itertools.chain(batches(long=True), batches(long=False)):
+        scores_start_alone = is_long(length) and not is_long(SHORT)  # the same on all ranks
         group = world.process_group(cp_size_at(length))
         assigned = batch[world.rank // group.size :: world.size // group.size]
         longest = max((len(document.tokens) for document in assigned), default=1)
         length = min(length, -(-longest // group.size) * group.size)
         inputs, targets = padded_rows(assigned, max(1, len(assigned)), length, bos_id)
         real = targets != PADDING
-        losses = token_losses(inputs.to(device), targets.to(device), group).cpu().double().where(real, 0)
+        inputs, targets = inputs.to(device), targets.to(device)
+        short_losses = losses = token_losses(inputs, targets, group).cpu().double().where(real, 0)
+        if scores_start_alone:
+            start = slice(-(-SHORT // group.size) * group.size)
+            short_losses = token_losses(inputs[:, start].contiguous(), targets[:, start].contiguous(), group)
+            short_losses = short_losses.cpu().double().where(real[:, start], 0)
         if group.rank:
             continue
         by_position[:, :length] += torch.stack([losses.sum(0), real.sum(0)])
@@ -84,7 +101,7 @@ def score_held_out(
                 losses[row].sum(),
                 real[row].sum(),
                 len(decode(text.tolist()).encode()),
-                losses[row, :SHORT].sum(),
+                short_losses[row, :SHORT].sum(),
                 real[row, :SHORT].sum(),
                 losses[row, ends].sum(),
                 real[row, ends].sum(),
@@ -201,6 +218,7 @@ def held_out_loss(
         device=model.device,
         world=world,
         cp_size_at=lambda length: ranks_per_row(length, max_local_length, world.size) if model.network else 1,
+        switch=model.switch,
     )
 
 

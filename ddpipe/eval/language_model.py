@@ -20,6 +20,7 @@ class Inference(NamedTuple):
     logits_at: Callable[[Tensor, Tensor, Any], Tensor]
     new_cache: Callable[[Tensor, int], Any]
     select: Callable[[Any, Tensor], None]
+    switch: int | None = None
 
 
 def without_cache(run: Callable[[Tensor, Tensor, None], Tensor]) -> Inference:
@@ -58,7 +59,7 @@ def refilling_at(switch: int | None, inner: Inference) -> Inference:
         cache["tokens"] = cache["tokens"][rows]
         inner.select(cache["inner"], rows)
 
-    return Inference(logits_at, new_cache, select)
+    return Inference(logits_at, new_cache, select, switch)
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class LanguageModel:
     """`new_cache(tokens, room)` makes an empty KV cache, for these tokens and then at most `room` more in each row."""
     select: Callable[[Any, Tensor], None]
     """Keeps these rows of a cache, in this order. A row may be named twice."""
+    switch: int | None
+    """With LongRoPE, the length beyond which a whole sequence gets other frequencies."""
     encode: Callable[[list[str]], Sequence[Ids]]
     """Adds no BOS or EOS. Text that spells a special token is encoded as ordinary text."""
     decode: Callable[[list[int]], str]

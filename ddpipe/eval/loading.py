@@ -107,10 +107,9 @@ def language_model(
     def new_cache(first: Tensor, room: int) -> KVCache:
         return KVCache(torch.full_like(first[:, 0], first.shape[1]), room)
 
-    cached = refilling_at(
-        switch_length(network.config.rope_scaling), Inference(network.logits_at, new_cache, KVCache.select)
-    )
-    inference = without_cache(network.logits_at) if config.transformers else cached
+    switch = switch_length(network.config.rope_scaling)
+    cached = refilling_at(switch, Inference(network.logits_at, new_cache, KVCache.select))
+    inference = without_cache(network.logits_at)._replace(switch=switch) if config.transformers else cached
     model = _with_tokenizer(inference, config, network.head_weight.device, tokenizer, bos_ids, eos_ids)
     return replace(model, network=network)
 

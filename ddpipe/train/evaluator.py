@@ -17,6 +17,7 @@ from ddpipe.eval.generation import continuation, decode_until_eos, whole_charact
 from ddpipe.eval.held_out import held_out_loss, score_held_out, score_texts
 from ddpipe.eval.precision import load_in_best_dtype
 from ddpipe.eval.texts import Texts, run_texts
+from ddpipe.model.context_length import switch_length
 from ddpipe.ranks import context_parallel
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Site
@@ -69,6 +70,7 @@ class Evaluator:
                 device=world.device,
                 world=world,
                 cp_size_at=train_step.setup.ranks_at,
+                switch=switch_length(train_step.work.model.rope_scaling),
             )
             return score_texts(texts, score)
 

@@ -8,9 +8,10 @@ import torch
 from torch.nn import functional as F
 
 from ddpipe.errors import UserError
-from ddpipe.eval import loading
+from ddpipe.eval import held_out, loading
 from ddpipe.jobs.pipeline import choose_run
 from ddpipe.jobs.runs import remove_run
+from ddpipe.layout.holdout import HeldOut
 from ddpipe.model.hub import hub_config
 from ddpipe.model.loss import PADDING
 from ddpipe.model.transformer import Transformer
@@ -151,6 +152,25 @@ def test_two_ranks_that_split_its_rows_extend_as_one_does(base, corpus, site, tm
     assert_near(load_weights(found.checkpoint), load_weights(alone.checkpoint))
     losses = (lines(run.run_dir, "held_out.jsonl")[-1]["loss"] for run in (found, alone))
     assert np.ptp(list(losses)) < 1e-5
+
+
+@torch.no_grad()
+def test_short_texts_and_the_starts_of_long_ones_are_scored_at_longropes_short_frequencies(base, monkeypatch):
+    monkeypatch.setattr(held_out, "SHORT", 64)
+    model = replace(loading.load(base, torch.device("cpu"), rope_scaling=LONGROPE), max_length=512)
+    for weight in model.network.parameters():
+        weight *= 3  # or positions would hardly matter
+    texts = [np.random.default_rng(length).integers(4096, size=length) for length in (400, 100)]
+    found = held_out.held_out_loss(model, [HeldOut(str(len(text)), text) for text in texts])["by_source"]
+
+    def alone(text):
+        row = torch.tensor([[(model.bos_ids or model.ends)[0], *text]])
+        return model.network.token_losses(row[:, :-1], row[:, 1:])[0].double()
+
+    assert abs(alone(texts[0])[:64].mean() - alone(texts[0][:64]).mean()) > 1e-4
+    for text in texts:
+        assert found[str(len(text))]["loss"] == pytest.approx(alone(text).mean().item(), abs=1e-5)
+        assert found[str(len(text))]["short_loss"] == pytest.approx(alone(text[:64]).mean().item(), abs=1e-5)
 
 
 @torch.no_grad()
