@@ -1,7 +1,11 @@
+import re
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy import stats
 
+from ddpipe.report.context import verdict
 from ddpipe.report.differences import in_held_out, outgrown_length, paired
 
 
@@ -40,3 +44,14 @@ def test_context_is_said_to_help_only_as_far_as_it_does():
 
     assert sum(claim([0] * 5) is not None for _ in range(200)) <= 10
     assert claim([0, 0.2, 0.4, 0.4, -6]) == 1024
+
+
+@pytest.mark.parametrize(
+    ("repeats", "claim"), [(1, r"shows no clear change \(.*, on only 3 documents\)"), (4, r"fell \([^,]*\)")]
+)
+def test_a_claim_says_if_it_rests_on_few_documents(repeats, claim):
+    def scores(losses):
+        return {"held_out": {"loss": np.mean(losses), "groups": [[loss, 1, 0, 0] for loss in losses * repeats]}}
+
+    results = SimpleNamespace(scores=scores([3, 4, 5]), before={"before": scores([6, 6, 6])})
+    assert re.fullmatch(rf"Loss on held-out text {claim}\.", verdict(results))

@@ -168,7 +168,8 @@ def test_the_guide_to_pre_training(reader, files):
 
 @pytest.mark.slow
 def test_the_guide_to_adapting_and_extending(reader, files):
-    reader.follow("adapt.md")
+    printed = reader.follow("adapt.md")
+    assert any("context beyond" in " ".join(text.split()) for text in printed)
     assert load_recipe(Path("extend.yaml")).model.context_length == 512
     assert [run["state"] for run in reader.runs("chat") + reader.runs("lora")] == ["finished"] * 2
     assert Path("adapter/adapter_model.safetensors").exists()

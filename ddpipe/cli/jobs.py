@@ -80,6 +80,7 @@ def _main_job(recipe: "Recipe", site: "Site", fresh: bool, as_json: bool) -> Non
 
 def summarize(flow_run: "FlowRun", site: "Site", running: "Services", seconds: float) -> tuple[dict[str, Any], str]:
     """The main job's result, as JSON fields and as text."""
+    from ddpipe.report.context import verdict
     from ddpipe.report.results import Results
     from ddpipe.runs.metrics import METRICS
     from ddpipe.runs.run import REPORT, Outcome, Run
@@ -118,6 +119,8 @@ def summarize(flow_run: "FlowRun", site: "Site", running: "Services", seconds: f
     results = Results.load(run, site)
     numbers = {f"Loss at step {step:,}": results.steps["loss"][step] for step in (0, outcome.steps - 1)} | scores
     rows: dict[str, object] = {name: f"{score:.4f}" for name, score in numbers.items()}
+    if changes := verdict(results):
+        rows["Changes" if results.before else "Context"] = changes
     if results.samples:
         rows["Sample"] = repr("[{prompt}]{text}".format_map(results.samples[0]))
     registered = f"{run.recipe.name}, version {outcome.model_version}, in MLflow's registry"

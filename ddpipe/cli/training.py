@@ -1,5 +1,7 @@
 """`ddpipe train` and `ddpipe check`."""
 
+import logging
+import shlex
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,6 +28,11 @@ def train(recipe: "Recipe", site: "Site", fresh: Fresh = False, as_json: Json = 
         result = train_recipe(recipe, site, fresh, update)
     if not (rank := given_rank()) or rank[0] == 0:  # torchrun and Slurm start this command once for each rank
         _show(result, as_json)
+        if tasks := ",".join(recipe.eval.tasks):
+            logging.getLogger(__name__).info(
+                f"`ddpipe train` does not score eval.tasks. `ddpipe run` adds them to this run's report without "
+                f"training again, and `ddpipe eval {result.run} --tasks {shlex.quote(tasks)}` needs no server."
+            )
         output.fail_if_rejected(result.rejected)
 
 

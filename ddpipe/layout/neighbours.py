@@ -26,7 +26,7 @@ _NGRAM, _SUSPECT, _FITTED = 5, 0.95, 2**14
 def check_installed() -> None:
     if not (find_spec("faiss") and find_spec("sklearn")):
         raise UserError(
-            "`layout.kind: iclm` needs an extra, on the workers too: pip install '.[iclm]' in ddpipe's folder"
+            "`layout.kind: iclm` needs more packages. Install ddpipe with its `iclm` extra, on the workers too."
         )
 
 

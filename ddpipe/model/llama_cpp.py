@@ -39,9 +39,9 @@ def obstacles(config: ModelConfig, spec: TokenizerSpec, folder: Path) -> Iterato
             )
     elif spec.vocab_size < _SMALLEST_KNOWN_VOCABULARY:
         yield (
-            "llama.cpp's converter accepts only the published tokenizers that it lists. Train with one of those, such "
-            "as EleutherAI/pythia-70m. Or, for builtin-4k and others that split text as GPT-2 does, make the "
-            'converter\'s get_vocab_base_pre return "gpt-2".'
+            "If you will use llama.cpp: its converter accepts only the published tokenizers that it lists. Train with "
+            "one of those, such as EleutherAI/pythia-70m. Or, for builtin-4k and others that split text as GPT-2 "
+            'does, make the converter\'s get_vocab_base_pre return "gpt-2".'
         )
     elif _export_adds_bos(json, spec):
         yield (

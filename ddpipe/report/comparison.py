@@ -209,9 +209,10 @@ def comparison_report(comparison: Comparison, arms: Arms) -> Report:
         "Held-out tokens": scored(first.final, length)[1],
         "Dataset": first.run.snapshot[:12],
     }
+    together = f" that hold for all {among} pairs together" * (among > 1)
     method = (
         f"Loss is over the first {length:,} tokens of the same held-out documents. Differences are paired by seed, "
-        f"with 95% intervals that hold for all {among} pairs together. Time counts training steps only, in "
+        f"with 95% intervals{together}. Time counts training steps only, in "
         f"{arms[comparison.baseline].unit}. The last column follows the mean curves, so it is no firmer than the "
         "differences."
     )

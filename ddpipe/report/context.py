@@ -19,6 +19,8 @@ _PANELS = {
 }
 _COLOURS = dict(zip(MODELS, (COLOURS[7], COLOURS[1], COLOURS[0]), strict=True))
 _SPANS = {"loss": "", "short_loss": "the first 512 tokens of "}
+_FEW_DOCUMENTS = 10
+"""With fewer, a change of three standard errors may not be significant, which a reader would not expect."""
 
 
 def _sets(scores: Mapping[str, Any], by_source: bool = False) -> dict[str, Any]:
@@ -43,8 +45,9 @@ def _claims(after: Mapping[str, Any], before: Mapping[str, Any]) -> Iterator[str
             if key not in result or key not in old.get(name, ()) or (span and result[key] == result["loss"]):
                 continue
             change = in_held_out(result, old[name], key)
-            verb = "rose" if change.mean > 0 else "fell"
-            yield f"Loss on {span}{name} {verb if change.is_significant() else 'shows no clear change'} ({change})."
+            verb = ("rose" if change.mean > 0 else "fell") if change.is_significant() else "shows no clear change"
+            few = f", on only {change.samples} documents" * (1 < change.samples < _FEW_DOCUMENTS)
+            yield f"Loss on {span}{name} {verb} ({change}{few})."
     if "context_gain" in after:
         earlier = f" Before, {_on_context(before)}." if "context_gain" in before else ""
         yield f"After training, {_on_context(after)}.{earlier}"

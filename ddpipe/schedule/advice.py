@@ -113,5 +113,5 @@ def design_warnings(plans: Mapping[str, Plan], seeds: int) -> Iterator[str]:
         yield (
             f"The arms train on different mixes of sources: {list(plans[arms[0]].sources)[source]} is "
             f"{shares.min():.0%} of {arms[shares.argmin()]} and {shares.max():.0%} of {arms[shares.argmax()]}. "
-            "Unless that is the question, set compare.same_mix."
+            "Unless that is the question, set compare.same_mix. If it is set already, give the runs more steps."
         )

@@ -37,7 +37,7 @@ def check_server(url: str, name: str, export: bool, experiment: str | None = Non
             try:
                 check()
             except ImportError as error:
-                remedy = "the extra `s3`: pip install '.[s3]'" if error.name in ("boto3", "botocore") else error.name
+                remedy = "ddpipe with the extra `s3`" if error.name in ("boto3", "botocore") else error.name
                 raise UserError(
                     f"MLflow keeps its artifacts at {client.get_run(tracked.id).info.artifact_uri}, which its clients "
                     f"write themselves. The workers need {remedy}."

@@ -105,7 +105,11 @@ def test_mistakes_are_named(checkpoint, quiz, site, tmp_path):
 
 def test_a_checkpoint_finds_its_runs_held_out_text(recipe_file, site, tmp_path):
     settings = "--set=schedule.steps=4", "--set=train.precision=fp32"  # which its scores then keep to
-    trained = ddpipe_json("train", recipe_file, *settings, "--workspace", site.workspace)
+    done = ddpipe(
+        "train", recipe_file, *settings, "--set=eval.tasks=[passkey]", "--workspace", site.workspace, "--json"
+    )
+    trained = json.loads(done.stdout)
+    assert f"ddpipe eval {trained['run']} --tasks passkey" in " ".join(done.stderr.split())
     run, checkpoint = Path(trained["run_dir"]), Path(trained["checkpoint"])
     last = lines(run / "held_out.jsonl")[-1]
     found = ddpipe_json("eval", checkpoint, "--tasks", "held_out,passkey", "--workspace", tmp_path / "other")
