@@ -64,7 +64,9 @@ def evaluate(evaluation: Evaluation, world: World, progress: Progress = silent) 
         about: Result = {"shots": ready.shots, "verified": ready.verified}
         try:
             if ready.task.kind == "held-out":
+                progress(name, 0, 1)
                 scores["held_out"] = _held_out(model, evaluation.text, world, batch_tokens)
+                progress(name, 1, 1)
                 continue
             if ready.task.kind in ("context-gain", "copy"):
                 scores[name] = score_by_length(model, name, evaluation.text, ready.limit, batch_tokens, progress, world)
