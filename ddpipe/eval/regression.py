@@ -3,9 +3,8 @@
 import functools
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,15 +12,12 @@ from ddpipe.data.progress import Progress
 from ddpipe.data.shard import loss_mask_at, read_columns, read_document, read_documents, read_turns
 from ddpipe.data.snapshot import Snapshot
 from ddpipe.data.tokenizer import TokenizerSpec, load_tokenizer
-from ddpipe.eval import loading
-from ddpipe.eval.evaluate import BATCH_TOKENS
-from ddpipe.eval.held_out import held_out_loss, with_targets
-from ddpipe.eval.precision import load_in_best_dtype
+from ddpipe.eval.checkpoint_scorer import Scorer, checkpoint_scorer
+from ddpipe.eval.held_out import with_targets
 from ddpipe.eval.texts import run_texts
 from ddpipe.layout.holdout import HeldOut, validation_documents
 from ddpipe.ranks.world import World
 from ddpipe.recipe import Site
-from ddpipe.runs.checkpoints import Checkpoints
 from ddpipe.runs.manifest import Manifest
 from ddpipe.runs.models import longest_trained
 from ddpipe.runs.run import Run
@@ -30,8 +26,6 @@ from ddpipe.store.arrow import Array
 from ddpipe.store.files import DamagedError, Store
 
 log = logging.getLogger(__name__)
-
-Scorer = Callable[[list[HeldOut]], dict[str, Any] | None]
 
 MOST_SHARDS, MOST_FILES, FILE_DOCUMENTS, FILE_LENGTH = 256, 1024, 8, 256
 """The sample by which new files are ranked: the first tokens of a few documents of each."""
@@ -145,16 +139,7 @@ class SideBySide:
         return self._scorer(self.old)
 
     def _scorer(self, model: FinalModel) -> Scorer:
-        checkpoints, world = Checkpoints(model.run, self.site), self.world
-        world.on_all(lambda: checkpoints.model(model.step))  # fetches it to each machine
-        load = functools.partial(loading.load, str(checkpoints.folder(model.step)))
-        loaded = (
-            load(world.device) if model.run.recipe.train.precision == "fp32" else load_in_best_dtype(load, world)[0]
-        )
-        batch_tokens = self.site.micro_batch or BATCH_TOKENS[world.device.type]
-        return functools.partial(
-            held_out_loss, replace(loaded, max_length=self.length), world=world, max_local_length=batch_tokens
-        )
+        return checkpoint_scorer(model.run, model.step, self.length, self.site, self.world)
 
     @staticmethod
     def _group_sums(score: Scorer, sets: Sequence[list[HeldOut]]) -> list[Array]:

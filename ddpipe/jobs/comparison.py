@@ -129,7 +129,7 @@ class Design(NamedTuple):
 
     @property
     def sweeps(self) -> dict[str, dict[str, list[Any]]]:
-        """By arm, the values to try. It is empty or not for all arms alike."""
+        """By arm, the values to try. Either all arms have some, or none has."""
         return {arm: self.recipe.compare.sweep_of(arm) for arm in self.runs}
 
     def settled(self, stages: Stages, trial: Trial) -> "Design":

@@ -6,9 +6,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel
 
-from ddpipe.recipe import Recipe
 from ddpipe.runs.divergence import Divergence
-from ddpipe.runs.run import Outcome, Run, all_runs, runs_of
+from ddpipe.runs.run import Outcome, Run, all_runs
 from ddpipe.store.files import Store
 
 Standing = Literal["unfinished", "diverged", "unjudged", "rejected", "accepted"]
@@ -116,11 +115,6 @@ def caveat_on(store: Store, run: Run) -> str | None:
 
 def last_accepted(store: Store, runs: Sequence[Run]) -> Run | None:
     return next((run for run in reversed(runs) if standing_of(store, run) == "accepted"), None)
-
-
-def latest_model(store: Store, recipe: Recipe) -> Run | None:
-    """The recipe's last accepted run."""
-    return last_accepted(store, runs_of(store, recipe))
 
 
 def registered_run(store: Store, name: str) -> Run | None:

@@ -4,7 +4,6 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,9 @@ import orjson
 
 from ddpipe.data.tokenizer import Tokenizer, load_tokenizer
 from ddpipe.eval import loading
-from ddpipe.eval.evaluate import BATCH_TOKENS
+from ddpipe.eval.checkpoint_scorer import checkpoint_scorer
 from ddpipe.eval.generation import continuation, decode_until_eos, whole_characters
-from ddpipe.eval.held_out import held_out_loss, score_held_out, score_texts
-from ddpipe.eval.precision import load_in_best_dtype
+from ddpipe.eval.held_out import score_held_out, score_texts
 from ddpipe.eval.texts import Texts, run_texts
 from ddpipe.model.context_length import switch_length
 from ddpipe.ranks import context_parallel
@@ -123,14 +121,8 @@ def score_again(run: Run, site: Site, world: World, steps: int) -> None:
     """Replaces a finished run's last held-out scores, as `ddpipe eval` would give them. It sets up no trainer."""
     checkpoints = Checkpoints(run, site)
     log.info(f"{run.name} has already been trained. It is scored again, since the texts to score have changed.")
-    world.on_all(lambda: checkpoints.model(steps))  # fetches it to each machine
-    load = functools.partial(loading.load, str(checkpoints.folder(steps)))
-    in_fp32 = run.recipe.train.precision == "fp32"
-    model = load(world.device) if in_fp32 else load_in_best_dtype(load, world)[0]
-    model = replace(model, max_length=longest_trained(checkpoints.store, run))
-    batch_tokens = site.micro_batch or BATCH_TOKENS[world.device.type]
-    texts = run_texts(checkpoints.store, run)
-    record = score_texts(texts, functools.partial(held_out_loss, model, world=world, max_local_length=batch_tokens))
+    score = checkpoint_scorer(run, steps, longest_trained(checkpoints.store, run), site, world)
+    record = score_texts(run_texts(checkpoints.store, run), score)
 
     def replace_last() -> None:
         metrics.cut(checkpoints.run_dir / metrics.HELD_OUT, steps)

@@ -24,8 +24,8 @@ from ddpipe.recipe import Site
 from ddpipe.report import experiment_report, run_report
 from ddpipe.runs.divergence import Diverged
 from ddpipe.runs.models import model_folder
-from ddpipe.runs.run import Outcome, Run, all_runs
-from ddpipe.runs.verdicts import Verdict, latest_model
+from ddpipe.runs.run import Outcome, Run, all_runs, runs_of
+from ddpipe.runs.verdicts import Verdict, last_accepted
 from ddpipe.schedule.plan import Plan
 from ddpipe.schedule.rows import trace_step
 from ddpipe.store.files import Store
@@ -101,7 +101,7 @@ def test_a_night_of_junk_is_rejected_and_neither_blocks_nor_loses_good_data(on_n
     assert change.after == pytest.approx(plain_nats(bad, site, rows) / sum(map(len, rows)), abs=1e-4)
 
     collect_garbage(site, dry_run=False)
-    assert choose_run(recipe, site).name == latest_model(store, recipe).name == first.name
+    assert choose_run(recipe, site).name == last_accepted(store, runs_of(store, recipe)).name == first.name
     assert states(site) == ["finished", "rejected"]
     assert reason in run_report(bad, site).warnings
 
@@ -148,7 +148,7 @@ def test_rejected_nights_in_a_row_and_the_ways_to_overrule_them(folder, site, ca
     lenient = nightly(folder, operations__max_regression=None)
     again, reason = night(lenient, site)
     assert reason is None and again.continues == rejected[0].name and not Verdict.find(store, again)
-    assert latest_model(store, recipe).name == again.name
+    assert last_accepted(store, runs_of(store, recipe)).name == again.name
 
 
 def test_removing_a_rejected_run_and_its_documents_retrains_nothing(folder, site):
