@@ -1,5 +1,5 @@
 # run.py gives the sources and the test set. The size, the RoPE base and the steps were chosen on masked concat alone,
-# as the least at which it gains from its longest context.
+# so that it gains from its longest context.
 name: study
 seed: 1
 data: {tokenizer: builtin-4k, holdout: 0.05, deduplicate: near}
@@ -16,17 +16,18 @@ compare:
   arms:
     decompose:
       layout.long_documents: spread
-      tune:
-        schedule.tokens_per_step: [2048, 4096]
-        schedule.mixture: [equal, {64: 4, 128: 5, 256: 3, 512: 2}]
-        schedule.cycles: [1, 24]
+      tune: &mixtures
+        schedule.tokens_per_step: [4096, 8192]
+        schedule.mixture:
+          - {64: 4, 128: 5, 256: 3, 512: 2}
+          - equal
+          - {64: 1, 128: 2, 256: 4, 512: 8}
+          - {64: 1, 128: 1, 256: 2, 512: 28}
     paper:
       layout.remainder: drop
       layout.long_documents: spread
-      tune:
-        schedule.tokens_per_step: [2048, 4096]
-        schedule.mixture: [equal, {64: 4, 128: 5, 256: 3, 512: 2}]
-        schedule.cycles: [1, 8]
+      schedule.cycles: 8
+      tune: *mixtures
     concat-masked:
       tune:
         schedule.tokens_per_step: [4096, 8192]
@@ -36,7 +37,7 @@ compare:
       layout.mask: true
       layout.short_stage: {length: 128, share: 0.5}
       tune:
-        schedule.tokens_per_step: [2048, 4096]
+        schedule.tokens_per_step: [4096, 8192]
         layout.short_stage.length: [64, 128]
         layout.short_stage.share: [0.5, 0.8]
     skyladder:
