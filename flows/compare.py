@@ -109,7 +109,8 @@ def _train_arms(
 
 def _report(comparison: Comparison, site: Site, parent: "TrackedRun") -> str:
     """Show the report in Prefect and MLflow, and return the verdict's first line."""
-    from ddpipe.report.comparison import arm_summaries, comparison_report, load_arms
+    from ddpipe.report.arms import arm_summaries, load_arms
+    from ddpipe.report.comparison import comparison_report
 
     arms = load_arms(comparison, site)
     report = comparison_report(comparison, arms)

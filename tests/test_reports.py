@@ -13,9 +13,9 @@ from ddpipe.jobs.init import suggest_recipe
 from ddpipe.jobs.pipeline import choose_run, plan_or_outlook, plan_recipe, prepare
 from ddpipe.recipe import load_recipe, override
 from ddpipe.report import dataset_report, experiment_report, plan_report
-from ddpipe.report.comparison import _tuned
 from ddpipe.report.cost import CostEstimate, Rental
 from ddpipe.report.figures import Figure, stacked_bars
+from ddpipe.report.findings import sweep_verdict
 from ddpipe.report.numbers import cell, duration, in_units, percent, plain, short, with_error
 from ddpipe.report.page import Report, Section
 from ddpipe.report.plan import plan_summary
@@ -224,5 +224,5 @@ def test_a_sweeps_ends_are_those_of_each_numeric_key(best, ends):
         for lr in (0.01, 1e-05, 0.1)
         for length in (64, 32, 128)
     }
-    [sentence] = _tuned(Comparison(name="sweep", baseline="arm", arms={}, tuning={"arm": losses}))
+    [sentence] = sweep_verdict(Comparison(name="sweep", baseline="arm", arms={}, tuning={"arm": losses}))
     assert f"end of the sweep for {ends}" in sentence if ends else "end of the sweep" not in sentence

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ddpipe.report.comparison import difference
 from ddpipe.report.figures import COLOURS, Figure
+from ddpipe.report.findings import difference
 
 HERE = Path(__file__).parent
 PAGE, FIGURE = HERE.parents[1] / "docs/study.md", HERE.parents[1] / "docs/figures/study.png"

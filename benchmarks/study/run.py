@@ -30,7 +30,7 @@ from ddpipe.jobs.pipeline import Stages, pipeline
 from ddpipe.ranks.world import ALONE
 from ddpipe.recipe import Site, load_recipe, override
 from ddpipe.recipe.recipe import EvalSettings
-from ddpipe.report.comparison import best_candidates
+from ddpipe.report.findings import best_candidates
 from ddpipe.report.results import Results, step_times
 from ddpipe.runs.run import Comparison, Run
 from ddpipe.store.files import Store
@@ -77,9 +77,8 @@ def measure(name: str, site: Site) -> dict[str, Any]:
     row = {"seed": run.recipe.seed, "steps": results.plan.steps, "tokens": results.tokens}
     row |= {"seconds": float(step_times([results])[0][0].sum()), "loss": held_out["loss"]}
     row |= {"last_positions": held_out["by_position"][-1]["loss"], "eos": held_out["eos_loss"]}
-    for task in ("context_gain", "copy"):
-        longest = list(scores[task]["by_length"].values())[-1]
-        row |= {task: longest["gain"], f"{task}_stderr": longest["gain_stderr"]}
+    gain, copy = (list(scores[task]["by_length"].values())[-1] for task in ("context_gain", "copy"))
+    row |= {"document_ends": gain["loss"], "context_gain": gain["gain"], "copy": copy["gain"]}
     return {key: round(value, 5) for key, value in row.items()}
 
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ddpipe.jobs.comparison import Design
+from ddpipe.jobs.comparison import Design, usual_mean
 from ddpipe.ranks.world import ALONE
 from ddpipe.recipe import Recipe, Site
 from ddpipe.recipe.ids import make_id
@@ -39,8 +39,7 @@ def step_seconds(design: Design, site: Site, rounds: int) -> dict[str, float]:
                 timer(0), timer(0.5), timer(0.99)
             places = np.random.default_rng(0).permutation((np.arange(rounds) + 0.5) / rounds)
             times = np.array([[timer(place) for timer in timers.values()] for place in places])
-        usual = times <= 3 * np.median(times, 0)  # a step may still meet a shape to compile
-        seconds = dict(zip(timers, times.mean(0, where=usual).tolist(), strict=True))
+        seconds = dict(zip(timers, map(usual_mean, times.T), strict=True))
         path.write_text(json.dumps({arm: seconds[plan.id] for arm, (_, plan) in first.items()}))
     return json.loads(path.read_text())
 

@@ -164,7 +164,9 @@ def compare(
     from ddpipe.jobs.comparison import arm_recipes, design
     from ddpipe.jobs.pipeline import pipeline
     from ddpipe.recipe.defaults import given_values
-    from ddpipe.report.comparison import arm_summaries, best_candidates, comparison_report, load_arms
+    from ddpipe.report.arms import arm_summaries, load_arms
+    from ddpipe.report.comparison import comparison_report
+    from ddpipe.report.findings import best_candidates
     from ddpipe.runs.run import Comparison
     from ddpipe.store.files import Store
 

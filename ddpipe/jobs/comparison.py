@@ -19,7 +19,7 @@ from ddpipe.layout.holdout import long_documents
 from ddpipe.recipe import Recipe, Site, override
 from ddpipe.recipe.ids import make_key
 from ddpipe.recipe.recipe import BUILT_IN_ARMS, DEFAULT_ARMS
-from ddpipe.report.comparison import scored
+from ddpipe.report.arms import scored
 from ddpipe.report.cost import CostEstimate
 from ddpipe.report.numbers import duration, in_units, short
 from ddpipe.report.results import Results, step_times
@@ -268,15 +268,15 @@ class Design(NamedTuple):
 
 
 def _mean_step(plan: Plan, lengths: Any, seconds: Any) -> float:
-    """Averages over the plan's lengths, of which one that the pilot lacks gets the mean. The first step is ignored, and
-    so are others that take several times the usual, as they do while kernels are compiled."""
+    """Averages over the plan's lengths, of which one that the pilot lacks gets the mean. The first step is ignored."""
     lengths, seconds = (lengths[1:], seconds[1:]) if len(lengths) > 1 else (lengths, seconds)
+    means = [usual_mean(seconds[lengths == length] if length in lengths else seconds) for length in plan.bucket_steps]
+    return float(np.average(means, weights=list(plan.bucket_steps.values())))
 
-    def mean_at(length: int) -> float:
-        times = seconds[lengths == length] if length in lengths else seconds
-        return float(times[times <= 3 * np.median(times)].mean())
 
-    return sum(count * mean_at(length) for length, count in plan.bucket_steps.items()) / plan.steps
+def usual_mean(seconds: Any) -> float:
+    """Leaves out the steps that take several times the median, as they do while kernels are compiled."""
+    return float(seconds[seconds <= 3 * np.median(seconds)].mean())
 
 
 def design(recipe: Recipe, arms: Arms, stages: Stages) -> Design:

@@ -1,205 +1,23 @@
-"""The report on a comparison: which differences are significant, and which are within noise."""
+"""The report on a comparison."""
 
 import functools
-import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ddpipe.errors import UserError
-from ddpipe.recipe import Site
-from ddpipe.report.differences import paired
+from ddpipe.report.arms import Arms, scored, shared_length
 from ddpipe.report.figures import COLOURS, Figure, length_axis, rows_axis, tick_labels
-from ddpipe.report.numbers import duration, percent, rounded, short, with_error
+from ddpipe.report.findings import claims, difference, sweep_verdict, verdict
+from ddpipe.report.numbers import duration, percent, rounded, short
 from ddpipe.report.page import Report, Section
 from ddpipe.report.plan import ledger_columns
-from ddpipe.report.results import Results, step_times
-from ddpipe.runs.run import Comparison, Run
+from ddpipe.runs.run import Comparison
 from ddpipe.schedule.advice import corpus_mix, design_warnings, trained_mix
-from ddpipe.store.arrow import Array
-from ddpipe.store.files import Store
-
-
-@dataclass(frozen=True)
-class Arm:
-    """An arm's runs. The arrays are by seed and by evaluation."""
-
-    runs: list[Results]
-    tokens: Array
-    seconds: Array
-    losses: Array
-    unit: str = "seconds"
-
-    @classmethod
-    def of(cls, runs: list[Results], length: int, times: list[Array], unit: str) -> "Arm":
-        """Losses cover the first `length` positions, which every arm was scored on. `times` has each run's step
-        times."""
-        steps = sorted(set.intersection(*({line["step"] for line in run.held_out} for run in runs)))
-        lines = [[line for line in run.held_out if line["step"] in steps] for run in runs]
-        return cls(
-            runs,
-            np.array(steps) * runs[0].plan.tokens_per_step,
-            np.array([np.cumsum(seconds)[np.array(steps) - 1] for seconds in times]),
-            np.array([[scored(line, length)[0] for line in run_lines] for run_lines in lines]),
-            unit,
-        )
-
-    @property
-    def final(self) -> Array:
-        return self.losses[:, -1]
-
-    @property
-    def time(self) -> float:
-        return float(self.seconds[:, -1].mean())
-
-    @property
-    def attention(self) -> str:
-        """The kernels that its runs were trained with."""
-        return ", ".join(sorted({run.trainer.get("attention", "unknown") for run in self.runs}))
-
-    def late(self, length: int) -> Array:
-        """By seed, the loss on the last range of positions before `length`."""
-        ranges = ([span for span in run.final["by_position"] if span["start"] < length] for run in self.runs)
-        return np.array([spans[-1]["loss"] for spans in ranges])
-
-    def gains(self) -> dict[int, Array]:
-        """By length and seed: how far context of that length lowers the loss, against the shortest."""
-        found = [run.scores.get("context_gain", {}).get("by_length", {}) for run in self.runs]
-        shared = [length for length in list(found[0])[1:] if all(length in by_length for by_length in found)]
-        return {int(length): np.array([by_length[length]["gain"] for by_length in found]) for length in shared}
-
-    def to_reach(self, loss: float) -> tuple[float, float] | None:
-        """Tokens and seconds until the mean curve first gets there, interpolated between scorings."""
-        curve = self.losses.mean(0)
-        if not (curve <= loss + 1e-12).any():
-            return None
-        at = int((curve <= loss + 1e-12).argmax())
-        between = [at, max(0, at - 1)]
-        tokens, seconds = (np.interp(loss, curve[between], x[between]) for x in (self.tokens, self.seconds.mean(0)))
-        return float(tokens), float(seconds)
-
-
-def scored(line: Mapping[str, Any], length: int) -> tuple[float, int]:
-    """The mean loss and the count of the tokens before a position."""
-    ranges = [span for span in line["by_position"] if span["tokens"] and span["start"] < length]
-    tokens = sum(span["tokens"] for span in ranges)
-    return sum(span["loss"] * span["tokens"] for span in ranges) / tokens, tokens
-
-
-MOST_SEEDS = 100
-
-
-class Interval(NamedTuple):
-    """The confidence interval of a difference between two arms."""
-
-    mean: float
-    margin: float | None
-    """Half of its width; unknown with one seed."""
-    more_seeds: int | None = None
-    """How many more would make it significant, at this mean and spread. None if even `MOST_SEEDS` would not."""
-
-    def __str__(self) -> str:
-        return with_error(self.mean, self.margin, 4)
-
-
-def difference(ours: Array, theirs: Array, among: int = 1) -> Interval:
-    """Paired by seed, since arms of one seed start from the same weights. `among` such intervals all hold together
-    95% of the time or more."""
-    gap = paired(ours, theirs)
-    seeds = range(gap.samples, max(gap.samples, MOST_SEEDS) + 1)
-    enough = (count - gap.samples for count in seeds if gap.with_samples(count).is_significant(among))
-    return Interval(gap.mean, gap.margin(among), next(enough, None))
-
-
-def _rivals(arms: Mapping[str, Arm]) -> list[str]:
-    return [name for name, arm in arms.items() if "decompose" in arms and arm.runs[0].plan.layout_kind.packed]
-
-
-def claims(arms: Mapping[str, Arm], baseline: str) -> int:
-    """Counts the pairs that a verdict could be about, since any rival might have turned out the strongest."""
-    pairs = [
-        *((name, baseline) for name in arms if name != baseline),
-        *(("decompose", rival) for rival in _rivals(arms)),
-    ]
-    return len(set(map(frozenset, pairs)))
-
-
-def verdict(arms: Mapping[str, Arm], baseline: str) -> Iterator[str]:
-    """Each arm against the baseline; then decomposition against the masked one, and against its strongest rival."""
-    pairs = [(name, baseline) for name in arms if name != baseline]
-    if rivals := _rivals(arms):
-        strongest = min(rivals, key=lambda name: arms[name].final.mean())
-        pairs += [("decompose", name) for name in ("concat-masked", strongest) if name in rivals]
-    for name, other in dict.fromkeys(pairs):
-        gap = difference(arms[name].final, arms[other].final, claims(arms, baseline))
-        if gap.margin is None:
-            finding = f"differs from {other} by {gap} in held-out loss, which one seed cannot tell from noise"
-        elif abs(gap.mean) <= gap.margin:
-            more = f"about {gap.more_seeds} more seed{'s' * (gap.more_seeds != 1)} would"
-            settling = f"{more if gap.more_seeds else f'{MOST_SEEDS} seeds would not'} settle a difference of that size"
-            finding = f"is within noise of {other} in held-out loss ({gap}); {settling}"
-        else:
-            finding = f"is {'better' if gap.mean < 0 else 'worse'} than {other} in held-out loss ({gap})"
-        yield f"{name} {finding}. {_cost(arms[name], arms[other])}"
-
-
-def _cost(arm: Arm, other: Arm) -> str:
-    by_seed, tokens = arm.seconds[:, -1] / other.seconds[:, -1], arm.tokens[-1] / other.tokens[-1]
-    spread = f" ({by_seed.min():.2f} to {by_seed.max():.2f} by seed)" if len(by_seed) > 1 else ""
-    unequal = "" if tokens == 1 else f", on {short(tokens)} times the tokens"
-    return f"It took {arm.time / other.time:.2f} times as long to train{spread}{unequal}."
-
-
-Arms = dict[str, Arm]
-
-
-def load_arms(comparison: Comparison, site: Site) -> Arms:
-    store = Store.of(site)
-    results = {arm: [Results.load(Run.load(store, run), site) for run in runs] for arm, runs in comparison.arms.items()}
-    every = [run for runs in results.values() for run in runs]
-    for run in every:
-        if run.final.get("step") != run.plan.steps:
-            raise UserError(
-                f"{run.run.name} has no final held-out loss; its log says why. Remove its folder and run again."
-            )
-    length = min(run.plan.max_length for run in every)
-    if len({scored(run.final, length)[1] for run in every}) > 1:
-        raise UserError(
-            "some arms were trained earlier with another eval.held_out_tokens, so their losses do not compare. "
-            "Restore that setting, or give the recipe another name."
-        )
-    times, unit = step_times(every)
-    by_run = {run.run.name: steps for run, steps in zip(every, times, strict=True)}
-    return {arm: Arm.of(runs, length, [by_run[run.run.name] for run in runs], unit) for arm, runs in results.items()}
-
-
-def _shared_length(arms: Arms) -> int:
-    return min(run.plan.max_length for arm in arms.values() for run in arm.runs)
-
-
-def arm_summaries(arms: Arms) -> dict[str, dict[str, Any]]:
-    length = _shared_length(arms)
-    return {
-        name: {
-            "tokens": int(arm.tokens[-1]),
-            "seconds": float(np.mean([run.seconds for run in arm.runs])),
-            "cpu_seconds": None if arm.unit == "seconds" else arm.time,
-            "last_positions_loss": float(arm.late(length).mean()),
-            "context_gain": {size: float(gains.mean()) for size, gains in arm.gains().items()},
-            "held_out_loss": float(arm.final.mean()),
-            "held_out_loss_by_seed": arm.final.tolist(),
-            "attention": arm.attention,
-            "runs": [run.run.name for run in arm.runs],
-        }
-        for name, arm in arms.items()
-    }
 
 
 def comparison_report(comparison: Comparison, arms: Arms) -> Report:
     first = arms[comparison.baseline].runs[0]
-    length, among = _shared_length(arms), claims(arms, comparison.baseline)
+    length, among = shared_length(arms), claims(arms, comparison.baseline)
     facts = {
         "Baseline": comparison.baseline,
         "Matched by": comparison.match,
@@ -218,7 +36,7 @@ def comparison_report(comparison: Comparison, arms: Arms) -> Report:
     )
     positions = "Means over seeds. Only long documents reach the later positions, so compare arms, not positions."
     sections = [
-        Section("Verdict", [*verdict(arms, comparison.baseline), *_tuned(comparison)]),
+        Section("Verdict", [*verdict(arms, comparison.baseline), *sweep_verdict(comparison)]),
         *_tuning(comparison),
         _results(arms, comparison.baseline, method),
         _long_context(arms, comparison.baseline),
@@ -240,31 +58,6 @@ def comparison_report(comparison: Comparison, arms: Arms) -> Report:
         {name: arm.runs[0].plan for name, arm in arms.items()}, len(arms[comparison.baseline].runs)
     )
     return Report(f"Comparison {comparison.name}", facts, sections, warnings)
-
-
-def best_candidates(comparison: Comparison) -> dict[str, str]:
-    return {
-        arm: min((label for label in losses if losses[label] is not None), key=lambda label: losses[label] or 0)
-        for arm, losses in comparison.tuning.items()
-    }
-
-
-def _tuned(comparison: Comparison) -> Iterator[str]:
-    for arm, best in best_candidates(comparison).items():
-        tried = list(map(_numbers_in, comparison.tuning[arm]))
-        ends = [
-            key
-            for key, value in _numbers_in(best).items()
-            if len(values := {one[key] for one in tried if key in one}) > 1 and value in (min(values), max(values))
-        ]
-        edge = f" That is at the end of the sweep for {' and '.join(ends)}, so a value beyond it may be better."
-        yield f"{arm} did best in the sweep with {best}.{edge * bool(ends)}"
-
-
-def _numbers_in(label: str) -> dict[str, float]:
-    """The settings of a candidate that are numbers, since only those have ends. Its label is `KEY VALUE, KEY VALUE`."""
-    settings = re.findall(r"(?:^|, )(\w+\.[\w.]+) (\d[\d.]*(?:e[-+]?\d+)?)(?=, |$)", label)
-    return {key: float(value) for key, value in settings}
 
 
 def _tuning(comparison: Comparison) -> list[Section]:
@@ -299,7 +92,7 @@ def _results(arms: Arms, baseline: str, method: str) -> Section:
 
 
 def _long_context(arms: Arms, baseline: str) -> Section:
-    length, gains = _shared_length(arms), {name: arm.gains() for name, arm in arms.items()}
+    length, gains = shared_length(arms), {name: arm.gains() for name, arm in arms.items()}
     last = [span for span in arms[baseline].runs[0].final["by_position"] if span["start"] < length][-1]
     measures = {
         "Held-out loss": {name: arm.final for name, arm in arms.items()},

@@ -11,7 +11,9 @@ from ddpipe.jobs.pipeline import pipeline, plan_recipe
 from ddpipe.recipe import Site, load_recipe
 from ddpipe.recipe.defaults import identity
 from ddpipe.recipe.files import packaged_recipes
-from ddpipe.report.comparison import Arm, arm_summaries, comparison_report, difference, load_arms, verdict
+from ddpipe.report.arms import Arm, arm_summaries, load_arms
+from ddpipe.report.comparison import comparison_report
+from ddpipe.report.findings import difference, verdict
 from ddpipe.runs.models import model_config
 from ddpipe.runs.run import Run
 from ddpipe.schedule.plan import Plan
