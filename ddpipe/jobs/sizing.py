@@ -141,10 +141,10 @@ def _lengths(documents: Documents, most: int, wanted: int | None) -> list[int]:
 
 
 def _on_own_lengths(
-    model: ModelConfig, documents: Documents, tokens: float, lengths: list[int], machine: Machine
+    model: ModelConfig, documents: Documents, tokens: float, lengths: list[int], machine: Machine, spread: bool
 ) -> Suggestion:
-    """With the corpus's own mixture. A CPU spreads long documents, since it takes long over long rows."""
-    spread, longest = not machine.gpu and len(lengths) > 1, lengths[-1]
+    """With the corpus's own mixture, after long documents are `spread` over the lengths or not."""
+    spread, longest = spread and len(lengths) > 1, lengths[-1]
     shares = documents.supply(lengths, spread).sum(0).tolist() if len(lengths) > 1 else [1.0]
     holdout = _holdout(documents, longest if len(lengths) > 1 else 0)
     tokens = min(tokens, supply := documents.tokens * (1 - holdout))
@@ -159,11 +159,12 @@ def for_new_model(
     def for_tokens(model: ModelConfig, tokens: float) -> Suggestion:
         most = max(8, _floor_power_of_two(min(tokens, documents.tokens) / _FEWEST_STEPS / MARGIN))
         lengths = _lengths(documents, min(most, 8192 if machine.gpu else 2048), length)
-        natural = _on_own_lengths(model, documents, tokens, lengths, machine)
+        # Unless they are spread, long documents give hardly any short rows, which a new model needs (docs/study.md).
+        natural = _on_own_lengths(model, documents, tokens, lengths, machine, spread=True)
         # On a small budget short rows teach the most, and a few long ones are enough for the later positions.
         mixture = {n: {64: 4, 128: 5, 256: 3, 512: 2}.get(n, 1) for n in _powers(64, lengths[-1])}
         enough_steps = natural.tokens > 2 * natural.tokens_per_step * sum(mixture.values())
-        wanted = natural.spread and len(mixture) > 3 and enough_steps
+        wanted = natural.spread and not machine.gpu and len(mixture) > 3 and enough_steps
         if wanted and documents.can_fill(mixture, natural.tokens / (1 - natural.holdout)):
             return replace(natural, lengths=list(mixture), shares=list(mixture.values()), natural=False)
         return natural
@@ -208,7 +209,8 @@ def for_pretrained_model(
         length = _floor_power_of_two(model.max_length)
     if length and length <= context_length(model):
         with_positions(model, ModelSettings(), length)  # refuses rows beyond a sliding window
-        choice = _on_own_lengths(model, documents, tokens, _lengths(documents, length, length), machine)
+        lengths = _lengths(documents, length, length)
+        choice = _on_own_lengths(model, documents, tokens, lengths, machine, spread=not machine.gpu)  # to save time
     else:
         choice = _extension(documents, model, machine, tokens, length)
     choice = replace(choice, muon=False)

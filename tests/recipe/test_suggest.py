@@ -104,6 +104,13 @@ def test_a_small_budget_gets_mostly_short_rows_only_if_the_sources_can_keep_thei
     assert for_new_model(Documents(np.array([3072]), np.array([1e5]), np.array([0])), 4096, Machine(), Budget()).natural
 
 
+def test_a_new_model_on_gpus_gets_rows_of_every_length_from_long_documents(tmp_path, site):
+    write(tmp_path / "c" / "a.jsonl", jsonl(texts_of(np.random.default_rng(0).integers(6000, 9000, 70), 0)))
+    plan = plan_recipe(suggested(tmp_path / "c", site, gpus=1, gpu="h100", length="512"), site)
+    assert plan.max_length == 512
+    assert all(0.15 < steps / plan.steps < 0.4 for steps in plan.bucket_steps.values())
+
+
 def suggested(corpus, site, **wishes):
     return parse_recipe(yaml.safe_load(suggest_recipe(str(corpus), site, "builtin-4k", None, wishes=Wishes(**wishes))))
 
