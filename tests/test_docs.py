@@ -5,6 +5,7 @@ that file. The commands in `sh` blocks need a download, a GPU or another machine
 """
 
 import itertools
+import json
 import os
 import re
 import runpy
@@ -72,6 +73,12 @@ def test_the_recipe_reference_is_that_of_the_models():
         runpy.run_path(str(ROOT / "infra" / "recipe_reference.py"))["page"]()
         == (ROOT / "docs" / "recipe.md").read_text()
     )
+
+
+def test_the_tables_of_the_study_are_those_of_its_results():
+    study = ROOT / "benchmarks" / "study"
+    page = runpy.run_path(str(study / "report.py"))["page"]
+    assert page(json.loads((study / "cpu.json").read_text())) == (DOCS / "study.md").read_text()
 
 
 def test_every_command_and_flag_is_in_the_reference():

@@ -1,5 +1,5 @@
-# run.py gives the sources and the test set. The size, the RoPE base and the steps were chosen on masked concat alone,
-# so that it gains from its longest context.
+# run.py gives the sources and the test set. `steps` is the tuning time, which is half of the whole. The size, the
+# RoPE base and the time were chosen on masked concat alone, so that it gains from its longest context.
 name: study
 seed: 1
 data: {tokenizer: builtin-4k, holdout: 0.05, deduplicate: near}

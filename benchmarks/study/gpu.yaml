@@ -2,7 +2,7 @@
 extends: cpu.yaml
 data: {tokenizer: EleutherAI/pythia-70m, holdout: 0.001}
 layout: {min_length: 256, max_length: 8192}
-schedule: {tokens_per_step: 262144, steps: 4000}
+schedule: {tokens_per_step: 262144, steps: 2000}
 model: {preset: 160m, width: null, layers: null, heads: null, rope_base: 100000}
 train: {checkpoint_every: 1000}
 eval: {held_out_tokens: 4M}

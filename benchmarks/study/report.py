@@ -1,4 +1,4 @@
-"""Writes the table and the figure of docs/study.md from the study's results.
+"""Writes the tables and the figure of docs/study.md from the study's results.
 
 python benchmarks/study/report.py [RESULTS]
 """
@@ -6,6 +6,7 @@ python benchmarks/study/report.py [RESULTS]
 import json
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ddpipe.report.figures import COLOURS, Figure
-from ddpipe.report.findings import difference
+from ddpipe.report.findings import Interval, difference
 
 HERE = Path(__file__).parent
 PAGE, FIGURE = HERE.parents[1] / "docs/study.md", HERE.parents[1] / "docs/figures/study.png"
@@ -25,7 +26,13 @@ NAMES = {
     "skyladder": "SkyLadder",
 }
 BASELINES = "concat-masked", "short-long", "skyladder"
-MEASURES = {"loss": "Test loss", "last_positions": "Last positions", "context_gain": "`context_gain`", "eos": "EOS"}
+MEASURES = {
+    "last_positions": "Last positions",
+    "document_ends": "Document ends",
+    "context_gain": "`context_gain`",
+    "copy": "`copy`",
+    "eos": "EOS",
+}
 
 Study = dict[str, Any]
 
@@ -38,28 +45,64 @@ def best_baseline(study: Study) -> str:
     return min(BASELINES, key=lambda arm: by_seed(study, arm).mean())
 
 
-def time_to_reach(study: Study, arm: str, loss: float) -> float:
-    """As a share of the budget, on the line through the arm's mean loss in half the time and in all, in log time."""
-    half, whole = (by_seed(study, arm, time=time).mean() for time in (0.5, 1))
-    return float(2 ** ((whole - loss) / (half - whole)))
+def against_best(study: Study, arm: str, key: str = "loss") -> Interval:
+    return difference(by_seed(study, arm, key), by_seed(study, best_baseline(study), key), len(NAMES) - 1)
 
 
-def table(study: Study) -> str:
-    """The best baseline's row has its means. The others have their differences from it, paired by seed."""
+def written(gap: Interval) -> str:
+    """In bold if it is significant."""
+    text = f"{gap.mean:+.3f} ± {gap.margin:.3f}".replace("-", "\N{MINUS SIGN}")
+    return f"**{text}**" if gap.margin and abs(gap.mean) > gap.margin else text
+
+
+def time_to_reach(study: Study, arm: str) -> str:
+    """The best baseline's loss, on the line through the arm's mean losses in half the time and in all, in log time."""
+    gap, doubling = against_best(study, arm), by_seed(study, arm, time=0.5).mean() - by_seed(study, arm).mean()
+    time, low, high = 2 ** ((gap.mean + np.array([0, -1, 1]) * gap.margin) / doubling)
+    return f"{time:.2f} ({low:.2f} to {high:.2f})"
+
+
+def ranked(study: Study) -> list[str]:
+    return sorted(NAMES, key=lambda arm: by_seed(study, arm).mean())
+
+
+def losses(study: Study) -> Iterator[list[str]]:
+    yield ["Arm", "Tokens", "CPU seconds", "Loss in half the time", "Test loss", "Difference", "Time to reach"]
+    for arm in ranked(study):
+        tokens, seconds, whole = (by_seed(study, arm, key).mean() for key in ("tokens", "seconds", "loss"))
+        means = (
+            f"{tokens / 1e6:,.1f}M",
+            f"{seconds:,.0f}",
+            f"{by_seed(study, arm, time=0.5).mean():.3f}",
+            f"{whole:.3f}",
+        )
+        is_best = arm == best_baseline(study)
+        gaps = ("Best baseline", "1") if is_best else (written(against_best(study, arm)), time_to_reach(study, arm))
+        yield [NAMES[arm], *means, *gaps]
+
+
+def measures(study: Study) -> Iterator[list[str]]:
+    """The best baseline's means, and the other arms' differences from them."""
     best = best_baseline(study)
-    rows = [["Arm", "Tokens", *MEASURES.values(), "Time to its loss"], ["---", *["--:"] * (len(MEASURES) + 2)]]
-    for arm in sorted(NAMES, key=lambda arm: (arm != best, by_seed(study, arm).mean())):
-        cells = []
-        for key in MEASURES:
-            gap = difference(by_seed(study, arm, key), by_seed(study, best, key), len(NAMES) - 1)
-            mean = by_seed(study, arm, key).mean()
-            cells.append(
-                f"{mean:.3f}" if arm == best else f"{gap.mean:+.3f} ± {gap.margin:.3f}".replace("-", "\N{MINUS SIGN}")
-            )
-        time = time_to_reach(study, arm, by_seed(study, best).mean())
-        tokens = f"{by_seed(study, arm, 'tokens').mean() / 1e6:,.1f}M"
-        rows.append([NAMES[arm], tokens, *cells, f"{time:.2f}" + " (extrapolated)" * (not 0.5 <= round(time, 2) <= 1)])
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    yield ["Arm", *MEASURES.values()]
+    yield [NAMES[best], *(f"{by_seed(study, best, key).mean():.3f}" for key in MEASURES)]
+    for arm in ranked(study):
+        if arm != best:
+            yield [NAMES[arm], *(written(against_best(study, arm, key)) for key in MEASURES)]
+
+
+def tuning(study: Study) -> Iterator[list[str]]:
+    yield ["Arm", "Chosen candidate", "Its held-out loss", "The worst candidate's"]
+    for arm, name in NAMES.items():
+        chosen, tried = study["tuned"][arm], study["tuning"][arm]
+        settings = re.sub(r"\b(schedule|layout|train)\.", "", chosen)
+        yield [name, f"`{settings}`", f"{tried[chosen]:.3f}", f"{max(filter(None, tried.values())):.3f}"]
+
+
+def markdown(table: Iterator[list[str]]) -> str:
+    header, *rows = table
+    rule = ["--:" if re.search(r"\d", cell) and "`" not in cell else "---" for cell in rows[-1]]
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
 
 
 def figure(study: Study) -> Figure:
@@ -83,8 +126,9 @@ def figure(study: Study) -> Figure:
 
 
 def page(study: Study) -> str:
-    """The page, with its first table replaced."""
-    return re.sub(r"(?m)(^\|.*\n)+", lambda _: table(study), PAGE.read_text(), count=1)
+    """The page, with its three tables replaced."""
+    first, second, third, last = re.split(r"(?m)(?:^\|.*\n)+", PAGE.read_text())
+    return first + markdown(losses(study)) + second + markdown(measures(study)) + third + markdown(tuning(study)) + last
 
 
 if __name__ == "__main__":

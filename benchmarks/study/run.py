@@ -1,10 +1,10 @@
-"""Tunes each arm, trains its best candidate on fresh seeds in the whole time and in half of it, and scores the models.
+"""Tunes each arm in half the time, trains its best candidate on fresh seeds in all and in half, and scores the models.
 
     python benchmarks/study/run.py CORPUS [--size cpu|gpu] [--seeds N]
 
 CORPUS has `train/`, with a folder for each source, and `test/`. This is `ddpipe compare` without the servers, which
 would share the cores: each core trains one run at a time, or all GPUs do together. It resumes, and more seeds can be
-added. The results go to benchmarks/study/SIZE.json after each seed.
+added. The results go to benchmarks/study/SIZE.json whenever all arms have one more run.
 """
 
 import argparse
@@ -40,6 +40,8 @@ from ddpipe.train.loop import train
 HERE = Path(__file__).parent
 TIMES = 1, 0.5
 """Each is a run of its own, with its own cool-down. A curve's middle would understate what half the time can reach."""
+TUNING_TIME = 0.5
+"""The share of the whole time that the recipe's steps take, and so each candidate."""
 SCORES = EvalSettings(tasks=["held_out", "context_gain", "copy"], limit=200)
 ON_GPUS = torch.cuda.is_available()
 
@@ -69,7 +71,9 @@ def measure(name: str, site: Site) -> dict[str, Any]:
     run = Run.load(Store.of(site), name)
     model, test = str(finished_result(run, site).checkpoint), run.recipe.eval.validation["test"]
     out = site.workspace / "evals" / name
-    if ON_GPUS:
+    if (out / "scores.json").exists():
+        scores = json.loads((out / "scores.json").read_text())
+    elif ON_GPUS:
         scores = score_model(model, SCORES, site, out, None, lambda *_: None, test.path)
     else:
         scores = evaluate(Evaluation(model, check_tasks(SCORES, site), out, test), ALONE)
@@ -92,9 +96,9 @@ def settled_in_turns(planned: Design, stages: Stages, trial: Trial) -> Design:
     return tuned.at_speeds(step_seconds(tuned, stages.site, rounds=256), stages)
 
 
-def in_less_time(tuned: Design, time: float, stages: Stages) -> Comparison:
+def for_time(tuned: Design, time: float, stages: Stages) -> Comparison:
     arms = {
-        arm: [override(recipe, {"schedule.steps": round(plan.steps * time)}) for recipe, plan in runs]
+        arm: [override(recipe, {"schedule.steps": round(plan.steps * time / TUNING_TIME)}) for recipe, plan in runs]
         for arm, runs in tuned.runs.items()
     }
     return design(override(tuned.recipe, {"compare": {}}), arms, stages)._replace(workload=tuned.workload).start(stages)
@@ -112,19 +116,19 @@ def main(corpus: Path, size: str, seeds: int | None, site: Site, workers: Execut
     with pipeline(site, spawn=False) as stages:
         planned = design(recipe, arm_recipes(recipe, seeds=seeds), stages)
         tuned = planned.settled(stages, trial) if ON_GPUS else settled_in_turns(planned, stages, trial)
-        whole = tuned.start(stages)
-        comparisons = {time: in_less_time(tuned, time, stages) for time in TIMES}
-    first = Results.load(Run.load(stages.store, whole.arms[whole.baseline][0]), site)
-    study = {"length": first.plan.max_length, "tuning": whole.tuning, "tuned": best_candidates(whole), "runs": []}
+        winners = tuned.start(stages)
+        comparisons = {time: for_time(tuned, time, stages) for time in TIMES}
+    first = Results.load(Run.load(stages.store, winners.arms[winners.baseline][0]), site)
+    study = {"length": first.plan.max_length, "tuning": winners.tuning, "tuned": best_candidates(winners), "runs": []}
     jobs = [
         (arm, time, workers.submit(measure, comparisons[time].arms[arm][seed], site))
-        for seed in range(len(whole.arms[whole.baseline]))
+        for seed in range(len(winners.arms[winners.baseline]))
         for time in TIMES
-        for arm in whole.arms
+        for arm in winners.arms
     ]
     for done, (arm, time, job) in enumerate(jobs, 1):
         study["runs"].append({"arm": arm, "time": time} | job.result())
-        if done % (len(TIMES) * len(whole.arms)) == 0:
+        if done % len(winners.arms) == 0:
             trainer = Results.load(first.run, site).trainer
             study |= {key: trainer[key] for key in ("parameters", "device")}
             (HERE / f"{size}.json").write_text(json.dumps(study, indent=1) + "\n")
