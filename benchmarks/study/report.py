@@ -52,7 +52,7 @@ def against_best(study: Study, arm: str, key: str = "loss") -> Interval:
 def written(gap: Interval) -> str:
     """In bold if it is significant."""
     text = f"{gap.mean:+.3f} ± {gap.margin:.3f}".replace("-", "\N{MINUS SIGN}")
-    return f"**{text}**" if gap.margin and abs(gap.mean) > gap.margin else text
+    return f"**{text}**" if gap.excludes_zero else text
 
 
 def time_to_reach(study: Study, arm: str) -> str:

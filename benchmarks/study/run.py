@@ -38,10 +38,10 @@ from ddpipe.train.launch import finished_result, launch
 from ddpipe.train.loop import train
 
 HERE = Path(__file__).parent
-TIMES = 1, 0.5
-"""Each is a run of its own, with its own cool-down. A curve's middle would understate what half the time can reach."""
 TUNING_TIME = 0.5
 """The share of the whole time that the recipe's steps take, and so each candidate."""
+TIMES = 1, TUNING_TIME
+"""Each is a run of its own, with its own cool-down. A curve's middle would understate what half the time can reach."""
 SCORES = EvalSettings(tasks=["held_out", "context_gain", "copy"], limit=200)
 ON_GPUS = torch.cuda.is_available()
 

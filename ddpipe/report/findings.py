@@ -25,6 +25,10 @@ class Interval(NamedTuple):
     def __str__(self) -> str:
         return with_error(self.mean, self.margin, 4)
 
+    @property
+    def excludes_zero(self) -> bool:
+        return self.margin is not None and abs(self.mean) > self.margin
+
 
 def difference(ours: Array, theirs: Array, among: int = 1) -> Interval:
     """Paired by seed, since arms of one seed start from the same weights. `among` such intervals all hold together
@@ -58,7 +62,7 @@ def verdict(arms: Mapping[str, Arm], baseline: str) -> Iterator[str]:
         gap = difference(arms[name].final, arms[other].final, claims(arms, baseline))
         if gap.margin is None:
             finding = f"differs from {other} by {gap} in held-out loss, which one seed cannot tell from noise"
-        elif abs(gap.mean) <= gap.margin:
+        elif not gap.excludes_zero:
             more = f"about {gap.more_seeds} more seed{'s' * (gap.more_seeds != 1)} would"
             settling = f"{more if gap.more_seeds else f'{MOST_SEEDS} seeds would not'} settle a difference of that size"
             finding = f"is within noise of {other} in held-out loss ({gap}); {settling}"
